@@ -1,0 +1,25 @@
+workspace(name = "tessera")
+
+# Bazel 7 would download these three. The stand-ins forward to the rules built into Bazel.
+local_repository(
+    name = "bazel_skylib",
+    path = "tools/build/stand_ins/bazel_skylib",
+)
+
+local_repository(
+    name = "rules_cc",
+    path = "tools/build/stand_ins/rules_cc",
+)
+
+local_repository(
+    name = "rules_python",
+    path = "tools/build/stand_ins/rules_python",
+)
+
+load("//tools/build:repositories.bzl", "lint_tools", "tessera_dependencies")
+
+tessera_dependencies()
+
+lint_tools(name = "tessera_lint")
+
+register_toolchains("@tessera_deps//toolchain")

@@ -1,0 +1,100 @@
+# The template of @tessera_deps//toolchain: conda-forge's clang, lld, libstdc++ and sysroot.
+
+load("%{tessera}//tools/build:pch.bzl", "precompiled_header")
+load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
+
+package(default_visibility = ["//visibility:public"])
+
+PREFIX = "%{prefix}"
+
+COMPILER = "tessera-clang"
+
+BINUTILS = [
+    "ar",
+    "cpp",
+    "dwp",
+    "gcov",
+    "ld",
+    "llvm-cov",
+    "nm",
+    "objcopy",
+    "objdump",
+    "strip",
+]
+
+config_setting(
+    name = "in_use",
+    flag_values = {"@bazel_tools//tools/cpp:compiler": COMPILER},
+)
+
+config_setting(
+    name = "in_use_without_pch",
+    define_values = {"tessera_pch": "off"},
+    flag_values = {"@bazel_tools//tools/cpp:compiler": COMPILER},
+)
+
+cc_toolchain_config(
+    name = "config",
+    abi_libc_version = "2.28",
+    abi_version = "gcc",
+    compile_flags = [
+        "-Wall",
+        "-Wextra",
+        "-Wno-missing-field-initializers",
+        "-Wno-unused-command-line-argument",
+        "-isystem" + PREFIX + "/include",
+        "-isystem" + PREFIX + "/include/torch/csrc/api/include",
+    ],
+    compiler = COMPILER,
+    cpu = "k8",
+    cxx_builtin_include_directories = [PREFIX],
+    cxx_flags = ["-std=c++20"],
+    dbg_compile_flags = ["-g"],
+    host_system_name = "local",
+    link_flags = ["-fuse-ld=lld"],
+    link_libs = [
+        "-lstdc++",
+        "-lm",
+        "-pthread",
+    ],
+    opt_compile_flags = [
+        "-O2",
+        "-DNDEBUG",
+    ],
+    target_libc = "glibc",
+    target_system_name = "local",
+    tool_paths = {tool: PREFIX + "/bin/x86_64-conda-linux-gnu-" + tool for tool in BINUTILS} |
+                 {"gcc": PREFIX + "/bin/clang"},
+    toolchain_identifier = COMPILER,
+)
+
+filegroup(name = "none")
+
+cc_toolchain(
+    name = "clang",
+    all_files = ":none",
+    compiler_files = ":none",
+    dwp_files = ":none",
+    linker_files = ":none",
+    objcopy_files = ":none",
+    strip_files = ":none",
+    toolchain_config = ":config",
+)
+
+toolchain(
+    name = "toolchain",
+    toolchain = ":clang",
+    toolchain_type = "@bazel_tools//tools/cpp:toolchain_type",
+)
+
+precompiled_header(
+    name = "pch",
+    headers = [PREFIX + "/include/" + header for header in [
+        "absl/status/statusor.h",
+        "absl/strings/str_cat.h",
+        "absl/strings/str_format.h",
+        "absl/strings/str_join.h",
+        "gmock/gmock.h",
+        "torch/csrc/api/include/torch/torch.h",
+    ]],
+)

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Solves the "# Wants:" lines of a lock file again and rewrites the pins below them.
+#
+#   tools/build/update_lock.sh tools/build/locks/cpu.lock
+#
+# Needs micromamba and python3 on PATH.
+set -euo pipefail
+
+lock=${1:?usage: update_lock.sh LOCK_FILE}
+read -ra wants <<<"$(sed -n 's/^# Wants: //p' "$lock" | tr '\n' ' ')"
+header=$(grep '^#' "$lock")
+pins=$(micromamba create --yes --quiet --dry-run --json --prefix "$(mktemp -u)" \
+  --override-channels --channel conda-forge "${wants[@]}" |
+  python3 -c 'import json, sys
+for p in json.load(sys.stdin)["actions"]["LINK"]: print(p["name"], p["version"], p["build"], sep="=")' |
+  LC_ALL=C sort)
+printf '%s\n%s\n' "$header" "$pins" >"$lock"
