@@ -1,0 +1,49 @@
+#include "parallel/backend.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+namespace tessera {
+namespace {
+
+std::string Elements(const at::Tensor& tensor) {
+  return absl::StrCat(tensor.numel(), " ", c10::toString(tensor.scalar_type()));
+}
+
+const char* Name(ReduceOp op) {
+  if (op == ReduceOp::kSum) return "sum";
+  return op == ReduceOp::kMax ? "max" : "min";
+}
+
+}  // namespace
+
+std::string Call::ToString() const {
+  switch (kind) {
+    case Kind::kAllReduce:
+      return absl::StrCat("all-reduce (", Name(op), ") of ", Elements(output));
+    case Kind::kAllGather:
+      return absl::StrCat("all-gather of ", Elements(output), ", first block ", output_blocks[0]);
+    case Kind::kReduceScatter:
+      return absl::StrCat("reduce-scatter of ", Elements(input), ", first block ", input_blocks[0]);
+    case Kind::kAllToAll:
+      return absl::StrCat("all-to-all of ", c10::toString(input.scalar_type()));
+    case Kind::kBroadcast:
+      return absl::StrCat("broadcast of ", Elements(output), " from member ", root);
+    case Kind::kExchange: {
+      std::vector<std::string> parts;
+      parts.reserve(sends.size() + receives.size());
+      for (const auto& [tensor, peer] : sends) {
+        parts.push_back(absl::StrCat("send of ", Elements(tensor), " to member ", peer));
+      }
+      for (const auto& [tensor, peer] : receives) {
+        parts.push_back(absl::StrCat("receive of ", Elements(tensor), " from member ", peer));
+      }
+      return absl::StrJoin(parts, ", ");
+    }
+    case Kind::kBarrier:
+      break;
+  }
+  return "barrier";
+}
+
+}  // namespace tessera

@@ -1,0 +1,78 @@
+// What lies behind a Group: a call as plain data, and the interface that carries it out.
+//
+// Group does everything about shapes, strides and dims, so a backend sees only flat, contiguous
+// tensors and counts of elements.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tessera {
+
+enum class ReduceOp : uint8_t { kSum, kMax, kMin };
+
+// A tensor to send to, or to fill from, a rank of the group.
+struct Message {
+  at::Tensor tensor;
+  int peer = 0;
+};
+
+struct Call {
+  // Sums of types narrower than float32 are taken in float32 and rounded once.
+  enum class Kind : uint8_t {
+    kAllReduce,      // `output`, in place.
+    kAllGather,      // `input` is this rank's block of `output`, and may lie in it.
+    kReduceScatter,  // `output`, perhaps of another dtype, sums this rank's block of each `input`.
+    kAllToAll,       // Block i of `input` goes to rank i; block i of `output` comes from rank i.
+    kBroadcast,      // `output`, in place, from `root`.
+    kExchange,       // `sends` and `receives`, all at once. Only their peers take part.
+    kBarrier,
+  };
+
+  Kind kind = Kind::kBarrier;
+  at::Tensor input;
+  at::Tensor output;
+  std::vector<int64_t> input_blocks;  // The elements in each block, where a tensor has blocks.
+  std::vector<int64_t> output_blocks;
+  ReduceOp op = ReduceOp::kSum;
+  int root = 0;
+  std::vector<Message> sends;  // Messages between two ranks arrive in order.
+  std::vector<Message> receives;
+
+  // Such as "all-reduce (sum) of 8 Float". It is the same on all ranks of a correct collective.
+  std::string ToString() const;
+};
+
+// Who a group is.
+struct Membership {
+  std::string name = "self";
+  std::vector<int> ranks = {0};  // Ranks of the job, in the group's order.
+  int index = 0;                 // This rank's place among them.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+
+  int size() const { return static_cast<int>(ranks.size()); }
+};
+
+// Carries out one rank's calls on one group, in the order in which they were made. After a call
+// has failed, all later ones do.
+class Backend {
+ public:
+  // Waits for a call, and throws if it failed. It is run once at most.
+  using Waiter = std::function<void()>;
+
+  // Never waits for a peer.
+  virtual ~Backend() = default;
+
+  // Begins the call without waiting for a peer, and keeps its tensors alive until it is done.
+  virtual Waiter Start(Call call) = 0;
+
+  // The same as Start(call)(), which a backend may be able to do faster.
+  virtual void Run(Call call) { Start(std::move(call))(); }
+};
+
+}  // namespace tessera

@@ -1,0 +1,127 @@
+#include "parallel/backends/checked.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace tessera {
+namespace {
+
+// Has the ranks compare each collective, which not every transport does by itself.
+class ComparingTransport final : public Transport {
+ public:
+  ComparingTransport(std::unique_ptr<Transport> inner, Membership membership)
+      : inner_(std::move(inner)), membership_(std::move(membership)) {}
+
+  void Execute(const Call& call) override {
+    if (call.kind != Call::Kind::kExchange) Compare(call);
+    inner_->Execute(call);
+  }
+
+ private:
+  struct Note {
+    std::array<char, 120> call;
+    int64_t elements_for_you;  // In an all-to-all.
+  };
+
+  void Compare(const Call& call) {
+    const int size = membership_.size();
+    const bool all_to_all = call.kind == Call::Kind::kAllToAll;
+    std::vector<Note> sent(size);
+    std::vector<Note> received(size);
+    for (int member = 0; member < size; ++member) {
+      call.ToString().copy(sent[member].call.data(), sent[member].call.size() - 1);
+      if (all_to_all) sent[member].elements_for_you = call.input_blocks[member];
+    }
+    const std::vector<int64_t> blocks(size, sizeof(Note));
+    inner_->Execute({.kind = Call::Kind::kAllToAll,
+                     .input = at::from_blob(sent.data(), {size * blocks[0]}, at::kByte),
+                     .output = at::from_blob(received.data(), {size * blocks[0]}, at::kByte),
+                     .input_blocks = blocks,
+                     .output_blocks = blocks});
+    for (int member = 0; member < size; ++member) {
+      const Note& note = received[member];
+      TORCH_CHECK(note.call == sent[member].call, "rank ", membership_.ranks[member],
+                  " made a different call: ", note.call.data(), ".");
+      TORCH_CHECK(!all_to_all || note.elements_for_you == call.output_blocks[member], "rank ",
+                  membership_.ranks[member], " sent ", note.elements_for_you, " elements where ",
+                  call.output_blocks[member], " were expected.");
+    }
+  }
+
+  std::unique_ptr<Transport> inner_;
+  const Membership membership_;
+};
+
+// One of the caller's tensors, from the start of a call to its Wait.
+struct Watched {
+  at::Tensor tensor;
+  at::Tensor copy;      // What the transport gets in its place.
+  bool written;         // By the call.
+  at::Tensor expected;  // What `tensor` must still hold.
+
+  void CheckUntouched(const std::string& call) const {
+    if (tensor.numel() == 0) return;
+    const size_t end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes();
+    TORCH_CHECK(tensor.storage().nbytes() >= end, "A tensor of the ", call,
+                " was freed before its Wait.");
+    TORCH_CHECK(std::memcmp(tensor.data_ptr(), expected.data_ptr(), tensor.nbytes()) == 0,
+                "A tensor of the ", call, " was changed before its Wait.");
+  }
+};
+
+class CheckedBackend final : public Backend {
+ public:
+  CheckedBackend(std::shared_ptr<Backend> inner, Membership membership)
+      : inner_(std::move(inner)), membership_(std::move(membership)) {}
+
+  Waiter Start(Call call) override {
+    const std::string name = call.ToString() + " on group \"" + membership_.name + "\"";
+    std::vector<Watched> watched;
+    const auto watch = [&](at::Tensor& tensor, bool written) {
+      if (!tensor.defined()) return;
+      watched.push_back({tensor, tensor.clone(), written});
+      tensor = watched.back().copy;
+    };
+    watch(call.input, false);
+    watch(call.output, call.kind != Call::Kind::kBroadcast || call.root != membership_.index);
+    for (Message& message : call.sends) watch(message.tensor, false);
+    for (Message& message : call.receives) watch(message.tensor, true);
+
+    // An input may lie in the output, so what to expect is known only after all the poisoning.
+    for (const Watched& w : watched) {
+      if (w.written && w.tensor.numel() > 0) {
+        std::memset(w.tensor.data_ptr(), 0xFF, w.tensor.nbytes());
+      }
+    }
+    for (Watched& w : watched) w.expected = w.tensor.clone();
+
+    return [wait = inner_->Start(std::move(call)), watched = std::move(watched), name] {
+      wait();
+      for (const Watched& w : watched) w.CheckUntouched(name);
+      for (const Watched& w : watched) {
+        // Like any backend, it leaves autograd's version counter alone.
+        if (w.written) w.tensor.variable_data().copy_(w.copy);
+      }
+    };
+  }
+
+ private:
+  std::shared_ptr<Backend> inner_;
+  const Membership membership_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> MakeCheckedBackend(std::unique_ptr<Transport> transport,
+                                            const Membership& membership) {
+  auto comparing = std::make_unique<ComparingTransport>(std::move(transport), membership);
+  return std::make_shared<CheckedBackend>(MakeThreadedBackend(std::move(comparing), membership),
+                                          membership);
+}
+
+}  // namespace tessera

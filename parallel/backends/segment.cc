@@ -1,0 +1,163 @@
+#include "parallel/backends/segment.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <climits>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kPage = 4096;
+constexpr int64_t kSlotBytes = 1 << 20;
+constexpr auto kSpin = std::chrono::microseconds(300);
+constexpr auto kLookForDeadPeersEvery = std::chrono::milliseconds(100);
+
+bool ProcessHasEnded(int pid) {
+  constexpr int kPidfdOpen = 434;  // Newer than the sysroot's headers.
+  const int fd = static_cast<int>(syscall(kPidfdOpen, pid, 0));
+  if (fd < 0) return errno == ESRCH;  // Before Linux 5.3, the timeout has to tell.
+  pollfd request{.fd = fd, .events = POLLIN};
+  const bool ended = poll(&request, 1, 0) == 1;
+  close(fd);
+  return ended;
+}
+
+}  // namespace
+
+struct alignas(64) Segment::Bell {
+  std::atomic<uint32_t> rings;  // A futex.
+  std::atomic<uint32_t> sleepers;
+};
+
+Segment::Segment(Membership membership, bool spin)
+    : membership_(std::move(membership)),
+      spin_(spin),
+      slot_bytes_(std::max(kSlotBytes, membership_.size() * kPage)) {
+  const size_t size = membership_.size();
+  slots_offset_ = sizeof(Bell) + size * sizeof(Seat);
+  mailboxes_offset_ = slots_offset_ + size * 2 * slot_bytes_;
+  bytes_ = mailboxes_offset_ + size * size * sizeof(Mailbox);  // Unused pages cost nothing.
+}
+
+absl::StatusOr<std::unique_ptr<Segment>> Segment::Join(c10d::Store& store, Membership membership,
+                                                       bool spin) {
+  std::unique_ptr<Segment> segment(new Segment(std::move(membership), spin));
+  const Membership& group = segment->membership_;
+  int fd = -1;
+  const absl::Cleanup close_file = [&] {
+    if (fd >= 0) close(fd);
+  };
+  absl::Status status;
+  if (group.index == 0) {
+    fd = memfd_create("tessera", MFD_CLOEXEC);
+    if (fd < 0 || ftruncate(fd, static_cast<off_t>(segment->bytes_)) != 0) {
+      status = absl::ErrnoToStatus(errno, "making shared memory");
+    }
+    store.set("path", absl::StrCat("/proc/", getpid(), "/fd/", fd));
+  } else {
+    const std::string path = store.get_to_str("path");
+    fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    if (fd < 0) status = absl::ErrnoToStatus(errno, absl::StrCat("opening ", path));
+  }
+  if (status.ok()) status = segment->Map(fd);
+
+  store.set(absl::StrCat("mapped/", group.index), status.ToString());
+  absl::Status first_error;
+  for (int member = 0; member < group.size(); ++member) {
+    const std::string result = store.get_to_str(absl::StrCat("mapped/", member));
+    if (result == "OK") continue;
+    first_error.Update(absl::UnavailableError(
+        absl::StrCat("Rank ", group.ranks[member], " cannot use shared memory: ", result)));
+  }
+  if (!first_error.ok()) return first_error;
+  return segment;
+}
+
+absl::Status Segment::Map(int fd) {
+  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "mapping shared memory");
+  memory_ = static_cast<std::byte*>(memory);
+  seat(membership_.index).pid = getpid();
+  return absl::OkStatus();
+}
+
+Segment::~Segment() {
+  if (memory_ == nullptr) return;
+  seat(membership_.index).left = true;
+  Wake();
+  munmap(memory_, bytes_);
+}
+
+Segment::Bell& Segment::bell() const { return *reinterpret_cast<Bell*>(memory_); }
+
+Segment::Seat& Segment::seat(int member) const {
+  return reinterpret_cast<Seat*>(memory_ + sizeof(Bell))[member];
+}
+
+std::byte* Segment::slot(int member, uint64_t round) const {
+  return memory_ + slots_offset_ + (2 * static_cast<uint64_t>(member) + round % 2) * slot_bytes_;
+}
+
+Segment::Mailbox& Segment::mailbox(int from, int to) const {
+  return reinterpret_cast<Mailbox*>(memory_ + mailboxes_offset_)[from * membership_.size() + to];
+}
+
+void Segment::WaitFor(const std::function<std::vector<int>()>& awaited) const {
+  const Clock::time_point start = Clock::now();
+  while (spin_ && Clock::now() - start < kSpin) {
+    if (awaited().empty()) return;
+    std::this_thread::yield();
+  }
+
+  ++bell().sleepers;
+  const absl::Cleanup wake_up = [this] { --bell().sleepers; };
+  while (true) {
+    const uint32_t rings = bell().rings;
+    const std::vector<int> members = awaited();
+    if (members.empty()) return;
+    const Clock::duration waited = Clock::now() - start;
+
+    std::vector<int> ranks;
+    for (const int member : members) {
+      ranks.push_back(membership_.ranks[member]);
+      const bool gone = seat(member).left || (waited >= kLookForDeadPeersEvery && ProcessHasEnded(seat(member).pid));
+      // It may have done its part just before it went.
+      if (gone && std::ranges::count(awaited(), member) > 0) {
+        throw std::runtime_error(absl::StrCat("rank ", ranks.back(), " has left the group."));
+      }
+    }
+    if (waited > membership_.timeout) {
+      throw std::runtime_error(absl::StrCat(
+          "timed out after ", std::chrono::duration<double>(membership_.timeout).count(),
+          " s waiting for rank ", absl::StrJoin(ranks, ", "), "."));
+    }
+    const timespec nap{.tv_nsec = std::chrono::nanoseconds(kLookForDeadPeersEvery).count()};
+    syscall(SYS_futex, &bell().rings, FUTEX_WAIT, rings, &nap, nullptr, 0);
+  }
+}
+
+void Segment::Wake() const {
+  ++bell().rings;
+  if (bell().sleepers > 0) {
+    syscall(SYS_futex, &bell().rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,147 @@
+#include "parallel/backends/threaded.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <c10/util/Exception.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+// Shared by the backend, its thread and its waiters, any of which may be the last to go.
+class Queue {
+ public:
+  Queue(std::unique_ptr<Transport> transport, Membership membership)
+      : transport_(std::move(transport)), membership_(std::move(membership)) {}
+
+  // Returns the call's number.
+  uint64_t Push(Call call) {
+    const std::scoped_lock lock(mutex_);
+    calls_.push_back(std::move(call));
+    changed_.notify_all();
+    return started_++;
+  }
+
+  void Wait(uint64_t number) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return finished_ > number; });
+    if (number >= succeeded_) throw std::runtime_error(failure_);
+  }
+
+  // Runs the call on this thread, once those before it are done.
+  void Run(Call call) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return finished_ == started_; });
+    ++started_;
+    Execute(std::move(call), lock);
+    if (succeeded_ < finished_) throw std::runtime_error(failure_);
+  }
+
+  // The body of the backend's thread.
+  void Serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return closed_ || !calls_.empty(); });
+      if (calls_.empty()) return;
+      Call call = std::move(calls_.front());
+      calls_.pop_front();
+      Execute(std::move(call), lock);
+      changed_.notify_all();
+    }
+  }
+
+  // Lets Serve return when the calls run out. Returns whether they have.
+  bool Close() {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+    changed_.notify_all();
+    return finished_ == started_;
+  }
+
+ private:
+  // Holds the lock only to record the result. The call's tensors are let go before that.
+  void Execute(Call call, std::unique_lock<std::mutex>& lock) {
+    if (transport_) {
+      lock.unlock();
+      std::optional<std::string> failure = Try(call);
+      call = {};
+      if (failure) transport_.reset();  // Peers see this rank leave, and so fail at once too.
+      lock.lock();
+      if (failure) {
+        failure_ = *std::move(failure);
+      } else {
+        ++succeeded_;
+      }
+    }
+    ++finished_;
+  }
+
+  std::optional<std::string> Try(const Call& call) {
+    std::string cause;
+    try {
+      transport_->Execute(call);
+      return std::nullopt;
+    } catch (const c10::Error& error) {
+      cause = error.what_without_backtrace();
+    } catch (const std::exception& error) {
+      cause = error.what();
+    }
+    return absl::StrCat("The ", call.ToString(), " on group \"", membership_.name, "\" (ranks ",
+                        absl::StrJoin(membership_.ranks, ", "), ") failed: ", cause);
+  }
+
+  std::unique_ptr<Transport> transport_;  // Null after a failure.
+  const Membership membership_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Call> calls_;
+  uint64_t started_ = 0;
+  uint64_t finished_ = 0;
+  uint64_t succeeded_ = 0;
+  std::string failure_;
+  bool closed_ = false;
+};
+
+class ThreadedBackend final : public Backend {
+ public:
+  explicit ThreadedBackend(std::shared_ptr<Queue> queue)
+      : queue_(std::move(queue)), thread_(&Queue::Serve, queue_) {}
+
+  ~ThreadedBackend() override {
+    if (queue_->Close()) {
+      thread_.join();
+    } else {
+      thread_.detach();  // It may be waiting for a peer.
+    }
+  }
+
+  Waiter Start(Call call) override {
+    return [queue = queue_, number = queue_->Push(std::move(call))] { queue->Wait(number); };
+  }
+
+  void Run(Call call) override { queue_->Run(std::move(call)); }
+
+ private:
+  std::shared_ptr<Queue> queue_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> MakeThreadedBackend(std::unique_ptr<Transport> transport,
+                                             Membership membership) {
+  return std::make_shared<ThreadedBackend>(
+      std::make_shared<Queue>(std::move(transport), std::move(membership)));
+}
+
+}  // namespace tessera

@@ -1,0 +1,24 @@
+// Makes a Backend of a Transport, whose calls block, by giving it a thread.
+#pragma once
+
+#include <memory>
+
+#include "parallel/backend.h"
+
+namespace tessera {
+
+// Moves one rank's data on one group. It gets one call at a time.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Returns when the call is done on this rank. Throws if it fails or times out.
+  virtual void Execute(const Call& call) = 0;
+};
+
+// Started calls run on a thread of the backend's own. A blocking call that has none ahead of it runs
+// on the caller's. A failure is reported with the names of the group and the call.
+std::shared_ptr<Backend> MakeThreadedBackend(std::unique_ptr<Transport> transport,
+                                             Membership membership);
+
+}  // namespace tessera

@@ -1,0 +1,137 @@
+#include "parallel/launcher.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <map>
+#include <optional>
+
+namespace tessera {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kGraceBeforeKill = std::chrono::seconds(3);
+constexpr auto kStoreTimeout = std::chrono::minutes(1);
+
+// Never returns: the caller's stack, and its exit handlers, belong to the launcher.
+[[noreturn]] void BeRank(const Rendezvous& place, pid_t launcher, const sigset_t& signal_mask,
+                         const std::function<int(const Rendezvous&)>& rank_main) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != launcher) _exit(1);
+  std::signal(SIGINT, SIG_IGN);  // Ctrl-C reaches every process, and is the launcher's to handle.
+  pthread_sigmask(SIG_SETMASK, &signal_mask, nullptr);
+  int status = 1;
+  try {
+    status = rank_main(place);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "Rank %d: %s\n", place.rank, error.what());
+  }
+  std::fflush(nullptr);
+  _exit(status);
+}
+
+class Supervisor {
+ public:
+  void Add(pid_t pid, int rank) { running_[pid] = rank; }
+
+  // Only the first reason is kept: later failures are its echoes.
+  void Stop(LaunchResult reason) {
+    if (kill_at_) return;
+    result_ = std::move(reason);
+    kill_at_ = Clock::now() + kGraceBeforeKill;
+    SignalAll(SIGTERM);
+  }
+
+  // `signals` must be blocked.
+  LaunchResult WaitForAll(const sigset_t& signals) {
+    while (!running_.empty()) {
+      const timespec tick{.tv_nsec = 100'000'000};
+      const int signal = sigtimedwait(&signals, nullptr, &tick);
+      if (signal > 0 && signal != SIGCHLD) {
+        Stop({1, absl::StrCat("Stopped by signal ", signal, " (", strsignal(signal), ").")});
+      }
+      std::erase_if(running_, [this](const auto& child) { return Reap(child.first, child.second); });
+      if (kill_at_ && Clock::now() > *kill_at_) SignalAll(SIGKILL);
+    }
+    return result_;
+  }
+
+ private:
+  // Returns whether the process has ended.
+  bool Reap(pid_t pid, int rank) {
+    int status = 0;
+    if (waitpid(pid, &status, WNOHANG) == 0) return false;
+    if (WIFSIGNALED(status)) {
+      const int signal = WTERMSIG(status);
+      Stop({1, absl::StrCat("Rank ", rank, " was ended by signal ", signal, " (", strsignal(signal),
+                            ").")});
+    } else if (const int code = WEXITSTATUS(status); code != 0) {
+      Stop({code, absl::StrCat("Rank ", rank, " exited with status ", code, ".")});
+    }
+    return true;
+  }
+
+  void SignalAll(int signal) const {
+    for (const auto& [pid, rank] : running_) {
+      // One that was reaped a moment ago is no child any more, and its number may be another's.
+      siginfo_t info{};
+      if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) kill(pid, signal);
+    }
+  }
+
+  std::map<pid_t, int> running_;
+  std::optional<Clock::time_point> kill_at_;
+  LaunchResult result_;
+};
+
+}  // namespace
+
+LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main) {
+  const absl::StatusOr<LoopbackListener> listener = LoopbackListener::Open(0);
+  if (!listener.ok()) return {1, std::string(listener.status().message())};
+
+  sigset_t signals;
+  sigset_t old_mask;
+  sigemptyset(&signals);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) {
+    // Under nohup a hang-up is to be ignored, but a blocked signal never is.
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, &old_mask);
+  const absl::Cleanup restore_mask = [&] { pthread_sigmask(SIG_SETMASK, &old_mask, nullptr); };
+
+  Supervisor supervisor;
+  const pid_t launcher = getpid();
+  std::fflush(nullptr);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const pid_t pid = fork();
+    if (pid == 0) {
+      close(listener->fd);
+      BeRank(
+          {.rank = rank, .world_size = ranks, .port = listener->port, .launcher_serves_store = true},
+          launcher, old_mask, rank_main);
+    }
+    if (pid < 0) {
+      supervisor.Stop({1, absl::StrCat("Could not start rank ", rank, ": ", std::strerror(errno))});
+      break;
+    }
+    supervisor.Add(pid, rank);
+  }
+  // The store has a thread, so it starts after the forks. Until then, connections queue.
+  const auto store = listener->Serve(kStoreTimeout);
+  return supervisor.WaitForAll(signals);
+}
+
+}  // namespace tessera

@@ -1,0 +1,41 @@
+// Ranges of indices, and the one rule by which Tessera divides a length among ranks.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace tessera {
+
+// The indices from `begin` up to, but without, `end`.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool operator==(const Range&) const = default;
+};
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Part number `part` of `size` indices. Each part is ceil(size / parts) long until the indices run
+// out, so 5 among 4 gives 2, 2, 1 and 0.
+inline Range SplitRange(int64_t size, int64_t parts, int64_t part) {
+  const int64_t length = CeilDiv(size, parts);
+  return {std::min(size, part * length), std::min(size, (part + 1) * length)};
+}
+
+// The size of each SplitRange.
+inline std::vector<int64_t> SplitSizes(int64_t size, int64_t parts) {
+  std::vector<int64_t> sizes(parts);
+  for (int64_t part = 0; part < parts; ++part) sizes[part] = SplitRange(size, parts, part).size();
+  return sizes;
+}
+
+// The part of `range` that lies in `window`, counted from the window's start.
+inline Range ClipTo(Range range, Range window) {
+  return {std::clamp(range.begin, window.begin, window.end) - window.begin,
+          std::clamp(range.end, window.begin, window.end) - window.begin};
+}
+
+}  // namespace tessera

@@ -1,0 +1,43 @@
+// How the ranks of a job find each other: through a key-value store that one process serves.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace tessera {
+
+struct Rendezvous {
+  int rank = 0;
+  int world_size = 1;
+  std::string host = "127.0.0.1";  // Of the store.
+  int port = 0;
+  bool launcher_serves_store = false;  // If not, rank 0 does.
+  std::string attempt;                 // Tells apart the jobs that one store sees in turn.
+
+  // Reads torchrun's variables: RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and TORCHELASTIC_*.
+  // Gives nothing if neither of the first two is set.
+  static absl::StatusOr<std::optional<Rendezvous>> FromEnvironment();
+
+  bool serves_store() const { return rank == 0 && !launcher_serves_store; }
+
+  // Connects to the store, after starting it if this rank serves it.
+  absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Connect(std::chrono::milliseconds timeout) const;
+};
+
+// A socket on 127.0.0.1, for a store that other hosts cannot reach.
+struct LoopbackListener {
+  int fd = -1;
+  int port = 0;
+
+  // Port 0 takes a free one.
+  static absl::StatusOr<LoopbackListener> Open(int port);
+
+  // Starts a store, which takes the socket over and serves until the result is dropped.
+  c10::intrusive_ptr<c10d::Store> Serve(std::chrono::milliseconds timeout) const;
+};
+
+}  // namespace tessera

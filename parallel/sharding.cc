@@ -1,0 +1,124 @@
+#include "parallel/sharding.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace tessera {
+
+std::vector<int64_t> Box::Shape() const {
+  std::vector<int64_t> shape(ranges.size());
+  std::ranges::transform(ranges, shape.begin(), &Range::size);
+  return shape;
+}
+
+int64_t Box::Numel() const { return c10::multiply_integers(Shape()); }
+
+void Box::ForEachRun(Range elements, const std::function<void(Range)>& visit) const {
+  // A run spans the trailing dims that the box holds whole, and the box's part of one more.
+  int64_t run = 1;
+  for (size_t dim = ranges.size(); dim-- > 0;) {
+    run *= ranges[dim].size();
+    if (ranges[dim].size() != whole_shape[dim]) break;
+  }
+  for (int64_t element = elements.begin; element < elements.end;) {
+    int64_t index = 0;
+    int64_t stride = 1;
+    int64_t rest = element;
+    for (size_t dim = ranges.size(); dim-- > 0;) {
+      index += (ranges[dim].begin + rest % ranges[dim].size()) * stride;
+      rest /= ranges[dim].size();
+      stride *= whole_shape[dim];
+    }
+    const int64_t length = std::min(run - element % run, elements.end - element);
+    visit({index, index + length});
+    element += length;
+  }
+}
+
+Sharding::Sharding(std::vector<int64_t> whole_shape, std::vector<Axis> axes)
+    : whole_shape_(std::move(whole_shape)), axes_(std::move(axes)) {
+  for (auto& [group, placement] : axes_) {
+    if (!placement.is_split()) continue;
+    placement.dim =
+        c10::maybe_wrap_dim(placement.dim, std::ssize(whole_shape_), /*wrap_scalar=*/false);
+  }
+}
+
+Sharding::Sharding(std::vector<int64_t> whole_shape, Group group, Placement placement)
+    : Sharding(std::move(whole_shape), {{std::move(group), placement}}) {}
+
+Sharding Sharding::With(const Group& group, Placement placement) const {
+  std::vector<Axis> axes = axes_;
+  const auto axis = std::ranges::find_if(axes, [&](const Axis& candidate) {
+    return candidate.group.world_ranks() == group.world_ranks();
+  });
+  if (axis != axes.end()) {
+    axis->placement = placement;
+  } else {
+    TORCH_CHECK(group.size() == 1, "The sharding has no axis for group ", group.name());
+  }
+  return Sharding(whole_shape_, std::move(axes));
+}
+
+Box Sharding::LocalBox() const {
+  Box box{whole_shape_, {}};
+  for (int64_t dim = 0; dim < std::ssize(whole_shape_); ++dim) {
+    box.ranges.push_back(RangeAt(axes_.size(), dim));
+  }
+  return box;
+}
+
+at::Tensor Sharding::LocalPart(const at::Tensor& whole) const {
+  TORCH_CHECK(whole.sizes() == at::IntArrayRef(whole_shape_), "Expected the whole shape ",
+              at::IntArrayRef(whole_shape_), ", but got ", whole.sizes());
+  at::Tensor part = whole;
+  for (const auto& [group, placement] : axes_) {
+    if (placement.is_split()) part = group.LocalSlice(part, placement.dim);
+  }
+  return part;
+}
+
+at::Tensor Sharding::Whole(const at::Tensor& local) const {
+  CheckLocal(local);
+  at::Tensor whole = local.detach();
+  for (size_t axis = axes_.size(); axis-- > 0;) {
+    const auto& [group, placement] = axes_[axis];
+    if (placement.is_split()) {
+      whole = group.AllGather(whole, placement.dim, LengthAt(axis, placement.dim));
+    } else if (placement == Placement::Partial()) {
+      whole = whole.clone();
+      group.AllReduce(whole);
+    }
+  }
+  return whole;
+}
+
+int64_t Sharding::NumParts() const {
+  int64_t parts = 1;
+  for (const auto& [group, placement] : axes_) {
+    if (placement.is_split()) parts *= group.size();
+  }
+  return parts;
+}
+
+void Sharding::CheckLocal(const at::Tensor& local) const {
+  const std::vector<int64_t> shape = LocalShape();
+  TORCH_CHECK(local.sizes() == at::IntArrayRef(shape), "This rank's part of a tensor of shape ",
+              at::IntArrayRef(whole_shape_), " should be ", at::IntArrayRef(shape), ", but is ",
+              local.sizes());
+}
+
+Range Sharding::RangeAt(size_t axis, int64_t dim) const {
+  Range range{0, whole_shape_[dim]};
+  for (size_t outer = 0; outer < axis; ++outer) {
+    if (axes_[outer].placement != Placement::Split(dim)) continue;
+    const Range part = axes_[outer].group.LocalRange(range.size());
+    range = {range.begin + part.begin, range.begin + part.end};
+  }
+  return range;
+}
+
+}  // namespace tessera

@@ -1,0 +1,40 @@
+// Early returns for absl::Status and absl::StatusOr.
+//
+//   TESSERA_RETURN_IF_ERROR(Check(options));
+//   TESSERA_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(axes));
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+#include <absl/strings/str_cat.h>
+
+#include <utility>
+
+#define TESSERA_RETURN_IF_ERROR(expression)                      \
+  do {                                                           \
+    if (absl::Status status_ = (expression); !status_.ok()) {    \
+      return status_;                                            \
+    }                                                            \
+  } while (false)
+
+#define TESSERA_ASSIGN_OR_RETURN(target, expression) \
+  TESSERA_ASSIGN_VIA_(TESSERA_JOIN_(result_, __LINE__), target, expression)
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
+#define TESSERA_ASSIGN_VIA_(result, target, expression) \
+  auto result = (expression);                           \
+  if (!result.ok()) return std::move(result).status();  \
+  target = *std::move(result)
+// NOLINTEND(bugprone-macro-parentheses)
+#define TESSERA_JOIN_(a, b) TESSERA_JOIN_EXPANDED_(a, b)
+#define TESSERA_JOIN_EXPANDED_(a, b) a##b
+
+namespace tessera {
+
+// An error in what the user gave, with the pieces joined as its message.
+template <typename... Pieces>
+absl::Status BadInput(const Pieces&... pieces) {
+  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+}
+
+}  // namespace tessera

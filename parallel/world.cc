@@ -1,0 +1,164 @@
+#include "parallel/world.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <sstream>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "parallel/backends/checked.h"
+#include "parallel/backends/gloo.h"
+#include "parallel/backends/shared_memory.h"
+#include "parallel/backends/threaded.h"
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+std::vector<std::string> KeyForEachRank(std::string_view stem, int size) {
+  std::vector<std::string> keys(size);
+  for (int rank = 0; rank < size; ++rank) keys[rank] = absl::StrCat(stem, "/", rank);
+  return keys;
+}
+
+// Sets this rank's key and waits for all the others'.
+absl::Status Meet(c10d::Store& store, const std::vector<std::string>& keys, int rank,
+                  const std::string& value) {
+  try {
+    store.set(keys[rank], value);
+    try {
+      store.wait(keys);
+      return absl::OkStatus();
+    } catch (const c10::DistStoreError&) {
+      std::vector<size_t> missing;
+      for (size_t other = 0; other < keys.size(); ++other) {
+        if (!store.check({keys[other]})) missing.push_back(other);
+      }
+      return absl::DeadlineExceededError(absl::StrCat(
+          "Only ", keys.size() - missing.size(), " of ", keys.size(), " ranks joined within ",
+          std::chrono::duration<double>(store.getTimeout()).count(),
+          " s. Missing: ", absl::StrJoin(missing, ", "), "."));
+    }
+  } catch (const c10::Error& error) {
+    return absl::UnavailableError(absl::StrCat("Rank ", rank, " lost the store while ranks joined: ",
+                                               error.what_without_backtrace()));
+  }
+}
+
+}  // namespace
+
+World::World() : hosts_{Host::OfThisProcess()} {}
+
+absl::StatusOr<World> World::FromEnvironment(const WorldOptions& options) {
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<Rendezvous> place, Rendezvous::FromEnvironment());
+  return Join(place.value_or(Rendezvous()), options);
+}
+
+absl::StatusOr<World> World::Join(const Rendezvous& place, const WorldOptions& options) {
+  if (place.world_size == 1) return World();
+  TESSERA_ASSIGN_OR_RETURN(auto store, place.Connect(options.timeout));
+  return Join(std::move(store), place.rank, place.world_size, options);
+}
+
+absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                  const WorldOptions& options, const Host& host) {
+  if (rank < 0 || rank >= size) return BadInput("A job of ", size, " ranks has no rank ", rank, ".");
+  store->setTimeout(options.timeout);
+  const std::vector<std::string> keys = KeyForEachRank("host", size);
+  TESSERA_RETURN_IF_ERROR(
+      Meet(*store, keys, rank, absl::StrCat(host.id, " ", host.core_set, " ", host.cores)));
+
+  World world;
+  world.hosts_.clear();
+  for (const std::vector<uint8_t>& value : store->multiGet(keys)) {
+    Host& peer = world.hosts_.emplace_back();
+    std::istringstream(std::string(value.begin(), value.end())) >> peer.id >> peer.core_set >>
+        peer.cores;
+  }
+  world.store_ = std::move(store);
+  world.options_ = options;
+  world.rank_ = rank;
+  return world;
+}
+
+int World::num_hosts() const {
+  std::set<std::string> ids;
+  for (const Host& host : hosts_) ids.insert(host.id);
+  return static_cast<int>(ids.size());
+}
+
+int World::RanksOnOwnCores() const {
+  const Host& own = hosts_[rank_];
+  return static_cast<int>(std::ranges::count_if(hosts_, [&](const Host& host) {
+    return host.id == own.id && host.core_set == own.core_set;
+  }));
+}
+
+int World::threads_per_rank() const { return std::max(1, hosts_[rank_].cores / RanksOnOwnCores()); }
+
+Group World::GroupOf(const std::string& name, const std::vector<int>& ranks) {
+  if (const auto known = groups_.find({name, ranks}); known != groups_.end()) return known->second;
+
+  const std::set<int> unique(ranks.begin(), ranks.end());
+  TORCH_CHECK(unique.contains(rank_) && unique.size() == ranks.size() && *unique.begin() >= 0 &&
+                  *unique.rbegin() < size(),
+              "Group ", name, " must have distinct ranks below ", size(), " with ", rank_,
+              " among them, but has ", absl::StrJoin(ranks, ", "));
+  const Membership membership{
+      .name = name,
+      .ranks = ranks,
+      .index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
+      .timeout = options_.timeout};
+  const Group group(membership, ranks.size() > 1 ? Connect(membership) : nullptr);
+  groups_.emplace(std::pair(name, ranks), group);
+  return group;
+}
+
+Group World::GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes) {
+  return GroupOf(absl::StrJoin(axes, "+"), mesh.GroupOf(rank_, axes));
+}
+
+Group World::Everyone() {
+  std::vector<int> ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return GroupOf("world", ranks);
+}
+
+std::shared_ptr<Backend> World::Connect(const Membership& membership) {
+  const std::string key = absl::StrCat(membership.name, "/", absl::StrJoin(membership.ranks, ","));
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(key, store_);
+  const bool one_host = std::ranges::all_of(
+      membership.ranks, [&](int rank) { return hosts_[rank].id == hosts_[rank_].id; });
+
+  absl::StatusOr<std::unique_ptr<Transport>> transport =
+      absl::UnavailableError("Its ranks are on different hosts.");
+  if (one_host && options_.backend != BackendKind::kGloo) {
+    const bool spin = RanksOnOwnCores() <= hosts_[rank_].cores;
+    transport = ConnectSharedMemory(*store, membership, spin);
+  }
+  if (transport.ok()) {
+    uses_shared_memory_ = true;
+  } else {
+    TORCH_CHECK(options_.backend != BackendKind::kSharedMemory, "Group \"", membership.name,
+                "\" cannot use the shared-memory backend. ", transport.status().message());
+    transport = ConnectGloo(store, membership, one_host);
+    uses_gloo_ = true;
+  }
+  return options_.checked ? MakeCheckedBackend(*std::move(transport), membership)
+                          : MakeThreadedBackend(*std::move(transport), membership);
+}
+
+std::string World::DescribeBackends() const {
+  std::vector<std::string_view> names;
+  if (uses_shared_memory_) names.emplace_back("shared memory");
+  if (uses_gloo_) names.emplace_back("Gloo");
+  if (names.empty()) return "no communication";
+  return absl::StrCat(absl::StrJoin(names, " and "), options_.checked ? ", checked" : "");
+}
+
+void World::Leave() { Everyone().Barrier(); }
+
+}  // namespace tessera

@@ -1,0 +1,115 @@
+#include "parallel/world.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "tests/ranks.h"
+
+namespace tessera {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+double SumOverRanks(const Group& group, double value) {
+  const at::Tensor sum = Values({value});
+  group.AllReduce(sum);
+  return sum.item<double>();
+}
+
+TEST(World, GroupsInsideAHostUseSharedMemoryAndOthersGloo) {
+  setenv("GLOO_SOCKET_IFNAME", "lo", 1);
+  const auto host_of = [](int rank) { return Host{absl::StrCat("host", rank / 2), "all", 8}; };
+  RunOnRanks(
+      4, {},
+      [](World& world) {
+        EXPECT_EQ(world.num_hosts(), 2);
+        EXPECT_EQ(world.threads_per_rank(), 4);
+        const Mesh mesh = Mesh::Create({{"across", 2}, {"inside", 2}}).value();
+        EXPECT_EQ(SumOverRanks(world.GroupAlong(mesh, {"inside"}), world.rank()),
+                  world.rank() < 2 ? 1 : 5);
+        EXPECT_EQ(world.DescribeBackends(), "shared memory");
+        EXPECT_EQ(SumOverRanks(world.GroupAlong(mesh, {"across"}), world.rank()),
+                  world.rank() % 2 == 0 ? 2 : 4);
+        EXPECT_EQ(world.DescribeBackends(), "shared memory and Gloo");
+      },
+      host_of);
+}
+
+TEST(World, RanksPinnedToTheirOwnCoresKeepThemAll) {
+  RunOnRanks(
+      2, {}, [](World& world) { EXPECT_EQ(world.threads_per_rank(), 3); },
+      [](int rank) { return Host{"host", absl::StrCat("set", rank), 3}; });
+}
+
+TEST(World, AGroupKeepsTheOrderOfItsRanks) {
+  RunOnRanks(3, [](World& world) {
+    if (world.rank() == 1) {
+      EXPECT_THAT(ErrorOf([&] { world.GroupOf("pair", {2, 0}); }), HasSubstr("with 1 among them"));
+      return;
+    }
+    const Group pair = world.GroupOf("pair", {2, 0});
+    EXPECT_TRUE(Equal(pair.AllGather(Values({1.0 * world.rank()}), 0, 2), Values({2, 0})));
+  });
+}
+
+TEST(World, SaysHowManyRanksJoined) {
+  const LoopbackListener listener = LoopbackListener::Open(0).value();
+  const auto store = listener.Serve(10s);
+  const Rendezvous place{.world_size = 2, .port = listener.port, .launcher_serves_store = true};
+  EXPECT_THAT(World::Join(place, {.timeout = 1s}).status().message(),
+              AllOf(HasSubstr("1 of 2 ranks joined"), HasSubstr("Missing: 1")));
+}
+
+TEST(World, AllRanksAreClientsOfALaunchersStore) {
+  const LoopbackListener listener = LoopbackListener::Open(0).value();
+  const auto store = listener.Serve(10s);
+  for (const char* attempt : {"first", "restarted"}) {
+    const auto rank_main = [&](int rank) {
+      World world = World::Join({.rank = rank,
+                                 .world_size = 2,
+                                 .port = listener.port,
+                                 .launcher_serves_store = true,
+                                 .attempt = attempt})
+                        .value();
+      EXPECT_EQ(SumOverRanks(world.Everyone(), rank + 1), 3);
+      world.Leave();
+    };
+    const std::jthread first(rank_main, 0);
+    const std::jthread second(rank_main, 1);
+  }
+}
+
+TEST(World, NamesAPortThatIsTaken) {
+  const LoopbackListener taken = LoopbackListener::Open(0).value();
+  EXPECT_THAT(World::Join({.world_size = 2, .port = taken.port}).status().message(),
+              AllOf(HasSubstr(absl::StrCat("port ", taken.port)), HasSubstr("in use")));
+  close(taken.fd);
+}
+
+TEST(Rendezvous, ReadsAndChecksTorchrunsEnvironment) {
+  EXPECT_FALSE(Rendezvous::FromEnvironment()->has_value());
+  setenv("WORLD_SIZE", "4", 1);
+  EXPECT_THAT(Rendezvous::FromEnvironment().status().message(), HasSubstr("RANK is not set"));
+  setenv("RANK", "4", 1);
+  EXPECT_THAT(Rendezvous::FromEnvironment().status().message(), HasSubstr("from 0 to 3"));
+  setenv("RANK", "0", 1);
+  setenv("MASTER_ADDR", "localhost", 1);
+  setenv("MASTER_PORT", "1234", 1);
+  const auto read = [] { return Rendezvous::FromEnvironment()->value_or(Rendezvous()); };
+  EXPECT_EQ(read().port, 1234);
+  EXPECT_TRUE(read().serves_store());
+  setenv("TORCHELASTIC_USE_AGENT_STORE", "True", 1);
+  EXPECT_FALSE(read().serves_store());
+  unsetenv("RANK");
+  unsetenv("WORLD_SIZE");
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,48 @@
+// Runs a test body on several ranks, as threads of the test's process, and compares tensors.
+//
+//   RunOnRanks(2, [](World& world) {
+//     const at::Tensor x = Values({1});
+//     world.Everyone().AllReduce(x);
+//     EXPECT_TRUE(Equal(x, Values({2})));
+//   });
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "parallel/world.h"
+
+namespace tessera {
+
+// The deadline of each collective. It is long, as many ranks may share a busy core.
+inline constexpr std::chrono::seconds kTestTimeout{120};
+inline constexpr WorldOptions kUnchecked{.timeout = kTestTimeout};
+inline constexpr WorldOptions kChecked{.checked = true, .timeout = kTestTimeout};
+
+// An exception on any rank fails the test. `host_of` can put the ranks on make-believe hosts.
+void RunOnRanks(int ranks, const WorldOptions& options, const std::function<void(World&)>& body,
+                const std::function<Host(int rank)>& host_of = nullptr);
+
+// On the checked backend.
+void RunOnRanks(int ranks, const std::function<void(World&)>& body);
+
+// A float64 vector.
+at::Tensor Values(const std::vector<double>& values);
+
+// Float64 values of about unit size that depend only on the arguments.
+at::Tensor Distinct(at::IntArrayRef shape, int seed = 0);
+
+// Both want the same shape. Equal wants the same dtype too; Near bounds the absolute difference.
+testing::AssertionResult Equal(const at::Tensor& actual, const at::Tensor& expected);
+testing::AssertionResult Near(const at::Tensor& actual, const at::Tensor& expected,
+                              double tolerance = 1e-12);
+
+// The message of what `action` throws, or "no error".
+std::string ErrorOf(const std::function<void()>& action);
+
+}  // namespace tessera
