@@ -1,0 +1,127 @@
+#include "autograd/collectives.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "autograd/differentiable.h"
+
+namespace tessera {
+namespace {
+
+using Move = std::function<at::Tensor(const at::Tensor&)>;
+
+// Every collective is linear, so its backward needs nothing but the gradient.
+at::Tensor Apply(const char* name, const at::Tensor& x, const Group& group, const Move& forward,
+                 Move backward) {
+  const at::Tensor y = forward(x.detach());  // It checks the arguments, also on one rank.
+  if (group.size() == 1) return x;
+  return Differentiable(name, {x}, {y}, {}, [backward = std::move(backward)](const Backward& in) {
+    return Tensors{backward(in.grads[0])};
+  })[0];
+}
+
+at::Tensor Unchanged(const at::Tensor& x) { return x; }
+
+Move Summing(const Group& group) {
+  if (group.size() == 1) return Unchanged;
+  return [group](const at::Tensor& x) {
+    at::Tensor sum = x.clone(at::MemoryFormat::Contiguous);
+    group.AllReduce(sum);
+    return sum;
+  };
+}
+
+// The slice is a copy, so that it does not keep the whole tensor alive.
+Move Slicing(int64_t dim, const Group& group) {
+  return [=](const at::Tensor& x) {
+    const at::Tensor slice = group.LocalSlice(x, dim);
+    return group.size() == 1 ? slice : slice.clone(at::MemoryFormat::Contiguous);
+  };
+}
+
+Move Gathering(int64_t dim, int64_t size, const Group& group) {
+  return [=](const at::Tensor& x) { return group.AllGather(x, dim, size); };
+}
+
+Move ReduceScattering(int64_t dim, const Group& group) {
+  return [=](const at::Tensor& x) { return group.ReduceScatter(x, dim); };
+}
+
+Move Transposing(int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
+  return [=](const at::Tensor& x) {
+    TORCH_CHECK(x.size(from_dim) == group.LocalRange(from_size).size(), "Member ", group.rank(),
+                " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
+                " of the ", from_size, " indices of dim ", from_dim, ", but its shape is ",
+                x.sizes());
+    if (group.size() == 1) return x;
+    Tensors sent = x.split_with_sizes(SplitSizes(x.size(to_dim), group.size()), to_dim);
+    std::vector<std::vector<int64_t>> shapes(group.size(), sent[group.rank()].sizes().vec());
+    std::vector<int64_t> send_sizes(group.size());
+    std::vector<int64_t> receive_sizes(group.size());
+    for (int i = 0; i < group.size(); ++i) {
+      shapes[i][from_dim] = SplitRange(from_size, group.size(), i).size();
+      receive_sizes[i] = c10::multiply_integers(shapes[i]);
+      send_sizes[i] = sent[i].numel();
+      sent[i] = sent[i].reshape(-1);
+    }
+    Tensors received =
+        group.AllToAll(at::cat(sent), send_sizes, receive_sizes).split_with_sizes(receive_sizes);
+    for (int i = 0; i < group.size(); ++i) received[i] = received[i].view(shapes[i]);
+    return at::cat(received, from_dim);
+  };
+}
+
+}  // namespace
+
+at::Tensor Copy(const at::Tensor& x, const Group& group) {
+  return Apply("Copy", x, group, Unchanged, Summing(group));
+}
+
+at::Tensor Reduce(const at::Tensor& x, const Group& group) {
+  return Apply("Reduce", x, group, Summing(group), Unchanged);
+}
+
+at::Tensor Scatter(const at::Tensor& x, int64_t dim, const Group& group) {
+  return Apply("Scatter", x, group, Slicing(dim, group), Gathering(dim, x.size(dim), group));
+}
+
+at::Tensor Gather(const at::Tensor& x, int64_t dim, int64_t size, const Group& group) {
+  return Apply("Gather", x, group, Gathering(dim, size, group), Slicing(dim, group));
+}
+
+at::Tensor GatherPartial(const at::Tensor& x, int64_t dim, int64_t size, const Group& group) {
+  return Apply("GatherPartial", x, group, Gathering(dim, size, group),
+               ReduceScattering(dim, group));
+}
+
+at::Tensor ReduceScatter(const at::Tensor& x, int64_t dim, const Group& group) {
+  return Apply("ReduceScatter", x, group, ReduceScattering(dim, group),
+               Gathering(dim, x.size(dim), group));
+}
+
+at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
+                    const Group& group) {
+  const int64_t from = c10::maybe_wrap_dim(from_dim, x.dim(), /*wrap_scalar=*/false);
+  const int64_t to = c10::maybe_wrap_dim(to_dim, x.dim(), /*wrap_scalar=*/false);
+  if (from == to) return x;
+  return Apply("AllToAll", x, group, Transposing(from, from_size, to, group),
+               Transposing(to, x.size(to), from, group));
+}
+
+at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {
+  const auto forward = [&](const at::Tensor& own) {
+    at::Tensor result = group.rank() == root ? own : at::empty(own.sizes(), own.options());
+    group.Broadcast(result, root);
+    return result;
+  };
+  return Apply("Broadcast", x, group, forward, [=](const at::Tensor& grad) {
+    const at::Tensor sum = Summing(group)(grad);
+    return group.rank() == root ? sum : sum.zero_();
+  });
+}
+
+}  // namespace tessera

@@ -1,0 +1,47 @@
+// Collectives that autograd can differentiate.
+//
+//   x = GatherPartial(x, kSequenceDim, length, tensor_group);  // Every rank now has every token.
+//
+// All ranks of the group must call the same function in the same order, and must all run its
+// backward or all not. Neither inputs nor incoming gradients are modified, though a result may share
+// its input's memory. A dim may be negative, and is divided among the ranks by SplitRange.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "parallel/group.h"
+
+namespace tessera {
+
+// Leaves `x` as it is. Backward sums over ranks: use it when each rank has the same `x` and goes on
+// to do different work with it.
+at::Tensor Copy(const at::Tensor& x, const Group& group);
+
+// Sums over ranks. Backward passes the gradient on: all ranks do the same work with the result.
+at::Tensor Reduce(const at::Tensor& x, const Group& group);
+
+// Keeps this rank's slice of an `x` that all ranks have. Backward gathers.
+at::Tensor Scatter(const at::Tensor& x, int64_t dim, const Group& group);
+
+// Joins the ranks' slices along `dim` to its whole `size`. Backward keeps this rank's slice: use it
+// when all ranks do the same work with the result.
+at::Tensor Gather(const at::Tensor& x, int64_t dim, int64_t size, const Group& group);
+
+// Joins as Gather does. Backward sums over ranks and keeps this rank's slice: use it when each rank
+// goes on to do different work with the result.
+at::Tensor GatherPartial(const at::Tensor& x, int64_t dim, int64_t size, const Group& group);
+
+// Sums over ranks and keeps this rank's slice. Backward gathers.
+at::Tensor ReduceScatter(const at::Tensor& x, int64_t dim, const Group& group);
+
+// Turns a slice of `from_dim`, whose whole size is `from_size`, into a slice of `to_dim`.
+at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
+                    const Group& group);
+
+// Gives every rank the `x` of member `root`; the others' gives only the shape. In backward the root
+// gets the sum of all ranks' gradients, and the others get zeros.
+at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group);
+
+}  // namespace tessera

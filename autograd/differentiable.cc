@@ -1,0 +1,67 @@
+#include "autograd/differentiable.h"
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include <memory>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+class ClosureNode final : public torch::autograd::Node {
+ public:
+  ClosureNode(std::string name, const Tensors& saved,
+              std::function<Tensors(const Backward&)> backward)
+      : name_(std::move(name)), backward_(std::move(backward)) {
+    for (const at::Tensor& tensor : saved) saved_.emplace_back(tensor, /*is_output=*/false);
+  }
+
+  std::string name() const override { return name_ + "Backward"; }
+
+  void release_variables() override {
+    for (torch::autograd::SavedVariable& variable : saved_) variable.reset_data();
+  }
+
+ private:
+  Tensors apply(Tensors&& grads) override {
+    TORCH_CHECK(!at::GradMode::is_enabled(), name_, " has no second derivative");
+    Backward in{.grads = std::move(grads)};
+    for (size_t i = 0; i < in.grads.size(); ++i) {
+      if (!in.grads[i].defined()) in.grads[i] = input_metadata(i).zeros_like();
+    }
+    for (const torch::autograd::SavedVariable& variable : saved_) {
+      in.saved.push_back(variable.unpack());
+    }
+    for (size_t i = 0; i < num_outputs(); ++i) in.wanted.push_back(task_should_compute_output(i));
+    return backward_(in);
+  }
+
+  std::string name_;
+  std::vector<torch::autograd::SavedVariable> saved_;
+  std::function<Tensors(const Backward&)> backward_;
+};
+
+}  // namespace
+
+Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& outputs,
+                       const Tensors& saved, std::function<Tensors(const Backward&)> backward) {
+  Tensors results;
+  for (const at::Tensor& output : outputs) {
+    // An alias with a history of its own, and the same count of in-place changes.
+    results.push_back(output.variable_data());
+    torch::autograd::impl::set_version_counter(results.back(),
+                                               torch::autograd::impl::version_counter(output));
+    results.back().unsafeGetTensorImpl()->set_allow_tensor_metadata_change(true);
+  }
+  if (!torch::autograd::compute_requires_grad(inputs)) return results;
+
+  const std::shared_ptr<ClosureNode> node(
+      new ClosureNode(std::move(name), saved, std::move(backward)), torch::autograd::deleteNode);
+  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+  torch::autograd::set_history(results, node);
+  return results;
+}
+
+}  // namespace tessera

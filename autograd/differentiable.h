@@ -1,0 +1,31 @@
+// Gives a computation a backward of its own, without the compile time of torch::autograd::Function.
+//
+//   const at::Tensor y = x.detach().exp();
+//   return Differentiable("Exp", {x}, {y}, {y}, [](const Backward& in) -> Tensors {
+//     return {in.grads[0] * in.saved[0]};
+//   })[0];
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tessera {
+
+using Tensors = std::vector<at::Tensor>;
+
+struct Backward {
+  Tensors grads;  // One for each output. An unused output's is zeros.
+  Tensors saved;
+  std::vector<bool> wanted;  // For each input, whether anything needs its gradient.
+};
+
+// Returns aliases of `outputs`, whose gradients `backward` turns into one for each of `inputs`. An
+// input may be undefined, and so may its gradient. Keep tensors in `saved`, not in the closure:
+// autograd then frees them after use and sees if they were changed. There is no second derivative.
+Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& outputs,
+                       const Tensors& saved, std::function<Tensors(const Backward&)> backward);
+
+}  // namespace tessera

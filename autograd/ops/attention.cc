@@ -1,0 +1,47 @@
+#include <ATen/ATen.h>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/dispatch.h"
+#include "autograd/ops/ops.h"
+
+namespace tessera::ops {
+namespace {
+
+// Between our [batch, sequence, heads, head_dim] and ATen's order.
+at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
+
+at::Tensor ForFlash(const at::Tensor& x) { return Swapped(Widened(Dense(x))); }
+
+Tensors FlashBackward(const Backward& in) {
+  const auto [dquery, dkey, dvalue] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+      ForFlash(in.grads[0]), ForFlash(in.saved[0]), ForFlash(in.saved[1]), ForFlash(in.saved[2]),
+      ForFlash(in.saved[3]), /*logsumexp=*/in.saved[4], /*dropout_p=*/0, /*is_causal=*/true);
+  return {Swapped(dquery), Swapped(dkey), Swapped(dvalue)};
+}
+
+}  // namespace
+
+at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           Kernels kernels) {
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && key.sizes() == value.sizes() &&
+                  key.size(0) == query.size(0) && key.size(1) == query.size(1) &&
+                  key.size(3) == query.size(3) && key.size(2) > 0 &&
+                  query.size(2) % key.size(2) == 0,
+              "Attention cannot use queries ", query.sizes(), " with keys ", key.sizes(),
+              " and values ", value.sizes());
+  // An empty batch must still reach all three in backward, or this rank would skip collectives.
+  if (query.numel() == 0) return query + key.sum() + value.sum();
+  if (!UsesKernel(kernels, query) || query.scalar_type() == at::kFloat) {
+    return Swapped(at::scaled_dot_product_attention(
+        Swapped(query), Swapped(key), Swapped(value), /*attn_mask=*/{}, /*dropout_p=*/0,
+        /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/key.size(2) != query.size(2)));
+  }
+  // libtorch's CPU kernel is faster in float32 than in bfloat16. Only bfloat16 is saved.
+  const auto [mixed, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+      ForFlash(query), ForFlash(key), ForFlash(value), /*dropout_p=*/0, /*is_causal=*/true);
+  const at::Tensor y = Swapped(mixed).to(query.dtype());
+  return Differentiable("CausalAttention", {query, key, value}, {y},
+                        {query, key, value, y, logsumexp}, FlashBackward)[0];
+}
+
+}  // namespace tessera::ops

@@ -1,0 +1,39 @@
+#include <ATen/ATen.h>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/dispatch.h"
+#include "autograd/ops/ops.h"
+
+namespace tessera::ops {
+namespace {
+
+// Sums each row's gradients in float32. ATen sums in the table's dtype, and in bfloat16 a common
+// token's gradient then stops growing.
+at::Tensor TableGradient(const at::Tensor& grad, const at::Tensor& ids, int64_t rows) {
+  const int64_t dim = grad.size(-1);
+  const at::Tensor flat = ids.reshape(-1);
+  const at::Tensor hits = (flat.ge(0) & flat.lt(rows)).nonzero().view(-1);
+  const auto [used, slots] =
+      at::_unique(flat.index_select(0, hits), /*sorted=*/true, /*return_inverse=*/true);
+  const at::Tensor sums = at::zeros({used.numel(), dim}, at::kFloat);
+  sums.index_add_(0, slots, Widened(grad.reshape({-1, dim}).index_select(0, hits)));
+  return at::zeros({rows, dim}, grad.options()).index_copy_(0, used, sums.to(grad.dtype()));
+}
+
+}  // namespace
+
+at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels) {
+  const int64_t rows = table.size(0);
+  const auto look_up = [&](const at::Tensor& source) {
+    const at::Tensor outside = ids.lt(0) | ids.ge(rows);
+    const at::Tensor padded = rows > 0 ? source : at::constant_pad_nd(source, {0, 0, 0, 1});
+    return at::embedding(padded, ids.masked_fill(outside, 0)).masked_fill_(outside.unsqueeze(-1), 0);
+  };
+  if (!UsesKernel(kernels, table)) return look_up(table);
+  return Differentiable("Embedding", {table}, {look_up(table.detach())}, {ids},
+                        [rows](const Backward& in) {
+                          return Tensors{TableGradient(in.grads[0], in.saved[0], rows)};
+                        })[0];
+}
+
+}  // namespace tessera::ops

@@ -1,0 +1,24 @@
+#include "autograd/ops/kernels/element.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "autograd/ops/kernels/element.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+namespace tessera::kernels::HWY_NAMESPACE {
+namespace {
+
+bool MultipliesBFloat16() { return HWY_NATIVE_DOT_BF16 != 0; }
+
+}  // namespace
+}  // namespace tessera::kernels::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace tessera::kernels {
+
+HWY_EXPORT(MultipliesBFloat16);
+
+bool HasBFloat16Instructions() { return HWY_DYNAMIC_DISPATCH(MultipliesBFloat16)(); }
+
+}  // namespace tessera::kernels
+#endif

@@ -1,0 +1,49 @@
+// The heavy operations of a model, all differentiable and all local to a rank. Any size may be 0.
+//
+// Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast form.
+// The fast forms serve float32 and bfloat16 on a CPU, work in float32 and round once.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace tessera {
+
+enum class Kernels : uint8_t {
+  kFast,  // Where there is a fast form for the device and dtype, and otherwise the twin.
+  kAten,
+};
+
+namespace ops {
+
+// x [..., in] times weight [out, in] transposed, plus `bias` [out] if it is defined.
+at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                  Kernels kernels);
+
+// The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is no row of it.
+at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels);
+
+// Both normalise the last dim.
+at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels);
+at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                     double epsilon);
+
+// silu(gate) * up.
+at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels);
+
+// Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
+// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2], in at least float32.
+at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
+
+// `query` and the result are [batch, sequence, heads, head_dim]. `key` and `value` may have fewer
+// heads, each of which then serves that many consecutive query heads.
+at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           Kernels kernels);
+
+// What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log of
+// the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of these.
+at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels);
+
+}  // namespace ops
+}  // namespace tessera

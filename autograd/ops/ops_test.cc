@@ -1,0 +1,157 @@
+// Each fast form against its ATen twin in float64, on every instruction set of this processor.
+#include "autograd/ops/ops.h"
+
+#include <gmock/gmock.h>
+#include <hwy/targets.h>
+#include <torch/torch.h>
+
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <tuple>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/update.h"
+#include "tests/ranks.h"
+
+namespace tessera {
+namespace {
+
+using Operation = std::function<at::Tensor(const Tensors&, Kernels)>;
+
+std::vector<int64_t> InstructionSets() {
+  std::vector<int64_t> sets;
+  for (const int64_t set : {HWY_SSE2, HWY_AVX2, HWY_AVX3, HWY_AVX3_ZEN4}) {
+    if ((hwy::SupportedTargets() & set) != 0) sets.push_back(set);
+  }
+  return sets;
+}
+
+// The output, and then each input's gradient.
+Tensors Evaluate(const Operation& operation, const Tensors& values, at::ScalarType dtype,
+                 Kernels kernels) {
+  Tensors inputs;
+  for (const at::Tensor& value : values) {
+    inputs.push_back(value.to(at::kBFloat16).to(dtype).requires_grad_());
+  }
+  const at::Tensor y = operation(inputs, kernels);
+  y.backward(Distinct(y.sizes(), 99).to(at::kBFloat16).to(y.dtype()));
+  Tensors results = {y.detach().to(at::kDouble)};
+  for (const at::Tensor& input : inputs) results.push_back(input.grad().to(at::kDouble));
+  return results;
+}
+
+class OpsTest : public testing::TestWithParam<std::tuple<int64_t, at::ScalarType>> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(std::get<0>(GetParam())); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  static at::ScalarType Dtype() { return std::get<1>(GetParam()); }
+
+  // The bound is one rounding to bfloat16, or a few in float32, of the largest value.
+  static void ExpectTwin(const Operation& operation, const Tensors& values, double roundings = 1) {
+    const Tensors exact = Evaluate(operation, values, at::kDouble, Kernels::kAten);
+    const Tensors fast = Evaluate(operation, values, Dtype(), Kernels::kFast);
+    const double precision = Dtype() == at::kFloat ? 2e-6 : 0x1p-8 * roundings;
+    for (size_t i = 0; i < exact.size(); ++i) {
+      const at::Tensor finite = exact[i].nan_to_num(0, 0, 0);
+      const double scale = finite.numel() > 0 ? finite.abs().max().item<double>() : 0;
+      EXPECT_TRUE(Near(fast[i].nan_to_num(0, 1, -1), exact[i].nan_to_num(0, 1, -1), precision * std::max(scale, 1.0)))
+          << "result " << i << " for input shape " << values[0].sizes();
+    }
+  }
+};
+
+TEST_P(OpsTest, Linear) {
+  for (const auto& [rows, in, out] : {std::tuple{5, 37, 19}, {0, 4, 3}, {2, 0, 3}, {2, 4, 0}}) {
+    ExpectTwin([](const Tensors& t, Kernels k) { return ops::Linear(t[0], t[1], t[2], k); },
+               {Distinct({2, rows, in}), Distinct({out, in}, 1), Distinct({out}, 2)}, 2);
+  }
+}
+
+TEST_P(OpsTest, EmbeddingSumsManyUsesOfARowAndSkipsOtherIds) {
+  const at::Tensor ids = (at::arange(3000) % 7 - 2).view({3, -1});
+  for (const int rows : {3, 9, 0}) {
+    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Embedding(t[0], ids, k); },
+               {Distinct({rows, 5})});
+  }
+  const at::Tensor table = at::ones({1, 1}, Dtype()).requires_grad_();
+  ops::Embedding(table, at::zeros({1024}, at::kLong), Kernels::kFast).sum().backward();
+  EXPECT_EQ(table.grad().item<double>(), 1024);
+}
+
+TEST_P(OpsTest, RmsNorm) {
+  for (const auto& [rows, width] : {std::pair{3, 1}, {70, 37}, {300, 256}, {0, 8}}) {
+    ExpectTwin([](const Tensors& t, Kernels k) { return ops::RmsNorm(t[0], t[1], 1e-5, k); },
+               {Distinct({rows, 2, width}).transpose(0, 1), Distinct({width}, 1)});
+  }
+}
+
+TEST_P(OpsTest, SwiGlu) {
+  for (const auto& [count, scale] : {std::pair{1, 1}, {37, 3}, {37, 500}, {70001, 1}, {0, 1}}) {
+    ExpectTwin([](const Tensors& t, Kernels k) { return ops::SwiGlu(t[0], t[1], k); },
+               {Distinct({count}) * scale, Distinct({count}, 1)});
+  }
+}
+
+TEST_P(OpsTest, Rope) {
+  for (const auto& [batch, half] : {std::pair{2, 1}, {2, 19}, {100, 32}, {0, 4}}) {
+    const at::Tensor angles = Distinct({5, half}, 1);
+    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
+               {Distinct({batch, 5, 3, 2 * half})});
+  }
+}
+
+TEST_P(OpsTest, CausalAttention) {
+  for (const auto& [batch, length, kv_heads, width] :
+       {std::tuple{2, 7, 6, 6}, {1, 70, 2, 32}, {1, 131, 1, 50}, {3, 1, 3, 2}, {0, 5, 2, 4}}) {
+    ExpectTwin([](const Tensors& t, Kernels k) { return ops::CausalAttention(t[0], t[1], t[2], k); },
+               {Distinct({batch, length, 6, width}), Distinct({batch, length, kv_heads, width}, 1),
+                Distinct({batch, length, kv_heads, width}, 2)}, 2);
+  }
+}
+
+TEST_P(OpsTest, SoftmaxStatistics) {
+  for (const auto& [rows, classes] : {std::pair{9, 1}, {9, 5}, {80, 1001}, {0, 5}, {3, 0}}) {
+    const at::Tensor targets = at::arange(rows) - 2;
+    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::SoftmaxStatistics(t[0], targets, k); },
+               {Distinct({rows, classes}) * 3 - 4});
+  }
+}
+
+TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
+  const at::Tensor targets = at::zeros({1}, at::kLong);
+  const auto logsumexp = [&](const std::vector<double>& logits) {
+    return ops::SoftmaxStatistics(Values(logits).to(Dtype()).view({1, -1}), targets, Kernels::kFast)[0][0]
+        .item<double>();
+  };
+  EXPECT_EQ(logsumexp({4096, -4096, -std::numeric_limits<double>::infinity()}), 4096);
+  EXPECT_TRUE(std::isnan(logsumexp({1, std::nan(""), 2})));
+}
+
+TEST_P(OpsTest, AdamWFollowsTorch) {
+  for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
+    const at::Tensor expected = Distinct({70001}).requires_grad_();
+    torch::optim::AdamW reference({expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));
+    const at::Tensor weight = expected.detach().to(at::kFloat);
+    const at::Tensor mean = at::zeros_like(weight);
+    const at::Tensor mean_square = at::zeros_like(weight);
+    for (int step = 1; step <= 3; ++step) {
+      const at::Tensor gradient = Distinct(weight.sizes(), step).to(at::kFloat);
+      expected.mutable_grad() = gradient.to(at::kDouble) * 0.5;
+      reference.step();
+      ops::AdamWUpdate({step, 0.1, 0.8, 0.9, 1e-3, 0.2, 0.5}, weight, gradient, mean, mean_square, kernels);
+    }
+    EXPECT_TRUE(Near(weight, expected, 2e-6));
+    EXPECT_NEAR(ops::SumOfSquares(weight, kernels).item<double>() / expected.square().sum().item<double>(), 1, 1e-6);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, OpsTest,
+                         testing::Combine(testing::ValuesIn(InstructionSets()), testing::Values(at::kFloat, at::kBFloat16)),
+                         [](const auto& test) {
+                           return std::string(hwy::TargetName(std::get<0>(test.param))) + c10::toString(std::get<1>(test.param));
+                         });
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,63 @@
+#include "autograd/ops/kernels/softmax.h"
+
+#include <ATen/ATen.h>
+
+#include <limits>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/dispatch.h"
+#include "autograd/ops/ops.h"
+#include "autograd/ops/parallel_for.h"
+
+namespace tessera::ops {
+namespace {
+
+at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
+  const at::Tensor wide = Widened(logits);
+  if (logits.size(1) == 0) {
+    const at::Tensor zeros = wide.sum(1);
+    return at::stack({zeros - std::numeric_limits<double>::infinity(), zeros}, 1);
+  }
+  const at::Tensor outside = targets.lt(0) | targets.ge(logits.size(1));
+  const at::Tensor chosen = wide.gather(1, targets.masked_fill(outside, 0).unsqueeze(1)).squeeze(1);
+  return at::stack({wide.logsumexp(1), chosen.masked_fill(outside, 0)}, 1);
+}
+
+Tensors StatisticsBackward(const Backward& in) {
+  const at::Tensor grads = Dense(in.grads[0]);
+  const at::Tensor& logits = in.saved[0];
+  const int64_t classes = logits.size(1);
+  const at::Tensor dlogits = at::empty(logits.sizes(), logits.options());
+  WithElement(logits, [&]<typename T>() {
+    ForRows(logits.size(0), classes, [&](Range rows) {
+      const int64_t row = rows.begin;
+      kernels::SoftmaxStatisticsBackward(At<float>(grads, 2 * row), At<T>(logits, row * classes),
+                                         At<int64_t>(in.saved[1], row),
+                                         At<float>(in.saved[2], 2 * row), rows.size(), classes,
+                                         At<T>(dlogits, row * classes));
+    });
+  });
+  return {dlogits};
+}
+
+}  // namespace
+
+at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels) {
+  TORCH_CHECK(logits.dim() == 2 && targets.sizes() == at::IntArrayRef{logits.size(0)},
+              "Logits of shape ", logits.sizes(), " do not go with targets of shape ",
+              targets.sizes());
+  if (!UsesKernel(kernels, logits)) return Twin(logits, targets);
+
+  const Tensors saved = {Dense(logits), Dense(targets), at::empty({logits.size(0), 2}, at::kFloat)};
+  const int64_t classes = logits.size(1);
+  WithElement(logits, [&]<typename T>() {
+    ForRows(logits.size(0), classes, [&](Range rows) {
+      const int64_t row = rows.begin;
+      kernels::SoftmaxStatistics(At<T>(saved[0], row * classes), At<int64_t>(saved[1], row),
+                                 rows.size(), classes, At<float>(saved[2], 2 * row));
+    });
+  });
+  return Differentiable("SoftmaxStatistics", {logits}, {saved[2]}, saved, StatisticsBackward)[0];
+}
+
+}  // namespace tessera::ops

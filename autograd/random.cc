@@ -1,0 +1,74 @@
+#include "autograd/random.h"
+
+#include <ATen/ATen.h>
+
+#include <array>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/parallel_for.h"
+#include "autograd/philox.h"
+
+namespace tessera {
+namespace {
+
+// FNV-1a over the seed's bytes and the name's. Runs depend on its values, so it must never change.
+uint64_t Hash(const RandomKey& key) {
+  uint64_t hash = 0xcbf29ce484222325;
+  const auto add = [&hash](uint8_t byte) { hash = (hash ^ byte) * 0x100000001b3; };
+  for (int shift = 0; shift < 64; shift += 8) add(key.seed >> shift);
+  for (const char letter : key.name) add(letter);
+  return hash;
+}
+
+at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const Box& box,
+                  Range elements, at::Device device) {
+  TORCH_CHECK(0 <= elements.begin && elements.begin <= elements.end && elements.end <= box.Numel(),
+              "A box of ", box.Numel(), " elements has none from ", elements.begin, " to ",
+              elements.end);
+  const uint64_t hash = Hash(key);
+  const at::Tensor result = at::empty({elements.size()}, at::kFloat);
+  auto* const values = result.data_ptr<float>();
+  ops::ParallelFor(elements.size(), /*grain=*/4096, [&](Range part) {
+    float* next = values + part.begin;
+    box.ForEachRun({elements.begin + part.begin, elements.begin + part.end}, [&](Range run) {
+      std::array<float, philox::kLanes> lanes{};
+      for (int64_t index = run.begin; index < run.end; ++index) {
+        if (index == run.begin || index % philox::kLanes == 0) {
+          philox::Draw(hash, key.step, index / philox::kLanes, distribution, lanes.data());
+        }
+        *next++ = lanes[index % philox::kLanes];
+      }
+    });
+  });
+  return result.to(device);
+}
+
+}  // namespace
+
+at::Tensor RandomUniform(const RandomKey& key, const Box& box, Range elements, at::Device device) {
+  return Random(key, philox::Distribution::kUniform, box, elements, device);
+}
+
+at::Tensor RandomNormal(const RandomKey& key, const Box& box, Range elements, at::Device device) {
+  return Random(key, philox::Distribution::kNormal, box, elements, device);
+}
+
+at::Tensor Dropout(const at::Tensor& x, double probability, const RandomKey& key, const Box& box) {
+  TORCH_CHECK(probability >= 0 && probability < 1, "A dropout probability must be in [0, 1), not ",
+              probability);
+  TORCH_CHECK(x.sizes() == at::IntArrayRef(box.Shape()), "Dropout got a tensor of shape ",
+              x.sizes(), " for a box of shape ", at::IntArrayRef(box.Shape()));
+  if (probability == 0) return x;
+  const at::Tensor dropped =
+      RandomUniform(key, box, {0, box.Numel()}, x.device()).view(x.sizes()).lt(probability);
+  const auto apply = [scale = 1 / (1 - probability)](const at::Tensor& values,
+                                                     const at::Tensor& mask) {
+    return (values * scale).masked_fill_(mask, 0);
+  };
+  return Differentiable("Dropout", {x}, {apply(x.detach(), dropped)}, {dropped},
+                        [apply](const Backward& in) {
+                          return Tensors{apply(in.grads[0], in.saved[0])};
+                        })[0];
+}
+
+}  // namespace tessera
