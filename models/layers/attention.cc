@@ -1,0 +1,64 @@
+#include "models/layers/attention.h"
+
+#include <ATen/ATen.h>
+
+#include <optional>
+#include <utility>
+
+#include "autograd/redistribute.h"
+
+namespace tessera {
+
+Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions options)
+    : sizes_(sizes),
+      group_(std::move(group)),
+      kernels_(options.kernels),
+      own_heads_(group_.LocalRange(sizes.heads)) {
+  const auto [dim, heads, kv_heads, head_dim] = sizes;
+  TORCH_CHECK(heads > 0 && kv_heads > 0 && heads % kv_heads == 0 && heads % group_.size() == 0,
+              "Attention needs its heads (", heads, ") to be a multiple of its KV heads (",
+              kv_heads, ") and of the group's size (", group_.size(), ")");
+  own_kv_heads_ = {own_heads_.begin * kv_heads / heads, CeilDiv(own_heads_.end * kv_heads, heads)};
+  std::optional<Range> own_kv;
+  if (kv_heads % group_.size() != 0)
+    own_kv = {own_kv_heads_.begin * head_dim, own_kv_heads_.end * head_dim};
+
+  using Column = ColumnParallelLinear;
+  q_proj_ =
+      register_module("q_proj", std::make_shared<Column>(dim, heads * head_dim, group_, options));
+  k_proj_ = register_module(
+      "k_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, options, own_kv));
+  v_proj_ = register_module(
+      "v_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, options, own_kv));
+  o_proj_ = register_module(
+      "o_proj", std::make_shared<RowParallelLinear>(heads * head_dim, dim, group_, options));
+}
+
+at::Tensor Attention::forward(const at::Tensor& x, const Sharding& stream,
+                              const RotaryEmbedding::Tables& rotary) const {
+  const Sharding copied = stream.With(group_, Placement::Copied());
+  const at::Tensor input = Redistribute(x, stream, copied);
+  const auto project = [&](const ColumnParallelLinear& linear, Range heads) {
+    return linear.forward(input, copied).unflatten(-1, {heads.size(), sizes_.head_dim});
+  };
+  const auto rotate = [&](const at::Tensor& heads) {
+    return ops::Rope(heads, rotary.cos, rotary.sin, kernels_);
+  };
+
+  // [batch, sequence, heads / tp, head_dim]
+  const at::Tensor query = rotate(project(*q_proj_, own_heads_));
+  const at::Tensor key = ForOwnQueries(rotate(project(*k_proj_, own_kv_heads_)));
+  const at::Tensor value = ForOwnQueries(project(*v_proj_, own_kv_heads_));
+  return o_proj_->forward(ops::CausalAttention(query, key, value, kernels_).flatten(2), stream);
+}
+
+// Where this rank's KV heads do not each serve equally many of its queries, gives each query its
+// own.
+at::Tensor Attention::ForOwnQueries(const at::Tensor& shared) const {
+  if (own_kv_heads_.size() == 1 || sizes_.kv_heads % group_.size() == 0) return shared;
+  const int64_t queries_a_key = sizes_.heads / sizes_.kv_heads;
+  return shared.repeat_interleave(queries_a_key, 2)
+      .narrow(2, own_heads_.begin % queries_a_key, own_heads_.size());
+}
+
+}  // namespace tessera

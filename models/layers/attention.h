@@ -1,0 +1,44 @@
+// Causal grouped-query self-attention with RoPE, split by heads over a group.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "models/layers/linear.h"
+#include "models/layers/rotary.h"
+#include "models/sharded_module.h"
+#include "parallel/group.h"
+#include "parallel/sharding.h"
+
+namespace tessera {
+
+struct AttentionSizes {
+  int64_t dim = 0;
+  int64_t heads = 0;     // A multiple of the group's size, and of `kv_heads`.
+  int64_t kv_heads = 0;  // If the ranks cannot divide them, each holds the weights of all.
+  int64_t head_dim = 0;
+};
+
+class Attention : public ShardedModule {
+ public:
+  Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {});
+
+  // `x` and the result are [batch, sequence, dim], held as `stream`.
+  at::Tensor forward(const at::Tensor& x, const Sharding& stream,
+                     const RotaryEmbedding::Tables& rotary) const;
+
+ private:
+  at::Tensor ForOwnQueries(const at::Tensor& shared) const;
+
+  AttentionSizes sizes_;
+  Group group_;
+  Kernels kernels_;
+  Range own_heads_;
+  Range own_kv_heads_;
+  std::shared_ptr<ColumnParallelLinear> q_proj_;
+  std::shared_ptr<ColumnParallelLinear> k_proj_;
+  std::shared_ptr<ColumnParallelLinear> v_proj_;
+  std::shared_ptr<RowParallelLinear> o_proj_;
+};
+
+}  // namespace tessera

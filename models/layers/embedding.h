@@ -1,0 +1,38 @@
+// An embedding whose rows are split over a group. The vocabulary need not divide.
+#pragma once
+
+#include <cstdint>
+
+#include "autograd/ops/ops.h"
+#include "models/sharded_module.h"
+#include "parallel/group.h"
+#include "parallel/sharding.h"
+
+namespace tessera {
+
+struct EmbeddingOptions {
+  double init_std = 0.02;
+  Kernels kernels = Kernels::kFast;
+};
+
+class VocabParallelEmbedding : public ShardedModule {
+ public:
+  VocabParallelEmbedding(int64_t vocab_size, int64_t dim, Group group,
+                         EmbeddingOptions options = {});
+
+  // Replicated ids [...] to [..., dim], replicated or held as `to`. An id outside the vocabulary is
+  // an error.
+  at::Tensor forward(const at::Tensor& ids) const;
+  at::Tensor forward(const at::Tensor& ids, const Sharding& to) const;
+
+  // The tied output layer: [..., dim], held as `from`, to [..., vocab_size / tp].
+  at::Tensor Logits(const at::Tensor& x, const Sharding& from) const;
+
+ private:
+  int64_t vocab_size_;
+  Group group_;
+  Kernels kernels_;
+  at::Tensor weight_;  // [vocab_size / tp, dim]
+};
+
+}  // namespace tessera

@@ -1,0 +1,30 @@
+// The SwiGLU feed-forward network, down(silu(gate(x)) * up(x)), split by hidden features over a
+// group.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "models/layers/linear.h"
+#include "models/sharded_module.h"
+#include "parallel/group.h"
+#include "parallel/sharding.h"
+
+namespace tessera {
+
+class FeedForward : public ShardedModule {
+ public:
+  FeedForward(int64_t dim, int64_t hidden_dim, Group group, LinearOptions options = {});
+
+  // `x` and the result are [..., dim], held as `stream`.
+  at::Tensor forward(const at::Tensor& x, const Sharding& stream) const;
+
+ private:
+  Group group_;
+  Kernels kernels_;
+  std::shared_ptr<ColumnParallelLinear> gate_proj_;
+  std::shared_ptr<ColumnParallelLinear> up_proj_;
+  std::shared_ptr<RowParallelLinear> down_proj_;
+};
+
+}  // namespace tessera

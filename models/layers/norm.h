@@ -1,0 +1,54 @@
+// Norms over the last dim of a tensor that may be split along others, as in sequence parallelism.
+//
+//   const Sharding by_sequence({length, batch, dim}, group, Placement::Split(0));
+//   y = norm->forward(x, by_sequence);  // Still split.
+//   y = norm->forward(x, by_sequence, by_sequence.With(group, Placement::Replicated()));  //
+//   Gathered.
+//
+// The result is a plain local tensor. Every rank gets the whole gradient of the weight and bias.
+#pragma once
+
+#include <cstdint>
+
+#include "autograd/ops/ops.h"
+#include "models/sharded_module.h"
+#include "parallel/sharding.h"
+
+namespace tessera {
+
+class Norm : public ShardedModule {
+ public:
+  // `x` is whole, or held as `from`. The result is held likewise, or as `to`.
+  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
+  at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& to) const;
+
+ private:
+  virtual at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const = 0;
+};
+
+class RmsNorm : public Norm {
+ public:
+  explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast);
+
+ private:
+  at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
+
+  double epsilon_;
+  Kernels kernels_;
+  at::Tensor weight_;
+};
+
+class LayerNorm : public Norm {
+ public:
+  explicit LayerNorm(int64_t dim, double epsilon = 1e-5);
+
+ private:
+  at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
+
+  double epsilon_;
+  at::Tensor weight_;
+  at::Tensor bias_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,20 @@
+// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM.
+//
+// A batch holds "tokens" and "targets", both [batch, sequence]. The one loss term, "cross_entropy",
+// is the mean over the targets that are not kIgnoredTarget.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+
+#include "models/llama/options.h"
+#include "models/model.h"
+
+namespace tessera {
+
+// Its stages are the embedding, each block, and the final norm with the output layer and the loss.
+absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
+                                                 const ModelLayout& layout = {});
+
+}  // namespace tessera

@@ -1,0 +1,74 @@
+#include "models/llama/options.h"
+
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "parallel/layout.h"
+#include "parallel/range.h"
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+// Far beyond any model, and small enough that no product of two or three sizes overflows.
+constexpr int64_t kMostLayers = 10'000;
+constexpr int64_t kMostHeads = int64_t{1} << 14;
+constexpr int64_t kMostFeatures = int64_t{1} << 22;
+
+absl::Status CheckRanges(const LlamaOptions& options) {
+  for (const auto& [field, value, most] :
+       {std::tuple{"vocab_size", options.vocab_size, kMostFeatures},
+        {"dim", options.dim, kMostFeatures},
+        {"layers", options.layers, kMostLayers},
+        {"heads", options.heads, kMostHeads},
+        {"kv_heads", options.kv_heads.value_or(1), kMostHeads},
+        {"head_dim", options.head_dim.value_or(1), kMostHeads},
+        {"ffn_dim", options.ffn_dim.value_or(1), kMostFeatures}}) {
+    if (value < 1 || value > most) {
+      return BadInput("llama.", field, " is ", value, ", but must be from 1 to ", most, ".");
+    }
+  }
+  for (const auto& [field, value] : {std::pair{"norm_epsilon", options.norm_epsilon},
+                                     {"rope_theta", options.rope_theta},
+                                     {"init_std", options.init_std}}) {
+    if (!std::isfinite(value) || value <= 0) {
+      return BadInput("llama.", field, " is ", value, ", but must be a number above 0.");
+    }
+  }
+  if (std::isnan(options.dropout) || options.dropout < 0 || options.dropout >= 1) {
+    return BadInput("llama.dropout is ", options.dropout, ", but must be at least 0 and below 1.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree) const {
+  TESSERA_RETURN_IF_ERROR(CheckRanges(*this));
+  if (!head_dim && dim % heads != 0) {
+    return BadInput("llama.heads is ", heads, ", but llama.dim (", dim,
+                    ") is not a multiple of it.\nUse ", ListDivisors(dim),
+                    " heads, or set llama.head_dim.");
+  }
+  const int64_t width = head_dim.value_or(dim / heads);
+  if (width % 2 != 0) {
+    return BadInput(head_dim ? "llama.head_dim" : "llama.dim / llama.heads", " is ", width,
+                    ", but RoPE needs an even number of features in a head.");
+  }
+  if (kv_heads && heads % *kv_heads != 0) {
+    return BadInput("llama.kv_heads is ", *kv_heads, ", but llama.heads (", heads,
+                    ") is not a multiple of it.\nUse ", ListDivisors(heads), " KV heads.");
+  }
+  if (heads % tensor_degree != 0) {
+    return BadInput("tensor.degree is ", tensor_degree, ", but llama.heads (", heads,
+                    ") is not a multiple of it.\nUse a degree of ", ListDivisors(heads), ".");
+  }
+  LlamaOptions resolved = *this;
+  resolved.head_dim = width;
+  resolved.kv_heads = kv_heads.value_or(heads);
+  resolved.ffn_dim = ffn_dim.value_or(CeilDiv(8 * dim, int64_t{3} * 32) * 32);
+  return resolved;
+}
+
+}  // namespace tessera

@@ -1,0 +1,32 @@
+// The sizes of a Llama, and the rules that they must obey.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace tessera {
+
+// The fields are those of `Llama` in configs/config.proto, which describes them.
+struct LlamaOptions {
+  int64_t vocab_size = 256;
+  int64_t dim = 128;
+  int64_t layers = 4;
+  int64_t heads = 4;
+  std::optional<int64_t> kv_heads;
+  std::optional<int64_t> head_dim;
+  std::optional<int64_t> ffn_dim;
+  double norm_epsilon = 1e-5;
+  double rope_theta = 10000;
+  bool tie_embeddings = false;
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  double dropout = 0;
+  double init_std = 0.02;
+
+  // The same with every optional field set, or an error that names the field and the fix.
+  absl::StatusOr<LlamaOptions> Resolve(int tensor_degree) const;
+};
+
+}  // namespace tessera
