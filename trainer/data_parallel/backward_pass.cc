@@ -1,0 +1,114 @@
+#include "trainer/data_parallel/backward_pass.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+namespace tessera {
+
+BackwardPass::BackwardPass(std::shared_ptr<Units> units, Options options)
+    : units_(std::move(units)), options_(options) {}
+
+size_t BackwardPass::Record(size_t unit) {
+  for (const size_t part : units_->parts_of_unit[unit]) {
+    if (!first_call_.emplace(part, calls_.size()).second) units_->parts[part].reducer->ExpectSums();
+  }
+  calls_.push_back(unit);
+  return calls_.size() - 1;
+}
+
+void BackwardPass::Enter(size_t call) {
+  const std::shared_ptr<BackwardPass> running = units_->running.lock();
+  if (running.get() != this || call_ <= call) {
+    if (running) running->Complete();
+    units_->running = weak_from_this();
+    call_ = calls_.size();
+    torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
+      if (self->units_->running.lock() == self) self->Complete();
+    });
+  }
+  StepBackTo(call);
+}
+
+void BackwardPass::Leave() { Close(); }
+
+void BackwardPass::StepBackTo(size_t call) {
+  while (call_ > call) {
+    Close();
+    --call_;
+    Open();
+  }
+}
+
+void BackwardPass::Open() {
+  for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->StartGather();
+  if (call_ > 0) {
+    for (const size_t part : PartsOf(call_ - 1)) units_->parts[part].bucket->StartGather();
+  }
+  for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->Bind();
+  open_ = true;
+}
+
+void BackwardPass::Close() {
+  if (!std::exchange(open_, false)) return;
+  MoveScatteredOn();  // So only one unit's whole gradients are ever in flight.
+  for (const size_t part : PartsOf(call_)) {
+    const auto& [bucket, reducer] = units_->parts[part];
+    bucket->Unbind();
+    if (call_ == 0 || std::ranges::count(PartsOf(call_ - 1), part) == 0) bucket->Release();
+    if (first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
+    reducer->StartScatter();
+    scattering_.push_back(part);
+  }
+  if (units_->groups.shard.size() == 1) MoveScatteredOn();
+}
+
+void BackwardPass::MoveScatteredOn() {
+  for (const size_t part : std::exchange(scattering_, {})) {
+    units_->parts[part].reducer->EndScatter();
+    if (!options_.sync) continue;
+    units_->parts[part].reducer->StartSync();
+    syncing_.push_back(part);
+  }
+}
+
+void BackwardPass::Complete() {
+  const at::NoGradGuard no_grad;
+  units_->running.reset();
+  StepBackTo(0);
+  Close();
+  MoveScatteredOn();
+  if (!options_.sync) return;
+  Deliver();
+  units_->SyncBuffers();
+}
+
+void BackwardPass::Deliver() {
+  std::vector<int32_t> wanted;
+  for (const size_t part : syncing_) {
+    const std::vector<int32_t>& used = units_->parts[part].reducer->used();
+    wanted.insert(wanted.end(), used.begin(), used.end());
+  }
+  if (!options_.skip_unused) {
+    std::ranges::fill(wanted, 1);
+  } else if (!wanted.empty()) {
+    const at::Tensor flags = at::from_blob(wanted.data(), {std::ssize(wanted)}, at::kInt);
+    const at::Tensor anywhere =
+        flags.to(units_->device(), at::kInt, /*non_blocking=*/false, /*copy=*/true);
+    units_->groups.shard.AllReduce(anywhere, ReduceOp::kMax);
+    units_->groups.replicate.AllReduce(anywhere, ReduceOp::kMax);
+    flags.copy_(anywhere);
+  }
+  std::span<const int32_t> rest = wanted;
+  for (const size_t part : std::exchange(syncing_, {})) {
+    Reducer& reducer = *units_->parts[part].reducer;
+    const size_t slots = reducer.used().size();
+    reducer.Deliver(options_.scale, rest.first(slots));
+    rest = rest.subspan(slots);
+  }
+}
+
+}  // namespace tessera

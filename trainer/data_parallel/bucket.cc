@@ -1,0 +1,113 @@
+#include "trainer/data_parallel/bucket.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+// In elements. Every slot and shard starts on a cache line, even in 16 bits.
+constexpr int64_t kAlignment = 32;
+
+int64_t RoundUp(int64_t value, int64_t multiple) { return CeilDiv(value, multiple) * multiple; }
+
+void SetMemory(const at::Tensor& flat, bool allocated) {
+  c10::StorageImpl& storage = *flat.storage().unsafeGetStorageImpl();
+  const size_t bytes = allocated ? flat.nbytes() : 0;
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace
+
+Bucket::Bucket(const std::vector<Parameter>& parameters, at::ScalarType master_dtype,
+               at::ScalarType compute_dtype, const DataParallelGroups& groups, uint64_t seed)
+    : shard_(groups.shard) {
+  int64_t end = 0;
+  for (const Parameter& parameter : parameters) {
+    const Box box = parameter.sharding.LocalBox();
+    slots_.push_back({parameter, box.Shape(), {end, end + box.Numel()}});
+    end += RoundUp(box.Numel(), kAlignment);
+  }
+  end = RoundUp(end, kAlignment * shard_.size());
+  own_ = shard_.LocalRange(end);
+
+  const at::TensorOptions options = at::device(parameters.front().tensor.device());
+  master_ = at::zeros({own_.size()}, options.dtype(master_dtype));
+  const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype;
+  gathered_ = needs_copy ? at::empty({end}, options.dtype(compute_dtype)) : master_;
+  for (Slot& slot : slots_) {
+    slot.resting = InShard(master_, slot);
+    slot.bound = InWhole(gathered_, slot);
+    Fill(slot, groups, seed);
+    slot.parameter.tensor.mutable_grad().reset();
+    slot.parameter.tensor.set_data(slot.resting);
+  }
+  if (needs_copy) SetMemory(gathered_, false);
+}
+
+void Bucket::Fill(const Slot& slot, const DataParallelGroups& groups, uint64_t seed) {
+  const Parameter& parameter = slot.parameter;
+  const Range elements = ClipTo(own_, slot.place);
+  const at::Tensor target = slot.resting.view(-1);
+  if (parameter.init && parameter.tensor.sizes() != at::IntArrayRef(slot.shape)) {
+    target.copy_(parameter.InitialValues(seed, elements, master_.device()));
+    return;
+  }
+  const at::Tensor values = parameter.tensor.detach().contiguous().view(-1);
+  if (!parameter.init) groups.model.Broadcast(values, 0);
+  groups.replicate.Broadcast(values, 0);
+  groups.shard.Broadcast(values, 0);
+  target.copy_(values.narrow(0, elements.begin, elements.size()));
+}
+
+bool Bucket::IsTrainable() const {
+  return std::ranges::any_of(
+      slots_, [](const Slot& slot) { return slot.parameter.tensor.requires_grad(); });
+}
+
+at::Tensor Bucket::InWhole(const at::Tensor& flat, const Slot& slot) {
+  return flat.narrow(0, slot.place.begin, slot.place.size()).view(slot.shape);
+}
+
+at::Tensor Bucket::InShard(const at::Tensor& shard, const Slot& slot) const {
+  if (shard_.size() == 1) return InWhole(shard, slot);
+  const Range range = ClipTo(slot.place, own_);
+  return shard.narrow(0, range.begin, range.size());
+}
+
+void Bucket::StartGather() {
+  if (resident_ || ComputesWithMaster()) return;
+  SetMemory(gathered_, true);
+  resident_ = true;
+  shard_.LocalSlice(gathered_, 0).copy_(master_);
+  gather_ = shard_.StartAllGatherInPlace(gathered_);
+}
+
+void Bucket::Bind() {
+  bound_ = true;
+  if (ComputesWithMaster()) return;
+  StartGather();
+  gather_.Wait();
+  for (const Slot& slot : slots_) slot.parameter.tensor.set_data(slot.bound);
+}
+
+void Bucket::Unbind() {
+  if (!std::exchange(bound_, false) || ComputesWithMaster()) return;
+  for (const Slot& slot : slots_) slot.parameter.tensor.set_data(slot.resting);
+}
+
+void Bucket::Release() {
+  if (!resident_) return;
+  gather_.Wait();
+  SetMemory(gathered_, false);
+  resident_ = false;
+}
+
+bool Bucket::Backs(const at::Tensor& tensor) const {
+  return tensor.has_storage() && tensor.is_alias_of(gathered_);
+}
+
+}  // namespace tessera

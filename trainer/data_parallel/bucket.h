@@ -1,0 +1,70 @@
+// Parameters that travel together, as one flat tensor that is split evenly over the shard group.
+//
+// At rest, a parameter's tensor is a view of this rank's master shard: flat and perhaps empty, or
+// in its own shape when there is one shard. While bound, it is a view of the gathered weights.
+// Those always live in one storage, whose memory is freed and refilled, so that the views that
+// autograd saved in forward are good again in backward.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "models/sharded_module.h"
+#include "parallel/group.h"
+#include "parallel/range.h"
+#include "trainer/data_parallel/options.h"
+
+namespace tessera {
+
+class Bucket {
+ public:
+  struct Slot {
+    Parameter parameter;
+    std::vector<int64_t> shape;
+    Range place;  // In the flat tensor. Padding may follow it.
+    at::Tensor resting;
+    at::Tensor bound;
+  };
+
+  // Takes the parameters over. Those that have values get the first rank's, so it is a collective.
+  Bucket(const std::vector<Parameter>& parameters, at::ScalarType master_dtype,
+         at::ScalarType compute_dtype, const DataParallelGroups& groups, uint64_t seed);
+
+  const std::vector<Slot>& slots() const { return slots_; }
+  const at::Tensor& master() const { return master_; }
+  at::ScalarType compute_dtype() const { return gathered_.scalar_type(); }
+  int64_t size() const { return gathered_.numel(); }
+  bool is_bound() const { return bound_; }
+  bool IsTrainable() const;
+
+  // A slot's view of a tensor that is laid out like the whole bucket, or like the master shard.
+  static at::Tensor InWhole(const at::Tensor& flat, const Slot& slot);
+  at::Tensor InShard(const at::Tensor& shard, const Slot& slot) const;
+
+  // A collective, unless the weights are here or on their way.
+  void StartGather();
+  // Waits for the weights, and points the parameters at them.
+  void Bind();
+  void Unbind();
+  // Frees the gathered weights.
+  void Release();
+  // Whether `tensor` would be left dangling by Release.
+  bool Backs(const at::Tensor& tensor) const;
+
+ private:
+  void Fill(const Slot& slot, const DataParallelGroups& groups, uint64_t seed);
+  bool ComputesWithMaster() const { return gathered_.is_same(master_); }
+
+  Group shard_;
+  std::vector<Slot> slots_;
+  Range own_;
+  at::Tensor master_;
+  at::Tensor gathered_;
+  bool resident_ = false;
+  bool bound_ = false;
+  Work gather_;
+};
+
+}  // namespace tessera

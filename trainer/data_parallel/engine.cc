@@ -1,0 +1,171 @@
+#include "trainer/data_parallel/engine.h"
+
+#include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "autograd/ops/update.h"
+#include "trainer/data_parallel/backward_pass.h"
+#include "trainer/data_parallel/units.h"
+
+namespace tessera {
+namespace {
+
+bool NeedsGradient(const Tensors& tensors) {
+  return std::ranges::any_of(tensors,
+                             [](const at::Tensor& x) { return x.defined() && x.requires_grad(); });
+}
+
+Tensors CallBound(const Units& units, size_t unit,
+                  const std::function<Tensors(const Tensors&)>& body, const Tensors& inputs) {
+  const std::vector<size_t>& parts = units.parts_of_unit[unit];
+  std::vector<std::shared_ptr<void>> interceptions;
+  const absl::Cleanup unbind = [&] {
+    interceptions.clear();
+    for (const size_t part : parts) units.parts[part].bucket->Unbind();
+  };
+  for (const size_t part : parts) {
+    units.parts[part].bucket->Bind();
+    interceptions.push_back(units.parts[part].reducer->Intercept());
+  }
+  Tensors outputs = body(inputs);
+  for (at::Tensor& output : outputs) {
+    const auto backs = [&](size_t part) { return units.parts[part].bucket->Backs(output); };
+    if (output.defined() && std::ranges::any_of(parts, backs)) output = output.clone();
+  }
+  return outputs;
+}
+
+}  // namespace
+
+DataParallelEngine::Pass::Pass(std::shared_ptr<Units> units, const PassOptions& options)
+    : units_(std::move(units)) {
+  const int ranks = units_->groups.shard.size() * units_->groups.replicate.size();
+  backward_ = std::make_shared<BackwardPass>(
+      units_, BackwardPass::Options{.sync = options.sync,
+                                    .scale = options.average ? 1.0 / ranks : 1.0,
+                                    .skip_unused = options.skip_unused});
+}
+
+Tensors DataParallelEngine::Pass::Run(size_t unit,
+                                      const std::function<Tensors(const Tensors&)>& body,
+                                      const Tensors& inputs) {
+  const size_t count = units_->parts_of_unit.size();
+  TORCH_CHECK(unit < count, "There is no unit ", unit, " among ", count);
+  const std::vector<size_t>& parts = units_->parts_of_unit[unit];
+  const bool last = unit + 1 == count;
+  const std::vector<size_t> next = last ? std::vector<size_t>() : units_->parts_of_unit[unit + 1];
+  for (const size_t part : parts) units_->parts[part].bucket->StartGather();
+  if (units_->forward_prefetch) {
+    for (const size_t part : next) units_->parts[part].bucket->StartGather();
+  }
+
+  const at::Tensor start = MarkStart();
+  Tensors outputs = CallBound(*units_, unit, body, inputs);
+
+  const auto trainable = [this](size_t part) { return units_->parts[part].bucket->IsTrainable(); };
+  const bool goes_back =
+      at::GradMode::is_enabled() &&
+      (std::ranges::any_of(parts, trainable) || NeedsGradient(inputs) || NeedsGradient(outputs));
+  // DDP trades memory for speed, and the last unit's backward comes next.
+  const bool keep = goes_back && (last || units_->groups.shard.size() == 1);
+  for (const size_t part : parts) {
+    if (!keep && std::ranges::count(next, part) == 0) units_->parts[part].bucket->Release();
+  }
+  return goes_back ? MarkEnd(unit, start, std::move(outputs)) : outputs;
+}
+
+// Returns an empty tensor whose node tells the backward pass that autograd is through with a call.
+at::Tensor DataParallelEngine::Pass::MarkStart() const {
+  const at::Tensor anchor = at::empty({0}, units_->device()).requires_grad_();
+  return Differentiable("UnitStart", {anchor}, {anchor}, {}, [pass = backward_](const Backward&) {
+    pass->Leave();
+    return Tensors(1);
+  })[0];
+}
+
+// Puts a node behind the outputs that tells the backward pass when autograd gets to them. It leads
+// to `start` too, so both nodes run even on a rank that used no parameter.
+Tensors DataParallelEngine::Pass::MarkEnd(size_t unit, const at::Tensor& start,
+                                          Tensors outputs) const {
+  const auto differentiable = [](const at::Tensor& x) {
+    return x.defined() && (x.is_floating_point() || x.is_complex());
+  };
+  Tensors hooked;
+  std::ranges::copy_if(outputs, std::back_inserter(hooked), differentiable);
+  Tensors inputs = hooked;
+  inputs.push_back(start);
+  hooked = Differentiable("UnitEnd", inputs, hooked, {},
+                          [pass = backward_, call = backward_->Record(unit)](const Backward& in) {
+                            pass->Enter(call);
+                            Tensors gradients = in.grads;
+                            gradients.emplace_back();
+                            return gradients;
+                          });
+  auto result = hooked.begin();
+  for (at::Tensor& output : outputs) {
+    if (differentiable(output)) output = *result++;
+  }
+  return outputs;
+}
+
+DataParallelEngine::DataParallelEngine(const torch::nn::Module& module,
+                                       const std::vector<Tensors>& units, DataParallelGroups groups,
+                                       const DataParallelOptions& options)
+    : units_(std::make_shared<Units>(module, units, std::move(groups), options)) {}
+
+DataParallelEngine::Pass DataParallelEngine::StartPass(const PassOptions& options) const {
+  // What an earlier pass kept may be older than the last update.
+  for (const Units::Part& part : units_->parts) {
+    part.bucket->Unbind();
+    part.bucket->Release();
+  }
+  return {units_, options};
+}
+
+const DataParallelGroups& DataParallelEngine::groups() const { return units_->groups; }
+
+at::Device DataParallelEngine::device() const { return units_->device(); }
+
+at::Tensor DataParallelEngine::GradientNorm() const {
+  const DataParallelGroups& groups = units_->groups;
+  const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
+  for (const Units::Part& part : units_->parts) {
+    for (const Bucket::Slot& slot : part.bucket->slots()) {
+      const at::Tensor& gradient = slot.parameter.tensor.grad();
+      if (!gradient.defined() || gradient.numel() == 0) continue;
+      // The ranks that hold the same part share in counting it.
+      const double share =
+          static_cast<double>(slot.parameter.sharding.NumParts()) / groups.model.size();
+      sum.add_(ops::SumOfSquares(gradient, Kernels::kFast), share);
+    }
+  }
+  groups.shard.AllReduce(sum);
+  groups.model.AllReduce(sum);
+  return sum.sqrt();
+}
+
+void DataParallelEngine::VisitWhole(
+    Quantity quantity,
+    const std::function<void(const Parameter&, const at::Tensor&)>& visit) const {
+  const at::NoGradGuard no_grad;
+  for (const Units::Part& part : units_->parts) {
+    const Bucket& bucket = *part.bucket;
+    const at::Tensor shard = at::zeros_like(bucket.master());
+    for (const Bucket::Slot& slot : bucket.slots()) {
+      const at::Tensor& source =
+          quantity == Quantity::kWeights ? slot.resting : slot.parameter.tensor.grad();
+      if (source.defined()) bucket.InShard(shard, slot).copy_(source);
+    }
+    const at::Tensor flat = units_->groups.shard.AllGather(shard, 0, bucket.size());
+    for (const Bucket::Slot& slot : bucket.slots()) {
+      visit(slot.parameter, slot.parameter.sharding.Whole(Bucket::InWhole(flat, slot)));
+    }
+  }
+}
+
+void DataParallelEngine::SyncBuffers() const { units_->SyncBuffers(); }
+
+}  // namespace tessera

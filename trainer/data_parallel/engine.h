@@ -1,0 +1,87 @@
+// The data-parallel engine: DDP, FSDP and HSDP over any module whose work is cut into units.
+//
+//   DataParallelEngine engine(*model, {first->parameters(), second->parameters()}, groups);
+//   DataParallelEngine::Pass pass = engine.StartPass();
+//   Tensors y = pass.Run(0, [&](const Tensors& x) { return Tensors{first->forward(x[0])}; },
+//   {input}); y = pass.Run(1, [&](const Tensors& x) { return Tensors{second->forward(x[0])}; }, y);
+//   y[0].sum().backward();  // Each parameter's .grad is now its shard of the sum over ranks.
+//
+// Outside Run, a parameter is this rank's shard of the master weights, which is what an optimizer
+// updates. Everything here is a collective: all ranks run the same units in the same order, and all
+// call backward or none. Within a unit they may use different parameters.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "autograd/differentiable.h"
+#include "models/sharded_module.h"
+#include "trainer/data_parallel/options.h"
+
+namespace tessera {
+
+class BackwardPass;
+struct Units;
+
+struct PassOptions {
+  // If false, the gradients are held back and join those of the next pass over the same units.
+  bool sync = true;
+  // Divides by the number of data-parallel ranks, as PyTorch's DDP does.
+  bool average = false;
+  // Gives no gradient, rather than zeros, to a parameter that no rank used. It costs a collective.
+  bool skip_unused = false;
+};
+
+class DataParallelEngine {
+ public:
+  // One forward pass, and its backward if there is one. Several may be outstanding.
+  class Pass {
+   public:
+    // Calls `body` while the unit's parameters are whole. It must return every tensor through
+    // which gradients will come back. There is no second derivative.
+    Tensors Run(size_t unit, const std::function<Tensors(const Tensors&)>& body,
+                const Tensors& inputs);
+
+   private:
+    friend class DataParallelEngine;
+    Pass(std::shared_ptr<Units> units, const PassOptions& options);
+
+    at::Tensor MarkStart() const;
+    Tensors MarkEnd(size_t unit, const at::Tensor& start, Tensors outputs) const;
+
+    std::shared_ptr<Units> units_;
+    std::shared_ptr<BackwardPass> backward_;
+  };
+
+  enum class Quantity : uint8_t { kWeights, kGradients };
+
+  // `units` lists the parameters of each unit, in the order in which they mostly run. Each
+  // parameter of the module must be in one, or if it is tied, in several.
+  DataParallelEngine(const torch::nn::Module& module, const std::vector<Tensors>& units,
+                     DataParallelGroups groups, const DataParallelOptions& options = {});
+
+  Pass StartPass(const PassOptions& options = {}) const;
+
+  const DataParallelGroups& groups() const;
+  at::Device device() const;
+
+  // The 2-norm of all gradients of the whole model, as a float64 scalar.
+  at::Tensor GradientNorm() const;
+
+  // Shows every rank each whole tensor, a bucket at a time. A missing gradient is zeros.
+  void VisitWhole(Quantity quantity,
+                  const std::function<void(const Parameter&, const at::Tensor&)>& visit) const;
+
+  // Gives every rank the first one's buffers, as the end of each synced backward does.
+  void SyncBuffers() const;
+
+ private:
+  std::shared_ptr<Units> units_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,164 @@
+#include "trainer/data_parallel/reducer.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+using torch::autograd::variable_list;
+
+// Stands in for a parameter's AccumulateGrad, and like it runs as soon as its gradient is ready.
+class DepositNode final : public torch::autograd::Node {
+ public:
+  DepositNode(std::shared_ptr<Reducer> reducer, size_t slot, const at::Tensor& parameter)
+      : Node(/*sequence_nr=*/std::numeric_limits<uint64_t>::max()),
+        reducer_(std::move(reducer)),
+        slot_(slot) {
+    add_input_metadata(parameter);
+  }
+
+ private:
+  variable_list apply(variable_list&& gradients) override {
+    const variable_list taken = std::move(gradients);
+    if (taken[0].defined()) reducer_->Deposit(slot_, taken[0]);
+    return {};
+  }
+
+  std::shared_ptr<Reducer> reducer_;
+  size_t slot_;
+};
+
+// A tensor holds its accumulator weakly, so this keeps it alive until the graph does.
+class Interception {
+ public:
+  Interception() = default;
+  Interception(const Interception&) = delete;
+  Interception& operator=(const Interception&) = delete;
+  ~Interception() {
+    for (const Entry& entry : entries_)
+      torch::autograd::impl::set_grad_accumulator(entry.parameter, entry.before);
+  }
+
+  void Add(const at::Tensor& parameter, const std::shared_ptr<torch::autograd::Node>& node) {
+    entries_.push_back(
+        {parameter, torch::autograd::impl::try_get_grad_accumulator(parameter), node});
+    torch::autograd::impl::set_grad_accumulator(parameter, node);
+  }
+
+ private:
+  struct Entry {
+    at::Tensor parameter;
+    std::shared_ptr<torch::autograd::Node> before;
+    std::shared_ptr<torch::autograd::Node> node;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace
+
+Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
+                 std::optional<at::ScalarType> reduce_dtype)
+    : bucket_(std::move(bucket)),
+      groups_(std::move(groups)),
+      reduce_dtype_(reduce_dtype.value_or(bucket_->master().scalar_type())),
+      deposit_dtype_(reduce_dtype_),
+      deposited_(bucket_->slots().size()),
+      used_(bucket_->slots().size()) {
+  const at::ScalarType compute = bucket_->compute_dtype();
+  if (groups_.shard.size() == 1) {
+    deposit_dtype_ = bucket_->master().scalar_type();
+  } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_) {
+    deposit_dtype_ = compute;  // The reduce-scatter widens it, so fewer bytes give the same sum.
+  }
+}
+
+std::shared_ptr<void> Reducer::Intercept() {
+  const auto interception = std::make_shared<Interception>();
+  for (size_t slot = 0; slot < bucket_->slots().size(); ++slot) {
+    const at::Tensor& parameter = bucket_->slots()[slot].parameter.tensor;
+    if (!parameter.requires_grad()) continue;
+    interception->Add(parameter,
+                      std::make_shared<DepositNode>(shared_from_this(), slot, parameter));
+  }
+  return interception;
+}
+
+void Reducer::ExpectSums() {
+  if (groups_.shard.size() > 1) deposit_dtype_ = reduce_dtype_;
+}
+
+void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
+  TORCH_CHECK(
+      bucket_->is_bound(), "The gradient of ", bucket_->slots()[slot].parameter.name,
+      " did not come through the outputs of its unit. Return every tensor that the loss uses.");
+  if (!deposits_.defined())
+    deposits_ = at::empty({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+  const at::Tensor target = Bucket::InWhole(deposits_, bucket_->slots()[slot]);
+  if (deposited_[slot]) {
+    target.add_(gradient);
+  } else {
+    target.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
+  }
+  deposited_[slot] = true;
+  used_[slot] = 1;
+}
+
+// With zeros wherever nothing was deposited.
+at::Tensor Reducer::TakeDeposits() {
+  if (!deposits_.defined())
+    return at::zeros({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+  int64_t filled = 0;
+  const auto zero_until = [&](int64_t end) {
+    if (end > filled) deposits_.slice(0, filled, end).zero_();
+  };
+  for (size_t slot = 0; slot < deposited_.size(); ++slot) {
+    if (!deposited_[slot]) continue;
+    zero_until(bucket_->slots()[slot].place.begin);
+    filled = bucket_->slots()[slot].place.end;
+    deposited_[slot] = false;
+  }
+  zero_until(bucket_->size());
+  return std::exchange(deposits_, {});
+}
+
+void Reducer::StartScatter() {
+  // With one shard there is nothing to scatter, and later micro-batches add to the deposits.
+  if (groups_.shard.size() > 1)
+    scatter_ = groups_.shard.StartReduceScatter(TakeDeposits(), 0, reduce_dtype_);
+}
+
+void Reducer::EndScatter() {
+  if (!scatter_) return;
+  const at::Tensor shard = scatter_->Wait();
+  scatter_.reset();
+  total_ = total_.defined() ? total_.add_(shard) : shard.to(bucket_->master().dtype());
+}
+
+void Reducer::StartSync() {
+  const at::Tensor total = groups_.shard.size() > 1 ? std::exchange(total_, {}) : TakeDeposits();
+  sync_ = groups_.replicate.StartAllReduce(groups_.replicate.size() > 1 ? total.to(reduce_dtype_)
+                                                                        : total);
+}
+
+void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
+  const at::Tensor sum = std::exchange(sync_, {}).Wait().to(bucket_->master().dtype());
+  if (scale != 1) sum.mul_(scale);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const Bucket::Slot& slot = bucket_->slots()[i];
+    if (wanted[i] == 0 || !slot.parameter.tensor.requires_grad()) continue;
+    at::Tensor& gradient = slot.parameter.tensor.mutable_grad();
+    // No view, so that an optimizer may detach it in place.
+    const at::Tensor part = bucket_->InShard(sum, slot).variable_data();
+    gradient = gradient.defined() ? gradient.add_(part) : part;
+  }
+  used_.assign(used_.size(), 0);
+}
+
+}  // namespace tessera

@@ -1,0 +1,63 @@
+// Takes one bucket's gradients from autograd to the `.grad` of its resting parameters:
+//
+//   Deposit       copies each into a flat tensor, as soon as backward has it
+//   StartScatter  sums that over the shard group, leaving each rank its shard
+//   EndScatter    adds the shard to those of earlier micro-batches
+//   StartSync     sums the total over the replicas
+//   Deliver       adds that to `.grad`
+//
+// The two Starts are collectives. Gradients of several micro-batches add up in the master's dtype.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "parallel/group.h"
+#include "trainer/data_parallel/bucket.h"
+#include "trainer/data_parallel/options.h"
+
+namespace tessera {
+
+class Reducer : public std::enable_shared_from_this<Reducer> {
+ public:
+  Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
+          std::optional<at::ScalarType> reduce_dtype);
+
+  // Until the result is dropped, uses of the bound parameters send their gradients to Deposit. Any
+  // other use, such as a penalty on the resting weights, accumulates as usual.
+  [[nodiscard]] std::shared_ptr<void> Intercept();
+  void Deposit(size_t slot, const at::Tensor& gradient);
+
+  // Says that a slot may get several deposits before a scatter. All ranks must agree on it.
+  void ExpectSums();
+
+  void StartScatter();
+  void EndScatter();
+  void StartSync();
+
+  // For each slot, whether this rank has had a deposit since the last delivery.
+  const std::vector<int32_t>& used() const { return used_; }
+  // Leaves `.grad` alone in the slots that are not `wanted`.
+  void Deliver(double scale, std::span<const int32_t> wanted);
+
+ private:
+  at::Tensor TakeDeposits();
+
+  std::shared_ptr<const Bucket> bucket_;
+  DataParallelGroups groups_;
+  at::ScalarType reduce_dtype_;
+  at::ScalarType deposit_dtype_;
+
+  at::Tensor deposits_;
+  std::vector<bool> deposited_;
+  std::vector<int32_t> used_;
+  std::optional<Work> scatter_;
+  at::Tensor total_;
+  Work sync_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,25 @@
+// Whole files, with errors that name the file and the cause.
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <ostream>
+#include <string>
+
+namespace tessera {
+
+// A pipe will do. It is an error if there are more than `most_bytes`.
+absl::StatusOr<std::string> ReadFileWhole(const std::filesystem::path& file, int64_t most_bytes);
+
+// The file appears, or replaces an older one, only when all that `write` gives is on the disk.
+absl::Status WriteFileWhole(const std::filesystem::path& file,
+                            const std::function<void(std::ostream&)>& write);
+
+// Such as "Cannot read x.txt: No such file or directory.", from `errno`.
+std::string DescribeFileError(std::string_view verb, const std::filesystem::path& file);
+
+}  // namespace tessera
