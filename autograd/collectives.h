@@ -3,8 +3,8 @@
 //   x = GatherPartial(x, kSequenceDim, length, tensor_group);  // Every rank now has every token.
 //
 // All ranks of the group must call the same function in the same order, and must all run its
-// backward or all not. Neither inputs nor incoming gradients are modified, though a result may share
-// its input's memory. A dim may be negative, and is divided among the ranks by SplitRange.
+// backward or all not. Neither inputs nor incoming gradients are modified, though a result may
+// share its input's memory. A dim may be negative, and is divided among the ranks by SplitRange.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -48,7 +48,8 @@ void ExpectSerial(const Case& test, const Group& group) {
   loss.backward();
 
   const at::Tensor& twin = inputs[group.rank()];
-  const at::Tensor x = Strided(twin.sizes().vec(), number(test.inputs, group.rank())).requires_grad_();
+  const at::Tensor x =
+      Strided(twin.sizes().vec(), number(test.inputs, group.rank())).requires_grad_();
   const at::Tensor y = test.collective(x);
   EXPECT_TRUE(Near(y, test.serial(inputs, group.rank())));
   const at::Tensor incoming = Strided(y.sizes().vec(), 100 + number(test.outputs, group.rank()));
@@ -76,26 +77,40 @@ TEST_P(CollectivesTest, EachMatchesTheSerialGradientOnEveryDim) {
     using enum Ranks;
 
     ExpectSerial({[&](const at::Tensor& x) { return Copy(x, group); },
-                  [](const Tensors& x, int) { return x[0]; }, whole, kShare, kDiffer}, group);
-    ExpectSerial({[&](const at::Tensor& x) { return Reduce(x, group); }, sum, whole, kDiffer, kShare}, group);
+                  [](const Tensors& x, int) { return x[0]; }, whole, kShare, kDiffer},
+                 group);
+    ExpectSerial(
+        {[&](const at::Tensor& x) { return Reduce(x, group); }, sum, whole, kDiffer, kShare},
+        group);
     for (int root = 0; root < group.size(); ++root) {
       ExpectSerial({[&](const at::Tensor& x) { return Broadcast(x, root, group); },
-                    [&](const Tensors& x, int) { return x[root]; }, whole, kDiffer, kDiffer}, group);
+                    [&](const Tensors& x, int) { return x[root]; }, whole, kDiffer, kDiffer},
+                   group);
     }
     for (const int64_t dim : {0, 1, 2, -1, -3}) {
       SCOPED_TRACE(dim);
       const int64_t size = shape[(dim + 3) % 3];
       const auto part = [&](int r) { return slice(at::empty(shape), dim, r).sizes().vec(); };
       const auto join = [&](const Tensors& x, int) { return at::cat(x, dim); };
-      ExpectSerial({[&](const at::Tensor& x) { return Scatter(x, dim, group); },
-                    [&](const Tensors& x, int r) { return slice(x[0], dim, r); }, whole, kShare, kDiffer}, group);
-      ExpectSerial({[&](const at::Tensor& x) { return Gather(x, dim, size, group); }, join, part, kDiffer, kShare}, group);
-      ExpectSerial({[&](const at::Tensor& x) { return GatherPartial(x, dim, size, group); }, join, part, kDiffer, kDiffer}, group);
+      ExpectSerial(
+          {[&](const at::Tensor& x) { return Scatter(x, dim, group); },
+           [&](const Tensors& x, int r) { return slice(x[0], dim, r); }, whole, kShare, kDiffer},
+          group);
+      ExpectSerial({[&](const at::Tensor& x) { return Gather(x, dim, size, group); }, join, part,
+                    kDiffer, kShare},
+                   group);
+      ExpectSerial({[&](const at::Tensor& x) { return GatherPartial(x, dim, size, group); }, join,
+                    part, kDiffer, kDiffer},
+                   group);
       ExpectSerial({[&](const at::Tensor& x) { return ReduceScatter(x, dim, group); },
-                    [&](const Tensors& x, int r) { return slice(sum(x, r), dim, r); }, whole, kDiffer, kDiffer}, group);
+                    [&](const Tensors& x, int r) { return slice(sum(x, r), dim, r); }, whole,
+                    kDiffer, kDiffer},
+                   group);
       for (const int64_t to : {0, -2, 2}) {
         ExpectSerial({[&](const at::Tensor& x) { return AllToAll(x, dim, size, to, group); },
-                      [&](const Tensors& x, int r) { return slice(join(x, r), to, r); }, part, kDiffer, kDiffer}, group);
+                      [&](const Tensors& x, int r) { return slice(join(x, r), to, r); }, part,
+                      kDiffer, kDiffer},
+                     group);
       }
     }
   });
@@ -127,7 +142,8 @@ TEST(GatherTest, AnUnevenSequenceComesBackAsItWasSplit) {
 }
 
 TEST(GatherTest, AWrongSizeIsAnErrorOnOneRankToo) {
-  EXPECT_THAT(ErrorOf([] { Gather(Values({1, 2}), 0, 3, Group()); }), testing::HasSubstr("should hold 3 of the 3"));
+  EXPECT_THAT(ErrorOf([] { Gather(Values({1, 2}), 0, 3, Group()); }),
+              testing::HasSubstr("should hold 3 of the 3"));
 }
 
 }  // namespace

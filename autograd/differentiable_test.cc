@@ -28,7 +28,8 @@ TEST(DifferentiableTest, AnOutputCanBeChangedInPlaceUnlessItWasSaved) {
   const at::Tensor x = Values({0, 1}).requires_grad_();
   ExpAndDouble(x)[1].mul_(3).sum().backward();
   EXPECT_TRUE(Equal(x.grad(), Values({6, 6})));
-  EXPECT_THAT(ErrorOf([&] { ExpAndDouble(x)[0].mul_(3).sum().backward(); }), HasSubstr("modified by an inplace operation"));
+  EXPECT_THAT(ErrorOf([&] { ExpAndDouble(x)[0].mul_(3).sum().backward(); }),
+              HasSubstr("modified by an inplace operation"));
 }
 
 TEST(DifferentiableTest, RecordsNothingWithoutGradients) {
@@ -39,7 +40,10 @@ TEST(DifferentiableTest, RecordsNothingWithoutGradients) {
 
 TEST(DifferentiableTest, RefusesASecondDerivative) {
   const at::Tensor x = Values({0}).requires_grad_();
-  EXPECT_THAT(ErrorOf([&] { torch::autograd::grad({ExpAndDouble(x)[0].sum()}, {x}, {}, true, /*create_graph=*/true); }),
+  EXPECT_THAT(ErrorOf([&] {
+                torch::autograd::grad({ExpAndDouble(x)[0].sum()}, {x}, {}, true,
+                                      /*create_graph=*/true);
+              }),
               HasSubstr("ExpAndDouble has no second derivative"));
 }
 

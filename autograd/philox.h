@@ -1,7 +1,7 @@
 // The arithmetic that turns (key, step, index) into a random number.
 //
-// It uses only operations that IEEE 754 rounds exactly, and no maths library, so any processor gives
-// the same bits, provided that the compiler does not fuse multiplies with adds.
+// It uses only operations that IEEE 754 rounds exactly, and no maths library, so any processor
+// gives the same bits, provided that the compiler does not fuse multiplies with adds.
 #pragma once
 
 #include <ATen/core/PhiloxRNGEngine.h>
@@ -20,7 +20,8 @@ enum class Distribution : uint8_t { kUniform, kNormal };
 
 // The natural logarithm of a positive, normal number, to about 1e-10.
 C10_HOST_DEVICE inline double Log(double x) {
-  // x = m * 2^exponent with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
+  // x = m * 2^exponent with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m +
+  // 1)).
   const auto bits = c10::bit_cast<int64_t>(x);
   const int64_t exponent = (bits - 0x3fe6a09e667f3bcd) >> 52;
   const auto m = c10::bit_cast<double>(bits - exponent * (int64_t{1} << 52));

@@ -65,10 +65,9 @@ at::Tensor Dropout(const at::Tensor& x, double probability, const RandomKey& key
                                                      const at::Tensor& mask) {
     return (values * scale).masked_fill_(mask, 0);
   };
-  return Differentiable("Dropout", {x}, {apply(x.detach(), dropped)}, {dropped},
-                        [apply](const Backward& in) {
-                          return Tensors{apply(in.grads[0], in.saved[0])};
-                        })[0];
+  return Differentiable(
+      "Dropout", {x}, {apply(x.detach(), dropped)}, {dropped},
+      [apply](const Backward& in) { return Tensors{apply(in.grads[0], in.saved[0])}; })[0];
 }
 
 }  // namespace tessera

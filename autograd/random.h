@@ -1,5 +1,5 @@
-// Randomness as a function of a key and an element's index in the whole tensor. A rank computes only
-// its part, and gets the bits that one rank alone would get there. There is no state to save.
+// Randomness as a function of a key and an element's index in the whole tensor. A rank computes
+// only its part, and gets the bits that one rank alone would get there. There is no state to save.
 //
 //   const RandomKey key{.seed = 1, .name = "layers.0.mlp", .step = step};
 //   x = Dropout(x, 0.1, key, sharding.LocalBox());

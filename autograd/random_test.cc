@@ -28,7 +28,8 @@ TEST(RandomTest, AnyPartOfABoxHasTheValuesOfTheWholeTensor) {
 TEST(RandomTest, SeedNameStepAndNeighboursAreUncorrelated) {
   constexpr int64_t kCount = 100000;
   const at::Tensor base = Normals({1, "a", 1}, kCount);
-  for (const at::Tensor& other : {Normals({2, "a", 1}, kCount), Normals({1, "b", 1}, kCount), Normals({1, "a", 2}, kCount), base.roll(1), base.roll(4)}) {
+  for (const at::Tensor& other : {Normals({2, "a", 1}, kCount), Normals({1, "b", 1}, kCount),
+                                  Normals({1, "a", 2}, kCount), base.roll(1), base.roll(4)}) {
     EXPECT_LT(std::abs((base * other).mean().item<double>()), 4 / std::sqrt(kCount));
   }
 }
@@ -38,7 +39,8 @@ TEST(RandomTest, BothDistributionsPassAKolmogorovSmirnovTest) {
   const at::Tensor normal_cdf = (1 + (Normals({}, kCount) / std::numbers::sqrt2).erf()) / 2;
   const at::Tensor uniform = RandomUniform({}, Sharding({kCount}).LocalBox(), {0, kCount});
   for (const at::Tensor& values : {normal_cdf, uniform}) {
-    EXPECT_TRUE(Near(std::get<0>(values.sort()), at::linspace(0, 1, kCount, at::kDouble), 1.95 / std::sqrt(kCount)));
+    EXPECT_TRUE(Near(std::get<0>(values.sort()), at::linspace(0, 1, kCount, at::kDouble),
+                     1.95 / std::sqrt(kCount)));
   }
 }
 
@@ -62,7 +64,8 @@ TEST(DropoutTest, CopiesShareAMaskAndShardsDoNot) {
     const at::Tensor shards = masks(Sharding({512}, group, Placement::Split(0)));
     EXPECT_TRUE(Equal(copies[0], copies[1]));
     EXPECT_FALSE(Equal(shards[0], shards[1]));
-    EXPECT_TRUE(Equal(shards.flatten(), Dropout(at::ones({512}), 0.5, {}, Sharding({512}).LocalBox())));
+    EXPECT_TRUE(
+        Equal(shards.flatten(), Dropout(at::ones({512}), 0.5, {}, Sharding({512}).LocalBox())));
   });
 }
 

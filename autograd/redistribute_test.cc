@@ -38,16 +38,20 @@ TEST(RedistributeTest, KeepsTheValueAndGradientBetweenAnyTwoShardingsOfTwoAxes) 
     const Mesh mesh = Mesh::Create({{"outer", 2}, {"inner", 3}}).value();
     const Group outer = world.GroupAlong(mesh, {"outer"});
     const Group inner = world.GroupAlong(mesh, {"inner"});
-    const std::vector<Placement> placements = {Placement::Replicated(), Placement::Copied(), Placement::Partial(), Placement::Split(0), Placement::Split(-1)};
+    const std::vector<Placement> placements = {Placement::Replicated(), Placement::Copied(),
+                                               Placement::Partial(), Placement::Split(0),
+                                               Placement::Split(-1)};
     std::vector<Sharding> shardings;
     for (const Placement a : placements) {
-      for (const Placement b : placements) shardings.push_back(Sharding({7, 2, 5}, {{outer, a}, {inner, b}}));
+      for (const Placement b : placements)
+        shardings.push_back(Sharding({7, 2, 5}, {{outer, a}, {inner, b}}));
     }
     const at::Tensor value = Distinct({7, 2, 5});
     const at::Tensor gradient = Distinct({7, 2, 5}, 1);
     for (const Sharding& from : shardings) {
       for (const Sharding& to : shardings) {
-        SCOPED_TRACE(testing::Message() << &from - shardings.data() << " to " << &to - shardings.data());
+        SCOPED_TRACE(testing::Message()
+                     << &from - shardings.data() << " to " << &to - shardings.data());
         const at::Tensor x = Held(value, from, Placement::Partial()).requires_grad_();
         const at::Tensor y = Redistribute(x, from, to);
         EXPECT_TRUE(Near(to.Whole(y), value));
@@ -61,15 +65,19 @@ TEST(RedistributeTest, KeepsTheValueAndGradientBetweenAnyTwoShardingsOfTwoAxes) 
 TEST(RedistributeTest, RefusesShardingsThatDoNotGoTogether) {
   const at::Tensor x = Distinct({2});
   const Sharding two({2}, Group(), Placement::Split(0));
-  EXPECT_THAT(ErrorOf([&] { Redistribute(x, two, Sharding({3})); }), testing::HasSubstr("cannot turn shape [2] into [3]"));
-  EXPECT_THAT(ErrorOf([&] { Redistribute(x, two, Sharding({2})); }), testing::HasSubstr("the same groups"));
-  EXPECT_THAT(ErrorOf([&] { Redistribute(Distinct({1}), two, two); }), testing::HasSubstr("should be [2]"));
+  EXPECT_THAT(ErrorOf([&] { Redistribute(x, two, Sharding({3})); }),
+              testing::HasSubstr("cannot turn shape [2] into [3]"));
+  EXPECT_THAT(ErrorOf([&] { Redistribute(x, two, Sharding({2})); }),
+              testing::HasSubstr("the same groups"));
+  EXPECT_THAT(ErrorOf([&] { Redistribute(Distinct({1}), two, two); }),
+              testing::HasSubstr("should be [2]"));
 }
 
 TEST(AlignWithTest, EveryRankGetsTheWholeGradientOfTheWeight) {
   RunOnRanks(2, [](World& world) {
     const at::Tensor x = Distinct({3, 5});
-    for (const Placement placement : {Placement::Replicated(), Placement::Split(0), Placement::Split(1)}) {
+    for (const Placement placement :
+         {Placement::Replicated(), Placement::Split(0), Placement::Split(1)}) {
       const Sharding use({3, 5}, world.Everyone(), placement);
       const at::Tensor weight = Distinct({5}, 1).requires_grad_();
       (use.LocalPart(x) * AlignWith(weight, use)).sum().backward();

@@ -93,11 +93,11 @@ Work Group::StartAllGather(const at::Tensor& local, int64_t dim, int64_t size) c
 
 Work Group::StartAllGatherInPlace(const at::Tensor& whole) const {
   TORCH_CHECK(whole.is_contiguous(), "An all-gather in place needs a contiguous tensor");
-  return Start(PlanInPlace(
-      {.kind = Call::Kind::kAllGather,
-       .input = Flat(LocalSlice(whole, 0)),
-       .output_blocks = Blocks(whole.sizes(), 0, SplitSizes(whole.size(0), size()))},
-      whole));
+  return Start(
+      PlanInPlace({.kind = Call::Kind::kAllGather,
+                   .input = Flat(LocalSlice(whole, 0)),
+                   .output_blocks = Blocks(whole.sizes(), 0, SplitSizes(whole.size(0), size()))},
+                  whole));
 }
 
 at::Tensor Group::ReduceScatter(const at::Tensor& whole, int64_t dim,
@@ -185,8 +185,8 @@ Group::Plan Group::PlanReduceScatter(const at::Tensor& whole, int64_t dim,
                                      std::optional<at::ScalarType> dtype) const {
   dim = WrapDim(dim, whole);
   const at::ScalarType type = dtype.value_or(whole.scalar_type());
-  TORCH_CHECK(type == whole.scalar_type() ||
-                  (whole.is_floating_point() && at::promoteTypes(whole.scalar_type(), type) == type),
+  TORCH_CHECK(type == whole.scalar_type() || (whole.is_floating_point() &&
+                                              at::promoteTypes(whole.scalar_type(), type) == type),
               "A reduce-scatter cannot widen ", whole.scalar_type(), " to ", type);
   if (!backend_) return Plan::Done(whole.detach().to(type));
 
@@ -213,8 +213,9 @@ Group::Plan Group::PlanReduceScatter(const at::Tensor& whole, int64_t dim,
 Group::Plan Group::PlanAllToAll(const at::Tensor& input, at::IntArrayRef send_rows,
                                 at::IntArrayRef receive_rows) const {
   for (const at::IntArrayRef rows : {send_rows, receive_rows}) {
-    TORCH_CHECK(std::ssize(rows) == size() && std::ranges::min(rows) >= 0, "An all-to-all on group ",
-                name(), " needs ", size(), " sizes of 0 or more, but got ", rows);
+    TORCH_CHECK(std::ssize(rows) == size() && std::ranges::min(rows) >= 0,
+                "An all-to-all on group ", name(), " needs ", size(),
+                " sizes of 0 or more, but got ", rows);
   }
   TORCH_CHECK(c10::sum_integers(send_rows) == input.size(0), "An all-to-all cannot split ",
               input.size(0), " rows into ", send_rows);

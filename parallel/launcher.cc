@@ -60,7 +60,8 @@ class Supervisor {
       if (signal > 0 && signal != SIGCHLD) {
         Stop({1, absl::StrCat("Stopped by signal ", signal, " (", strsignal(signal), ").")});
       }
-      std::erase_if(running_, [this](const auto& child) { return Reap(child.first, child.second); });
+      std::erase_if(running_,
+                    [this](const auto& child) { return Reap(child.first, child.second); });
       if (kill_at_ && Clock::now() > *kill_at_) SignalAll(SIGKILL);
     }
     return result_;
@@ -119,9 +120,11 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     const pid_t pid = fork();
     if (pid == 0) {
       close(listener->fd);
-      BeRank(
-          {.rank = rank, .world_size = ranks, .port = listener->port, .launcher_serves_store = true},
-          launcher, old_mask, rank_main);
+      BeRank({.rank = rank,
+              .world_size = ranks,
+              .port = listener->port,
+              .launcher_serves_store = true},
+             launcher, old_mask, rank_main);
     }
     if (pid < 0) {
       supervisor.Stop({1, absl::StrCat("Could not start rank ", rank, ": ", std::strerror(errno))});

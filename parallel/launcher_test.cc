@@ -18,13 +18,15 @@ bool HasChildren() { return waitpid(-1, nullptr, WNOHANG) != -1; }
 
 // Succeeds if the ranks' values, `unit` and twice that, sum to three times it.
 int RunSummingJob(double unit) {
-  return LaunchLocalRanks(2, [unit](const Rendezvous& place) {
-           World world = World::Join(place).value();
-           const at::Tensor sum = at::full({}, unit * (place.rank + 1));
-           world.Everyone().AllReduce(sum);
-           world.Leave();
-           return sum.item<double>() == 3 * unit ? 0 : 1;
-         }).exit_status;
+  return LaunchLocalRanks(2,
+                          [unit](const Rendezvous& place) {
+                            World world = World::Join(place).value();
+                            const at::Tensor sum = at::full({}, unit * (place.rank + 1));
+                            world.Everyone().AllReduce(sum);
+                            world.Leave();
+                            return sum.item<double>() == 3 * unit ? 0 : 1;
+                          })
+      .exit_status;
 }
 
 // All ranks join; then `victim` acts, and the others wait for ever.

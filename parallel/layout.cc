@@ -64,8 +64,9 @@ absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int
   if (asked.value_or(implied) == implied) return implied;
   return BadInput(shards ? absl::StrCat("data.shard_degree is ", *shards)
                          : absl::StrCat("data.num_replicas is ", replicas.value_or(0)),
-                  ", but ", ddp ? "DDP puts a whole replica on each of " : "FSDP shards over all of ",
-                  what, ". Set data.name to HSDP, or leave the degrees out.");
+                  ", but ",
+                  ddp ? "DDP puts a whole replica on each of " : "FSDP shards over all of ", what,
+                  ". Set data.name to HSDP, or leave the degrees out.");
 }
 
 }  // namespace

@@ -21,8 +21,9 @@ constexpr int kMaxWorldSize = 1 << 20;
 absl::StatusOr<std::string> Required(const char* name) {
   std::string value = c10::utils::get_env(name).value_or("");
   if (!value.empty()) return value;
-  return BadInput("The environment variable ", name,
-                  " is not set. A launcher must set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.");
+  return BadInput(
+      "The environment variable ", name,
+      " is not set. A launcher must set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.");
 }
 
 absl::StatusOr<int> RequiredNumber(const char* name, int least, int most) {
@@ -73,9 +74,9 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Rendezvous::Connect(
       store = OpenStore(host, port, serves_store(), timeout);
     }
   } catch (const c10::Error& error) {
-    return absl::UnavailableError(absl::StrCat("Rank ", rank, " could not ",
-                                               serves_store() ? "serve" : "reach", " the store at ",
-                                               host, ":", port, ": ", error.what_without_backtrace()));
+    return absl::UnavailableError(
+        absl::StrCat("Rank ", rank, " could not ", serves_store() ? "serve" : "reach",
+                     " the store at ", host, ":", port, ": ", error.what_without_backtrace()));
   }
   return c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("tessera/", attempt), store);
 }

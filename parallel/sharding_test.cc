@@ -18,9 +18,9 @@ TEST(SplitRange, RoundsUpAndLeavesTheLastPartsShort) {
 
 TEST(Box, RunsNameTheSameElementsAsSlicing) {
   const at::Tensor indices = at::arange(60).view({3, 4, 5});
-  for (const Box& box : {Box{{3, 4, 5}, {{1, 3}, {0, 4}, {0, 5}}},
-                         Box{{3, 4, 5}, {{0, 3}, {1, 3}, {0, 5}}},
-                         Box{{3, 4, 5}, {{1, 3}, {1, 4}, {2, 5}}}}) {
+  for (const Box& box :
+       {Box{{3, 4, 5}, {{1, 3}, {0, 4}, {0, 5}}}, Box{{3, 4, 5}, {{0, 3}, {1, 3}, {0, 5}}},
+        Box{{3, 4, 5}, {{1, 3}, {1, 4}, {2, 5}}}}) {
     at::Tensor expected = indices;
     for (int dim = 0; dim < 3; ++dim) {
       expected = expected.slice(dim, box.ranges[dim].begin, box.ranges[dim].end);
@@ -51,7 +51,8 @@ TEST(Sharding, ALaterAxisSplitsTheEarlierOnesPart) {
 TEST(Sharding, TheWholeOfPartialSumsIsTheirSum) {
   RunOnRanks(3, [](World& world) {
     const at::Tensor term = Values({world.rank() + 1.0});
-    EXPECT_TRUE(Equal(Sharding({1}, world.Everyone(), Placement::Partial()).Whole(term), Values({6})));
+    EXPECT_TRUE(
+        Equal(Sharding({1}, world.Everyone(), Placement::Partial()).Whole(term), Values({6})));
     EXPECT_EQ(term.item<double>(), world.rank() + 1);
   });
 }

@@ -10,11 +10,11 @@
 
 #include <utility>
 
-#define TESSERA_RETURN_IF_ERROR(expression)                      \
-  do {                                                           \
-    if (absl::Status status_ = (expression); !status_.ok()) {    \
-      return status_;                                            \
-    }                                                            \
+#define TESSERA_RETURN_IF_ERROR(expression)                   \
+  do {                                                        \
+    if (absl::Status status_ = (expression); !status_.ok()) { \
+      return status_;                                         \
+    }                                                         \
   } while (false)
 
 #define TESSERA_ASSIGN_OR_RETURN(target, expression) \

@@ -43,8 +43,8 @@ absl::Status Meet(c10d::Store& store, const std::vector<std::string>& keys, int 
           " s. Missing: ", absl::StrJoin(missing, ", "), "."));
     }
   } catch (const c10::Error& error) {
-    return absl::UnavailableError(absl::StrCat("Rank ", rank, " lost the store while ranks joined: ",
-                                               error.what_without_backtrace()));
+    return absl::UnavailableError(absl::StrCat(
+        "Rank ", rank, " lost the store while ranks joined: ", error.what_without_backtrace()));
   }
 }
 
@@ -65,7 +65,8 @@ absl::StatusOr<World> World::Join(const Rendezvous& place, const WorldOptions& o
 
 absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                   const WorldOptions& options, const Host& host) {
-  if (rank < 0 || rank >= size) return BadInput("A job of ", size, " ranks has no rank ", rank, ".");
+  if (rank < 0 || rank >= size)
+    return BadInput("A job of ", size, " ranks has no rank ", rank, ".");
   store->setTimeout(options.timeout);
   const std::vector<std::string> keys = KeyForEachRank("host", size);
   TESSERA_RETURN_IF_ERROR(

@@ -63,15 +63,16 @@ testing::AssertionResult Near(const at::Tensor& actual, const at::Tensor& expect
                               double tolerance) {
   if (!actual.defined()) return testing::AssertionFailure() << "the tensor is undefined";
   if (actual.sizes() != expected.sizes()) {
-    return testing::AssertionFailure() << c10::str("shape ", actual.sizes(), ", expected ",
-                                                   expected.sizes());
+    return testing::AssertionFailure()
+           << c10::str("shape ", actual.sizes(), ", expected ", expected.sizes());
   }
   const at::Tensor a = actual.detach().to(at::kDouble);
   const at::Tensor b = expected.detach().to(at::kDouble);
   if (at::allclose(a, b, /*rtol=*/0, tolerance)) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "off by up to " << (a - b).abs().max().item<double>() << "\n"
-                                     << Show(a) << "\nexpected\n"
-                                     << Show(b);
+  return testing::AssertionFailure()
+         << "off by up to " << (a - b).abs().max().item<double>() << "\n"
+         << Show(a) << "\nexpected\n"
+         << Show(b);
 }
 
 std::string ErrorOf(const std::function<void()>& action) {

@@ -27,7 +27,8 @@ at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels ker
   const auto look_up = [&](const at::Tensor& source) {
     const at::Tensor outside = ids.lt(0) | ids.ge(rows);
     const at::Tensor padded = rows > 0 ? source : at::constant_pad_nd(source, {0, 0, 0, 1});
-    return at::embedding(padded, ids.masked_fill(outside, 0)).masked_fill_(outside.unsqueeze(-1), 0);
+    return at::embedding(padded, ids.masked_fill(outside, 0))
+        .masked_fill_(outside.unsqueeze(-1), 0);
   };
   if (!UsesKernel(kernels, table)) return look_up(table);
   return Differentiable("Embedding", {table}, {look_up(table.detach())}, {ids},

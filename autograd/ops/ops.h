@@ -1,7 +1,7 @@
 // The heavy operations of a model, all differentiable and all local to a rank. Any size may be 0.
 //
-// Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast form.
-// The fast forms serve float32 and bfloat16 on a CPU, work in float32 and round once.
+// Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast
+// form. The fast forms serve float32 and bfloat16 on a CPU, work in float32 and round once.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -41,8 +41,9 @@ at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& si
 at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            Kernels kernels);
 
-// What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log of
-// the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of these.
+// What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log
+// of the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of
+// these.
 at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels);
 
 }  // namespace ops

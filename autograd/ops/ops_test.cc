@@ -56,7 +56,8 @@ class OpsTest : public testing::TestWithParam<std::tuple<int64_t, at::ScalarType
     for (size_t i = 0; i < exact.size(); ++i) {
       const at::Tensor finite = exact[i].nan_to_num(0, 0, 0);
       const double scale = finite.numel() > 0 ? finite.abs().max().item<double>() : 0;
-      EXPECT_TRUE(Near(fast[i].nan_to_num(0, 1, -1), exact[i].nan_to_num(0, 1, -1), precision * std::max(scale, 1.0)))
+      EXPECT_TRUE(Near(fast[i].nan_to_num(0, 1, -1), exact[i].nan_to_num(0, 1, -1),
+                       precision * std::max(scale, 1.0)))
           << "result " << i << " for input shape " << values[0].sizes();
     }
   }
@@ -97,32 +98,37 @@ TEST_P(OpsTest, SwiGlu) {
 TEST_P(OpsTest, Rope) {
   for (const auto& [batch, half] : {std::pair{2, 1}, {2, 19}, {100, 32}, {0, 4}}) {
     const at::Tensor angles = Distinct({5, half}, 1);
-    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
-               {Distinct({batch, 5, 3, 2 * half})});
+    ExpectTwin(
+        [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
+        {Distinct({batch, 5, 3, 2 * half})});
   }
 }
 
 TEST_P(OpsTest, CausalAttention) {
   for (const auto& [batch, length, kv_heads, width] :
        {std::tuple{2, 7, 6, 6}, {1, 70, 2, 32}, {1, 131, 1, 50}, {3, 1, 3, 2}, {0, 5, 2, 4}}) {
-    ExpectTwin([](const Tensors& t, Kernels k) { return ops::CausalAttention(t[0], t[1], t[2], k); },
-               {Distinct({batch, length, 6, width}), Distinct({batch, length, kv_heads, width}, 1),
-                Distinct({batch, length, kv_heads, width}, 2)}, 2);
+    ExpectTwin(
+        [](const Tensors& t, Kernels k) { return ops::CausalAttention(t[0], t[1], t[2], k); },
+        {Distinct({batch, length, 6, width}), Distinct({batch, length, kv_heads, width}, 1),
+         Distinct({batch, length, kv_heads, width}, 2)},
+        2);
   }
 }
 
 TEST_P(OpsTest, SoftmaxStatistics) {
   for (const auto& [rows, classes] : {std::pair{9, 1}, {9, 5}, {80, 1001}, {0, 5}, {3, 0}}) {
     const at::Tensor targets = at::arange(rows) - 2;
-    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::SoftmaxStatistics(t[0], targets, k); },
-               {Distinct({rows, classes}) * 3 - 4});
+    ExpectTwin(
+        [&](const Tensors& t, Kernels k) { return ops::SoftmaxStatistics(t[0], targets, k); },
+        {Distinct({rows, classes}) * 3 - 4});
   }
 }
 
 TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
   const at::Tensor targets = at::zeros({1}, at::kLong);
   const auto logsumexp = [&](const std::vector<double>& logits) {
-    return ops::SoftmaxStatistics(Values(logits).to(Dtype()).view({1, -1}), targets, Kernels::kFast)[0][0]
+    return ops::SoftmaxStatistics(Values(logits).to(Dtype()).view({1, -1}), targets,
+                                  Kernels::kFast)[0][0]
         .item<double>();
   };
   EXPECT_EQ(logsumexp({4096, -4096, -std::numeric_limits<double>::infinity()}), 4096);
@@ -132,7 +138,8 @@ TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
 TEST_P(OpsTest, AdamWFollowsTorch) {
   for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
     const at::Tensor expected = Distinct({70001}).requires_grad_();
-    torch::optim::AdamW reference({expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));
+    torch::optim::AdamW reference(
+        {expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));
     const at::Tensor weight = expected.detach().to(at::kFloat);
     const at::Tensor mean = at::zeros_like(weight);
     const at::Tensor mean_square = at::zeros_like(weight);
@@ -140,17 +147,22 @@ TEST_P(OpsTest, AdamWFollowsTorch) {
       const at::Tensor gradient = Distinct(weight.sizes(), step).to(at::kFloat);
       expected.mutable_grad() = gradient.to(at::kDouble) * 0.5;
       reference.step();
-      ops::AdamWUpdate({step, 0.1, 0.8, 0.9, 1e-3, 0.2, 0.5}, weight, gradient, mean, mean_square, kernels);
+      ops::AdamWUpdate({step, 0.1, 0.8, 0.9, 1e-3, 0.2, 0.5}, weight, gradient, mean, mean_square,
+                       kernels);
     }
     EXPECT_TRUE(Near(weight, expected, 2e-6));
-    EXPECT_NEAR(ops::SumOfSquares(weight, kernels).item<double>() / expected.square().sum().item<double>(), 1, 1e-6);
+    EXPECT_NEAR(
+        ops::SumOfSquares(weight, kernels).item<double>() / expected.square().sum().item<double>(),
+        1, 1e-6);
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(All, OpsTest,
-                         testing::Combine(testing::ValuesIn(InstructionSets()), testing::Values(at::kFloat, at::kBFloat16)),
+                         testing::Combine(testing::ValuesIn(InstructionSets()),
+                                          testing::Values(at::kFloat, at::kBFloat16)),
                          [](const auto& test) {
-                           return std::string(hwy::TargetName(std::get<0>(test.param))) + c10::toString(std::get<1>(test.param));
+                           return std::string(hwy::TargetName(std::get<0>(test.param))) +
+                                  c10::toString(std::get<1>(test.param));
                          });
 
 }  // namespace

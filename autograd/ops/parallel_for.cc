@@ -13,7 +13,8 @@ void ParallelFor(int64_t size, int64_t grain, const std::function<void(Range)>& 
   const int64_t parts = std::min<int64_t>(at::get_num_threads(), size / grain);
   if (parts <= 1) return body({0, size});
 
-  // TensorIterator's loop is compiled into libtorch. It hands each thread some of the parts' numbers.
+  // TensorIterator's loop is compiled into libtorch. It hands each thread some of the parts'
+  // numbers.
   const at::Tensor numbers = at::arange(parts, at::kLong);
   at::TensorIteratorConfig().add_const_input(numbers).build().for_each(
       [&](char** data, const int64_t* /*strides*/, int64_t count) {

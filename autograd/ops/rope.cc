@@ -47,7 +47,8 @@ at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& si
     const Tensors halves = Widened(x).split(cos.size(1), -1);
     const at::Tensor c = cos.unsqueeze(1);
     const at::Tensor s = sin.unsqueeze(1);
-    return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1).to(x.dtype());
+    return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1)
+        .to(x.dtype());
   }
   const Tensors tables = {Dense(cos).to(at::kFloat), Dense(sin).to(at::kFloat)};
   return Differentiable("Rope", {x}, {Rotate(x, tables[0], tables[1], 1)}, tables,

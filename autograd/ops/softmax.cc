@@ -31,10 +31,9 @@ Tensors StatisticsBackward(const Backward& in) {
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
       const int64_t row = rows.begin;
-      kernels::SoftmaxStatisticsBackward(At<float>(grads, 2 * row), At<T>(logits, row * classes),
-                                         At<int64_t>(in.saved[1], row),
-                                         At<float>(in.saved[2], 2 * row), rows.size(), classes,
-                                         At<T>(dlogits, row * classes));
+      kernels::SoftmaxStatisticsBackward(
+          At<float>(grads, 2 * row), At<T>(logits, row * classes), At<int64_t>(in.saved[1], row),
+          At<float>(in.saved[2], 2 * row), rows.size(), classes, At<T>(dlogits, row * classes));
     });
   });
   return {dlogits};

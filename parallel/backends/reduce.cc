@@ -57,8 +57,9 @@ void ReduceFrom(void* target, c10::ScalarType target_type, std::span<const void*
 
 void ReduceInto(void* target, c10::ScalarType target_type, std::span<const void* const> sources,
                 c10::ScalarType source_type, int64_t count, ReduceOp op) {
-  AT_DISPATCH_ALL_TYPES_AND3(at::kBFloat16, at::kHalf, at::kBool, source_type, "a reduction",
-                             [&] { ReduceFrom<scalar_t>(target, target_type, sources, count, op); });
+  AT_DISPATCH_ALL_TYPES_AND3(at::kBFloat16, at::kHalf, at::kBool, source_type, "a reduction", [&] {
+    ReduceFrom<scalar_t>(target, target_type, sources, count, op);
+  });
 }
 
 }  // namespace tessera

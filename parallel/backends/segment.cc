@@ -137,7 +137,8 @@ void Segment::WaitFor(const std::function<std::vector<int>()>& awaited) const {
     std::vector<int> ranks;
     for (const int member : members) {
       ranks.push_back(membership_.ranks[member]);
-      const bool gone = seat(member).left || (waited >= kLookForDeadPeersEvery && ProcessHasEnded(seat(member).pid));
+      const bool gone = seat(member).left ||
+                        (waited >= kLookForDeadPeersEvery && ProcessHasEnded(seat(member).pid));
       // It may have done its part just before it went.
       if (gone && std::ranges::count(awaited(), member) > 0) {
         throw std::runtime_error(absl::StrCat("rank ", ranks.back(), " has left the group."));

@@ -26,7 +26,8 @@ constexpr int64_t kCacheLine = 64;
 constexpr int64_t kSmallAllReduceBytes = 32 << 10;
 
 Bytes BytesOf(const at::Tensor& flat) {
-  TORCH_CHECK(flat.is_cpu(), "shared memory carries CPU tensors, but this one is on ", flat.device());
+  TORCH_CHECK(flat.is_cpu(), "shared memory carries CPU tensors, but this one is on ",
+              flat.device());
   return {static_cast<std::byte*>(flat.data_ptr()), flat.nbytes()};
 }
 
@@ -42,7 +43,8 @@ std::vector<Bytes> BlocksOf(const at::Tensor& flat, const std::vector<int64_t>& 
 
 // Piece number `index` of the bytes, which is short or empty where they run out.
 Bytes Piece(Bytes bytes, int64_t index, int64_t piece_bytes) {
-  const Range range = ClipTo({index * piece_bytes, (index + 1) * piece_bytes}, {0, std::ssize(bytes)});
+  const Range range =
+      ClipTo({index * piece_bytes, (index + 1) * piece_bytes}, {0, std::ssize(bytes)});
   return bytes.subspan(range.begin, range.size());
 }
 
@@ -66,7 +68,8 @@ class SharedMemoryTransport final : public Transport {
         size_(segment_->membership().size()),
         slot_bytes_(segment_->slot_bytes()),
         table_bytes_(CeilDiv(size_ * int64_t{sizeof(int64_t)}, kCacheLine) * kCacheLine),
-        lane_bytes_((slot_bytes_ - table_bytes_) / std::max(1, size_ - 1) / kCacheLine * kCacheLine) {}
+        lane_bytes_((slot_bytes_ - table_bytes_) / std::max(1, size_ - 1) / kCacheLine *
+                    kCacheLine) {}
 
   void Execute(const Call& call) override {
     call_ = call.ToString();

@@ -18,7 +18,14 @@ def _if_pch(values):
     })
 
 def tessera_library(name, deps = [], copts = [], **kwargs):
-    """A cc_library. `srcs` and `hdrs` default to NAME.cc and NAME.h."""
+    """A cc_library.
+
+    Args:
+      name: Gives the defaults of `srcs` and `hdrs`, NAME.cc and NAME.h.
+      deps: With LIBTORCH among them, the precompiled header is used.
+      copts: Added to our own.
+      **kwargs: Passed on.
+    """
     kwargs.setdefault("srcs", [name + ".cc"])
     kwargs.setdefault("hdrs", [name + ".h"])
     copts = ["-std=c++20"] + copts
@@ -51,7 +58,13 @@ def tessera_test(name, deps, srcs = None, size = "medium", **kwargs):
     cc_test(name = name, size = size, deps = [code], **kwargs)
 
 def tessera_proto_library(name, src, **kwargs):
-    """The C++ code of one .proto file that imports only protobuf's own."""
+    """The C++ code of a .proto file.
+
+    Args:
+      name: Of the cc_library.
+      src: One file, which imports only protobuf's own.
+      **kwargs: Passed on to the cc_library.
+    """
     stem = src.removesuffix(".proto")
     protoc = "@tessera_deps//:bin/protoc"
     root = Label(":defs.bzl").workspace_root or "."

@@ -1,7 +1,7 @@
 # The template of @tessera_deps: one target for each library, with its headers and link flags.
 
-load("%{tessera}//tools/build:prebuilt.bzl", "prebuilt_library")
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("%{tessera}//tools/build:prebuilt.bzl", "prebuilt_library")
 
 package(default_visibility = ["//visibility:public"])
 

@@ -40,7 +40,7 @@ def _dependencies(ctx):
     values = {
         "%{absl}": " ".join(sorted(absl)),
         "%{prefix}": prefix,
-        "%{tessera}": "@@" + ctx.attr._lock.repo_name,
+        "%{tessera}": str(ctx.attr._lock).partition("//")[0],
     }
     ctx.template("BUILD.bazel", ctx.attr._libraries, values, executable = False)
     ctx.template("toolchain/BUILD.bazel", ctx.attr._toolchain, values, executable = False)

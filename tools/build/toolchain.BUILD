@@ -1,7 +1,7 @@
 # The template of @tessera_deps//toolchain: conda-forge's clang, lld, libstdc++ and sysroot.
 
-load("%{tessera}//tools/build:pch.bzl", "precompiled_header")
 load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
+load("%{tessera}//tools/build:pch.bzl", "precompiled_header")
 
 package(default_visibility = ["//visibility:public"])
 

@@ -21,17 +21,21 @@ float Squares(const float* x, int64_t count) {
   return Sum(sum);
 }
 
-void Update(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean, float* mean_square) {
+void Update(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean,
+            float* mean_square) {
   ForEachChunk(count, [=](auto at) HWY_ATTR {
     const Floats g = at.Load(gradient) * Splat(factors.gradient_scale);
     Floats m = at.Load(mean);
     Floats v = at.Load(mean_square);
     m = hn::MulAdd(g - m, Splat(factors.mean_rate), m);
     v = hn::MulAdd(hn::MulSub(g, g, v), Splat(factors.square_rate), v);
-    const Floats divisor = hn::MulAdd(hn::Sqrt(v), Splat(factors.root_correction), Splat(factors.epsilon));
+    const Floats divisor =
+        hn::MulAdd(hn::Sqrt(v), Splat(factors.root_correction), Splat(factors.epsilon));
     at.Store(m, mean);
     at.Store(v, mean_square);
-    at.Store(hn::NegMulAdd(m / divisor, Splat(factors.step_size), at.Load(weight) * Splat(factors.shrink)), weight);
+    at.Store(hn::NegMulAdd(m / divisor, Splat(factors.step_size),
+                           at.Load(weight) * Splat(factors.shrink)),
+             weight);
   });
 }
 
@@ -45,9 +49,12 @@ namespace tessera::kernels {
 HWY_EXPORT(Squares);
 HWY_EXPORT(Update);
 
-float SumOfSquares(const float* x, int64_t count) { return HWY_DYNAMIC_DISPATCH(Squares)(x, count); }
+float SumOfSquares(const float* x, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(Squares)(x, count);
+}
 
-void AdamW(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean, float* mean_square) {
+void AdamW(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean,
+           float* mean_square) {
   HWY_DYNAMIC_DISPATCH(Update)(factors, gradient, count, weight, mean, mean_square);
 }
 

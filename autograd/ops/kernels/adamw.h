@@ -17,6 +17,7 @@ struct AdamWFactors {
   float step_size;  // Learning rate / (1 - beta1^step).
 };
 
-void AdamW(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean, float* mean_square);
+void AdamW(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean,
+           float* mean_square);
 
 }  // namespace tessera::kernels

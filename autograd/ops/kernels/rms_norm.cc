@@ -15,7 +15,8 @@ namespace tessera::kernels::HWY_NAMESPACE {
 namespace {
 
 template <typename T>
-void Forward(const T* x, const T* weight, float epsilon, int64_t rows, int64_t width, T* y, float* scales) {
+void Forward(const T* x, const T* weight, float epsilon, int64_t rows, int64_t width, T* y,
+             float* scales) {
   for (int64_t row = 0; row < rows; ++row, x += width, y += width) {
     Floats squares = Splat(0);
     ForEachChunk(width, [&](auto at) HWY_ATTR {
@@ -24,13 +25,15 @@ void Forward(const T* x, const T* weight, float epsilon, int64_t rows, int64_t w
     });
     scales[row] = 1 / std::sqrt(Sum(squares) / static_cast<float>(width) + epsilon);
     const Floats scale = Splat(scales[row]);
-    ForEachChunk(width, [&](auto at) HWY_ATTR { at.Store(at.Load(x) * scale * at.Load(weight), y); });
+    ForEachChunk(width,
+                 [&](auto at) HWY_ATTR { at.Store(at.Load(x) * scale * at.Load(weight), y); });
   }
 }
 
 // With n = x * scale and g = dy * weight, dx = scale * (g - n * mean(g * n)).
 template <typename T>
-void Backward(const T* dy, const T* x, const T* weight, const float* scales, int64_t rows, int64_t width, T* dx, float* dweight) {
+void Backward(const T* dy, const T* x, const T* weight, const float* scales, int64_t rows,
+              int64_t width, T* dx, float* dweight) {
   for (int64_t row = 0; row < rows; ++row, dy += width, x += width, dx += width) {
     const Floats scale = Splat(scales[row]);
     Floats dot = Splat(0);
@@ -54,12 +57,14 @@ HWY_AFTER_NAMESPACE();
 namespace tessera::kernels {
 
 template <typename T>
-void RmsNorm(const T* x, const T* weight, float epsilon, int64_t rows, int64_t width, T* y, float* scales) {
+void RmsNorm(const T* x, const T* weight, float epsilon, int64_t rows, int64_t width, T* y,
+             float* scales) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Forward<T>)(x, weight, epsilon, rows, width, y, scales);
 }
 
 template <typename T>
-void RmsNormBackward(const T* dy, const T* x, const T* weight, const float* scales, int64_t rows, int64_t width, T* dx, float* dweight) {
+void RmsNormBackward(const T* dy, const T* x, const T* weight, const float* scales, int64_t rows,
+                     int64_t width, T* dx, float* dweight) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Backward<T>)(dy, x, weight, scales, rows, width, dx, dweight);
 }
 

@@ -13,7 +13,8 @@ namespace tessera::kernels::HWY_NAMESPACE {
 namespace {
 
 template <typename T>
-void Rotate(const T* x, const float* cos, const float* sin, float direction, int64_t heads, int64_t half, T* y) {
+void Rotate(const T* x, const float* cos, const float* sin, float direction, int64_t heads,
+            int64_t half, T* y) {
   ForEachChunk(half, [&](auto at) HWY_ATTR {
     const Floats c = at.Load(cos);
     const Floats s = at.Load(sin) * Splat(direction);
@@ -34,7 +35,8 @@ HWY_AFTER_NAMESPACE();
 namespace tessera::kernels {
 
 template <typename T>
-void Rope(const T* x, const float* cos, const float* sin, float direction, int64_t heads, int64_t half, T* y) {
+void Rope(const T* x, const float* cos, const float* sin, float direction, int64_t heads,
+          int64_t half, T* y) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Rotate<T>)(x, cos, sin, direction, heads, half, y);
 }
 

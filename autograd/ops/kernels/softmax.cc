@@ -16,10 +16,12 @@ namespace tessera::kernels::HWY_NAMESPACE {
 namespace {
 
 template <typename T>
-void Forward(const T* logits, const int64_t* targets, int64_t rows, int64_t classes, float* statistics) {
+void Forward(const T* logits, const int64_t* targets, int64_t rows, int64_t classes,
+             float* statistics) {
   for (int64_t row = 0; row < rows; ++row, logits += classes) {
     Floats most = Splat(std::numeric_limits<float>::lowest());
-    ForEachChunk(classes, [&](auto at) HWY_ATTR { most = hn::Max(most, at.Or(at.Load(logits), most)); });
+    ForEachChunk(classes,
+                 [&](auto at) HWY_ATTR { most = hn::Max(most, at.Or(at.Load(logits), most)); });
     const float shift = hn::ReduceMax(kFloats, most);
     Floats sum = Splat(0);
     ForEachChunk(classes, [&](auto at) HWY_ATTR {
@@ -27,12 +29,14 @@ void Forward(const T* logits, const int64_t* targets, int64_t rows, int64_t clas
     });
     const int64_t target = targets[row];
     statistics[2 * row] = shift + std::log(Sum(sum));
-    statistics[2 * row + 1] = target >= 0 && target < classes ? hwy::ConvertScalarTo<float>(logits[target]) : 0;
+    statistics[2 * row + 1] =
+        target >= 0 && target < classes ? hwy::ConvertScalarTo<float>(logits[target]) : 0;
   }
 }
 
 template <typename T>
-void Backward(const float* grads, const T* logits, const int64_t* targets, const float* statistics, int64_t rows, int64_t classes, T* dlogits) {
+void Backward(const float* grads, const T* logits, const int64_t* targets, const float* statistics,
+              int64_t rows, int64_t classes, T* dlogits) {
   for (int64_t row = 0; row < rows; ++row, logits += classes, dlogits += classes) {
     const auto softmax = [&](auto at) HWY_ATTR {
       return Splat(grads[2 * row]) * Exp(at.Load(logits) - Splat(statistics[2 * row]));
@@ -53,13 +57,16 @@ HWY_AFTER_NAMESPACE();
 namespace tessera::kernels {
 
 template <typename T>
-void SoftmaxStatistics(const T* logits, const int64_t* targets, int64_t rows, int64_t classes, float* statistics) {
+void SoftmaxStatistics(const T* logits, const int64_t* targets, int64_t rows, int64_t classes,
+                       float* statistics) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Forward<T>)(logits, targets, rows, classes, statistics);
 }
 
 template <typename T>
-void SoftmaxStatisticsBackward(const float* grads, const T* logits, const int64_t* targets, const float* statistics, int64_t rows, int64_t classes, T* dlogits) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Backward<T>)(grads, logits, targets, statistics, rows, classes, dlogits);
+void SoftmaxStatisticsBackward(const float* grads, const T* logits, const int64_t* targets,
+                               const float* statistics, int64_t rows, int64_t classes, T* dlogits) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Backward<T>)(grads, logits, targets, statistics, rows, classes,
+                                                 dlogits);
 }
 
 template decltype(SoftmaxStatistics<float>) SoftmaxStatistics<float>;

@@ -6,9 +6,11 @@
 namespace tessera::kernels {
 
 template <typename T>
-void SoftmaxStatistics(const T* logits, const int64_t* targets, int64_t rows, int64_t classes, float* statistics);
+void SoftmaxStatistics(const T* logits, const int64_t* targets, int64_t rows, int64_t classes,
+                       float* statistics);
 
 template <typename T>
-void SoftmaxStatisticsBackward(const float* grads, const T* logits, const int64_t* targets, const float* statistics, int64_t rows, int64_t classes, T* dlogits);
+void SoftmaxStatisticsBackward(const float* grads, const T* logits, const int64_t* targets,
+                               const float* statistics, int64_t rows, int64_t classes, T* dlogits);
 
 }  // namespace tessera::kernels

@@ -36,7 +36,8 @@ struct Chunk {
   template <typename T>
   HWY_INLINE Floats Load(const T* array) const {
     const hn::Rebind<T, hn::ScalableTag<float>> tag;
-    const auto values = kWhole ? hn::LoadU(tag, array + begin) : hn::LoadN(tag, array + begin, size);
+    const auto values =
+        kWhole ? hn::LoadU(tag, array + begin) : hn::LoadN(tag, array + begin, size);
     if constexpr (std::is_same_v<T, float>) {
       return values;
     } else {
@@ -53,7 +54,8 @@ struct Chunk {
     } else {
       rounded = hn::DemoteTo(tag, values);
     }
-    kWhole ? hn::StoreU(rounded, tag, array + begin) : hn::StoreN(rounded, tag, array + begin, size);
+    kWhole ? hn::StoreU(rounded, tag, array + begin)
+           : hn::StoreN(rounded, tag, array + begin, size);
   }
 
   // `values`, with `filler` in the missing lanes.
