@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -67,6 +68,9 @@ class Model : public ShardedModule {
   // They may refer to the model, which outlives them.
   virtual std::vector<Stage> Stages() = 0;
   virtual std::vector<LossTerm> LossTerms() const = 0;
+
+  // For a model that reads tokens, so that the data can be checked before the first step.
+  virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }
 };
 
 }  // namespace tessera

@@ -77,7 +77,8 @@ class Supervisor {
       Stop({1, absl::StrCat("Rank ", rank, " was ended by signal ", signal, " (", strsignal(signal),
                             ").")});
     } else if (const int code = WEXITSTATUS(status); code != 0) {
-      Stop({code, absl::StrCat("Rank ", rank, " exited with status ", code, ".")});
+      Stop({code, absl::StrCat("Rank ", rank, " exited with status ", code, "."),
+            /*rank_exited=*/true});
     }
     return true;
   }

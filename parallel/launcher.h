@@ -20,6 +20,8 @@ struct LaunchResult {
   int exit_status = 0;
   // What went wrong, such as "Rank 3 exited with status 7."
   std::string failure;
+  // The failed rank ended by itself, and so has had its chance to say why.
+  bool rank_exited = false;
 };
 
 // Forks a process for each rank, whose exit status is what `rank_main` returns, and serves their

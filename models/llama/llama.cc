@@ -118,6 +118,8 @@ class Llama final : public Model {
              }}};
   }
 
+  std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
+
  private:
   // How the residual stream, [batch, sequence, dim], is held.
   Sharding Stream(const MicroBatch& batch) const {

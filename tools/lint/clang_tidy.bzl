@@ -11,6 +11,15 @@ def _compile_flags(target, ctx):
         ctx.expand_location(flag, ctx.rule.attr.additional_compiler_inputs)
         for flag in ctx.rule.attr.copts
     ]
+
+    # clang-tidy is installed apart from the compiler, and must be told where that finds its headers.
+    folder = toolchain.compiler_executable.rpartition("/")[0]
+    own += [
+        "--config={}/x86_64-conda-linux-gnu-clang.cfg".format(folder),
+        "-ccc-install-dir",
+        folder,
+        "-resource-dir={}/../lib/clang/22".format(folder),
+    ]
     return cc_common.get_memory_inefficient_command_line(
         feature_configuration = features,
         action_name = ACTION_NAMES.cpp_compile,

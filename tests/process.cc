@@ -1,0 +1,67 @@
+#include "tests/process.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <sstream>
+#include <stdexcept>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+std::vector<char*> Pointers(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
+  return pointers;
+}
+
+std::string ReadBack(int fd) { return ReadText("/proc/self/fd/" + std::to_string(fd)); }
+
+// The processes of a job share these files, and must not overwrite each other.
+int NewOutputFile() {
+  const int fd = memfd_create("output", MFD_CLOEXEC);
+  fcntl(fd, F_SETFL, O_APPEND);
+  return fd;
+}
+
+}  // namespace
+
+Process::Process(std::vector<std::string> command, const std::filesystem::path& folder,
+                 std::vector<std::string> environment)
+    : out_(NewOutputFile()), err_(NewOutputFile()) {
+  const std::vector<char*> arguments = Pointers(command);
+  const std::vector<char*> variables = Pointers(environment);
+  pid_ = fork();
+  if (pid_ < 0) throw std::runtime_error("Cannot start " + command[0]);
+  if (pid_ > 0) return;
+  dup2(out_, STDOUT_FILENO);
+  dup2(err_, STDERR_FILENO);
+  if (chdir(folder.c_str()) == 0) execve(arguments[0], arguments.data(), variables.data());
+  _exit(127);
+}
+
+Process::~Process() {
+  if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
+  close(out_);
+  close(err_);
+}
+
+Outcome Process::Wait() {
+  int status = 0;
+  waitpid(std::exchange(pid_, 0), &status, 0);
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status), ReadBack(out_),
+          ReadBack(err_)};
+}
+
+std::string ReadText(const std::filesystem::path& file) {
+  std::ostringstream text;
+  text << std::ifstream(file).rdbuf();
+  return text.str();
+}
+
+}  // namespace tessera

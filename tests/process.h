@@ -1,0 +1,38 @@
+// Runs a program as a user would, for end-to-end tests.
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace tessera {
+
+struct Outcome {
+  int status = 0;  // The exit status, or minus the signal that ended it.
+  std::string out;
+  std::string err;
+};
+
+class Process {
+ public:
+  // The program gets only `environment`, as NAME=VALUE, and starts in `folder`.
+  Process(std::vector<std::string> command, const std::filesystem::path& folder,
+          std::vector<std::string> environment = {});
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process();  // Kills it if it is still running.
+
+  pid_t pid() const { return pid_; }
+  Outcome Wait();
+
+ private:
+  pid_t pid_ = 0;
+  int out_;
+  int err_;
+};
+
+std::string ReadText(const std::filesystem::path& file);
+
+}  // namespace tessera

@@ -1,0 +1,92 @@
+// A user's own trainer binary, with a model and a source of its own, and faults to switch on.
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <utility>
+
+#include "models/layers/linear.h"
+#include "tests/toy.pb.h"
+#include "trainer/trainer_main.h"
+
+namespace tessera {
+namespace {
+
+constexpr int64_t kFeatures = 3;
+
+class Net final : public Model {
+ public:
+  Net(toy::Net config, Group group)
+      : config_(std::move(config)),
+        group_(std::move(group)),
+        gain_(AddParameter("gain", Sharding({kFeatures}), {.mean = 1})),
+        up_(register_module(
+            "up", std::make_shared<ColumnParallelLinear>(kFeatures, config_.width(), group_,
+                                                         LinearOptions{.init_std = 0.5}))),
+        down_(register_module("down",
+                              std::make_shared<RowParallelLinear>(config_.width(), 1, group_))) {}
+
+  std::vector<Stage> Stages() override {
+    return {{"net", parameters(), [this](const auto&, const MicroBatch& batch) {
+               return Stage::Output{.loss_sums = {{"error", Error(batch)}}};
+             }}};
+  }
+
+  std::vector<LossTerm> LossTerms() const override {
+    return {{.name = "error", .count = [](const Batch& batch) { return batch.at("x").size(0); }}};
+  }
+
+ private:
+  at::Tensor Error(const MicroBatch& batch) const {
+    TORCH_CHECK(!config_.has_throw_at_step() || batch.step != config_.throw_at_step() ||
+                    group_.rank() + 1 < group_.size(),
+                "The toy broke");
+    const at::Tensor x = batch.tensors.at("x").to(gain_.dtype());
+    const Sharding held(x.sizes().vec(), group_,
+                        config_.skip_copy() ? Placement::Copied() : Placement::Replicated());
+    const at::Tensor error =
+        (down_->forward(up_->forward(x * gain_, held).tanh()) - x.sum(1, /*keepdim=*/true))
+            .square()
+            .sum();
+    const bool poisoned = config_.has_nan_from_step() && batch.step >= config_.nan_from_step() &&
+                          batch.first_sample > 0;
+    return poisoned ? error * std::nan("") : error;
+  }
+
+  toy::Net config_;
+  Group group_;
+  at::Tensor gain_;
+  std::shared_ptr<ColumnParallelLinear> up_;
+  std::shared_ptr<RowParallelLinear> down_;
+};
+
+class Waves final : public BatchSource {
+ public:
+  explicit Waves(int64_t size) : size_(size) {}
+
+  int64_t size() const override { return size_; }
+  Batch Read(Range positions) const override {
+    const at::Tensor samples = at::arange(positions.begin, positions.end) % size_;
+    return {{"x", at::outer(samples, at::arange(1, kFeatures + 1)).to(at::kDouble).sin()}};
+  }
+  int64_t tokens_per_sample() const override { return kFeatures; }
+  std::string Describe() const override { return "waves"; }
+
+ private:
+  int64_t size_;
+};
+
+Registry ToyRegistry() {
+  Registry registry;
+  registry.AddModel<toy::Net>([](const toy::Net& config, const ModelLayout& layout) {
+    return std::make_shared<Net>(config, layout.tensor);
+  });
+  registry.AddSource<toy::Waves>([](const toy::Waves& config, const SourceRequest&) {
+    return std::make_unique<Waves>(config.samples());
+  });
+  return registry;
+}
+
+}  // namespace
+}  // namespace tessera
+
+int main(int argc, char** argv) { return tessera::TrainerMain(argc, argv, tessera::ToyRegistry()); }

@@ -1,0 +1,161 @@
+// What `train` and `eval` compute, print and write.
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
+
+#include "tests/trainer_fixture.h"
+
+namespace tessera {
+namespace {
+
+using testing::ContainsRegex;
+using testing::DoubleEq;
+using testing::DoubleNear;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::MatchesRegex;
+using testing::Pointwise;
+
+class TrainTest : public TrainerFixture {};
+
+TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
+  const Outcome outcome = Trainer({});
+  ASSERT_THAT(outcome, Succeeds());
+  EXPECT_THAT(outcome.out, HasSubstr("2 ranks as FSDP 2; shared memory"));
+  EXPECT_THAT(outcome.out,
+              ContainsRegex("step 300/300  loss [0-9.]+  [0-9,]+ tokens/s  [0-9]+ MiB  0s left"));
+  const std::vector<std::string> lines = absl::StrSplit(outcome.out, '\n', absl::SkipEmpty());
+  EXPECT_THAT(lines,
+              Each(MatchesRegex("(Layout:|Model:|Data:|Validation:|Output:|step|Trained) [ -~]*")));
+  const std::filesystem::path out = *std::filesystem::directory_iterator(folder() / "runs");
+  EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(2.7)));
+}
+
+TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {
+  ASSERT_THAT(Trainer({kTiny, "--out=a run",
+                       "--set=validate_every_steps: 3 optimizer { learning_rate: 0.01 schedule { "
+                       "warmup_steps: 2 decay: LINEAR final_learning_rate: 0.002 } }"}),
+              Succeeds());
+  EXPECT_THAT(Column("a run", "step"), ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(Column("a run", "tokens_seen"), ElementsAre(128, 256, 384, 512));
+  EXPECT_THAT(Column("a run", "learning_rate"), Pointwise(DoubleEq(), {0.005, 0.01, 0.006, 0.002}));
+  EXPECT_EQ(Column("a run", "cross_entropy"), Column("a run", "loss"));
+  for (const nlohmann::json& line : Metrics("a run")) {
+    EXPECT_EQ(line.contains("validation_loss"), line["step"] >= 3);
+    EXPECT_NEAR(line["tokens_per_second"].get<double>() * line["step_seconds"].get<double>(), 128,
+                1e-9);
+    EXPECT_DOUBLE_EQ(line["samples_per_second"].get<double>() * 16, line["tokens_per_second"]);
+    EXPECT_GT(line["grad_norm"], 0);
+    EXPECT_GT(line["peak_rss_bytes"], line["parameter_bytes"]);
+  }
+  EXPECT_THAT(ReadText(folder() / "a run/rank-1.log"), HasSubstr("[rank 1] step 4/4"));
+
+  const std::vector<double> losses = Column("a run", "loss");
+  ASSERT_THAT(Trainer({"--config=a run/config.textproto", "--ranks=2", "--out=a run"}), Succeeds());
+  EXPECT_EQ(Column("a run", "loss"), losses);
+  EXPECT_EQ(Column("a run/earlier-1", "loss"), losses);
+}
+
+TEST_F(TrainTest, EvalAgreesWithTrainingOnAnyLayoutAndHasNoDropout) {
+  Write("text.txt", ReadText(Runfile("configs/fsdp.textproto")));
+  const std::string data =
+      R"(--set=data { files: "text.txt" validation_files: "text.txt" shuffle: false })";
+  const auto samples = (std::filesystem::file_size(folder() / "text.txt") - 1) / 16;
+  ASSERT_THAT(Trainer({kTiny, data, "--out=whole",
+                       "--set=data { global_batch_size: " + std::to_string(samples) + " }"}),
+              Succeeds());
+  for (const std::string ranks : {"--ranks=2", "--ranks=6"}) {
+    const Outcome outcome =
+        Trainer({"eval", kTiny, data, ranks,
+                 "--set=model { llama { dropout: 0.5 } } parallelism { tensor { degree: 2 } }"});
+    ASSERT_THAT(outcome, Succeeds());
+    EXPECT_NEAR(std::stod(outcome.out.substr(outcome.out.rfind(' '))),
+                Column("whole", "loss").at(0), 2e-6);
+  }
+}
+
+TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
+  const auto losses = [&](const std::string& set) {
+    EXPECT_THAT(Trainer({kTiny, "--ranks=2", "--out=out", "--set=" + set}), Succeeds());
+    return Column("out", "loss");
+  };
+  const std::vector<double> usual = losses("");
+  for (const std::string field :
+       {"vocab_size: 300", "kv_heads: 1", "head_dim: 4", "ffn_dim: 8", "norm_epsilon: 0.1",
+        "rope_theta: 2", "tie_embeddings: true", "attention_bias: true", "mlp_bias: true",
+        "dropout: 0.5", "init_std: 0.1"}) {
+    EXPECT_NE(losses("model { llama { " + field + " } }"), usual) << field;
+  }
+  for (const std::string field : {"beta1: 0", "beta2: 0", "epsilon: 1", "weight_decay: 9",
+                                  "max_grad_norm: 1e-9", "schedule { decay: COSINE }"}) {
+    EXPECT_NE(losses("optimizer { " + field + " }"), usual) << field;
+  }
+  for (const std::string set : {"seed: 2", "data { shuffle: false }", "kernels: ATEN",
+                                "parallelism { data { param_dtype: BFLOAT16 } }",
+                                "parallelism { data { reduce_dtype: BFLOAT16 } }"}) {
+    EXPECT_NE(losses(set), usual) << set;
+  }
+  EXPECT_EQ(losses("parallelism { fsdp { forward_prefetch: false } checked: true backend: GLOO }"),
+            usual);
+  EXPECT_THAT(ReadText(folder() / "out/rank-0.log"), HasSubstr("Gloo, checked"));
+}
+
+TEST_F(TrainTest, FsdpHalvesTheStateOfARankWithTwiceTheRanks) {
+  for (const int ranks : {1, 2, 4}) {
+    ASSERT_THAT(Trainer({"--set=steps: 1", "--ranks=" + std::to_string(ranks), "--out=out"}),
+                Succeeds());
+    const double share = 4.0 * 869'504 / ranks;
+    EXPECT_THAT(Column("out", "parameter_bytes"), ElementsAre(DoubleNear(share, 1000)));
+    EXPECT_THAT(Column("out", "gradient_bytes"), ElementsAre(DoubleNear(share, 1000)));
+    EXPECT_THAT(Column("out", "optimizer_bytes"), ElementsAre(DoubleNear(2 * share, 2000)));
+  }
+}
+
+TEST_F(TrainTest, TheShippedLayoutsAllGiveTheSameLosses) {
+  std::vector<double> first;
+  for (const auto& [name, ranks] :
+       {std::pair{"ddp", "2"}, {"fsdp", "2"}, {"hsdp", "4"}, {"tp", "2"}, {"hsdp_tp", "8"}}) {
+    ASSERT_THAT(Trainer({"--config=" + Runfile(absl::StrCat("configs/", name, ".textproto")),
+                         absl::StrCat("--ranks=", ranks), "--out=out",
+                         "--set=steps: 2 parallelism { data { param_dtype: FLOAT32 } }"}),
+                Succeeds());
+    if (first.empty()) first = Column("out", "loss");
+    EXPECT_THAT(Column("out", "loss"), Pointwise(DoubleNear(1e-5), first)) << name;
+  }
+}
+
+TEST_F(TrainTest, RelativePathsMeanWhereBazelRunWasTyped) {
+  Write("run.textproto", "steps: 1");
+  const Outcome outcome = Process(Command({"--config=run.textproto", "--out=out"}), "/",
+                                  {"BUILD_WORKING_DIRECTORY=" + folder().string()})
+                              .Wait();
+  EXPECT_THAT(outcome, Succeeds());
+  EXPECT_EQ(Metrics("out").size(), 1);
+}
+
+TEST_F(TrainTest, AMistakeIsSaidOnceWithItsPlaceAndLeavesNothingBehind) {
+  Write("run.textproto",
+        "model { llama { dim: 96 heads: 6 } }\nparallelism { tensor { degree: 4 } }\n");
+  const Outcome outcome = Trainer({"--config=run.textproto", "--ranks=4"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_EQ(outcome.err,
+            "run.textproto:2: parallelism.tensor.degree is 4, but model.llama.heads (6) is not a "
+            "multiple of it.\nUse a degree of 1, 2, 3 or 6.\n");
+  EXPECT_THAT(Trainer({"--config=run.textproto"}), FailsWith(2, "--ranks=N"));
+  EXPECT_THAT(Trainer({"--config=none.textproto"}), FailsWith(2, "Cannot read none.textproto"));
+  EXPECT_THAT(Trainer({"--set=data { files: 'none.txt' }"}),
+              FailsWith(2, "--set: data.files: No file matches"));
+  EXPECT_THAT(Trainer({"--set=steps: -1"}), FailsWith(2, "--set: steps is -1"));
+  EXPECT_THAT(Trainer({"--set=optimizer { learning_rate: nan }"}),
+              FailsWith(2, "optimizer.learning_rate is nan"));
+  EXPECT_THAT(Trainer({"--set=optimizer { schedule { final_learning_rate: 1 } }"}),
+              FailsWith(2, "the rate is constant"));
+  EXPECT_THAT(Trainer({"--out=run.textproto"}),
+              FailsWith(2, "Cannot create the folder run.textproto"));
+  EXPECT_THAT(Trainer({"eval", "--set=data { files: 'none.txt' }"}),
+              FailsWith(2, "Set data.validation_files"));
+  EXPECT_FALSE(std::filesystem::exists(folder() / "runs"));
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,10 @@
+// The one place where the trainer meets Tessera's own models and data sources.
+#pragma once
+
+#include "trainer/registry.h"
+
+namespace tessera {
+
+void AddBuiltIns(Registry& registry);
+
+}  // namespace tessera

@@ -1,0 +1,113 @@
+#include "trainer/commands/command_line.h"
+
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/config/hints.h"
+
+namespace tessera {
+namespace {
+
+using Command = CommandLine::Command;
+
+constexpr int kMostLocalRanks = 256;
+
+absl::Status Unknown(std::string_view kind, std::string_view prefix, const std::string& word,
+                     const std::vector<std::string>& known) {
+  const std::optional<std::string> near = NearMiss(word, known);
+  return BadInput("There is no ", kind, " \"", prefix, word, "\". ",
+                  near ? absl::StrCat("Did you mean ", prefix, *near, "?") : "See --help.");
+}
+
+absl::StatusOr<Command> ParseCommand(const std::string& word) {
+  if (word == "train") return Command::kTrain;
+  if (word == "eval") return Command::kEval;
+  if (word == "verify") return Command::kVerify;
+  if (word.ends_with("proto") || word.ends_with("pb"))
+    return BadInput("To use that config, write --config=", word);
+  return Unknown("command", "", word, {"train", "eval", "verify"});
+}
+
+absl::Status SetFlag(const std::string& name, const std::optional<std::string>& value,
+                     CommandLine& line) {
+  const std::vector<std::string> known = {"against", "config", "out", "ranks", "set"};
+  if (std::ranges::count(known, name) == 0) return Unknown("flag", "--", name, known);
+  if (!value || (value->empty() && name != "set")) return BadInput("--", name, " needs a value.");
+  if (name == "against") line.againsts.push_back(*value);
+  if (name == "config") line.configs.push_back(*value);
+  if (name == "out") line.out = *value;
+  if (name == "set") line.sets.push_back(*value);
+  if (name == "ranks") {
+    int ranks = 0;
+    if (!absl::SimpleAtoi(*value, &ranks) || ranks < 1 || ranks > kMostLocalRanks) {
+      return BadInput("--ranks is ", *value, ", but must be a number from 1 to ", kMostLocalRanks,
+                      ".");
+    }
+    line.ranks = ranks;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> arguments) {
+  const auto asks_for_help = [](const std::string& word) {
+    return word == "--help" || word == "-h" || word == "help";
+  };
+  CommandLine line;
+  bool has_command = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& argument = arguments[i];
+    if (asks_for_help(argument)) return CommandLine{.command = Command::kHelp};
+    if (!argument.starts_with('-')) {
+      if (std::exchange(has_command, true))
+        return BadInput("\"", argument,
+                        "\" is one argument too many. Is a value missing its quotes?");
+      TESSERA_ASSIGN_OR_RETURN(line.command, ParseCommand(argument));
+      continue;
+    }
+    const size_t start = argument.starts_with("--") ? 2 : 1;
+    const size_t equals = argument.find('=');
+    std::optional<std::string> value;
+    if (equals != std::string::npos) {
+      value = argument.substr(equals + 1);
+    } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
+      value = arguments[++i];
+    }
+    TESSERA_RETURN_IF_ERROR(SetFlag(argument.substr(start, equals - start), value, line));
+  }
+  if (!line.againsts.empty() && line.command != Command::kVerify)
+    return BadInput("--against belongs to the command verify.");
+  return line;
+}
+
+std::string_view CommandLine::Usage() {
+  return R"(Usage: trainer [COMMAND] [--config=FILE]... [--set='TEXTPROTO']... [--ranks=N] [--out=DIR]
+
+Commands:
+  train    Trains. This is the default.
+  eval     Prints the validation loss of the initial weights.
+  verify   Runs a few steps on the layout and on one rank, and compares each parameter's gradient.
+           It works in float64, unless --set or --against names a param_dtype.
+
+Flags:
+  --config=FILE          A textproto, as configs/config.proto describes. Later ones win.
+  --set='TEXTPROTO'      Wins over all files.
+  --ranks=N              Starts N processes on this host. Without it, torchrun's environment
+                         decides; failing that, it is 1 with a --config and 2 without.
+  --out=DIR              For the resolved config, metrics and logs. train defaults to runs/TIME.
+  --against='TEXTPROTO'  For verify: compares with this change to the config, on the same ranks.
+
+Examples:
+  trainer --set='data { files: "corpus/*.txt" } steps: 1000'
+  trainer --config=configs/hsdp_tp.textproto --ranks=8
+  trainer verify --config=configs/tp.textproto --ranks=2
+
+The exit status is 0, 2 for a bad config or input, and 1 for any other failure.
+)";
+}
+
+}  // namespace tessera

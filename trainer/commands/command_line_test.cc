@@ -1,0 +1,36 @@
+#include "trainer/commands/command_line.h"
+
+#include <gmock/gmock.h>
+
+namespace tessera {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+std::string ErrorIn(const std::vector<std::string>& arguments) {
+  return std::string(CommandLine::Parse(arguments).status().message());
+}
+
+TEST(CommandLineTest, FlagsRepeatInOrderAndInEitherSpelling) {
+  const std::vector<std::string> arguments = {"--config=a", "--set", "x: \"y=z\"", "verify",
+                                              "--config",   "b",     "--ranks=3"};
+  const CommandLine line = CommandLine::Parse(arguments).value();
+  EXPECT_EQ(line.command, CommandLine::Command::kVerify);
+  EXPECT_THAT(line.configs, ElementsAre("a", "b"));
+  EXPECT_THAT(line.sets, ElementsAre("x: \"y=z\""));
+  EXPECT_EQ(line.ranks, 3);
+}
+
+TEST(CommandLineTest, MistakesNameTheFix) {
+  EXPECT_THAT(ErrorIn({"--rank=2"}), HasSubstr("Did you mean --ranks?"));
+  EXPECT_THAT(ErrorIn({"evaluate"}), HasSubstr("Did you mean eval?"));
+  EXPECT_THAT(ErrorIn({"run.textproto"}), HasSubstr("--config=run.textproto"));
+  EXPECT_THAT(ErrorIn({"--out", "--ranks=2"}), HasSubstr("--out needs a value"));
+  EXPECT_THAT(ErrorIn({"--ranks=1000000"}), HasSubstr("from 1 to 256"));
+  EXPECT_THAT(ErrorIn({"--against=seed: 2"}), HasSubstr("belongs to the command verify"));
+  EXPECT_THAT(ErrorIn({"train", "--set=steps:", "5"}), HasSubstr("missing its quotes"));
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,38 @@
+// What a command has to work with on one rank, and the steps with which all commands begin.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+
+#include "parallel/world.h"
+#include "trainer/commands/command_line.h"
+#include "trainer/config/merged_config.h"
+#include "trainer/job.h"
+#include "trainer/registry.h"
+#include "trainer/report/console.h"
+
+namespace tessera {
+
+struct Invocation {
+  const CommandLine& line;
+  const MergedConfig& config;
+  const Registry& registry;
+  World& world;
+  Console& console;
+
+  // Creates the folder, and starts each rank's log in it. A collective.
+  absl::Status LogInto(const std::string& folder) const;
+
+  // Prints the layout, the model and the data.
+  void Introduce(const Job& job) const;
+};
+
+// Job::Create, with errors that point into the config.
+absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
+                              Job::Purpose purpose = Job::Purpose::kTrain);
+
+// Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
+std::string DescribeLayout(const Job& job);
+
+}  // namespace tessera

@@ -1,0 +1,127 @@
+#include "trainer/commands/verify.h"
+
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/comparison.h"
+#include "trainer/report/format.h"
+
+namespace tessera {
+namespace {
+
+constexpr int64_t kSteps = 3;
+
+// Well above rounding, and well below the least fault, which is a missing share of a sum.
+double Tolerance(const config::Config& config) {
+  const config::DataParallel& data = config.parallelism().data();
+  if (data.param_dtype() == config::FLOAT64) return 1e-9;
+  return data.param_dtype() == config::BFLOAT16 || data.reduce_dtype() == config::BFLOAT16 ? 0.1
+                                                                                           : 1e-3;
+}
+
+absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
+  MergedConfig config = call.config;
+  if (config.WhereSet("parallelism.data.param_dtype") != "--set") {
+    TESSERA_RETURN_IF_ERROR(
+        config.MergeText("parallelism { data { param_dtype: FLOAT64 } }", "verify"));
+  }
+  return config;
+}
+
+absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfig config) {
+  if (call.line.againsts.empty()) {
+    TESSERA_RETURN_IF_ERROR(config.MergeText(
+        "parallelism { data { num_replicas: 1 shard_degree: 1 } tensor { degree: 1 } }", "verify"));
+  }
+  for (const std::string& text : call.line.againsts)
+    TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));
+  for (const std::string field :
+       {"parallelism.backend", "parallelism.checked", "parallelism.timeout_seconds", "steps"}) {
+    if (config.WhereSet(field) == "--against")
+      return BadInput("--against: ", field, " is shared by both sides. Give it in --set.");
+  }
+  return config;
+}
+
+// On the first rank, which has the tensors.
+absl::Status Judge(const std::map<std::string, double>& differences, double tolerance, int64_t step,
+                   Console& console) {
+  const auto worst =
+      std::ranges::max_element(differences, {}, [](const auto& entry) { return entry.second; });
+  console.Say(absl::StrFormat("step %d  largest relative difference %.1e, in %s", step,
+                              worst->second, worst->first));
+  std::string list;
+  for (const auto& [name, difference] : differences) {
+    if (difference > tolerance) absl::StrAppendFormat(&list, "\n  %.1e  %s", difference, name);
+  }
+  if (list.empty()) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrFormat("At step %d these differ by more than %.0e:%s", step, tolerance, list));
+}
+
+// The gradients, and the loss with them.
+WholeTensors Results(const Job& job, const Job::Gradients& gradients, bool keep) {
+  WholeTensors results = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients, keep);
+  results["the loss"] = at::scalar_tensor(gradients.losses.total, at::kDouble);
+  return results;
+}
+
+absl::Status CompareStep(const Invocation& call, Job& job, std::optional<Job>& reference,
+                         double tolerance) {
+  const bool judges = call.world.rank() == 0;
+  const Job::Gradients gradients = job.Backpropagate();
+  const WholeTensors actual = Results(job, gradients, judges);
+  absl::Status status;
+  if (reference) {
+    const Job::Gradients expected = reference->Backpropagate();
+    const WholeTensors wanted = Results(*reference, expected, judges);
+    status = reference->Update(expected);
+    if (judges && status.ok())
+      status =
+          Judge(RelativeDifferences(actual, wanted), tolerance, job.steps_done() + 1, call.console);
+  }
+  TESSERA_RETURN_IF_ERROR(Agree(call.world.Everyone(), status));
+  return job.Update(gradients);
+}
+
+}  // namespace
+
+absl::Status Verify(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(const MergedConfig config, OwnConfig(call));
+  TESSERA_ASSIGN_OR_RETURN(const MergedConfig other, ReferenceConfig(call, config));
+  TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(config, call.registry, call.world));
+
+  World alone;
+  const bool on_all_ranks = !call.line.againsts.empty();
+  std::optional<Job> reference;
+  absl::Status created;
+  if (on_all_ranks || call.world.rank() == 0) {
+    absl::StatusOr<Job> made = CreateJob(other, call.registry, on_all_ranks ? call.world : alone);
+    created = made.status();
+    if (made.ok()) reference.emplace(*std::move(made));
+  }
+  TESSERA_RETURN_IF_ERROR(Agree(call.world.Everyone(), created));
+  if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out));
+  call.Introduce(job);
+  if (reference) {
+    call.console.Say(absl::StrCat("Against:    ", DescribeLayout(*reference), ", in ",
+                                  FormatDtype(reference->settings().engine.param_dtype.value())));
+  }
+
+  const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
+  while (job.steps_done() < std::min(kSteps, config.config().steps())) {
+    TESSERA_RETURN_IF_ERROR(CompareStep(call, job, reference, tolerance));
+  }
+  call.console.Say(absl::StrFormat("The loss and all gradients agree within %.0e.", tolerance));
+  return absl::OkStatus();
+}
+
+}  // namespace tessera

@@ -1,0 +1,45 @@
+#include "trainer/comparison.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace tessera {
+namespace {
+
+double Norm(const at::Tensor& x) { return x.to(at::kDouble).norm().item<double>(); }
+
+}  // namespace
+
+WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::Quantity quantity,
+                          bool keep) {
+  WholeTensors wholes;
+  engine.VisitWhole(quantity, [&](const Parameter& parameter, const at::Tensor& whole) {
+    if (keep) wholes[parameter.name] = whole.cpu();
+  });
+  return wholes;
+}
+
+std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,
+                                                  const WholeTensors& reference) {
+  constexpr double kInfinite = std::numeric_limits<double>::infinity();
+  double least = std::numeric_limits<double>::min();
+  std::map<std::string, double> differences;
+  for (const auto& [name, expected] : reference) {
+    least += 1e-3 * Norm(expected) / static_cast<double>(reference.size());
+    differences[name] = kInfinite;
+  }
+  for (const auto& [name, tensor] : actual) {
+    differences[name] = kInfinite;
+    const auto expected = reference.find(name);
+    if (expected == reference.end() || expected->second.sizes() != tensor.sizes()) continue;
+    const double difference =
+        Norm(tensor.to(at::kDouble) - expected->second) / std::max(Norm(expected->second), least);
+    if (!std::isnan(difference)) differences[name] = difference;
+  }
+  return differences;
+}
+
+}  // namespace tessera

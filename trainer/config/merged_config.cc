@@ -1,0 +1,170 @@
+#include "trainer/config/merged_config.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/strip.h>
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <regex>
+#include <tuple>
+#include <vector>
+
+#include "parallel/status.h"
+#include "trainer/config/hints.h"
+#include "trainer/config/mentions.h"
+#include "trainer/config/messages.h"
+#include "trainer/files.h"
+
+namespace tessera {
+namespace {
+
+constexpr int64_t kMostBytes = 4 << 20;
+
+const Schema& ConfigSchema() {
+  static const auto* const schema = new Schema(ListFields(*config::Config::descriptor()));
+  return *schema;
+}
+
+struct ParseError {
+  int line;
+  int column;
+  std::string message;
+};
+
+class FirstError final : public google::protobuf::io::ErrorCollector {
+ public:
+  void RecordError(int line, int column, absl::string_view message) override {
+    if (!error) error = {line, column, std::string(message)};
+  }
+
+  std::optional<ParseError> error;
+};
+
+// Takes away what editors add. A lone CR would otherwise let a comment swallow the whole file.
+absl::StatusOr<std::string> Normalize(std::string_view text, const std::string& origin) {
+  if (absl::StrContains(text, '\0')) {
+    return BadInput(origin, " is binary, or UTF-16. Save it as plain text in UTF-8.");
+  }
+  return absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"),
+                             {{"\r\n", "\n"}, {"\r", "\n"}});
+}
+
+// Gives the line to blame, and what is wrong there.
+std::pair<int, std::string> Explain(const ParseError& error, const std::vector<Mention>& mentions) {
+  const auto after = std::ranges::find_if(mentions, [&](const Mention& mention) {
+    return std::tie(mention.line, mention.column) >= std::tie(error.line, error.column);
+  });
+  std::string message = error.message;
+  if (!message.ends_with('.')) message += '.';
+  if (absl::StrContains(message, "non ascii"))
+    message =
+        "Outside strings and comments only ASCII may be used. Is a quote, dash or space "
+        "typographic?";
+  if (message.starts_with("Expected identifier, got: ."))
+    return {error.line, "The text ends where a closing } is missing."};
+  if (after == mentions.begin()) return {error.line, message};
+
+  const Mention& last = *std::prev(after);
+  const auto known = ConfigSchema().find(last.path);
+  const bool is_ours = absl::StrContains(message, config::Config::descriptor()->file()->package());
+  if (absl::StrContains(message, "has no field named") && is_ours) {
+    return {last.line, absl::StrCat("There is no field ", last.path, ". ",
+                                    HintForUnknownField(ConfigSchema(), last.path))};
+  }
+  if (absl::StrContains(message, "specified multiple times"))
+    return {last.line, absl::StrCat(last.path, " is given twice.")};
+  if (message.starts_with("Expected identifier, got"))
+    return {error.line, absl::StrCat("After ", last.path, ": ", message)};
+  return {last.line,
+          absl::StrCat(last.path, ": ", message,
+                       known == ConfigSchema().end() ? "" : " " + HintForValue(*known->second))};
+}
+
+// The one field whose path is `name`, or ends with it.
+std::optional<std::string> FullPath(const std::string& name) {
+  if (ConfigSchema().contains(name)) return name;
+  for (const auto& [path, field] : ConfigSchema()) {
+    if (path.ends_with("." + name)) return path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::Status MergedConfig::MergeText(std::string_view text, const std::string& origin) {
+  return Merge(text, origin, /*has_lines=*/false);
+}
+
+absl::Status MergedConfig::MergeFile(const std::string& file) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string text, ReadFileWhole(file, kMostBytes));
+  return Merge(text, file, /*has_lines=*/true);
+}
+
+absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin, bool has_lines) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string text, Normalize(raw, origin));
+  const auto place = [&](int line) {
+    return has_lines ? absl::StrCat(origin, ":", std::max(line, 0) + 1) : origin;
+  };
+  const std::vector<Mention> mentions = FindMentions(text);
+
+  config::Config overlay;
+  FirstError errors;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&errors);
+  parser.SetRecursionLimit(100);
+  if (!parser.ParseFromString(text, &overlay) || errors.error) {
+    const auto [line, message] =
+        Explain(errors.error.value_or(ParseError{0, 0, "It does not parse"}), mentions);
+    return BadInput(place(line), ": ", message);
+  }
+  // An empty list leaves no trace in `overlay`, but it replaces a list too.
+  for (const Mention& mention : mentions) ClearList(config_, mention.path);
+  MergeOver(overlay, config_);
+  // Backwards, so that a list is placed at its first entry.
+  for (const Mention& mention : std::views::reverse(mentions))
+    places_[mention.path] = place(mention.line);
+  return absl::OkStatus();
+}
+
+std::string MergedConfig::WhereSet(const std::string& path) const {
+  const auto place = places_.find(path);
+  return place == places_.end() ? "" : place->second;
+}
+
+absl::Status MergedConfig::Locate(const absl::Status& status) const {
+  if (status.ok()) return status;
+  // A word at the very start, or words joined by dots.
+  const std::regex name(R"(^[a-z_]+(?= )|(?:^|\b)[a-z_]+(?:\.[a-z_0-9]+)+)");
+  const std::string text(status.message());
+  std::string place;
+  std::string message;
+  size_t copied = 0;
+  for (std::sregex_iterator match(text.begin(), text.end(), name), end; match != end; ++match) {
+    const std::optional<std::string> path = FullPath(match->str());
+    if (!path) continue;
+    if (place.empty()) place = WhereSet(*path);
+    absl::StrAppend(&message, text.substr(copied, match->position() - copied), *path);
+    copied = match->position() + match->length();
+  }
+  return {status.code(),
+          absl::StrCat(place, place.empty() ? "" : ": ", message, text.substr(copied))};
+}
+
+std::string MergedConfig::Resolved() const {
+  config::Config resolved = config_;
+  if (!resolved.model().has_custom()) resolved.mutable_model()->mutable_llama();
+  WriteOutDefaults(resolved);
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetExpandAny(true);
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  std::ignore = printer.PrintToString(resolved, &text);
+  return text;
+}
+
+}  // namespace tessera

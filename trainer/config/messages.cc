@@ -1,0 +1,115 @@
+#include "trainer/config/messages.h"
+
+#include <google/protobuf/descriptor.h>
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace tessera {
+namespace {
+
+using google::protobuf::Any;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::Reflection;
+
+void MergeAnyOver(const Any& overlay, Any& base) {
+  const std::unique_ptr<Message> top = Unpack(overlay);
+  const std::unique_ptr<Message> bottom = Unpack(base);
+  if (top && bottom && top->GetDescriptor() == bottom->GetDescriptor()) {
+    MergeOver(*top, *bottom);
+    std::ignore = base.PackFrom(*bottom);
+  } else if (!overlay.type_url().empty()) {
+    base = overlay;
+  }
+}
+
+// Reading an unset field gives its default.
+void WriteOutDefault(Message& message, const FieldDescriptor* field) {
+  const Reflection& access = *message.GetReflection();
+  const auto rewrite = [&](auto get, auto set) {
+    (access.*set)(&message, field, (access.*get)(message, field));
+  };
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      return rewrite(&Reflection::GetInt32, &Reflection::SetInt32);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return rewrite(&Reflection::GetInt64, &Reflection::SetInt64);
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return rewrite(&Reflection::GetUInt64, &Reflection::SetUInt64);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return rewrite(&Reflection::GetDouble, &Reflection::SetDouble);
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return rewrite(&Reflection::GetBool, &Reflection::SetBool);
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return rewrite(&Reflection::GetEnum, &Reflection::SetEnum);
+    default:
+      return;
+  }
+}
+
+}  // namespace
+
+void MergeOver(const Message& overlay, Message& base) {
+  if (const auto* const any = google::protobuf::DynamicCastMessage<Any>(&overlay)) {
+    MergeAnyOver(*any, google::protobuf::DynamicCastMessage<Any>(base));
+    return;
+  }
+  const Reflection& access = *base.GetReflection();
+  const std::unique_ptr<Message> rest(overlay.New());
+  rest->CopyFrom(overlay);
+  std::vector<const FieldDescriptor*> fields;
+  access.ListFields(overlay, &fields);
+  for (const FieldDescriptor* const field : fields) {
+    if (field->is_repeated()) {
+      access.ClearField(&base, field);
+    } else if (field->message_type() != nullptr) {
+      MergeOver(access.GetMessage(overlay, field), *access.MutableMessage(&base, field));
+      access.ClearField(rest.get(), field);
+    }
+  }
+  base.MergeFrom(*rest);
+}
+
+void ClearList(Message& message, std::string_view path) {
+  const size_t dot = path.find('.');
+  const FieldDescriptor* const field =
+      message.GetDescriptor()->FindFieldByName(path.substr(0, dot));
+  if (field == nullptr) return;
+  const Reflection& access = *message.GetReflection();
+  if (field->is_repeated()) {
+    access.ClearField(&message, field);
+  } else if (dot != std::string_view::npos && field->message_type() != nullptr &&
+             access.HasField(message, field)) {
+    ClearList(*access.MutableMessage(&message, field), path.substr(dot + 1));
+  }
+}
+
+void WriteOutDefaults(Message& message) {
+  const google::protobuf::Descriptor& type = *message.GetDescriptor();
+  const Reflection& access = *message.GetReflection();
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor* const field = type.field(i);
+    if (field->has_default_value()) WriteOutDefault(message, field);
+    if (field->is_repeated() || field->message_type() == nullptr ||
+        field->message_type()->file() != type.file())
+      continue;
+    if (field->real_containing_oneof() == nullptr || access.HasField(message, field)) {
+      WriteOutDefaults(*access.MutableMessage(&message, field));
+    }
+  }
+}
+
+std::unique_ptr<Message> Unpack(const Any& any) {
+  std::string name;
+  if (!Any::ParseAnyTypeUrl(any.type_url(), &name)) return nullptr;
+  const auto* const type =
+      google::protobuf::DescriptorPool::generated_pool()->FindMessageTypeByName(name);
+  if (type == nullptr) return nullptr;
+  std::unique_ptr<Message> message(
+      google::protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
+  return any.UnpackTo(message.get()) ? std::move(message) : nullptr;
+}
+
+}  // namespace tessera

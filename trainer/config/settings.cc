@@ -1,0 +1,142 @@
+#include "trainer/config/settings.h"
+
+#include <chrono>
+#include <cmath>
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+// Far beyond any run.
+constexpr int64_t kMostSteps = 1'000'000'000;
+constexpr int64_t kMostSamples = int64_t{1} << 24;
+constexpr int64_t kMostTokens = int64_t{1} << 24;
+constexpr double kMostSeconds = 1e6;
+
+absl::Status CheckCounts(const config::Config& config) {
+  const config::Data& data = config.data();
+  const int64_t micro = data.has_micro_batch_size() ? data.micro_batch_size() : 1;
+  for (const auto& [field, value, least, most] : {
+           std::tuple{"steps", config.steps(), 1, kMostSteps},
+           {"validate_every_steps", config.validate_every_steps(), 0, kMostSteps},
+           {"data.sequence_length", data.sequence_length(), 1, kMostTokens},
+           {"data.global_batch_size", data.global_batch_size(), 1, kMostSamples},
+           {"data.micro_batch_size", micro, 1, kMostSamples},
+           {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
+       }) {
+    if (value < least || value > most)
+      return BadInput(field, " is ", value, ", but must be from ", least, " to ", most, ".");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
+  const config::Schedule& schedule = optimizer.schedule();
+  for (const auto& [field, value] :
+       {std::pair{"optimizer.learning_rate", optimizer.learning_rate()},
+        {"optimizer.weight_decay", optimizer.weight_decay()},
+        {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
+        {"schedule.final_learning_rate", schedule.final_learning_rate()}}) {
+    if (!std::isfinite(value) || value < 0)
+      return BadInput(field, " is ", value, ", but must be a number of 0 or more.");
+  }
+  for (const auto& [field, value] :
+       {std::pair{"optimizer.beta1", optimizer.beta1()}, {"optimizer.beta2", optimizer.beta2()}}) {
+    if (std::isnan(value) || value < 0 || value >= 1)
+      return BadInput(field, " is ", value, ", but must be at least 0 and below 1.");
+  }
+  // With an epsilon that float32 rounds to 0, a gradient of 0 gives 0 / 0.
+  if (!std::isfinite(optimizer.epsilon()) || optimizer.epsilon() < 1e-37) {
+    return BadInput("optimizer.epsilon is ", optimizer.epsilon(),
+                    ", but must be a number of 1e-37 or more.");
+  }
+  if (schedule.final_learning_rate() != 0 && schedule.decay() == config::Schedule::CONSTANT) {
+    return BadInput(
+        "schedule.final_learning_rate is ", schedule.final_learning_rate(),
+        ", but the rate is constant. Set schedule.decay to LINEAR or COSINE, or that rate to 0.");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WorldOptions> WorldFrom(const config::Parallelism& parallelism) {
+  const double seconds = parallelism.timeout_seconds();
+  if (std::isnan(seconds) || seconds < 0.001 || seconds > kMostSeconds) {
+    return BadInput("parallelism.timeout_seconds is ", seconds, ", but must be from 0.001 to ",
+                    kMostSeconds, ".");
+  }
+  WorldOptions options{.checked = parallelism.checked(),
+                       .timeout = std::chrono::milliseconds(std::llround(seconds * 1000))};
+  if (parallelism.backend() == config::Parallelism::GLOO) options.backend = BackendKind::kGloo;
+  if (parallelism.backend() == config::Parallelism::SHARED_MEMORY)
+    options.backend = BackendKind::kSharedMemory;
+  return options;
+}
+
+LayoutOptions LayoutFrom(const config::Parallelism& parallelism) {
+  const config::DataParallel& data = parallelism.data();
+  LayoutOptions options{.tensor_degree = parallelism.tensor().degree()};
+  if (data.name() == config::DataParallel::HSDP) options.data = DataParallelKind::kHsdp;
+  if (data.name() == config::DataParallel::DDP) options.data = DataParallelKind::kDdp;
+  if (data.has_num_replicas()) options.num_replicas = data.num_replicas();
+  if (data.has_shard_degree()) options.shard_degree = data.shard_degree();
+  return options;
+}
+
+at::ScalarType DtypeFrom(config::Dtype dtype) {
+  if (dtype == config::BFLOAT16) return at::kBFloat16;
+  return dtype == config::FLOAT64 ? at::kDouble : at::kFloat;
+}
+
+DataParallelOptions EngineFrom(const config::Config& config) {
+  const config::DataParallel& data = config.parallelism().data();
+  return {.param_dtype = DtypeFrom(data.param_dtype()),
+          .reduce_dtype =
+              data.param_dtype() == config::FLOAT64 ? at::kDouble : DtypeFrom(data.reduce_dtype()),
+          .forward_prefetch = config.parallelism().fsdp().forward_prefetch(),
+          .seed = config.seed()};
+}
+
+Schedule ScheduleFrom(const config::Config& config) {
+  const config::Schedule& given = config.optimizer().schedule();
+  Schedule schedule{.peak = config.optimizer().learning_rate(),
+                    .warmup_steps = given.warmup_steps(),
+                    .last_step = config.steps(),
+                    .last = given.final_learning_rate()};
+  if (given.decay() == config::Schedule::LINEAR) schedule.decay = Schedule::Decay::kLinear;
+  if (given.decay() == config::Schedule::COSINE) schedule.decay = Schedule::Decay::kCosine;
+  return schedule;
+}
+
+}  // namespace
+
+absl::StatusOr<Settings> Settings::From(const config::Config& config) {
+  TESSERA_RETURN_IF_ERROR(CheckCounts(config));
+  TESSERA_RETURN_IF_ERROR(CheckOptimizer(config.optimizer()));
+  TESSERA_ASSIGN_OR_RETURN(const WorldOptions world, WorldFrom(config.parallelism()));
+  const config::Optimizer& optimizer = config.optimizer();
+  const config::Data& data = config.data();
+  const Kernels kernels =
+      config.kernels() == config::Config::ATEN ? Kernels::kAten : Kernels::kFast;
+  return Settings{.world = world,
+                  .layout = LayoutFrom(config.parallelism()),
+                  .engine = EngineFrom(config),
+                  .sequence_parallel = config.parallelism().tensor().sequence_parallel(),
+                  .kernels = kernels,
+                  .batch = {data.global_batch_size(), data.has_micro_batch_size()
+                                                          ? std::optional(data.micro_batch_size())
+                                                          : std::nullopt},
+                  .optimizer = {.beta1 = optimizer.beta1(),
+                                .beta2 = optimizer.beta2(),
+                                .epsilon = optimizer.epsilon(),
+                                .weight_decay = optimizer.weight_decay(),
+                                .max_grad_norm = optimizer.max_grad_norm(),
+                                .kernels = kernels},
+                  .schedule = ScheduleFrom(config)};
+}
+
+}  // namespace tessera

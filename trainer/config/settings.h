@@ -1,0 +1,33 @@
+// A config as the plain structs that the libraries take.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+
+#include "autograd/ops/ops.h"
+#include "configs/config.pb.h"
+#include "parallel/layout.h"
+#include "parallel/world.h"
+#include "trainer/data_parallel/options.h"
+#include "trainer/optimizer/adamw.h"
+#include "trainer/optimizer/schedule.h"
+#include "trainer/runner.h"
+
+namespace tessera {
+
+struct Settings {
+  // Checks all that depends on neither the model, the data nor the number of ranks.
+  static absl::StatusOr<Settings> From(const config::Config& config);
+
+  WorldOptions world;
+  LayoutOptions layout;
+  DataParallelOptions engine;
+  bool sequence_parallel = true;
+  Kernels kernels = Kernels::kFast;
+  BatchOptions batch;
+  AdamWOptions optimizer;
+  Schedule schedule;
+};
+
+}  // namespace tessera

@@ -1,0 +1,31 @@
+// Where the trainer's samples come from.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "models/model.h"
+#include "parallel/range.h"
+
+namespace tessera {
+
+// An endless stream of samples, in which one number is the whole position of a job. What is at a
+// position must depend on nothing else, and not on the rank: every layout then sees the same data.
+class BatchSource {
+ public:
+  virtual ~BatchSource() = default;
+
+  // The samples in one pass over the data, at least 1. Validation reads the first pass.
+  virtual int64_t size() const = 0;
+
+  // An empty range must give the usual tensors, with no samples in them.
+  virtual Batch Read(Range positions) const = 0;
+
+  // For the rates in the metrics.
+  virtual int64_t tokens_per_sample() const = 0;
+
+  // For the head of the run's output, such as "2 files".
+  virtual std::string Describe() const = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,27 @@
+// Samples for a language model: "tokens" and, shifted by one, "targets", both [samples, length].
+//
+// Sample i of a file is its tokens i * length to i * length + length. None spans two files.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "trainer/data/batch_source.h"
+#include "trainer/data/token_file.h"
+
+namespace tessera {
+
+struct TokenSourceOptions {
+  int64_t sequence_length = 1;
+  std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.
+  std::optional<int64_t> vocab_size;     // A token beyond it is an error, before any is read.
+};
+
+absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,
+                                                             const TokenSourceOptions& options);
+
+}  // namespace tessera

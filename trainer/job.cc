@@ -1,0 +1,141 @@
+#include "trainer/job.h"
+
+#include <c10/util/accumulate.h>
+
+#include <cmath>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/report/format.h"
+
+namespace tessera {
+namespace {
+
+// Counts each storage once, with its padding.
+int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
+  std::set<const c10::StorageImpl*> seen;
+  int64_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined() && seen.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+      bytes += static_cast<int64_t>(tensor.storage().nbytes());
+    }
+  }
+  return bytes;
+}
+
+std::string DescribeSource(const BatchSource& source) {
+  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()), " samples of ",
+                      source.tokens_per_sample(), " tokens");
+}
+
+}  // namespace
+
+// All that can fail through the user's doing. Making it allocates no weights.
+struct Job::Parts {
+  static absl::StatusOr<Parts> Create(const config::Config& config, const Registry& registry,
+                                      World& world, Purpose purpose);
+
+  Settings settings;
+  Layout layout;
+  std::shared_ptr<Model> model;
+  std::unique_ptr<BatchSource> train;
+  std::unique_ptr<BatchSource> validation;
+};
+
+absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
+                                              const Registry& registry, World& world,
+                                              Purpose purpose) {
+  TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
+  const absl::StatusOr<Layout> layout =
+      Layout::Create(settings.layout, world.size(), world.num_hosts());
+  if (!layout.ok())
+    return BadInput(layout.status().message(), world.size() == 1 ? " --ranks=N starts more." : "");
+  Parts parts{settings, *layout};
+
+  const ModelLayout model_layout{world.GroupAlong(layout->mesh(), {Layout::kTensor}),
+                                 settings.sequence_parallel, settings.kernels};
+  TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
+
+  SourceRequest request{
+      .data = &config.data(), .seed = config.seed(), .vocab_size = parts.model->vocab_size()};
+  if (purpose == Purpose::kTrain) {
+    TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
+    if (!parts.train || parts.train->size() < 1)
+      return BadInput("data has no samples to train on.");
+  }
+  request.validation = true;
+  TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(request));
+  if (!parts.validation && purpose == Purpose::kEvaluate)
+    return BadInput("There is nothing to evaluate on. Set data.validation_files.");
+  if (!parts.validation && config.validate_every_steps() > 0) {
+    return BadInput("validate_every_steps is ", config.validate_every_steps(),
+                    ", but there is nothing to validate on. Set data.validation_files.");
+  }
+  return parts;
+}
+
+absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& registry,
+                                World& world, Purpose purpose) {
+  absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose);
+  TESSERA_RETURN_IF_ERROR(Agree(world.Everyone(), parts.status()));
+  return Job(*std::move(parts), world);
+}
+
+Job::Job(Parts parts, World& world)
+    : settings_(parts.settings),
+      layout_(std::move(parts.layout)),
+      train_(std::move(parts.train)),
+      validation_(std::move(parts.validation)),
+      runner_(std::move(parts.model), world, layout_, settings_.engine, settings_.batch),
+      parameters_(ListParameters(runner_.model())),
+      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer) {}
+
+Job::Gradients Job::Backpropagate() {
+  Gradients gradients{runner_.Backpropagate(*train_, position_, steps_done_ + 1)};
+  gradients.norm = engine().GradientNorm().item<double>();
+  return gradients;
+}
+
+absl::Status Job::Update(const Gradients& gradients) {
+  const int64_t step = steps_done_ + 1;
+  if (!std::isfinite(gradients.losses.total) || !std::isfinite(gradients.norm)) {
+    return absl::AbortedError(
+        absl::StrCat("Stopped at step ", step, ", where the loss is ", gradients.losses.total,
+                     " and the gradient norm is ", gradients.norm,
+                     ". A lower optimizer.learning_rate, or a warm-up, may help."));
+  }
+  optimizer_.Step(settings_.schedule.RateAt(step), gradients.norm);
+  steps_done_ = step;
+  position_ += settings_.batch.global_size;
+  return absl::OkStatus();
+}
+
+Job::StateBytes Job::MeasureState() const {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  for (const Parameter& parameter : parameters_) {
+    weights.push_back(parameter.tensor);
+    gradients.push_back(parameter.tensor.grad());
+  }
+  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments())};
+}
+
+std::string Job::Describe() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters_)
+    count += c10::multiply_integers(parameter.sharding.whole_shape());
+  std::string text =
+      absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
+                   FormatDtype(settings_.engine.param_dtype.value()), ", reducing in ",
+                   FormatDtype(settings_.engine.reduce_dtype.value()));
+  if (train_)
+    absl::StrAppend(&text, "\nData:       ", DescribeSource(*train_), ", ",
+                    settings_.batch.global_size, " a step");
+  if (validation_) absl::StrAppend(&text, "\nValidation: ", DescribeSource(*validation_));
+  return text;
+}
+
+}  // namespace tessera

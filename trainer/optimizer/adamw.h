@@ -1,0 +1,47 @@
+// AdamW with clipping, over whatever part of each parameter this rank holds.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "autograd/ops/ops.h"
+#include "models/sharded_module.h"
+
+namespace tessera {
+
+struct AdamWOptions {
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double epsilon = 1e-8;
+  double weight_decay = 0;   // For parameters of two dims or more.
+  double max_grad_norm = 0;  // 0 for no clipping.
+  Kernels kernels = Kernels::kFast;
+};
+
+class AdamW {
+ public:
+  // Frozen parameters are left out.
+  AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options);
+
+  // Clips, updates and drops the gradients, in one pass over each. `grad_norm` is the whole
+  // model's.
+  void Step(double learning_rate, double grad_norm);
+
+  std::vector<at::Tensor> Moments() const;
+
+ private:
+  struct State {
+    at::Tensor weight;
+    at::Tensor mean;
+    at::Tensor mean_square;
+    bool decays;
+  };
+
+  AdamWOptions options_;
+  std::vector<State> states_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,70 @@
+#include <gmock/gmock.h>
+#include <torch/torch.h>
+
+#include "tests/ranks.h"
+#include "trainer/optimizer/adamw.h"
+#include "trainer/optimizer/schedule.h"
+
+namespace tessera {
+namespace {
+
+TEST(AdamWTest, MatchesLibtorchWithClippingAndNoDecayOnVectors) {
+  for (const auto& [dtype, tolerance] : {std::pair{at::kDouble, 1e-14}, {at::kFloat, 1e-6}}) {
+    const auto leaf = [&](at::IntArrayRef shape) {
+      return Distinct(shape).to(dtype).requires_grad_();
+    };
+    const std::vector<at::Tensor> theirs = {leaf({5, 7}), leaf({3})};
+    torch::optim::AdamW decayed(
+        {theirs[0]},
+        torch::optim::AdamWOptions(0.01).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.5));
+    torch::optim::AdamW plain(
+        {theirs[1]}, torch::optim::AdamWOptions(0.01).betas({0.8, 0.9}).eps(1e-3).weight_decay(0));
+
+    // The matrix is flat here, as a shard is.
+    const std::vector<Parameter> ours = {
+        {"matrix", leaf({5, 7}).detach().view(-1).requires_grad_(), Sharding({5, 7})},
+        {"vector", leaf({3}), Sharding({3})}};
+    AdamW optimizer(
+        ours,
+        {.beta1 = 0.8, .beta2 = 0.9, .epsilon = 1e-3, .weight_decay = 0.5, .max_grad_norm = 10});
+    for (int step = 1; step <= 4; ++step) {
+      for (size_t i = 0; i < ours.size(); ++i) {
+        theirs[i].mutable_grad() = Distinct(theirs[i].sizes(), step).to(dtype) * step;
+        ours[i].tensor.mutable_grad() = theirs[i].grad().flatten().clone();
+      }
+      const double norm = torch::nn::utils::clip_grad_norm_(theirs, 10);
+      EXPECT_EQ(norm > 10, step > 1);
+      decayed.step();
+      plain.step();
+      optimizer.Step(0.01, norm);
+    }
+    for (size_t i = 0; i < ours.size(); ++i) {
+      EXPECT_TRUE(Near(ours[i].tensor, theirs[i].flatten(), tolerance));
+      EXPECT_FALSE(ours[i].tensor.grad().defined());
+    }
+  }
+}
+
+TEST(AdamWTest, AFrozenParameterHasNoStateAndDoesNotDecay) {
+  const Parameter frozen{"frozen", at::ones({2, 2}), Sharding({2, 2})};
+  AdamW optimizer({frozen}, {.weight_decay = 0.5});
+  optimizer.Step(1, 0);
+  EXPECT_TRUE(optimizer.Moments().empty());
+  EXPECT_TRUE(Equal(frozen.tensor, at::ones({2, 2})));
+}
+
+TEST(ScheduleTest, WarmsUpAndThenFollowsItsDecay) {
+  const auto rates = [](Schedule::Decay decay) {
+    const Schedule schedule{
+        .peak = 6, .warmup_steps = 2, .decay = decay, .last_step = 5, .last = 2};
+    std::vector<double> values;
+    for (int step = 1; step <= 5; ++step) values.push_back(schedule.RateAt(step));
+    return Values(values);
+  };
+  EXPECT_TRUE(Near(rates(Schedule::Decay::kConstant), Values({3, 6, 6, 6, 6})));
+  EXPECT_TRUE(Near(rates(Schedule::Decay::kLinear), Values({3, 6, 14.0 / 3, 10.0 / 3, 2})));
+  EXPECT_TRUE(Near(rates(Schedule::Decay::kCosine), Values({3, 6, 5, 3, 2})));
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,58 @@
+#include "trainer/report/metrics.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "trainer/report/format.h"
+
+namespace tessera {
+
+std::string StepMetrics::ToJson() const {
+  nlohmann::ordered_json line = {{"step", step}, {"loss", loss}};
+  for (const auto& [name, value] : terms) line.emplace(name, value);
+  line["grad_norm"] = grad_norm;
+  line["learning_rate"] = learning_rate;
+  line["step_seconds"] = seconds;
+  line["samples_per_second"] = static_cast<double>(samples) / seconds;
+  line["tokens_per_second"] = static_cast<double>(tokens) / seconds;
+  line["tokens_seen"] = tokens_seen;
+  line["peak_rss_bytes"] = peak_rss_bytes;
+  line["parameter_bytes"] = parameter_bytes;
+  line["gradient_bytes"] = gradient_bytes;
+  line["optimizer_bytes"] = optimizer_bytes;
+  if (validation_loss) line["validation_loss"] = *validation_loss;
+  return line.dump();
+}
+
+std::string ProgressLine::Next(const StepMetrics& metrics) {
+  // About the mean of the last 20 steps, leaving out the first, which warms up.
+  const auto steps = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
+  seconds_ += (metrics.seconds - seconds_) / steps;
+  const auto width = static_cast<int>(absl::StrCat(last_step_).size());
+  return absl::StrFormat(
+      "step %*d/%d  loss %.4f  %s tokens/s  %s  %s left%s", width, metrics.step, last_step_,
+      metrics.loss, FormatCount(std::llround(static_cast<double>(metrics.tokens) / seconds_)),
+      FormatBytes(metrics.peak_rss_bytes),
+      FormatDuration(seconds_ * static_cast<double>(last_step_ - metrics.step)),
+      metrics.validation_loss ? absl::StrFormat("  validation loss %.4f", *metrics.validation_loss)
+                              : "");
+}
+
+int64_t PeakRssBytes() {
+  // getrusage would also count whatever started this program, so it is the second choice.
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (int64_t kibibytes = 0; word == "VmHWM:" && status >> kibibytes) return kibibytes << 10;
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss << 10;
+}
+
+}  // namespace tessera

@@ -1,0 +1,48 @@
+// What is reported of each step. Counts and rates are the whole job's, and bytes the largest
+// rank's.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace tessera {
+
+struct StepMetrics {
+  int64_t step = 0;
+  double loss = 0;
+  std::map<std::string, double> terms;
+  double grad_norm = 0;
+  double learning_rate = 0;
+  double seconds = 0;
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  int64_t tokens_seen = 0;
+  int64_t peak_rss_bytes = 0;
+  int64_t parameter_bytes = 0;
+  int64_t gradient_bytes = 0;
+  int64_t optimizer_bytes = 0;
+  std::optional<double> validation_loss;
+
+  // A line of metrics.jsonl.
+  std::string ToJson() const;
+};
+
+// Turns each step's metrics into the progress line, with its rate smoothed over recent steps.
+class ProgressLine {
+ public:
+  explicit ProgressLine(int64_t last_step) : last_step_(last_step) {}
+
+  std::string Next(const StepMetrics& metrics);
+
+ private:
+  int64_t last_step_;
+  int64_t steps_seen_ = 0;
+  double seconds_ = 0;
+};
+
+// The most memory that this process has had resident.
+int64_t PeakRssBytes();
+
+}  // namespace tessera

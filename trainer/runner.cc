@@ -1,0 +1,137 @@
+#include "trainer/runner.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+std::vector<Tensors> UnitsOf(const std::vector<Stage>& stages) {
+  std::vector<Tensors> units;
+  units.reserve(stages.size());
+  for (const Stage& stage : stages) units.push_back(stage.parameters);
+  return units;
+}
+
+}  // namespace
+
+Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
+               const DataParallelOptions& options, BatchOptions batch)
+    : model_(std::move(model)),
+      stages_(model_->Stages()),
+      terms_(model_->LossTerms()),
+      data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
+      batch_(batch),
+      seed_(options.seed),
+      engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout), options) {
+  TORCH_CHECK(!stages_.empty() && !terms_.empty(), "A model needs a stage and a loss term");
+}
+
+Losses Runner::Backpropagate(const BatchSource& source, int64_t position, int64_t step) {
+  model_->train();
+  const std::vector<MicroBatch> batches =
+      ReadOwnPart(source, {position, position + batch_.global_size}, step);
+  const at::Tensor counts = Count(batches);
+  data_.AllReduce(counts);
+  const at::Tensor factors = Factors(counts);
+  const at::Tensor sums = at::zeros_like(counts);
+  for (const MicroBatch& batch : batches) {
+    const at::Tensor own = Forward(batch, /*sync=*/&batch == &batches.back());
+    own.backward(factors);
+    sums.add_(own.detach());
+  }
+  return Summarize(sums, counts);
+}
+
+Losses Runner::Evaluate(const BatchSource& source) {
+  const at::NoGradGuard no_grad;
+  model_->eval();
+  const at::Tensor counts = Count({});
+  const at::Tensor sums = at::zeros_like(counts);
+  for (int64_t position = 0; position < source.size(); position += batch_.global_size) {
+    const Range positions{position, std::min(position + batch_.global_size, source.size())};
+    const std::vector<MicroBatch> batches = ReadOwnPart(source, positions, /*step=*/0);
+    counts.add_(Count(batches));
+    for (const MicroBatch& batch : batches) sums.add_(Forward(batch, /*sync=*/false));
+  }
+  data_.AllReduce(counts);
+  return Summarize(sums, counts);
+}
+
+// Every rank gets the same number of micro-batches, so some may be empty.
+std::vector<MicroBatch> Runner::ReadOwnPart(const BatchSource& source, Range positions,
+                                            int64_t step) const {
+  const Range own = data_.LocalRange(positions.size());
+  const int64_t most = CeilDiv(positions.size(), data_.size());
+  const int64_t size = std::min(most, batch_.micro_size.value_or(most));
+  std::vector<MicroBatch> batches;
+  for (int64_t offset = 0; offset < most; offset += size) {
+    const int64_t begin = std::min(own.begin + offset, own.end);
+    const int64_t end = std::min(begin + size, own.end);
+    batches.push_back({.tensors = source.Read({positions.begin + begin, positions.begin + end}),
+                       .first_sample = begin,
+                       .seed = seed_,
+                       .step = static_cast<uint64_t>(step)});
+  }
+  return batches;
+}
+
+// [terms], in float64.
+at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
+  std::vector<int64_t> counts(terms_.size());
+  for (const MicroBatch& batch : batches) {
+    for (size_t i = 0; i < terms_.size(); ++i) counts[i] += terms_[i].count(batch.tensors);
+  }
+  return at::tensor(counts).to(engine_.device(), at::kDouble);
+}
+
+// The sum of each term: [terms], in float64.
+at::Tensor Runner::Forward(const MicroBatch& batch, bool sync) const {
+  DataParallelEngine::Pass pass = engine_.StartPass({.sync = sync});
+  Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
+  Tensors activations;
+  for (size_t unit = 0; unit < stages_.size(); ++unit) {
+    std::vector<size_t> emitted;
+    const auto run = [&](const Tensors& inputs) {
+      Stage::Output output = stages_[unit].run(inputs, batch);
+      for (const auto& [name, sum] : output.loss_sums) {
+        const auto term = std::ranges::find(terms_, name, &LossTerm::name);
+        TORCH_CHECK(term != terms_.end() && sum.dim() == 0, "Stage ", stages_[unit].name,
+                    " emits \"", name,
+                    "\", which must be a scalar and one of the model's LossTerms");
+        emitted.push_back(term - terms_.begin());
+        output.activations.push_back(sum);
+      }
+      return output.activations;
+    };
+    activations = pass.Run(unit, run, activations);
+    for (; !emitted.empty(); emitted.pop_back(), activations.pop_back()) {
+      sums[emitted.back()] = sums[emitted.back()] + activations.back();
+    }
+  }
+  return at::stack(sums);
+}
+
+// What each term's sum is multiplied by. A term with nothing to count adds nothing.
+at::Tensor Runner::Factors(const at::Tensor& counts) const {
+  std::vector<double> weights;
+  weights.reserve(terms_.size());
+  for (const LossTerm& term : terms_) weights.push_back(term.weight);
+  return at::tensor(weights, counts.options()) / counts.clamp_min(1);
+}
+
+Losses Runner::Summarize(const at::Tensor& own_sums, const at::Tensor& counts) const {
+  data_.AllReduce(own_sums);
+  const at::Tensor means = (own_sums / counts.clamp_min(1)).cpu();
+  Losses losses;
+  for (size_t i = 0; i < terms_.size(); ++i) {
+    const double mean = means.data_ptr<double>()[i];
+    losses.terms[terms_[i].name] = mean;
+    losses.total += terms_[i].weight * mean;
+  }
+  return losses;
+}
+
+}  // namespace tessera

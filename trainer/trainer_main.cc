@@ -1,0 +1,135 @@
+#include "trainer/trainer_main.h"
+
+#include <ATen/Parallel.h>
+#include <absl/strings/str_format.h>
+#include <c10/util/Logging.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "parallel/launcher.h"
+#include "parallel/status.h"
+#include "trainer/arena.h"
+#include "trainer/built_ins.h"
+#include "trainer/commands/command_line.h"
+#include "trainer/commands/train.h"
+#include "trainer/commands/verify.h"
+#include "trainer/config/merged_config.h"
+#include "trainer/config/settings.h"
+#include "trainer/files.h"
+#include "trainer/report/log.h"
+
+namespace tessera {
+namespace {
+
+using Command = CommandLine::Command;
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+constexpr int kDemoRanks = 2;
+
+int ExitStatus(const absl::Status& status) {
+  if (status.ok()) return 0;
+  return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
+}
+
+int Report(const absl::Status& status) {
+  if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.message());
+  return ExitStatus(status);
+}
+
+// All that is known before any rank starts.
+struct Request {
+  CommandLine line;
+  MergedConfig config;
+  WorldOptions world;
+  Registry registry;
+};
+
+absl::Status Load(Request& request) {
+  // `bazel run` starts a binary in its runfiles.
+  if (const char* const typed_in = std::getenv("BUILD_WORKING_DIRECTORY");
+      typed_in && chdir(typed_in) != 0) {
+    return BadInput(DescribeFileError("enter", typed_in));
+  }
+  for (const std::string& file : request.line.configs)
+    TESSERA_RETURN_IF_ERROR(request.config.MergeFile(file));
+  for (const std::string& text : request.line.sets)
+    TESSERA_RETURN_IF_ERROR(request.config.MergeText(text, "--set"));
+  const absl::StatusOr<Settings> settings = Settings::From(request.config.config());
+  if (settings.ok()) request.world = settings->world;
+  return request.config.Locate(settings.status());
+}
+
+absl::Status RunCommand(const Request& request, World& world) {
+  Console console(world.rank());
+  const Invocation call{request.line, request.config, request.registry, world, console};
+  if (request.line.command == Command::kEval) return Eval(call);
+  return request.line.command == Command::kVerify ? Verify(call) : Train(call);
+}
+
+int RunRank(const Request& request, const Rendezvous& place) {
+  std::string failure;
+  std::optional<World> world;  // Peers must not see it end before this rank has said why.
+  try {
+    absl::StatusOr<World> joined = World::Join(place, request.world);
+    if (!joined.ok()) return Report(joined.status());
+    world = *std::move(joined);
+    at::set_num_threads(world->threads_per_rank());
+    UseArenaForTensors();
+
+    const absl::Status status = RunCommand(request, *world);
+    if (!status.ok()) LogError(status.message());
+    if (place.rank == 0) Report(status);
+    world->Leave();
+    return ExitStatus(status);
+  } catch (const c10::Error& error) {
+    LogError(error.what());
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    LogError(error.what());
+    failure = error.what();
+  }
+  return Report(absl::InternalError(absl::StrCat("Rank ", place.rank, ": ", failure)));
+}
+
+int Launch(const Request& request) {
+  if (!request.line.ranks) {
+    const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
+    if (!place.ok()) return Report(place.status());
+    if (place->has_value()) return RunRank(request, place->value());
+  }
+  const int ranks = request.line.ranks.value_or(request.line.configs.empty() ? kDemoRanks : 1);
+  const LaunchResult result =
+      LaunchLocalRanks(ranks, [&](const Rendezvous& place) { return RunRank(request, place); });
+  if (result.exit_status == 0 || (result.rank_exited && result.exit_status <= kBadInput))
+    return result.exit_status;
+  return Report(
+      absl::AbortedError(absl::StrCat(isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+}
+
+}  // namespace
+
+int TrainerMain(int argc, char** argv, Registry registry) {
+  const absl::StatusOr<CommandLine> line =
+      CommandLine::Parse(std::vector<std::string>(argv + 1, argv + argc));
+  if (!line.ok()) return Report(line.status());
+  if (line->command == Command::kHelp) {
+    absl::PrintF("%s", CommandLine::Usage());
+    return 0;
+  }
+  // c10d logs each retry of a connection, and each error that it also throws.
+  if (std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+
+  AddBuiltIns(registry);
+  Request request{.line = *line, .registry = std::move(registry)};
+  const absl::Status loaded = Load(request);
+  return loaded.ok() ? Launch(request) : Report(loaded);
+}
+
+}  // namespace tessera
