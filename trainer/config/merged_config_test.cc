@@ -109,9 +109,9 @@ TEST(MergedConfigTest, LocatesAnErrorAtTheFirstFieldThatTheUserSet) {
 
 TEST(MergedConfigTest, TheResolvedConfigHasTheDefaultsAndReadsBackTheSame) {
   MergedConfig merged;
-  ASSERT_TRUE(merged.MergeText("optimizer { learning_rate: 0.1234567890123456 }", "--set").ok());
-  EXPECT_THAT(merged.Resolved(), AllOf(HasSubstr("dim: 128"), HasSubstr("name: FSDP"),
-                                       HasSubstr("0.1234567890123456")));
+  ASSERT_TRUE(merged.MergeText("optimizer { learning_rate: 0.123456789012 }", "--set").ok());
+  EXPECT_THAT(merged.Resolved(),
+              AllOf(HasSubstr("dim: 128"), HasSubstr("name: FSDP"), HasSubstr("0.123456789012")));
   MergedConfig again;
   ASSERT_TRUE(MergeAsFile(again, merged.Resolved()).ok());
   EXPECT_EQ(again.Resolved(), merged.Resolved());

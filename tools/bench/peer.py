@@ -1,0 +1,134 @@
+"""Trains a workload with PyTorch's own DDP, FSDP2 or tensor parallelism, under torchrun.
+
+The first rank prints one JSON line: the seconds of each step, and the largest rank's peak RSS.
+"""
+
+import argparse
+import json
+import resource
+import time
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from peer_llama import Llama, rope_tables
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import parallel as tp
+from workloads import DTYPES, LAYOUTS, TOKEN_IDS, WORKLOADS, Workload
+
+
+def apply_tensor_parallel(model: Llama, mesh: DeviceMesh) -> None:
+    """Shards weights Megatron-style, the residual stream by sequence and logits by vocabulary."""
+    by_sequence = Shard(1)
+    plan = {
+        "model.embed_tokens": tp.RowwiseParallel(
+            input_layouts=Replicate(), output_layouts=by_sequence
+        ),
+        "model.norm": tp.SequenceParallel(),
+        "lm_head": tp.ColwiseParallel(input_layouts=by_sequence, use_local_output=False),
+    }
+    for name, extra in (("self_attn", (None, None)), ("mlp", ())):
+        plan[f"model.layers.*.{name}"] = tp.PrepareModuleInput(
+            input_layouts=(by_sequence, *extra), desired_input_layouts=(Replicate(), *extra)
+        )
+    plan["model.layers.*.*layernorm"] = tp.SequenceParallel()
+    for name in ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"):
+        plan[f"model.layers.*.{name}"] = tp.ColwiseParallel()
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        plan[f"model.layers.*.{name}"] = tp.RowwiseParallel(output_layouts=by_sequence)
+    tp.parallelize_module(model, mesh, plan)
+
+
+@torch.no_grad()
+def initialise(model: Llama) -> None:
+    """Gives every layout the same weights, holding one unsharded tensor at a time."""
+    generator = torch.Generator().manual_seed(0)
+    for param in model.parameters():
+        full = torch.ones(param.shape)
+        if param.ndim > 1:
+            full.normal_(std=0.02, generator=generator)
+        if isinstance(param, DTensor):
+            full = distribute_tensor(full, param.device_mesh, param.placements, src_data_rank=None)
+        param.copy_(full)
+
+
+def build(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -> nn.Module:
+    ranks = dist.get_world_size()
+    shape = (1, ranks) if layout == "tp" else (ranks, 1)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    with torch.device("meta"):
+        model = Llama(workload)
+    if layout == "tp":
+        apply_tensor_parallel(model, mesh["tp"])
+    if compiled:
+        for block in model.model.layers:
+            block.compile(fullgraph=True)
+    if layout != "ddp":
+        param_dtype = None if dtype == torch.float32 else dtype
+        policy = MixedPrecisionPolicy(param_dtype=param_dtype, reduce_dtype=torch.float32)
+        common = {"mesh": mesh["dp"], "mp_policy": policy}
+        for module in (model.model.embed_tokens, *model.model.layers):
+            fully_shard(module, reshard_after_forward=True, **common)
+        fully_shard([model.model.norm, model.lm_head], reshard_after_forward=False, **common)
+        fully_shard(model, **common)
+    model.to_empty(device="cpu")
+    initialise(model)
+    if layout == "ddp":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return model
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def train(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -> list[float]:
+    """Returns the seconds of each step."""
+    model = build(workload, layout, dtype, compiled)
+    params = list(model.parameters())
+    optimizer = torch.optim.AdamW(params, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    rope = rope_tables(workload, dtype)
+    loss_fn = torch.compile(cross_entropy) if compiled and layout != "tp" else cross_entropy
+    data = torch.Generator().manual_seed(1)
+    seconds = []
+    for _ in range(workload.steps):
+        start = time.perf_counter()
+        tokens = torch.randint(TOKEN_IDS, (workload.batch, workload.sequence + 1), generator=data)
+        if layout != "tp":
+            tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
+        with tp.loss_parallel() if layout == "tp" else nullcontext():
+            with torch.autocast("cpu", enabled=dtype == torch.bfloat16 and layout == "ddp"):
+                loss = loss_fn(model(tokens[:, :-1].contiguous(), *rope), tokens[:, 1:])
+            loss.backward()
+        nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("layout", choices=LAYOUTS)
+    parser.add_argument("dtype", choices=DTYPES)
+    parser.add_argument("mode", choices=("eager", "compiled"))
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    dtype = getattr(torch, args.dtype)
+    seconds = train(WORKLOADS[args.workload], args.layout, dtype, args.mode == "compiled")
+    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(json.dumps({"seconds": seconds, "peak_rss_bytes": peak.item()}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Runs a workload once, in Tessera or in the peer."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from workloads import WARM_UP_STEPS, WORKLOADS
+
+# Without these, glibc returns large blocks to the kernel and the peer faults them in every step.
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+
+
+@dataclass(frozen=True)
+class Cell:
+    workload: str
+    layout: str
+    dtype: str
+    ranks: int = 2
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: list[float]  # Of each step after the warm-up.
+    bytes: dict[str, int]  # Of the largest rank, by the names in metrics.jsonl.
+
+
+def output_of(command: list[str], environment: dict[str, str]) -> str:
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def tessera_config(cell: Cell, text: Path) -> str:
+    sizes = WORKLOADS[cell.workload]
+    return f"""
+        model {{ llama {{
+          dim: {sizes.dim} layers: {sizes.layers} heads: {sizes.heads} kv_heads: {sizes.kv_heads}
+          ffn_dim: {sizes.ffn} vocab_size: {sizes.vocab}
+        }} }}
+        data {{
+          files: "{text}" sequence_length: {sizes.sequence} global_batch_size: {sizes.batch}
+        }}
+        parallelism {{
+          data {{
+            name: {"DDP" if cell.layout == "ddp" else "FSDP"} param_dtype: {cell.dtype.upper()}
+          }}
+          tensor {{ degree: {cell.ranks if cell.layout == "tp" else 1} }}
+        }}
+        steps: {sizes.steps}"""
+
+
+def run_tessera(trainer: Path, cell: Cell) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "random.txt")
+        text.write_bytes(random.Random(1).randbytes(1 << 20))
+        flags = [f"--ranks={cell.ranks}", f"--out={folder}", f"--set={tessera_config(cell, text)}"]
+        output_of([str(trainer), *flags], {})
+        lines = [
+            json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()
+        ]
+    return Run(
+        [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
+        {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
+    )
+
+
+def run_peer(cell: Cell, mode: str) -> Run:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    peer = [str(Path(__file__).with_name("peer.py")), cell.workload, cell.layout, cell.dtype, mode]
+    output = output_of(torchrun + loopback + peer, TUNED_MALLOC | {"GLOO_SOCKET_IFNAME": "lo"})
+    result = json.loads(output.splitlines()[-1])
+    return Run(result["seconds"][WARM_UP_STEPS:], {"peak_rss_bytes": result["peak_rss_bytes"]})

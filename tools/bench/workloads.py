@@ -1,0 +1,33 @@
+"""What the benchmark trains."""
+
+from dataclasses import dataclass
+
+LAYOUTS = ("ddp", "fsdp", "tp")
+DTYPES = ("bfloat16", "float32")
+TOKEN_IDS = 256  # Both sides train on random bytes, whatever the vocabulary.
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocab: int
+    sequence: int
+    batch: int
+    steps: int  # In one run, with the warm-up.
+    norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
+
+
+WORKLOADS = {
+    "small": Workload(256, 4, 8, 4, ffn=768, vocab=256, sequence=128, batch=8, steps=22),
+    "medium": Workload(768, 8, 12, 4, ffn=2048, vocab=32000, sequence=256, batch=4, steps=7),
+}
