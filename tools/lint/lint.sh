@@ -44,6 +44,6 @@ case "$*" in
     exit 2
     ;;
 esac
-on '*.sh .ci/* tools/bazel' shellcheck
+on '*.sh .ci/* tools/bazel' shellcheck --external-sources
 on '*.py :!*_test.py' mypy --no-error-summary
 exit "$status"
