@@ -10,6 +10,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 namespace tessera::philox {
 
@@ -20,15 +21,14 @@ enum class Distribution : uint8_t { kUniform, kNormal };
 
 // The natural logarithm of a positive, normal number, to about 1e-10.
 C10_HOST_DEVICE inline double Log(double x) {
-  // x = m * 2^exponent with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh((m - 1) / (m +
-  // 1)).
+  // x = m * 2^exponent with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh(s).
   const auto bits = c10::bit_cast<int64_t>(x);
   const int64_t exponent = (bits - 0x3fe6a09e667f3bcd) >> 52;
   const auto m = c10::bit_cast<double>(bits - exponent * (int64_t{1} << 52));
   const double s = (m - 1) / (m + 1);
   double series = 0;
   for (int n = 11; n > 0; n -= 2) series = series * (s * s) + 1.0 / n;
-  return 2 * s * series + static_cast<double>(exponent) * 0.6931471805599453;
+  return 2 * s * series + static_cast<double>(exponent) * std::numbers::ln2;
 }
 
 // Box and Muller's pair of standard normals from 64 random bits.

@@ -94,7 +94,7 @@ absl::StatusOr<LoopbackListener> LoopbackListener::Open(int port) {
       getsockname(fd, generic, &length) == 0) {
     return LoopbackListener{fd, ntohs(address.sin_port)};
   }
-  const absl::Status error =
+  absl::Status error =
       absl::ErrnoToStatus(errno, absl::StrCat("Cannot listen on port ", port, " of 127.0.0.1"));
   if (fd >= 0) close(fd);
   return error;

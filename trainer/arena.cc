@@ -86,7 +86,7 @@ void* Arena::Allocate(size_t bytes) {
 }
 
 bool Arena::Holds(const void* block) const {
-  const std::less<const void*> before;
+  const std::less<> before;
   return !before(block, base_) && before(block, base_ + capacity_);
 }
 

@@ -36,7 +36,7 @@ TEST(ArenaTest, SaysWhenItIsFull) {
 TEST(ArenaTest, BlocksOfManySizesAndThreadsNeverOverlapAndAllComeBack) {
   constexpr size_t kCapacity = 16 * kMebibyte;
   Arena arena(kCapacity);
-  const auto churn = [&arena](unsigned seed) {
+  const auto churn = [&arena](size_t seed) {
     std::mt19937 random(seed);
     std::vector<std::span<uint8_t>> live(50);
     for (size_t i = 0; i < 5000 + live.size(); ++i) {
@@ -60,7 +60,7 @@ TEST(ArenaTest, BlocksOfManySizesAndThreadsNeverOverlapAndAllComeBack) {
 TEST(ArenaTest, TensorsReuseItsMemory) {
   const at::Tensor older = at::ones({kMebibyte});
   UseArenaForTensors();
-  void* const first = at::ones({64 * kMebibyte}, at::kByte).data_ptr();
+  const void* const first = at::ones({64 * kMebibyte}, at::kByte).data_ptr();
   // Fresh pages would hold zeros.
   const at::Tensor second = at::empty({64 * kMebibyte}, at::kByte);
   EXPECT_EQ(second.data_ptr(), first);

@@ -6,8 +6,9 @@
 //   });
 //   return TrainerMain(argc, argv, registry);
 //
-// A config then chooses it with: model { custom { [type.googleapis.com/MyNetConfig] { width: 8 } }
-// }
+// A config then chooses it with:
+//
+//   model { custom { [type.googleapis.com/MyNetConfig] { width: 8 } } }
 #pragma once
 
 #include <absl/status/statusor.h>

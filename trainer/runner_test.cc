@@ -118,7 +118,8 @@ TEST(RunnerTest, ATensorGroupSharesItsSamplesAndDataRanksSplitThem) {
       int64_t tokens_per_sample() const override { return 1; }
       std::string Describe() const override { return "spy"; }
       mutable Range read;
-    } spy;
+    };
+    const Spy spy;
     Runner(std::make_shared<Scale>(), world, Layout::Create({.tensor_degree = 2}, 4).value(), {},
            {4})
         .Backpropagate(spy, 8, 3);

@@ -100,7 +100,7 @@ TEST_P(OpsTest, Rope) {
     const at::Tensor angles = Distinct({5, half}, 1);
     ExpectTwin(
         [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
-        {Distinct({batch, 5, 3, 2 * half})});
+        {Distinct({batch, 5, 3, 2L * half})});
   }
 }
 

@@ -119,7 +119,7 @@ TEST(NormTest, TheBiasGradientCountsEachTokenOnceInEveryLayout) {
 TEST(LinearTest, TheRowParallelBiasIsAddedOnce) {
   RunOnRanks(2, [](World& world) {
     const Group group = world.Everyone();
-    RowParallelLinear linear(4, 1, group, {.bias = true});
+    const RowParallelLinear linear(4, 1, group, {.bias = true});
     linear.named_parameters()["weight"].set_data(at::ones({1, 2}, at::kDouble));
     const at::Tensor bias = linear.named_parameters()["bias"];
     bias.set_data(Values({10}));

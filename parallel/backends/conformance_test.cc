@@ -116,8 +116,10 @@ TEST_P(Conformance, AllToAllTakesUnevenAndEmptySplits) {
       const int rows = from == 2 && to == 1 ? 100'000 : from * (to + 1);
       return Term({rows, 3}, 10 * from + to);
     };
-    std::vector<at::Tensor> sent, expected;
-    std::vector<int64_t> send_rows, receive_rows;
+    std::vector<at::Tensor> sent;
+    std::vector<at::Tensor> expected;
+    std::vector<int64_t> send_rows;
+    std::vector<int64_t> receive_rows;
     for (int peer = 0; peer < group.size(); ++peer) {
       send_rows.push_back(sent.emplace_back(block(group.rank(), peer)).size(0));
       receive_rows.push_back(expected.emplace_back(block(peer, group.rank())).size(0));

@@ -1,8 +1,6 @@
 #!/usr/bin/env bash
 # Runs the formatters and linters that need no build on every file that git tracks or could, and
-# installs them first if need be. With --fix they repair what they can. clang-tidy is apart:
-#
-#   tools/bazel build --config=clang_tidy //...
+# installs them first if need be. With --fix they repair what they can.
 set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.."

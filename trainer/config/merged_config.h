@@ -30,7 +30,7 @@ class MergedConfig {
   std::string Resolved() const;
 
  private:
-  absl::Status Merge(std::string_view text, const std::string& origin, bool has_lines);
+  absl::Status Merge(std::string_view raw, const std::string& origin, bool has_lines);
 
   config::Config config_;
   std::map<std::string, std::string> places_;

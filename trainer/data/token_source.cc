@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <limits>
 #include <string>
 #include <utility>
 
@@ -58,7 +57,7 @@ class TokenSource final : public BatchSource {
 };
 
 absl::Status CheckVocabulary(const TokenFile& file, int64_t vocab_size) {
-  if (vocab_size > std::numeric_limits<uint8_t>::max()) return absl::OkStatus();
+  if (vocab_size >= 256) return absl::OkStatus();
   const auto outside =
       std::ranges::find_if(file.tokens, [&](int64_t token) { return token >= vocab_size; });
   if (outside == file.tokens.end()) return absl::OkStatus();
