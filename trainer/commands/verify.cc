@@ -116,6 +116,10 @@ absl::Status Verify(const Invocation& call) {
                                   FormatDtype(reference->settings().engine.param_dtype.value())));
   }
 
+  if (!on_all_ranks && call.world.size() == 1) {
+    call.console.Say("Both sides are one rank, so this shows only that the run repeats. Use --ranks=N.");
+  }
+
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
   while (job.steps_done() < std::min(kSteps, config.config().steps())) {
     TESSERA_RETURN_IF_ERROR(CompareStep(call, job, reference, tolerance));

@@ -139,7 +139,7 @@ std::string MergedConfig::WhereSet(const std::string& path) const {
 absl::Status MergedConfig::Locate(const absl::Status& status) const {
   if (status.ok()) return status;
   // A word at the very start, or words joined by dots.
-  const std::regex name(R"(^[a-z_]+(?= )|(?:^|\b)[a-z_]+(?:\.[a-z_0-9]+)+)");
+  const std::regex name(R"(^[a-z_]{1,40}(?= )|\b[a-z_]{1,40}(?:\.[a-z_0-9]{1,40}){1,8})");
   const std::string text(status.message());
   std::string place;
   std::string message;
