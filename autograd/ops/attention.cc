@@ -36,8 +36,8 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
         Swapped(query), Swapped(key), Swapped(value), /*attn_mask=*/{}, /*dropout_p=*/0,
         /*is_causal=*/true, /*scale=*/{}, /*enable_gqa=*/key.size(2) != query.size(2)));
   }
-  // Up to some hundreds of tokens, libtorch's CPU kernel is faster in float32 than in bfloat16. Only
-  // bfloat16 is saved.
+  // Up to some hundreds of tokens, libtorch's CPU kernel is faster in float32 than in bfloat16.
+  // Only bfloat16 is saved.
   const auto [mixed, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
       ForFlash(query), ForFlash(key), ForFlash(value), /*dropout_p=*/0, /*is_causal=*/true);
   const at::Tensor y = Swapped(mixed).to(query.dtype());

@@ -117,7 +117,8 @@ absl::Status Verify(const Invocation& call) {
   }
 
   if (!on_all_ranks && call.world.size() == 1) {
-    call.console.Say("Both sides are one rank, so this shows only that the run repeats. Use --ranks=N.");
+    call.console.Say(
+        "Both sides are one rank, so this shows only that the run repeats. Use --ranks=N.");
   }
 
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));

@@ -157,8 +157,10 @@ TEST_P(DataParallelTest, TakesAnUnmodifiedModuleThatReturnsTuples) {
 }
 
 TEST(DdpTest, WorksWithLbfgs) {
-  const auto fit = [](const std::vector<at::Tensor>& parameters, const std::function<at::Tensor()>& loss, const Group& group) {
-    torch::optim::LBFGS optimizer(parameters, torch::optim::LBFGSOptions().max_iter(4).line_search_fn("strong_wolfe"));
+  const auto fit = [](const std::vector<at::Tensor>& parameters,
+                      const std::function<at::Tensor()>& loss, const Group& group) {
+    torch::optim::LBFGS optimizer(
+        parameters, torch::optim::LBFGSOptions().max_iter(4).line_search_fn("strong_wolfe"));
     optimizer.step([&] {
       optimizer.zero_grad();
       const at::Tensor own = loss();
@@ -171,7 +173,9 @@ TEST(DdpTest, WorksWithLbfgs) {
   RunOnRanks(2, [&](World& world) {
     const at::Tensor x = Distinct({2, 6, 4});
     nn::Linear serial = Seeded(nn::Linear(4, 3));
-    fit(serial->parameters(), [&] { return (Loss(serial(x[0])) + Loss(serial(x[1]))) / 2; }, Group());
+    fit(
+        serial->parameters(), [&] { return (Loss(serial(x[0])) + Loss(serial(x[1]))) / 2; },
+        Group());
     DataParallel model(Seeded(nn::Linear(4, 3)), {.replicate = world.Everyone()});
     fit(model.parameters(), [&] { return Loss(model.forward(x[world.rank()])); }, world.Everyone());
     EXPECT_TRUE(Near(model->weight, serial->weight, 1e-10));
