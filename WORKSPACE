@@ -16,10 +16,13 @@ local_repository(
     path = "tools/build/stand_ins/rules_python",
 )
 
+load("//tools/build:gpus.bzl", "count_gpus")
 load("//tools/build:repositories.bzl", "lint_tools", "tessera_dependencies")
 
 tessera_dependencies()
 
 lint_tools(name = "tessera_lint")
+
+count_gpus(name = "tessera_gpus")
 
 register_toolchains("@tessera_deps//toolchain")

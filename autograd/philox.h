@@ -61,4 +61,36 @@ C10_HOST_DEVICE inline void Draw(uint64_t key, uint64_t step, uint64_t counter,
   }
 }
 
+// Some elements of a box, as a GPU kernel takes them.
+struct Request {
+  static constexpr int kMostDims = 8;
+
+  uint64_t key;
+  uint64_t step;
+  Distribution distribution;
+  int64_t first;  // In the box's row-major order.
+  int64_t count;
+  int dims;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot index a std::array.
+  int64_t sizes[kMostDims];
+  int64_t begins[kMostDims];
+  int64_t whole_sizes[kMostDims];
+
+  // The work of one GPU thread.
+  C10_HOST_DEVICE float ValueAt(int64_t i) const {
+    int64_t rest = first + i;
+    int64_t index = 0;
+    int64_t stride = 1;
+    for (int dim = dims - 1; dim >= 0; --dim) {
+      index += (begins[dim] + rest % sizes[dim]) * stride;
+      rest /= sizes[dim];
+      stride *= whole_sizes[dim];
+    }
+    float lanes[kLanes];
+    Draw(key, step, index / kLanes, distribution, lanes);
+    return lanes[index % kLanes];
+  }
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
 }  // namespace tessera::philox

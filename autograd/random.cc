@@ -4,28 +4,22 @@
 
 #include <array>
 
+#include "autograd/cuda/draw.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/parallel_for.h"
 #include "autograd/philox.h"
+#include "autograd/random_request.h"
 
 namespace tessera {
 namespace {
-
-// FNV-1a over the seed's bytes and the name's. Runs depend on its values, so it must never change.
-uint64_t Hash(const RandomKey& key) {
-  uint64_t hash = 0xcbf29ce484222325;
-  const auto add = [&hash](uint8_t byte) { hash = (hash ^ byte) * 0x100000001b3; };
-  for (int shift = 0; shift < 64; shift += 8) add(key.seed >> shift);
-  for (const char letter : key.name) add(letter);
-  return hash;
-}
 
 at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const Box& box,
                   Range elements, at::Device device) {
   TORCH_CHECK(0 <= elements.begin && elements.begin <= elements.end && elements.end <= box.Numel(),
               "A box of ", box.Numel(), " elements has none from ", elements.begin, " to ",
               elements.end);
-  const uint64_t hash = Hash(key);
+  if (device.is_cuda()) return DrawOnGpu(RequestFor(key, distribution, box, elements), device);
+  const uint64_t hash = HashOf(key);
   const at::Tensor result = at::empty({elements.size()}, at::kFloat);
   auto* const values = result.data_ptr<float>();
   ops::ParallelFor(elements.size(), /*grain=*/4096, [&](Range part) {

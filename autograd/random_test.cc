@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "autograd/random_request.h"
 #include "tests/ranks.h"
 
 namespace tessera {
@@ -23,6 +24,24 @@ TEST(RandomTest, AnyPartOfABoxHasTheValuesOfTheWholeTensor) {
   EXPECT_TRUE(Equal(RandomNormal(key, box, {0, 75}), part));
   EXPECT_TRUE(Equal(RandomNormal(key, box, {13, 58}), part.slice(0, 13, 58)));
   EXPECT_EQ(RandomNormal(key, box, {13, 13}).numel(), 0);
+}
+
+TEST(RandomTest, AGpuThreadsArithmeticGivesTheSameValues) {
+  const RandomKey key{3, "site", 5};
+  for (const Box& box :
+       {Box{{5, 7, 3}, {{1, 4}, {2, 7}, {1, 3}}},
+        Box{{int64_t{1} << 31, 9}, {{(int64_t{1} << 31) - 2, int64_t{1} << 31}, {0, 9}}}, Box{}}) {
+    const Range elements{box.Numel() / 3, box.Numel()};
+    for (const auto distribution :
+         {philox::Distribution::kUniform, philox::Distribution::kNormal}) {
+      const philox::Request request = RequestFor(key, distribution, box, elements);
+      std::vector<float> values(request.count);
+      for (int64_t i = 0; i < request.count; ++i) values[i] = request.ValueAt(i);
+      const auto draw =
+          distribution == philox::Distribution::kNormal ? RandomNormal : RandomUniform;
+      EXPECT_TRUE(Equal(at::tensor(values), draw(key, box, elements, at::kCPU)));
+    }
+  }
 }
 
 TEST(RandomTest, SeedNameStepAndNeighboursAreUncorrelated) {

@@ -43,8 +43,9 @@ TEST(RedistributeTest, KeepsTheValueAndGradientBetweenAnyTwoShardingsOfTwoAxes) 
                                                Placement::Split(-1)};
     std::vector<Sharding> shardings;
     for (const Placement a : placements) {
-      for (const Placement b : placements)
+      for (const Placement b : placements) {
         shardings.push_back(Sharding({7, 2, 5}, {{outer, a}, {inner, b}}));
+      }
     }
     const at::Tensor value = Distinct({7, 2, 5});
     const at::Tensor gradient = Distinct({7, 2, 5}, 1);

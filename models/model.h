@@ -46,7 +46,7 @@ struct MicroBatch {
 struct LossTerm {
   std::string name;
   double weight = 1;
-  std::function<int64_t(const Batch&)> count;
+  std::function<int64_t(const Batch&)> count;  // Gets the batch before it leaves the CPU.
 };
 
 // The unit of sharding: its parameters are whole while it runs, and it may use no others.
@@ -71,6 +71,9 @@ class Model : public ShardedModule {
 
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }
+
+  // The matrix products of forward and backward for a sample of so many tokens, over all ranks.
+  virtual std::optional<double> FlopsPerSample(int64_t /*tokens*/) const { return std::nullopt; }
 };
 
 }  // namespace tessera

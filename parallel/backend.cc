@@ -46,4 +46,31 @@ std::string Call::ToString() const {
   return "barrier";
 }
 
+void Call::ForEachTensor(const std::function<void(at::Tensor&, bool is_output)>& visit) {
+  if (input.defined()) visit(input, false);
+  if (output.defined()) visit(output, true);
+  for (Message& message : sends) visit(message.tensor, false);
+  for (Message& message : receives) visit(message.tensor, true);
+}
+
+at::Tensor AsBytes(const at::Tensor& flat) {
+  // A tensor of one element or none counts as contiguous whatever its stride.
+  return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
+}
+
+std::optional<std::string> FailureOf(const Call& call, const Membership& membership,
+                                     const std::function<void()>& action) {
+  std::string cause;
+  try {
+    action();
+    return std::nullopt;
+  } catch (const c10::Error& error) {
+    cause = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  return absl::StrCat("The ", call.ToString(), " on group \"", membership.name, "\" (ranks ",
+                      absl::StrJoin(membership.ranks, ", "), ") failed: ", cause);
+}
+
 }  // namespace tessera

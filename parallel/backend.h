@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -46,7 +47,13 @@ struct Call {
 
   // Such as "all-reduce (sum) of 8 Float". It is the same on all ranks of a correct collective.
   std::string ToString() const;
+
+  // Visits the tensors that the call has, which `visit` may replace.
+  void ForEachTensor(const std::function<void(at::Tensor&, bool is_output)>& visit);
 };
+
+// A view of the bytes of a call's tensor.
+at::Tensor AsBytes(const at::Tensor& flat);
 
 // Who a group is.
 struct Membership {
@@ -57,6 +64,10 @@ struct Membership {
 
   int size() const { return static_cast<int>(ranks.size()); }
 };
+
+// Runs `action`, and if it throws, returns a message that names the call, the group and the cause.
+std::optional<std::string> FailureOf(const Call& call, const Membership& membership,
+                                     const std::function<void()>& action);
 
 // Carries out one rank's calls on one group, in the order in which they were made. After a call
 // has failed, all later ones do.
@@ -73,6 +84,9 @@ class Backend {
 
   // The same as Start(call)(), which a backend may be able to do faster.
   virtual void Run(Call call) { Start(std::move(call))(); }
+
+  // The orderly end, on all members together. It may wait for them, and no call may follow.
+  virtual void Close() {}
 };
 
 }  // namespace tessera

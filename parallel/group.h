@@ -9,6 +9,10 @@
 // order. Tensors may be empty or non-contiguous, and a dim may be negative. A dim is divided among
 // the ranks by SplitRange. Sums of bfloat16 and float16 are taken in float32 and rounded once.
 //
+// With NCCL, the order holds among the calls on GPU tensors and among the others. A wait there
+// holds up the current stream, not the host, and all ranks must make their calls on all groups in
+// one order.
+//
 // A call that fails or times out throws, naming the group and the call. The group is then dead.
 #pragma once
 

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
+#include <sstream>
 #include <system_error>
 #include <thread>
 
@@ -46,6 +48,23 @@ Host Host::OfThisProcess() {
   if (int64_t quota = 0, period = 0; std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
     host.cores = static_cast<int>(std::clamp<int64_t>(CeilDiv(quota, period), 1, host.cores));
   }
+  return host;
+}
+
+std::string Host::ToString() const {
+  std::ostringstream text;
+  text << std::quoted(id) << std::quoted(core_set) << cores << ' ' << cuda.build_version << ' '
+       << cuda.driver_version << std::quoted(cuda.error);
+  for (const std::string& gpu : cuda.gpus) text << std::quoted(gpu);
+  return text.str();
+}
+
+Host Host::Parse(const std::string& text) {
+  Host host;
+  std::istringstream words(text);
+  words >> std::quoted(host.id) >> std::quoted(host.core_set) >> host.cores >>
+      host.cuda.build_version >> host.cuda.driver_version >> std::quoted(host.cuda.error);
+  for (std::string gpu; words >> std::quoted(gpu);) host.cuda.gpus.push_back(gpu);
   return host;
 }
 

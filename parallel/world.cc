@@ -6,13 +6,17 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
-#include <sstream>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "parallel/backends/by_device.h"
 #include "parallel/backends/checked.h"
 #include "parallel/backends/gloo.h"
 #include "parallel/backends/shared_memory.h"
 #include "parallel/backends/threaded.h"
+#include "parallel/cuda/nccl.h"
+#include "parallel/cuda/runtime.h"
+#include "parallel/devices.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -58,31 +62,44 @@ absl::StatusOr<World> World::FromEnvironment(const WorldOptions& options) {
 }
 
 absl::StatusOr<World> World::Join(const Rendezvous& place, const WorldOptions& options) {
-  if (place.world_size == 1) return World();
+  if (place.world_size == 1) return Join(c10::make_intrusive<c10d::HashStore>(), 0, 1, options);
   TESSERA_ASSIGN_OR_RETURN(auto store, place.Connect(options.timeout));
   return Join(std::move(store), place.rank, place.world_size, options);
 }
 
 absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
-                                  const WorldOptions& options, const Host& host) {
-  if (rank < 0 || rank >= size)
+                                  const WorldOptions& options, Host host, StandIn stand_in) {
+  if (rank < 0 || rank >= size) {
     return BadInput("A job of ", size, " ranks has no rank ", rank, ".");
+  }
   store->setTimeout(options.timeout);
   const std::vector<std::string> keys = KeyForEachRank("host", size);
-  TESSERA_RETURN_IF_ERROR(
-      Meet(*store, keys, rank, absl::StrCat(host.id, " ", host.core_set, " ", host.cores)));
+  if (options.device != DeviceKind::kCpu) host.cuda = cuda::Probe();
+  TESSERA_RETURN_IF_ERROR(Meet(*store, keys, rank, host.ToString()));
 
   World world;
   world.hosts_.clear();
   for (const std::vector<uint8_t>& value : store->multiGet(keys)) {
-    Host& peer = world.hosts_.emplace_back();
-    std::istringstream(std::string(value.begin(), value.end())) >> peer.id >> peer.core_set >>
-        peer.cores;
+    world.hosts_.push_back(Host::Parse({value.begin(), value.end()}));
   }
+  TESSERA_ASSIGN_OR_RETURN(const DevicePlan plan, PlanDevices(world.hosts_, options));
+  if (!plan.gpus.empty()) {
+    world.device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(plan.gpus[rank]));
+    cuda::Bind(world.device_);
+  }
+  world.device_ = stand_in.device.value_or(world.device_);
+  world.nccl_ = plan.nccl;
+  world.stand_in_ = std::move(stand_in);
   world.store_ = std::move(store);
   world.options_ = options;
   world.rank_ = rank;
   return world;
+}
+
+World World::Alone() const {
+  World alone;
+  alone.device_ = device_;
+  return alone;
 }
 
 int World::num_hosts() const {
@@ -113,7 +130,8 @@ Group World::GroupOf(const std::string& name, const std::vector<int>& ranks) {
       .ranks = ranks,
       .index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
       .timeout = options_.timeout};
-  const Group group(membership, ranks.size() > 1 ? Connect(membership) : nullptr);
+  const bool talks = ranks.size() > 1 || stand_in_.connect;
+  const Group group(membership, talks ? backends_.emplace_back(Connect(membership)) : nullptr);
   groups_.emplace(std::pair(name, ranks), group);
   return group;
 }
@@ -131,6 +149,18 @@ Group World::Everyone() {
 std::shared_ptr<Backend> World::Connect(const Membership& membership) {
   const std::string key = absl::StrCat(membership.name, "/", absl::StrJoin(membership.ranks, ","));
   const auto store = c10::make_intrusive<c10d::PrefixStore>(key, store_);
+  std::shared_ptr<Backend> on_host = ConnectHosts(store, membership);
+  if (nccl_ || stand_in_.connect) {
+    const auto connect = stand_in_.connect ? stand_in_.connect : cuda::ConnectNccl;
+    const auto own_keys = c10::make_intrusive<c10d::PrefixStore>("device", store);
+    return SplitByDevice(std::move(on_host), device_, connect(own_keys, membership, device_));
+  }
+  // The checked backend copies every tensor to the host as it is.
+  return device_.is_cpu() || options_.checked ? on_host : ThroughHost(on_host);
+}
+
+std::shared_ptr<Backend> World::ConnectHosts(const c10::intrusive_ptr<c10d::Store>& store,
+                                             const Membership& membership) {
   const bool one_host = std::ranges::all_of(
       membership.ranks, [&](int rank) { return hosts_[rank].id == hosts_[rank_].id; });
 
@@ -157,9 +187,14 @@ std::string World::DescribeBackends() const {
   if (uses_shared_memory_) names.emplace_back("shared memory");
   if (uses_gloo_) names.emplace_back("Gloo");
   if (names.empty()) return "no communication";
-  return absl::StrCat(absl::StrJoin(names, " and "), options_.checked ? ", checked" : "");
+  if (nccl_) return "NCCL";
+  return absl::StrCat(absl::StrJoin(names, " and "), device_.is_cpu() ? "" : " through the host",
+                      options_.checked ? ", checked" : "");
 }
 
-void World::Leave() { Everyone().Barrier(); }
+void World::Leave() {
+  Everyone().Barrier();
+  for (const std::shared_ptr<Backend>& backend : backends_) backend->Close();
+}
 
 }  // namespace tessera

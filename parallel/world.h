@@ -9,9 +9,10 @@
 
 #include <absl/status/statusor.h>
 
-#include <chrono>
-#include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
@@ -21,41 +22,44 @@
 #include "parallel/host.h"
 #include "parallel/mesh.h"
 #include "parallel/rendezvous.h"
+#include "parallel/world_options.h"
 
 namespace tessera {
 
-enum class BackendKind : uint8_t {
-  kAuto,          // Shared memory for a group that can use it, and otherwise Gloo.
-  kSharedMemory,  // It is an error if a group cannot use it.
-  kGloo,
-};
-
-struct WorldOptions {
-  BackendKind backend = BackendKind::kAuto;
-  // Makes a missed Wait, an early free or a mismatched call fail for certain. It is slow.
-  bool checked = false;
-  // For joining, and for any wait in a collective on any group.
-  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+// Takes the place of the GPU and of what carries its tensors, for tests and simulations.
+struct StandIn {
+  std::optional<at::Device> device;
+  // Called for every group, even of one rank.
+  std::function<std::shared_ptr<Backend>(const c10::intrusive_ptr<c10d::Store>&, const Membership&,
+                                         at::Device)>
+      connect;
 };
 
 class World {
  public:
-  // A job of one rank.
+  // A job of one rank, on the CPU.
   World();
   World(World&&) = default;
   World& operator=(World&&) = default;
 
   // These wait for all ranks to join. The first gives a job of one rank if there is no launcher.
+  // A rank that gets a GPU has it as the calling thread's current device.
   // Ranks that are threads of one process can use the last with a c10d::HashStore.
   static absl::StatusOr<World> FromEnvironment(const WorldOptions& options = {});
   static absl::StatusOr<World> Join(const Rendezvous& place, const WorldOptions& options = {});
   static absl::StatusOr<World> Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                     const WorldOptions& options = {},
-                                    const Host& host = Host::OfThisProcess());
+                                    Host host = Host::OfThisProcess(), StandIn stand_in = {});
+
+  // A job of just this rank, on its device.
+  World Alone() const;
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   int num_hosts() const;
+
+  // Groups carry tensors that are there, and CPU tensors.
+  at::Device device() const { return device_; }
 
   // This rank's share of the cores that it may use, and at least 1.
   int threads_per_rank() const;
@@ -69,18 +73,25 @@ class World {
   // What carries the groups made so far, such as "shared memory and Gloo".
   std::string DescribeBackends() const;
 
-  // Waits until every rank has called it, so that none ends while a peer still needs it.
+  // Waits until every rank has called it, so that none ends while a peer still needs it. It then
+  // shuts NCCL down, which the destructor would abort.
   void Leave();
 
  private:
   int RanksOnOwnCores() const;
   std::shared_ptr<Backend> Connect(const Membership& membership);
+  std::shared_ptr<Backend> ConnectHosts(const c10::intrusive_ptr<c10d::Store>& store,
+                                        const Membership& membership);
 
-  c10::intrusive_ptr<c10d::Store> store_;  // Null in a job of one rank.
+  c10::intrusive_ptr<c10d::Store> store_;  // May be null in a job of one rank.
   WorldOptions options_;
   int rank_ = 0;
   std::vector<Host> hosts_;  // By rank.
   std::map<std::pair<std::string, std::vector<int>>, Group> groups_;
+  at::Device device_ = at::kCPU;
+  StandIn stand_in_;
+  bool nccl_ = false;
+  std::vector<std::shared_ptr<Backend>> backends_;  // In the order in which they were made.
   bool uses_shared_memory_ = false;
   bool uses_gloo_ = false;
 };

@@ -29,13 +29,15 @@ class FaultsTest : public TrainerFixture {
 
   // Waits until a trainer with --out=out has taken a step, and gives its ranks' process ids.
   std::vector<pid_t> RanksOf(const Process& launcher) const {
-    while (ReadText(folder() / "out/metrics.jsonl").empty())
+    while (ReadText(folder() / "out/metrics.jsonl").empty()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
     std::vector<pid_t> ranks;
     for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
       const std::string parent = absl::StrCat("\nPPid:\t", launcher.pid(), "\n");
-      if (absl::StrContains(ReadText(entry.path() / "status"), parent))
+      if (absl::StrContains(ReadText(entry.path() / "status"), parent)) {
         ranks.push_back(std::stoi(entry.path().filename()));
+      }
     }
     std::ranges::sort(ranks);
     return ranks;
@@ -97,9 +99,12 @@ TEST_F(FaultsTest, VerifyComparesWithAnotherLayout) {
 }
 
 TEST_F(FaultsTest, NotANumberOnOneRankStopsAllBeforeTheUpdate) {
-  EXPECT_THAT(Toy("nan_from_step: 3", {"--ranks=2", "--out=out"}),
-              FailsWith(1, "Stopped at step 3"));
-  EXPECT_EQ(Metrics("out").size(), 2);
+  for (const std::string late : {"false", "true"}) {
+    EXPECT_THAT(Toy("nan_from_step: 3",
+                    {"--ranks=2", "--out=out", "--set=parallelism { checked: " + late + " }"}),
+                FailsWith(1, "Stopped at step 3"));
+    EXPECT_EQ(Metrics("out").size(), 2);
+  }
 }
 
 TEST_F(FaultsTest, ARankThatThrowsEndsTheJobWithItsMessage) {
@@ -116,8 +121,9 @@ TEST_F(FaultsTest, CtrlCOrADeadRankLeavesNoProcess) {
     ASSERT_EQ(ranks.size(), 3);
     kill(interrupt ? launcher.pid() : ranks[1], interrupt ? SIGINT : SIGKILL);
     EXPECT_THAT(launcher.Wait(), FailsWith(1, interrupt ? "Interrupt" : "was ended by signal 9"));
-    for (const pid_t rank : ranks)
+    for (const pid_t rank : ranks) {
       EXPECT_FALSE(std::filesystem::exists(absl::StrCat("/proc/", rank)));
+    }
   }
 }
 

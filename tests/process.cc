@@ -34,6 +34,7 @@ int NewOutputFile() {
 Process::Process(std::vector<std::string> command, const std::filesystem::path& folder,
                  std::vector<std::string> environment)
     : out_(NewOutputFile()), err_(NewOutputFile()) {
+  environment.emplace_back("CUDA_VISIBLE_DEVICES=");
   const std::vector<char*> arguments = Pointers(command);
   const std::vector<char*> variables = Pointers(environment);
   pid_ = fork();

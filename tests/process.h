@@ -17,7 +17,7 @@ struct Outcome {
 
 class Process {
  public:
-  // The program gets only `environment`, as NAME=VALUE, and starts in `folder`.
+  // The program gets only `environment`, as NAME=VALUE, sees no GPU, and starts in `folder`.
   Process(std::vector<std::string> command, const std::filesystem::path& folder,
           std::vector<std::string> environment = {});
   Process(const Process&) = delete;

@@ -11,6 +11,8 @@
 namespace tessera {
 namespace {
 
+thread_local at::Device own_device = at::kCPU;
+
 std::string Show(const at::Tensor& tensor) {
   std::ostringstream text;
   text << tensor.flatten().slice(0, 0, 8).unsqueeze(0);
@@ -19,36 +21,46 @@ std::string Show(const at::Tensor& tensor) {
 
 }  // namespace
 
-void RunOnRanks(int ranks, const WorldOptions& options, const std::function<void(World&)>& body,
-                const std::function<Host(int rank)>& host_of) {
+void RunAsRank(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks,
+               const WorldOptions& options, const RankBody& body, const Host& host,
+               const StandIn& stand_in) {
+  SCOPED_TRACE(testing::Message() << "rank " << rank << " of " << ranks);
+  try {
+    World world = World::Join(store, rank, ranks, options, host, stand_in).value();
+    own_device = world.device();
+    body(world);
+    world.Leave();
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+  own_device = at::kCPU;
+}
+
+void RunOnRanks(int ranks, const WorldOptions& options, const RankBody& body,
+                const std::function<Host(int rank)>& host_of, const StandIn& stand_in) {
   at::set_num_threads(1);
   const auto store = c10::make_intrusive<c10d::HashStore>();
   std::vector<std::jthread> threads;
   threads.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     threads.emplace_back([&, rank] {
-      SCOPED_TRACE(testing::Message() << "rank " << rank << " of " << ranks);
       at::init_num_threads();
-      try {
-        const Host host = host_of ? host_of(rank) : Host::OfThisProcess();
-        World world = World::Join(store, rank, ranks, options, host).value();
-        body(world);
-        world.Leave();
-      } catch (const std::exception& error) {
-        ADD_FAILURE() << error.what();
-      }
+      RunAsRank(store, rank, ranks, options, body, host_of ? host_of(rank) : Host::OfThisProcess(),
+                stand_in);
     });
   }
 }
 
-void RunOnRanks(int ranks, const std::function<void(World&)>& body) {
-  RunOnRanks(ranks, kChecked, body);
+void RunOnRanks(int ranks, const RankBody& body) { RunOnRanks(ranks, kChecked, body); }
+
+at::TensorOptions Here(at::ScalarType dtype) { return at::device(own_device).dtype(dtype); }
+
+at::Tensor Values(const std::vector<double>& values) {
+  return at::tensor(values, at::kDouble).to(own_device);
 }
 
-at::Tensor Values(const std::vector<double>& values) { return at::tensor(values, at::kDouble); }
-
 at::Tensor Distinct(at::IntArrayRef shape, int seed) {
-  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble);
+  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble).to(own_device);
 }
 
 testing::AssertionResult Equal(const at::Tensor& actual, const at::Tensor& expected) {
@@ -66,8 +78,8 @@ testing::AssertionResult Near(const at::Tensor& actual, const at::Tensor& expect
     return testing::AssertionFailure()
            << c10::str("shape ", actual.sizes(), ", expected ", expected.sizes());
   }
-  const at::Tensor a = actual.detach().to(at::kDouble);
-  const at::Tensor b = expected.detach().to(at::kDouble);
+  const at::Tensor a = actual.detach().cpu().to(at::kDouble);
+  const at::Tensor b = expected.detach().cpu().to(at::kDouble);
   if (at::allclose(a, b, /*rtol=*/0, tolerance)) return testing::AssertionSuccess();
   return testing::AssertionFailure()
          << "off by up to " << (a - b).abs().max().item<double>() << "\n"

@@ -24,12 +24,23 @@ inline constexpr std::chrono::seconds kTestTimeout{120};
 inline constexpr WorldOptions kUnchecked{.timeout = kTestTimeout};
 inline constexpr WorldOptions kChecked{.checked = true, .timeout = kTestTimeout};
 
+using RankBody = std::function<void(World&)>;
+
 // An exception on any rank fails the test. `host_of` can put the ranks on make-believe hosts.
-void RunOnRanks(int ranks, const WorldOptions& options, const std::function<void(World&)>& body,
-                const std::function<Host(int rank)>& host_of = nullptr);
+void RunOnRanks(int ranks, const WorldOptions& options, const RankBody& body,
+                const std::function<Host(int rank)>& host_of = nullptr,
+                const StandIn& stand_in = {});
 
 // On the checked backend.
-void RunOnRanks(int ranks, const std::function<void(World&)>& body);
+void RunOnRanks(int ranks, const RankBody& body);
+
+// One rank's part of the above, on the calling thread.
+void RunAsRank(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks,
+               const WorldOptions& options, const RankBody& body,
+               const Host& host = Host::OfThisProcess(), const StandIn& stand_in = {});
+
+// For tensors on the calling rank's device, as those of Values and Distinct are.
+at::TensorOptions Here(at::ScalarType dtype = at::kDouble);
 
 // A float64 vector.
 at::Tensor Values(const std::vector<double>& values);

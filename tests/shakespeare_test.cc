@@ -11,8 +11,9 @@ class ShakespeareTest : public TrainerFixture {};
 
 TEST_F(ShakespeareTest, ReachesAValidationLossOf170) {
   const char* const data = std::getenv("TESSERA_TEST_DATA");
-  if (data == nullptr)
+  if (data == nullptr) {
     GTEST_SKIP() << "Set TESSERA_TEST_DATA to a folder that holds text/tinyshakespeare.txt.";
+  }
   const std::string text = ReadText(std::filesystem::path(data) / "text/tinyshakespeare.txt");
   ASSERT_EQ(text.size(), 1'115'394);
   std::filesystem::create_directory(folder() / "data");

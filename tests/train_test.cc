@@ -2,6 +2,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
 
+#include <algorithm>
+
 #include "tests/trainer_fixture.h"
 
 namespace tessera {
@@ -98,6 +100,34 @@ TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
   EXPECT_EQ(losses("parallelism { fsdp { forward_prefetch: false } checked: true backend: GLOO }"),
             usual);
   EXPECT_THAT(ReadText(folder() / "out/rank-0.log"), HasSubstr("Gloo, checked"));
+}
+
+TEST_F(TrainTest, MfuIsTheModelsFlopsOverThePeak) {
+  ASSERT_THAT(Trainer({"--config=" + Runfile("configs/ddp.textproto"), "--ranks=2", "--out=out",
+                       "--set=steps: 1 peak_flops_per_rank: 1e11"}),
+              Succeeds());
+  // 6 for each token and weight outside the embedding, and the causal half of attention.
+  const double flops = 6.0 * 1024 * (4 * (786'432 + 256 * 128) + 256 * 256);
+  EXPECT_NEAR(Column("out", "mfu").at(0) * Column("out", "step_seconds").at(0) * 2e11 / flops, 1,
+              1e-9);
+}
+
+TEST_F(TrainTest, ReportingAStepLateChangesNothing) {
+  ASSERT_THAT(Trainer({kTiny, "--set=steps: 7 validate_every_steps: 3", "--out=prompt"}),
+              Succeeds());
+  ASSERT_THAT(
+      Trainer({kTiny, "--set=steps: 7 validate_every_steps: 3 parallelism { checked: true }",
+               "--out=late"}),
+      Succeeds());
+  for (const char* const key : {"step", "loss", "grad_norm", "learning_rate", "validation_loss"}) {
+    EXPECT_EQ(Column("late", key), Column("prompt", key)) << key;
+  }
+}
+
+TEST_F(TrainTest, AskingForAGpuThatIsNotThereIsSaidOnce) {
+  const Outcome outcome = Trainer({"--set=device: CUDA", "--ranks=3"});
+  EXPECT_THAT(outcome, FailsWith(2, "--set: device is CUDA, but rank 0 "));
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1);
 }
 
 TEST_F(TrainTest, FsdpHalvesTheStateOfARankWithTwiceTheRanks) {

@@ -56,8 +56,9 @@ absl::Status WriteFileWhole(const std::filesystem::path& file,
     write(stream);
     stream.close();
   }
-  if (stream && Sync(partial) && rename(partial.c_str(), file.c_str()) == 0)
+  if (stream && Sync(partial) && rename(partial.c_str(), file.c_str()) == 0) {
     return absl::OkStatus();
+  }
   return absl::UnavailableError(DescribeFileError("write", file));
 }
 

@@ -1,15 +1,18 @@
 // One config, running on one set of ranks: its model, data and optimizer.
 //
-//   const Job::Gradients gradients = job.Backpropagate();
-//   TESSERA_RETURN_IF_ERROR(job.Update(gradients));
+//   const Job::Step step = job.Backpropagate();
+//   job.Update();
+//   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
 //
-// Create, Backpropagate and Validate are collectives. All ranks get the same results and errors.
+// Only Read waits for a GPU, so a loop that reads a step late keeps it busy. Create, Backpropagate
+// and Validate are collectives. All ranks get the same results and errors.
 #pragma once
 
 #include <absl/status/statusor.h>
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +24,7 @@
 #include "trainer/optimizer/adamw.h"
 #include "trainer/registry.h"
 #include "trainer/runner.h"
+#include "trainer/transfer.h"
 
 namespace tessera {
 
@@ -28,9 +32,14 @@ class Job {
  public:
   enum class Purpose : uint8_t { kTrain, kEvaluate };
 
-  struct Gradients {
+  struct Step {
+    int64_t number;
+    Download readings;  // The mean of each loss term, and then the gradient norm.
+  };
+
+  struct Result {
     Losses losses;
-    double norm = 0;  // Before clipping.
+    double grad_norm = 0;  // Before clipping.
   };
 
   // Of the memory that this rank holds just now.
@@ -44,9 +53,12 @@ class Job {
                                     World& world, Purpose purpose = Purpose::kTrain);
 
   // Computes the gradients of the next step.
-  Gradients Backpropagate();
-  // Completes that step. If the loss or a gradient is not finite it fails, and changes nothing.
-  absl::Status Update(const Gradients& gradients);
+  Step Backpropagate();
+  // Completes that step. From the first loss or gradient that is not finite on, it changes no
+  // weight.
+  void Update();
+  // It is an error if that step was not finite.
+  absl::StatusOr<Result> Read(const Step& step) const;
 
   bool validates() const { return validation_ != nullptr; }
   Losses Validate() { return runner_.Evaluate(*validation_); }
@@ -55,6 +67,7 @@ class Job {
   int64_t tokens_per_step() const {
     return settings_.batch.global_size * train_->tokens_per_sample();
   }
+  std::optional<double> FlopsPerStep() const;
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
@@ -74,6 +87,8 @@ class Job {
   Runner runner_;
   std::vector<Parameter> parameters_;
   AdamW optimizer_;
+  at::Tensor grad_norm_;
+  at::Tensor diverged_;  // Both are scalars on the device.
   int64_t steps_done_ = 0;
   int64_t position_ = 0;  // In the training source.
 };

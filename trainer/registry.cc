@@ -14,14 +14,16 @@ auto Make(const Makers& makers, std::string_view field, const google::protobuf::
           const google::protobuf::Message& usual, const Argument& argument)
     -> decltype(makers.begin()->second(usual, argument)) {
   const std::unique_ptr<google::protobuf::Message> unpacked = custom ? Unpack(*custom) : nullptr;
-  if (custom && !unpacked)
+  if (custom && !unpacked) {
     return BadInput(
         field, " must hold one message, as in: custom { [type.googleapis.com/my.Type] { ... } }");
+  }
   const google::protobuf::Message& message = custom ? *unpacked : usual;
   const auto maker = makers.find(message.GetDescriptor());
-  if (maker == makers.end())
+  if (maker == makers.end()) {
     return BadInput(field, " is a ", message.GetTypeName(),
                     ", which this binary has not added to its Registry.");
+  }
   return maker->second(message, argument);
 }
 

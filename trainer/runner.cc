@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "parallel/cuda/runtime.h"
+#include "trainer/transfer.h"
+
 namespace tessera {
 namespace {
 
@@ -13,6 +16,24 @@ std::vector<Tensors> UnitsOf(const std::vector<Stage>& stages) {
   units.reserve(stages.size());
   for (const Stage& stage : stages) units.push_back(stage.parameters);
   return units;
+}
+
+class MultithreadingOff {
+ public:
+  MultithreadingOff() { State().set_multithreading_enabled(false); }
+  MultithreadingOff(const MultithreadingOff&) = delete;
+  MultithreadingOff& operator=(const MultithreadingOff&) = delete;
+  ~MultithreadingOff() { State().set_multithreading_enabled(was_on_); }
+
+ private:
+  static c10::AutogradState& State() { return c10::AutogradState::get_tls_state(); }
+
+  bool was_on_ = State().get_multithreading_enabled();
+};
+
+DataParallelOptions On(at::Device device, DataParallelOptions options) {
+  options.device = device;
+  return options;
 }
 
 }  // namespace
@@ -25,31 +46,35 @@ Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
       data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
       batch_(batch),
       seed_(options.seed),
-      engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout), options) {
+      engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout),
+              On(world.device(), options)) {
   TORCH_CHECK(!stages_.empty() && !terms_.empty(), "A model needs a stage and a loss term");
 }
 
-Losses Runner::Backpropagate(const BatchSource& source, int64_t position, int64_t step) {
+at::Tensor Runner::Backpropagate(const BatchSource& source, int64_t position, int64_t step) {
+  // Backward then runs on this thread, rather than on one that the process shares for each device.
+  const MultithreadingOff on_this_thread;
   model_->train();
   const std::vector<MicroBatch> batches =
       ReadOwnPart(source, {position, position + batch_.global_size}, step);
   const at::Tensor counts = Count(batches);
   data_.AllReduce(counts);
-  const at::Tensor factors = Factors(counts);
-  const at::Tensor sums = at::zeros_like(counts);
+  const at::Tensor factors = Upload(Factors(counts), engine_.device());
+  const at::Tensor sums = at::zeros_like(factors);
   for (const MicroBatch& batch : batches) {
     const at::Tensor own = Forward(batch, /*sync=*/&batch == &batches.back());
+    const cuda::NvtxRange range("backward");
     own.backward(factors);
     sums.add_(own.detach());
   }
-  return Summarize(sums, counts);
+  return Means(sums, counts);
 }
 
 Losses Runner::Evaluate(const BatchSource& source) {
   const at::NoGradGuard no_grad;
   model_->eval();
   const at::Tensor counts = Count({});
-  const at::Tensor sums = at::zeros_like(counts);
+  const at::Tensor sums = at::zeros_like(counts, engine_.device());
   for (int64_t position = 0; position < source.size(); position += batch_.global_size) {
     const Range positions{position, std::min(position + batch_.global_size, source.size())};
     const std::vector<MicroBatch> batches = ReadOwnPart(source, positions, /*step=*/0);
@@ -57,7 +82,7 @@ Losses Runner::Evaluate(const BatchSource& source) {
     for (const MicroBatch& batch : batches) sums.add_(Forward(batch, /*sync=*/false));
   }
   data_.AllReduce(counts);
-  return Summarize(sums, counts);
+  return Interpret(Means(sums, counts).cpu());
 }
 
 // Every rank gets the same number of micro-batches, so some may be empty.
@@ -78,21 +103,24 @@ std::vector<MicroBatch> Runner::ReadOwnPart(const BatchSource& source, Range pos
   return batches;
 }
 
-// [terms], in float64.
+// [terms], in float64 on the CPU, where the batches still are.
 at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
   std::vector<int64_t> counts(terms_.size());
   for (const MicroBatch& batch : batches) {
     for (size_t i = 0; i < terms_.size(); ++i) counts[i] += terms_[i].count(batch.tensors);
   }
-  return at::tensor(counts).to(engine_.device(), at::kDouble);
+  return at::tensor(counts).to(at::kDouble);
 }
 
 // The sum of each term: [terms], in float64.
-at::Tensor Runner::Forward(const MicroBatch& batch, bool sync) const {
+at::Tensor Runner::Forward(MicroBatch batch, bool sync) const {
+  const cuda::NvtxRange range("forward");
+  for (auto& [name, tensor] : batch.tensors) tensor = Upload(tensor, engine_.device());
   DataParallelEngine::Pass pass = engine_.StartPass({.sync = sync});
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
   Tensors activations;
   for (size_t unit = 0; unit < stages_.size(); ++unit) {
+    const cuda::NvtxRange stage_range(stages_[unit].name);
     std::vector<size_t> emitted;
     const auto run = [&](const Tensors& inputs) {
       Stage::Output output = stages_[unit].run(inputs, batch);
@@ -122,9 +150,12 @@ at::Tensor Runner::Factors(const at::Tensor& counts) const {
   return at::tensor(weights, counts.options()) / counts.clamp_min(1);
 }
 
-Losses Runner::Summarize(const at::Tensor& own_sums, const at::Tensor& counts) const {
+at::Tensor Runner::Means(const at::Tensor& own_sums, const at::Tensor& counts) const {
   data_.AllReduce(own_sums);
-  const at::Tensor means = (own_sums / counts.clamp_min(1)).cpu();
+  return own_sums / Upload(counts.clamp_min(1), own_sums.device());
+}
+
+Losses Runner::Interpret(const at::Tensor& means) const {
   Losses losses;
   for (size_t i = 0; i < terms_.size(); ++i) {
     const double mean = means.data_ptr<double>()[i];

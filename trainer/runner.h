@@ -35,25 +35,30 @@ struct Losses {
 // The methods are collectives, and give every rank the same result.
 class Runner {
  public:
+  // The model goes to the world's device.
   Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
          const DataParallelOptions& options, BatchOptions batch);
 
   const Model& model() const { return *model_; }
   const DataParallelEngine& engine() const { return engine_; }
 
-  // Adds the gradients of the batch that starts at `position` to the parameters'.
-  Losses Backpropagate(const BatchSource& source, int64_t position, int64_t step);
+  // Adds the gradients of the batch that starts at `position` to the parameters'. Returns the mean
+  // of each term, in float64 on the device, and never waits for the device.
+  at::Tensor Backpropagate(const BatchSource& source, int64_t position, int64_t step);
 
   // Over one pass of the source, with no dropout.
   Losses Evaluate(const BatchSource& source);
+
+  // Names and weighs such means, once they are on the CPU. It is no collective.
+  Losses Interpret(const at::Tensor& means) const;
 
  private:
   std::vector<MicroBatch> ReadOwnPart(const BatchSource& source, Range positions,
                                       int64_t step) const;
   at::Tensor Count(const std::vector<MicroBatch>& batches) const;
-  at::Tensor Forward(const MicroBatch& batch, bool sync) const;
+  at::Tensor Forward(MicroBatch batch, bool sync) const;
   at::Tensor Factors(const at::Tensor& counts) const;
-  Losses Summarize(const at::Tensor& own_sums, const at::Tensor& counts) const;
+  at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 
   std::shared_ptr<Model> model_;
   std::vector<Stage> stages_;

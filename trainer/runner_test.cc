@@ -72,7 +72,7 @@ TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
     for (const int64_t micro_size : {1, 2, 100}) {
       RunOnRanks(ranks, [&](World& world) {
         Runner runner = MakeRunner(std::make_shared<Scale>(), world, {3, micro_size});
-        const Losses losses = runner.Backpropagate(rows, 0, 1);
+        const Losses losses = runner.Interpret(runner.Backpropagate(rows, 0, 1));
         EXPECT_EQ(losses.total, 1.25);
         EXPECT_THAT(losses.terms, ElementsAre(std::pair("square", 1), std::pair("value", 1)));
         EXPECT_DOUBLE_EQ(Gradient(runner), 1.5);
@@ -84,7 +84,8 @@ TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
 TEST(RunnerTest, ABatchWithNothingToCountAddsNothing) {
   RunOnRanks(2, [](World& world) {
     Runner runner = MakeRunner(std::make_shared<Scale>(), world, {2});
-    EXPECT_EQ(runner.Backpropagate(Rows(-at::ones({2, 3}, at::kDouble)), 0, 1).terms["value"], 0);
+    EXPECT_EQ(runner.Backpropagate(Rows(-at::ones({2, 3}, at::kDouble)), 0, 1)[0].item<double>(),
+              0);
     EXPECT_EQ(Gradient(runner), 0.5);
   });
 }

@@ -5,6 +5,7 @@
 #include <c10/util/Logging.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
@@ -43,6 +44,14 @@ int Report(const absl::Status& status) {
   return ExitStatus(status);
 }
 
+// Every rank finds the same mistake in the devices, so the first alone says it. The others linger,
+// as a launcher would stop the first on seeing them end.
+int ReportJoin(const absl::Status& status, int rank) {
+  if (rank == 0 || !absl::IsInvalidArgument(status)) return Report(status);
+  sleep(2);
+  return kBadInput;
+}
+
 // All that is known before any rank starts.
 struct Request {
   CommandLine line;
@@ -57,10 +66,12 @@ absl::Status Load(Request& request) {
       typed_in && chdir(typed_in) != 0) {
     return BadInput(DescribeFileError("enter", typed_in));
   }
-  for (const std::string& file : request.line.configs)
+  for (const std::string& file : request.line.configs) {
     TESSERA_RETURN_IF_ERROR(request.config.MergeFile(file));
-  for (const std::string& text : request.line.sets)
+  }
+  for (const std::string& text : request.line.sets) {
     TESSERA_RETURN_IF_ERROR(request.config.MergeText(text, "--set"));
+  }
   const absl::StatusOr<Settings> settings = Settings::From(request.config.config());
   if (settings.ok()) request.world = settings->world;
   return request.config.Locate(settings.status());
@@ -78,8 +89,12 @@ int RunRank(const Request& request, const Rendezvous& place) {
   std::optional<World> world;  // Peers must not see it end before this rank has said why.
   try {
     absl::StatusOr<World> joined = World::Join(place, request.world);
-    if (!joined.ok()) return Report(joined.status());
+    if (!joined.ok()) return ReportJoin(request.config.Locate(joined.status()), place.rank);
     world = *std::move(joined);
+    // When NCCL times out, its watchdog's log is the only report.
+    if (world->device().is_cuda()) {
+      FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
+    }
     at::set_num_threads(world->threads_per_rank());
     UseArenaForTensors();
 
@@ -98,17 +113,20 @@ int RunRank(const Request& request, const Rendezvous& place) {
   return Report(absl::InternalError(absl::StrCat("Rank ", place.rank, ": ", failure)));
 }
 
-int Launch(const Request& request) {
+int Launch(Request& request) {
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return Report(place.status());
     if (place->has_value()) return RunRank(request, place->value());
   }
-  const int ranks = request.line.ranks.value_or(request.line.configs.empty() ? kDemoRanks : 1);
+  const bool is_demo = !request.line.ranks && request.line.configs.empty();
+  request.world.may_share_gpus = is_demo;
+  const int ranks = is_demo ? kDemoRanks : request.line.ranks.value_or(1);
   const LaunchResult result =
       LaunchLocalRanks(ranks, [&](const Rendezvous& place) { return RunRank(request, place); });
-  if (result.exit_status == 0 || (result.rank_exited && result.exit_status <= kBadInput))
+  if (result.exit_status == 0 || (result.rank_exited && result.exit_status <= kBadInput)) {
     return result.exit_status;
+  }
   return Report(
       absl::AbortedError(absl::StrCat(isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
 }

@@ -31,6 +31,14 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
               " and values ", value.sizes());
   // An empty batch must still reach all three in backward, or this rank would skip collectives.
   if (query.numel() == 0) return query + key.sum() + value.sum();
+  if (const int64_t shares = query.size(2) / key.size(2);
+      kernels == Kernels::kFast && query.is_cuda() && query.scalar_type() == at::kFloat &&
+      shares > 1) {
+    // On a GPU only flash attention shares KV heads, and it takes no float32. The fallback would
+    // hold all the logits.
+    return CausalAttention(query, key.repeat_interleave(shares, 2),
+                           value.repeat_interleave(shares, 2), kernels);
+  }
   if (!UsesKernel(kernels, query) || query.scalar_type() == at::kFloat) {
     return Swapped(at::scaled_dot_product_attention(
         Swapped(query), Swapped(key), Swapped(value), /*attn_mask=*/{}, /*dropout_p=*/0,

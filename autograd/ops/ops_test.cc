@@ -135,25 +135,41 @@ TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
   EXPECT_TRUE(std::isnan(logsumexp({1, std::nan(""), 2})));
 }
 
-TEST_P(OpsTest, AdamWFollowsTorch) {
-  for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
+TEST_P(OpsTest, AdamWFollowsTorchAndCanSkipAStep) {
+  for (const std::string form : {"fast", "twin", "fused"}) {
+    SCOPED_TRACE(form);
+    const Kernels kernels = form == "twin" ? Kernels::kAten : Kernels::kFast;
     const at::Tensor expected = Distinct({70001}).requires_grad_();
     torch::optim::AdamW reference(
         {expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));
     const at::Tensor weight = expected.detach().to(at::kFloat);
-    const at::Tensor mean = at::zeros_like(weight);
-    const at::Tensor mean_square = at::zeros_like(weight);
-    for (int step = 1; step <= 3; ++step) {
-      const at::Tensor gradient = Distinct(weight.sizes(), step).to(at::kFloat);
+    const auto pieces = [](const at::Tensor& whole) { return whole.split(50'001); };
+    ops::AdamWTensors tensors{
+        pieces(weight), {}, pieces(at::zeros_like(weight)), pieces(at::zeros_like(weight))};
+    const auto update = [&](int number, const at::Tensor& gradient, bool skip) {
+      const ops::AdamWStep step{number,
+                                0.1,
+                                0.8,
+                                0.9,
+                                1e-3,
+                                0.2,
+                                at::scalar_tensor(0.5, at::kDouble),
+                                at::scalar_tensor(skip, at::kBool)};
+      tensors.gradients = pieces(gradient);
+      form == "fused" ? ops::FusedAdamWUpdate(step, tensors)
+                      : ops::AdamWUpdate(step, tensors, kernels);
+    };
+    for (int number = 1; number <= 3; ++number) {
+      const at::Tensor gradient = Distinct(weight.sizes(), number).to(at::kFloat);
       expected.mutable_grad() = gradient.to(at::kDouble) * 0.5;
       reference.step();
-      ops::AdamWUpdate({step, 0.1, 0.8, 0.9, 1e-3, 0.2, 0.5}, weight, gradient, mean, mean_square,
-                       kernels);
+      update(number, gradient / 0, /*skip=*/true);
+      update(number, gradient, /*skip=*/false);
     }
     EXPECT_TRUE(Near(weight, expected, 2e-6));
-    EXPECT_NEAR(
-        ops::SumOfSquares(weight, kernels).item<double>() / expected.square().sum().item<double>(),
-        1, 1e-6);
+    const at::Tensor sum = form == "fused" ? ops::FusedSumOfSquares(weight.split(1000))
+                                           : ops::SumOfSquares(pieces(weight), kernels);
+    EXPECT_NEAR(sum.item<double>() / expected.square().sum().item<double>(), 1, 1e-6);
   }
 }
 

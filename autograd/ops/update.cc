@@ -12,14 +12,12 @@
 namespace tessera::ops {
 namespace {
 
-bool UsesFloatKernel(Kernels kernels, const at::Tensor& x) {
-  return UsesKernel(kernels, x) && x.scalar_type() == at::kFloat && x.is_contiguous();
+bool HasFastForm(Kernels kernels, const at::Tensor& x) {
+  return kernels == Kernels::kFast && (x.is_cpu() || x.is_cuda()) &&
+         x.scalar_type() == at::kFloat && x.is_contiguous() && x.numel() > 0;
 }
 
-}  // namespace
-
-at::Tensor SumOfSquares(const at::Tensor& x, Kernels kernels) {
-  if (!UsesFloatKernel(kernels, x)) return Widened(x.detach()).square().sum().to(at::kDouble);
+at::Tensor SumOfSquaresOnCpu(const at::Tensor& x) {
   // Fixed blocks are summed in float32 and their sums in float64, whatever the thread count.
   constexpr int64_t kBlock = 4096;
   const at::Tensor sums = at::empty({CeilDiv(x.numel(), kBlock)}, at::kDouble);
@@ -34,38 +32,106 @@ at::Tensor SumOfSquares(const at::Tensor& x, Kernels kernels) {
   return sums.sum();
 }
 
-void AdamWUpdate(const AdamWStep& step, const at::Tensor& weight, const at::Tensor& gradient,
-                 const at::Tensor& mean, const at::Tensor& mean_square, Kernels kernels) {
-  for (const at::Tensor& other : {gradient, mean, mean_square}) {
-    TORCH_CHECK(other.sizes() == weight.sizes(), "AdamW cannot update shape ", weight.sizes(),
-                " with shape ", other.sizes());
-  }
-  const at::NoGradGuard no_grad;
-  const double shrink = 1 - step.learning_rate * step.weight_decay;
-  const double step_size = step.learning_rate / (1 - std::pow(step.beta1, step.number));
-  const double root_correction = 1 / std::sqrt(1 - std::pow(step.beta2, step.number));
-  if (!UsesFloatKernel(kernels, weight)) {
-    const at::Tensor scaled = gradient * step.gradient_scale;
-    mean.lerp_(scaled, 1 - step.beta1);
-    mean_square.mul_(step.beta2).addcmul_(scaled, scaled, 1 - step.beta2);
-    const at::Tensor divisor = mean_square.sqrt().mul_(root_correction).add_(step.epsilon);
-    weight.mul_(shrink).addcdiv_(mean, divisor, -step_size);
-    return;
-  }
-  const kernels::AdamWFactors factors{.gradient_scale = static_cast<float>(step.gradient_scale),
+double Shrink(const AdamWStep& step) { return 1 - step.learning_rate * step.weight_decay; }
+double StepSize(const AdamWStep& step) {
+  return step.learning_rate / (1 - std::pow(step.beta1, step.number));
+}
+double RootCorrection(const AdamWStep& step) {
+  return 1 / std::sqrt(1 - std::pow(step.beta2, step.number));
+}
+
+void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+  const at::Tensor scaled = tensors.gradients[i] * step.gradient_scale;
+  const at::Tensor mean = tensors.means[i].lerp(scaled, 1 - step.beta1);
+  const at::Tensor mean_square =
+      (tensors.mean_squares[i] * step.beta2).addcmul_(scaled, scaled, 1 - step.beta2);
+  const at::Tensor divisor = mean_square.sqrt().mul_(RootCorrection(step)).add_(step.epsilon);
+  const auto commit = [&](const at::Tensor& old, const at::Tensor& next) {
+    old.copy_(at::where(step.skip, old, next));
+  };
+  commit(tensors.weights[i],
+         (tensors.weights[i] * Shrink(step)).addcdiv_(mean, divisor, -StepSize(step)));
+  commit(tensors.means[i], mean);
+  commit(tensors.mean_squares[i], mean_square);
+}
+
+void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+  if (step.skip.item<bool>()) return;
+  const kernels::AdamWFactors factors{.gradient_scale = step.gradient_scale.item<float>(),
                                       .mean_rate = static_cast<float>(1 - step.beta1),
                                       .square_rate = static_cast<float>(1 - step.beta2),
-                                      .root_correction = static_cast<float>(root_correction),
+                                      .root_correction = static_cast<float>(RootCorrection(step)),
                                       .epsilon = static_cast<float>(step.epsilon),
-                                      .shrink = static_cast<float>(shrink),
-                                      .step_size = static_cast<float>(step_size)};
-  const at::Tensor dense = Dense(gradient);
+                                      .shrink = static_cast<float>(Shrink(step)),
+                                      .step_size = static_cast<float>(StepSize(step))};
+  const at::Tensor& weight = tensors.weights[i];
+  const at::Tensor gradient = Dense(tensors.gradients[i]);
   ForRows(weight.numel(), 1, [&](Range part) {
-    const int64_t i = part.begin;
-    kernels::AdamW(factors, At<float>(dense, i), part.size(), At<float>(weight, i),
-                   At<float>(mean, i), At<float>(mean_square, i));
+    kernels::AdamW(factors, At<float>(gradient, part.begin), part.size(),
+                   At<float>(weight, part.begin), At<float>(tensors.means[i], part.begin),
+                   At<float>(tensors.mean_squares[i], part.begin));
   });
   weight.unsafeGetTensorImpl()->bump_version();
+}
+
+}  // namespace
+
+at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels) {
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> sums;
+  std::vector<at::Tensor> fused;
+  for (const at::Tensor& x : tensors) {
+    if (!HasFastForm(kernels, x)) {
+      sums.push_back(Widened(x).square().sum().to(at::kDouble));
+    } else if (x.is_cpu()) {
+      sums.push_back(SumOfSquaresOnCpu(x));
+    } else {
+      fused.push_back(x);
+    }
+  }
+  if (!fused.empty()) sums.push_back(FusedSumOfSquares(fused));
+  return at::stack(sums).sum();
+}
+
+void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels) {
+  const at::NoGradGuard no_grad;
+  AdamWTensors fused;
+  for (size_t i = 0; i < tensors.weights.size(); ++i) {
+    const at::Tensor& weight = tensors.weights[i];
+    for (const at::Tensor& other :
+         {tensors.gradients.at(i), tensors.means.at(i), tensors.mean_squares.at(i)}) {
+      TORCH_CHECK(other.sizes() == weight.sizes(), "AdamW cannot update shape ", weight.sizes(),
+                  " with shape ", other.sizes());
+    }
+    if (weight.numel() == 0) continue;
+    if (!HasFastForm(kernels, weight)) {
+      AdamWTwin(step, tensors, i);
+    } else if (weight.is_cpu()) {
+      AdamWOnCpu(step, tensors, i);
+    } else {
+      fused.weights.push_back(weight);
+      fused.gradients.push_back(tensors.gradients[i].contiguous());
+      fused.means.push_back(tensors.means[i]);
+      fused.mean_squares.push_back(tensors.mean_squares[i]);
+    }
+  }
+  if (!fused.weights.empty()) FusedAdamWUpdate(step, fused);
+}
+
+at::Tensor FusedSumOfSquares(const std::vector<at::Tensor>& tensors) {
+  return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
+}
+
+void FusedAdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors) {
+  const at::NoGradGuard no_grad;
+  const std::vector<at::Tensor> numbers(tensors.weights.size(),
+                                        at::full({}, step.number, tensors.weights[0].options()));
+  at::_fused_adamw_(tensors.weights, tensors.gradients, tensors.means, tensors.mean_squares,
+                    /*max_exp_avg_sqs=*/{}, numbers, step.learning_rate, step.beta1, step.beta2,
+                    step.weight_decay, step.epsilon, /*amsgrad=*/false, /*maximize=*/false,
+                    /*grad_scale=*/step.gradient_scale.reciprocal().to(at::kFloat),
+                    /*found_inf=*/step.skip.to(at::kFloat));
+  for (const at::Tensor& weight : tensors.weights) weight.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace tessera::ops

@@ -1,16 +1,18 @@
-// The passes that an optimizer makes over a tensor. They are outside autograd.
+// The passes that an optimizer makes over tensors. They are outside autograd, and never make the
+// host wait for a GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <vector>
 
 #include "autograd/ops/ops.h"
 
 namespace tessera::ops {
 
-// A float64 scalar.
-at::Tensor SumOfSquares(const at::Tensor& x, Kernels kernels);
+// Over all the tensors, of which there must be one, as a float64 scalar.
+at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels);
 
 struct AdamWStep {
   int64_t number = 1;  // From 1.
@@ -19,11 +21,25 @@ struct AdamWStep {
   double beta2 = 0;
   double epsilon = 0;
   double weight_decay = 0;
-  double gradient_scale = 1;  // Applied to the gradient as it is read.
+  // Scalars on the weights' device.
+  at::Tensor gradient_scale;  // Float64. It is applied to the gradient as that is read.
+  at::Tensor skip;            // If it is true, nothing is updated.
 };
 
-// Updates the weight and both moments. All four tensors have one shape and dtype.
-void AdamWUpdate(const AdamWStep& step, const at::Tensor& weight, const at::Tensor& gradient,
-                 const at::Tensor& mean, const at::Tensor& mean_square, Kernels kernels);
+// The four tensors at one index have one shape and dtype.
+struct AdamWTensors {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> means;
+  std::vector<at::Tensor> mean_squares;
+};
+
+// Updates the weights and both moments. It may spoil the gradients.
+void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels);
+
+// The fast forms on a GPU, by libtorch's multi-tensor kernels. They take contiguous float32 tensors
+// that are not empty, and run on a CPU too.
+at::Tensor FusedSumOfSquares(const std::vector<at::Tensor>& tensors);
+void FusedAdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors);
 
 }  // namespace tessera::ops

@@ -20,8 +20,9 @@ Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions opt
               kv_heads, ") and of the group's size (", group_.size(), ")");
   own_kv_heads_ = {own_heads_.begin * kv_heads / heads, CeilDiv(own_heads_.end * kv_heads, heads)};
   std::optional<Range> own_kv;
-  if (kv_heads % group_.size() != 0)
+  if (kv_heads % group_.size() != 0) {
     own_kv = {own_kv_heads_.begin * head_dim, own_kv_heads_.end * head_dim};
+  }
 
   using Column = ColumnParallelLinear;
   q_proj_ =

@@ -120,6 +120,17 @@ class Llama final : public Model {
 
   std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
 
+  // Only the causal half of attention counts.
+  std::optional<double> FlopsPerSample(int64_t tokens) const override {
+    const int64_t queries = options_.heads * options_.head_dim.value();
+    const int64_t keys = options_.kv_heads.value() * options_.head_dim.value();
+    const int64_t block =
+        options_.dim * (2 * queries + 2 * keys + 3 * options_.ffn_dim.value()) + queries * tokens;
+    const double products = static_cast<double>(options_.layers) * static_cast<double>(block) +
+                            static_cast<double>(options_.dim * options_.vocab_size);
+    return 6 * products * static_cast<double>(tokens);
+  }
+
  private:
   // How the residual stream, [batch, sequence, dim], is held.
   Sharding Stream(const MicroBatch& batch) const {

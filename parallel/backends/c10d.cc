@@ -1,125 +1,91 @@
 #include "parallel/backends/c10d.h"
 
-#include <ATen/ATen.h>
-
+#include <optional>
+#include <stdexcept>
+#include <string>
 #include <utility>
-#include <vector>
 
-#include "parallel/backends/reduce.h"
-#include "parallel/range.h"
+#include "parallel/backends/c10d_adapter.h"
 
 namespace tessera {
 namespace {
 
-at::Tensor AsBytes(const at::Tensor& flat) {
-  // A tensor of one element or none counts as contiguous whatever its stride.
-  return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
-}
-
 class C10dTransport final : public Transport {
  public:
   explicit C10dTransport(c10::intrusive_ptr<c10d::Backend> engine)
-      : engine_(std::move(engine)), self_(engine_->getRank()), size_(engine_->getSize()) {}
+      : adapter_(std::move(engine), /*on_streams=*/false) {}
 
-  void Execute(const Call& call) override {
-    switch (call.kind) {
-      case Call::Kind::kAllReduce:
-        return AllReduce(call.output, call.op);
-      case Call::Kind::kAllGather:
-        return AllGather(call.input, call.output, call.output_blocks);
-      case Call::Kind::kReduceScatter:
-        return ReduceScatter(call.input, call.input_blocks, call.output, call.op);
-      case Call::Kind::kAllToAll:
-        return AllToAll(call.input, call.input_blocks, call.output, call.output_blocks);
-      case Call::Kind::kBroadcast: {
-        std::vector<at::Tensor> tensors = {AsBytes(call.output)};
-        c10d::BroadcastOptions options;
-        options.rootRank = call.root;
-        engine_->broadcast(tensors, options)->wait();
-        return;
-      }
-      case Call::Kind::kExchange:
-        return Exchange(call.sends, call.receives);
-      case Call::Kind::kBarrier:
-        engine_->barrier()->wait();
-    }
+  void Execute(const Call& call) override { adapter_.Launch(call, /*async=*/true).Wait(); }
+
+ private:
+  C10dAdapter adapter_;
+};
+
+class StreamBackend final : public Backend, public std::enable_shared_from_this<StreamBackend> {
+ public:
+  StreamBackend(c10::intrusive_ptr<c10d::Backend> engine, Membership membership, c10::Device device)
+      : engine_(std::move(engine)),
+        adapter_(engine_, /*on_streams=*/true),
+        membership_(std::move(membership)) {
+    // Connecting later would block the first call, and a batch of messages needs every member.
+    engine_->setBoundDeviceId(device);
+    engine_->eagerConnectSingleDevice(device);
+  }
+
+  ~StreamBackend() override { Abort(""); }
+
+  Waiter Start(Call call) override {
+    C10dAdapter::Launched launched;
+    Guard(call, [&] { launched = adapter_.Launch(call, /*async=*/true); });
+    // Holding the call keeps its memory from the allocator while another stream may use it.
+    return [self = shared_from_this(), call = std::move(call), launched = std::move(launched)] {
+      self->Guard(call, [&] { launched.Wait(); });
+    };
+  }
+
+  // On the current stream, which spares two hand-overs between streams.
+  void Run(Call call) override {
+    Guard(call, [&] { adapter_.Launch(call, /*async=*/false).Wait(); });
+  }
+
+  void Close() override {
+    if (ended_) return;
+    ended_ = "Group \"" + membership_.name + "\" was used after its World's Leave.";
+    engine_->shutdown();
   }
 
  private:
-  void AllReduce(const at::Tensor& flat, ReduceOp op) {
-    if (op == ReduceOp::kSum && flat.element_size() >= 4) {
-      std::vector<at::Tensor> tensors = {flat};
-      engine_->allreduce(tensors)->wait();
-      return;
+  void Guard(const Call& call, const std::function<void()>& action) {
+    if (!ended_) {
+      if (std::optional<std::string> failure = FailureOf(call, membership_, action)) {
+        Abort(*std::move(failure));
+      }
     }
-    // The engine would round after each rank's term, and can lose a NaN in a maximum.
-    const std::vector<int64_t> blocks = SplitSizes(flat.numel(), size_);
-    const at::Tensor own = flat.split_with_sizes(blocks)[self_];
-    ReduceScatter(flat, blocks, own, op);
-    AllGather(own, flat, blocks);
+    if (ended_) throw std::runtime_error(*ended_);
   }
 
-  // Gloo's own all-gather takes only equal blocks, and copies them twice.
-  void AllGather(const at::Tensor& own, const at::Tensor& output,
-                 const std::vector<int64_t>& blocks) {
-    const std::vector<at::Tensor> targets = output.split_with_sizes(blocks);
-    std::vector<Message> sends;
-    std::vector<Message> receives;
-    for (int step = 1; step < size_; ++step) {
-      const int peer = (self_ + step) % size_;
-      sends.push_back({own, peer});
-      receives.push_back({targets[peer], peer});
-    }
-    Exchange(sends, receives, kAllGatherTag);
-    if (own.data_ptr() != targets[self_].data_ptr()) targets[self_].copy_(own);
+  // Ends this rank's kernels, which may be waiting for a peer for ever.
+  void Abort(std::string reason) noexcept {
+    if (ended_) return;
+    ended_ = std::move(reason);
+    FailureOf({}, membership_, [this] { engine_->abort(); });  // Nothing is left to try.
   }
-
-  // Gloo's own reduce-scatter is a whole all-reduce.
-  void ReduceScatter(const at::Tensor& input, const std::vector<int64_t>& blocks,
-                     const at::Tensor& output, ReduceOp op) {
-    const at::Tensor received = at::empty({size_, output.numel()}, input.options());
-    AllToAll(input, blocks, received.view(-1), std::vector<int64_t>(size_, output.numel()));
-    std::vector<const void*> sources(size_);
-    for (int member = 0; member < size_; ++member) sources[member] = received[member].data_ptr();
-    ReduceInto(output.data_ptr(), output.scalar_type(), sources, input.scalar_type(),
-               output.numel(), op);
-  }
-
-  void AllToAll(const at::Tensor& input, std::vector<int64_t> input_blocks,
-                const at::Tensor& output, std::vector<int64_t> output_blocks) {
-    for (int64_t& block : input_blocks) block *= input.element_size();
-    for (int64_t& block : output_blocks) block *= output.element_size();
-    at::Tensor input_bytes = AsBytes(input);
-    at::Tensor output_bytes = AsBytes(output);
-    engine_->alltoall_base(output_bytes, input_bytes, output_blocks, input_blocks)->wait();
-  }
-
-  // A send completes only once its receive is posted, so all are posted before any is waited for.
-  void Exchange(const std::vector<Message>& sends, const std::vector<Message>& receives,
-                int tag = 0) {
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;
-    for (const auto& [tensor, peer] : receives) {
-      std::vector<at::Tensor> tensors = {AsBytes(tensor)};
-      works.push_back(engine_->recv(tensors, peer, tag));
-    }
-    for (const auto& [tensor, peer] : sends) {
-      std::vector<at::Tensor> tensors = {AsBytes(tensor)};
-      works.push_back(engine_->send(tensors, peer, tag));
-    }
-    for (const auto& work : works) work->wait();
-  }
-
-  static constexpr int kAllGatherTag = 1;
 
   c10::intrusive_ptr<c10d::Backend> engine_;
-  const int self_;
-  const int size_;
+  C10dAdapter adapter_;
+  const Membership membership_;
+  std::optional<std::string> ended_;  // Why calls now fail.
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> MakeC10dTransport(c10::intrusive_ptr<c10d::Backend> engine) {
   return std::make_unique<C10dTransport>(std::move(engine));
+}
+
+std::shared_ptr<Backend> MakeStreamBackend(c10::intrusive_ptr<c10d::Backend> engine,
+                                           Membership membership, c10::Device device) {
+  return std::make_shared<StreamBackend>(std::move(engine), std::move(membership), device);
 }
 
 }  // namespace tessera

@@ -57,6 +57,10 @@ class ComparingTransport final : public Transport {
   const Membership membership_;
 };
 
+at::Tensor CopyOnHost(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? tensor.clone() : tensor.cpu();
+}
+
 // One of the caller's tensors, from the start of a call to its Wait.
 struct Watched {
   at::Tensor tensor;
@@ -69,7 +73,7 @@ struct Watched {
     const size_t end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes();
     TORCH_CHECK(tensor.storage().nbytes() >= end, "A tensor of the ", call,
                 " was freed before its Wait.");
-    TORCH_CHECK(std::memcmp(tensor.data_ptr(), expected.data_ptr(), tensor.nbytes()) == 0,
+    TORCH_CHECK(std::memcmp(tensor.cpu().data_ptr(), expected.data_ptr(), tensor.nbytes()) == 0,
                 "A tensor of the ", call, " was changed before its Wait.");
   }
 };
@@ -82,23 +86,17 @@ class CheckedBackend final : public Backend {
   Waiter Start(Call call) override {
     const std::string name = call.ToString() + " on group \"" + membership_.name + "\"";
     std::vector<Watched> watched;
-    const auto watch = [&](at::Tensor& tensor, bool written) {
-      if (!tensor.defined()) return;
-      watched.push_back({tensor, tensor.clone(), written});
+    const bool is_root = call.kind == Call::Kind::kBroadcast && call.root == membership_.index;
+    call.ForEachTensor([&](at::Tensor& tensor, bool is_output) {
+      watched.push_back({tensor, CopyOnHost(tensor), is_output && !is_root});
       tensor = watched.back().copy;
-    };
-    watch(call.input, false);
-    watch(call.output, call.kind != Call::Kind::kBroadcast || call.root != membership_.index);
-    for (Message& message : call.sends) watch(message.tensor, false);
-    for (Message& message : call.receives) watch(message.tensor, true);
+    });
 
     // An input may lie in the output, so what to expect is known only after all the poisoning.
     for (const Watched& w : watched) {
-      if (w.written && w.tensor.numel() > 0) {
-        std::memset(w.tensor.data_ptr(), 0xFF, w.tensor.nbytes());
-      }
+      if (w.written) AsBytes(w.tensor.variable_data()).fill_(0xFF);
     }
-    for (Watched& w : watched) w.expected = w.tensor.clone();
+    for (Watched& w : watched) w.expected = CopyOnHost(w.tensor);
 
     return [wait = inner_->Start(std::move(call)), watched = std::move(watched), name] {
       wait();

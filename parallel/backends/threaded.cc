@@ -1,9 +1,5 @@
 #include "parallel/backends/threaded.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
-#include <c10/util/Exception.h>
-
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -72,7 +68,8 @@ class Queue {
   void Execute(Call call, std::unique_lock<std::mutex>& lock) {
     if (transport_) {
       lock.unlock();
-      std::optional<std::string> failure = Try(call);
+      std::optional<std::string> failure =
+          FailureOf(call, membership_, [&] { transport_->Execute(call); });
       call = {};
       if (failure) transport_.reset();  // Peers see this rank leave, and so fail at once too.
       lock.lock();
@@ -83,20 +80,6 @@ class Queue {
       }
     }
     ++finished_;
-  }
-
-  std::optional<std::string> Try(const Call& call) {
-    std::string cause;
-    try {
-      transport_->Execute(call);
-      return std::nullopt;
-    } catch (const c10::Error& error) {
-      cause = error.what_without_backtrace();
-    } catch (const std::exception& error) {
-      cause = error.what();
-    }
-    return absl::StrCat("The ", call.ToString(), " on group \"", membership_.name, "\" (ranks ",
-                        absl::StrJoin(membership_.ranks, ", "), ") failed: ", cause);
   }
 
   std::unique_ptr<Transport> transport_;  // Null after a failure.

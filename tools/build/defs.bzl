@@ -4,11 +4,18 @@ They add the precompiled header to targets that list LIBTORCH in `deps`, under o
 """
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("@tessera_deps//:variant.bzl", "CUDA")
 
 ABSL = "@tessera_deps//:absl"
 LIBTORCH = "@tessera_deps//:libtorch"
 
 _PCH = "@tessera_deps//toolchain:pch"
+
+def only_if(condition):
+    """A `target_compatible_with` by which Bazel skips the target unless `condition` holds."""
+    return [] if condition else [Label("//tools/build:never")]
+
+CUDA_ONLY = only_if(CUDA)
 
 def _if_pch(values):
     return select({
@@ -34,27 +41,28 @@ def tessera_library(name, deps = [], copts = [], **kwargs):
         kwargs["additional_compiler_inputs"] = _if_pch([_PCH])
     cc_library(name = name, copts = copts, deps = deps, **kwargs)
 
-def _program_code(name, srcs, deps, testonly):
+def _program_code(name, srcs, deps, testonly, options):
     # In Bazel 7 only a cc_library can be given the precompiled header as an input.
     tessera_library(
         name = name + "_code",
         testonly = testonly,
-        srcs = srcs or [name + ".cc"],
+        srcs = [name + ".cc"] if srcs == None else srcs,
         hdrs = [],
         deps = deps,
         alwayslink = True,
+        target_compatible_with = options.get("target_compatible_with"),
         visibility = ["//visibility:private"],
     )
     return name + "_code"
 
 def tessera_binary(name, deps, srcs = None, testonly = False, **kwargs):
     """A cc_binary. `srcs` defaults to NAME.cc."""
-    code = _program_code(name, srcs, deps, testonly)
+    code = _program_code(name, srcs, deps, testonly, kwargs)
     cc_binary(name = name, testonly = testonly, deps = [code], **kwargs)
 
 def tessera_test(name, deps, srcs = None, size = "medium", **kwargs):
     """A GoogleTest program. `srcs` defaults to NAME.cc."""
-    code = _program_code(name, srcs, deps + ["@tessera_deps//:gtest_main"], testonly = True)
+    code = _program_code(name, srcs, deps + ["@tessera_deps//:gtest_main"], testonly = True, options = kwargs)
     cc_test(name = name, size = size, deps = [code], **kwargs)
 
 def tessera_proto_library(name, src, **kwargs):

@@ -70,6 +70,9 @@ if [[ ! -e $prefix/.complete ]]; then
     say "downloading $(sed -n 's/^# Holds: //p' "$1") from conda-forge" \
       "(${#packages[@]} packages, once) into $prefix"
     rm -rf "$prefix"
+    # The machine that builds need not have a driver.
+    CONDA_OVERRIDE_CUDA=$(sed -n 's/^cuda-version=\([0-9.]*\)=.*/\1/p' "$1")
+    export CONDA_OVERRIDE_CUDA
     if ! MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba} "$installer" create --yes --quiet \
       --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}" \
       >"$prefix.log" 2>&1; then

@@ -2,23 +2,20 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("%{tessera}//tools/build:prebuilt.bzl", "prebuilt_library")
+load(":variant.bzl", "ABSL_LIBRARIES", "CUDA", "LIBTORCH_LIB")
 
 package(default_visibility = ["//visibility:public"])
-
-PREFIX = "%{prefix}"
 
 exports_files(["bin/protoc"])
 
 prebuilt_library(
     name = "absl",
-    libraries = "%{absl}".split(" "),
-    prefix = PREFIX,
+    libraries = ABSL_LIBRARIES,
 )
 
 prebuilt_library(
     name = "gflags",
     libraries = ["gflags"],
-    prefix = PREFIX,
 )
 
 prebuilt_library(
@@ -28,7 +25,6 @@ prebuilt_library(
         "GLOG_USE_GLOG_EXPORT",
     ],
     libraries = ["glog"],
-    prefix = PREFIX,
     deps = [":gflags"],
 )
 
@@ -38,7 +34,6 @@ prebuilt_library(
         "gmock",
         "gtest",
     ],
-    prefix = PREFIX,
 )
 
 cc_library(
@@ -51,29 +46,45 @@ prebuilt_library(
     name = "highway",
     defines = ["HWY_SHARED_DEFINE"],
     libraries = ["hwy"],
-    prefix = PREFIX,
 )
 
 prebuilt_library(
     name = "json",
     libraries = [],
-    prefix = PREFIX,
 )
 
 prebuilt_library(
     name = "libtorch",
     include_subfolders = ["torch/csrc/api/include"],
-    libraries = [
-        "torch_cpu",
-        "c10",
-    ],
-    prefix = PREFIX,
+    libraries = [],
+    # Nothing names a symbol of torch_cuda: it registers its kernels as it loads.
+    linkopts = ["-Wl,--push-state,--no-as-needed"] + [
+        "{}/lib{}.so".format(LIBTORCH_LIB, library)
+        for library in [
+            "torch_cpu",
+            "c10",
+        ] + ([
+            "torch_cuda",
+            "c10_cuda",
+        ] if CUDA else [])
+    ] + ["-Wl,--pop-state"],
+)
+
+# Empty in a build without CUDA.
+prebuilt_library(
+    name = "cuda",
+    libraries = ["cudart"] if CUDA else [],
+    deps = [":nccl"],
+)
+
+prebuilt_library(
+    name = "nccl",
+    libraries = [],
 )
 
 prebuilt_library(
     name = "protobuf",
     defines = ["PROTOBUF_USE_DLLS"],
     libraries = ["protobuf"],
-    prefix = PREFIX,
     deps = [":absl"],
 )

@@ -1,5 +1,7 @@
 """External repositories: the compiler, the libraries and the linters, all from conda-forge."""
 
+load(":libtorch.bzl", "find_libtorch")
+
 # Target -> the folders of the environment's include/ that it carries.
 _HEADERS = {
     "absl": ["absl"],
@@ -8,16 +10,15 @@ _HEADERS = {
     "gtest": ["gmock", "gtest"],
     "highway": ["hwy"],
     "json": ["nlohmann"],
-    "libtorch": ["ATen", "c10", "caffe2", "fmt", "torch"],
     "protobuf": ["google"],
 }
 
-def _install(ctx):
-    """Installs the rule's lock file and returns the environment's absolute path."""
-    ctx.watch(ctx.attr._lock)
+def _install(ctx, lock):
+    """Installs a lock file and returns the environment's absolute path."""
+    ctx.watch(lock)
     ctx.getenv("TESSERA_CACHE")
-    ctx.report_progress("Installing " + ctx.attr._lock.name)
-    result = ctx.execute(["bash", "-c", '"$0" "$1" >prefix.txt', ctx.attr._installer, ctx.attr._lock], timeout = 7200, quiet = False)
+    ctx.report_progress("Installing " + lock.name)
+    result = ctx.execute(["bash", "-c", '"$0" "$1" >prefix.txt', ctx.attr._installer, lock], timeout = 7200, quiet = False)
     if result.return_code:
         fail(result.stderr)
     prefix = ctx.read("prefix.txt", watch = "no").strip()
@@ -27,7 +28,17 @@ def _install(ctx):
     return prefix
 
 def _dependencies(ctx):
-    prefix = _install(ctx)
+    cuda = ctx.getenv("TESSERA_CUDA") or ""
+    if cuda not in ("", "12", "13"):
+        fail("TESSERA_CUDA is \"{}\", but must be 12, 13 or empty.".format(cuda))
+    prefix = _install(ctx, ctx.attr._lock.same_package_label("locks/cuda{}.lock".format(cuda)) if cuda else ctx.attr._lock)
+    libtorch = find_libtorch(ctx, prefix, cuda)
+    for folder in libtorch.header_folders:
+        ctx.symlink(libtorch.include + "/" + folder, "include/libtorch/" + folder)
+    toolkit = prefix + "/targets/x86_64-linux/include"
+    if cuda:
+        ctx.symlink(toolkit, "include/cuda")
+        ctx.symlink(libtorch.nccl_header, "include/nccl/nccl.h")
     for target, folders in _HEADERS.items():
         for folder in folders:
             ctx.symlink(prefix + "/include/" + folder, "include/{}/{}".format(target, folder))
@@ -37,11 +48,17 @@ def _dependencies(ctx):
         for file in ctx.path(prefix + "/lib").readdir()
         if file.basename.startswith("libabsl_") and file.basename.endswith(".so")
     ]
-    values = {
-        "%{absl}": " ".join(sorted(absl)),
-        "%{prefix}": prefix,
-        "%{tessera}": str(ctx.attr._lock).partition("//")[0],
+    variant = {
+        "ABSL_LIBRARIES": sorted(absl),
+        "CUDA": bool(cuda),
+        "INCLUDES": [libtorch.include, libtorch.include + "/torch/csrc/api/include", prefix + "/include"] + ([toolkit] if cuda else []),
+        "LIBTORCH_INCLUDE": libtorch.include,
+        "LIBTORCH_LIB": libtorch.lib,
+        "PREFIX": prefix,
+        "WHEEL": libtorch.wheel,
     }
+    ctx.file("variant.bzl", "".join(["{} = {}\n".format(name, repr(value)) for name, value in variant.items()]))
+    values = {"%{tessera}": str(ctx.attr._lock).partition("//")[0]}
     ctx.template("BUILD.bazel", ctx.attr._libraries, values, executable = False)
     ctx.template("toolchain/BUILD.bazel", ctx.attr._toolchain, values, executable = False)
 
@@ -57,11 +74,14 @@ _dependencies_repository = repository_rule(
 
 # buildifier: disable=unnamed-macro
 def tessera_dependencies():
-    """Declares @tessera_deps. Its clang is used only by those who register its toolchain."""
+    """Declares @tessera_deps. Its clang is used only by those who register its toolchain.
+
+    The environment variables TESSERA_CUDA (12 or 13) and LIBTORCH_ROOT choose its libtorch.
+    """
     _dependencies_repository(name = "tessera_deps")
 
 def _lint_tools(ctx):
-    ctx.symlink(_install(ctx) + "/bin/clang-tidy", "clang-tidy")
+    ctx.symlink(_install(ctx, ctx.attr._lock) + "/bin/clang-tidy", "clang-tidy")
     ctx.file("BUILD.bazel", 'exports_files(["clang-tidy"])\n')
 
 lint_tools = repository_rule(

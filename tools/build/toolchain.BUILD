@@ -1,11 +1,10 @@
 # The template of @tessera_deps//toolchain: conda-forge's clang, lld, libstdc++ and sysroot.
 
 load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
+load("//:variant.bzl", "INCLUDES", "LIBTORCH_INCLUDE", "PREFIX")
 load("%{tessera}//tools/build:pch.bzl", "precompiled_header")
 
 package(default_visibility = ["//visibility:public"])
-
-PREFIX = "%{prefix}"
 
 COMPILER = "tessera-clang"
 
@@ -42,12 +41,13 @@ cc_toolchain_config(
         "-Wextra",
         "-Wno-missing-field-initializers",
         "-Wno-unused-command-line-argument",
-        "-isystem" + PREFIX + "/include",
-        "-isystem" + PREFIX + "/include/torch/csrc/api/include",
-    ],
+    ] + ["-isystem" + folder for folder in INCLUDES],
     compiler = COMPILER,
     cpu = "k8",
-    cxx_builtin_include_directories = [PREFIX],
+    cxx_builtin_include_directories = [
+        PREFIX,
+        LIBTORCH_INCLUDE,
+    ],
     cxx_flags = ["-std=c++20"],
     dbg_compile_flags = ["-g"],
     host_system_name = "local",
@@ -95,6 +95,5 @@ precompiled_header(
         "absl/strings/str_format.h",
         "absl/strings/str_join.h",
         "gmock/gmock.h",
-        "torch/csrc/api/include/torch/torch.h",
-    ]],
+    ]] + [LIBTORCH_INCLUDE + "/torch/csrc/api/include/torch/torch.h"],
 )

@@ -9,6 +9,9 @@ set -euo pipefail
 lock=${1:?usage: update_lock.sh LOCK_FILE}
 read -ra wants <<<"$(sed -n 's/^# Wants: //p' "$lock" | tr '\n' ' ')"
 header=$(grep '^#' "$lock")
+# The machine that solves need not have a driver.
+CONDA_OVERRIDE_CUDA=$(sed -n 's/^# Wants:.* cuda-version=\([0-9.]*\).*/\1/p' "$lock")
+export CONDA_OVERRIDE_CUDA
 pins=$(micromamba create --yes --quiet --dry-run --json --prefix "$(mktemp -u)" \
   --override-channels --channel conda-forge "${wants[@]}" |
   python3 -c 'import json, sys

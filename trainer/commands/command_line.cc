@@ -26,8 +26,9 @@ absl::StatusOr<Command> ParseCommand(const std::string& word) {
   if (word == "train") return Command::kTrain;
   if (word == "eval") return Command::kEval;
   if (word == "verify") return Command::kVerify;
-  if (word.ends_with("proto") || word.ends_with("pb"))
+  if (word.ends_with("proto") || word.ends_with("pb")) {
     return BadInput("To use that config, write --config=", word);
+  }
   return Unknown("command", "", word, {"train", "eval", "verify"});
 }
 
@@ -63,9 +64,10 @@ absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> argu
     const std::string& argument = arguments[i];
     if (asks_for_help(argument)) return CommandLine{.command = Command::kHelp};
     if (!argument.starts_with('-')) {
-      if (std::exchange(has_command, true))
+      if (std::exchange(has_command, true)) {
         return BadInput("\"", argument,
                         "\" is one argument too many. Is a value missing its quotes?");
+      }
       TESSERA_ASSIGN_OR_RETURN(line.command, ParseCommand(argument));
       continue;
     }
@@ -79,8 +81,9 @@ absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> argu
     }
     TESSERA_RETURN_IF_ERROR(SetFlag(argument.substr(start, equals - start), value, line));
   }
-  if (!line.againsts.empty() && line.command != Command::kVerify)
+  if (!line.againsts.empty() && line.command != Command::kVerify) {
     return BadInput("--against belongs to the command verify.");
+  }
   return line;
 }
 

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <sstream>
 
+#include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/report/log.h"
@@ -43,8 +44,10 @@ absl::Status Invocation::LogInto(const std::string& folder) const {
 
 void Invocation::Introduce(const Job& job) const {
   console.Say(absl::StrCat("Layout:     ", DescribeLayout(job), "; ", world.DescribeBackends(),
-                           "; ", Several(world.threads_per_rank(), "thread"), " a rank\n",
-                           job.Describe()));
+                           "; ",
+                           world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
+                                                    : Several(world.threads_per_rank(), "thread"),
+                           " a rank\n", job.Describe()));
 }
 
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,

@@ -4,15 +4,19 @@
 #include <absl/strings/str_format.h>
 
 #include <chrono>
+#include <deque>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 
+#include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/report/format.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/out_folder.h"
+#include "trainer/report/peak_flops.h"
 
 namespace tessera {
 namespace {
@@ -38,30 +42,106 @@ absl::StatusOr<std::string> ChooseOutFolder(const Invocation& call) {
   return BroadcastText(call.world.Everyone(), *folder, 0);
 }
 
-// Gives all metrics but the time and the validation loss.
-absl::StatusOr<StepMetrics> Step(Job& job, const Group& everyone) {
-  const Job::Gradients gradients = job.Backpropagate();
-  const Job::StateBytes state = job.MeasureState();
-  TESSERA_RETURN_IF_ERROR(job.Update(gradients));
-
-  const at::Tensor bytes =
-      at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer});
-  everyone.AllReduce(bytes, ReduceOp::kMax);
-  const auto* const most = bytes.data_ptr<int64_t>();
-  const int64_t step = job.steps_done();
-  return StepMetrics{.step = step,
-                     .loss = gradients.losses.total,
-                     .terms = gradients.losses.terms,
-                     .grad_norm = gradients.norm,
-                     .learning_rate = job.settings().schedule.RateAt(step),
-                     .samples = job.settings().batch.global_size,
-                     .tokens = job.tokens_per_step(),
-                     .tokens_seen = step * job.tokens_per_step(),
-                     .peak_rss_bytes = most[0],
-                     .parameter_bytes = most[1],
-                     .gradient_bytes = most[2],
-                     .optimizer_bytes = most[3]};
+// What all ranks together could compute in a second, if that is known.
+std::optional<double> PeakFlops(const Invocation& call, const Job& job) {
+  std::optional<double> each = job.settings().peak_flops_per_rank;
+  if (!each && call.world.device().is_cuda() &&
+      job.settings().engine.param_dtype == at::kBFloat16) {
+    each = PeakBFloat16Flops(cuda::NameOf(call.world.device()));
+  }
+  return each ? std::optional(*each * call.world.size()) : each;
 }
+
+// Takes the steps, and reports each.
+class Loop {
+ public:
+  Loop(const Invocation& call, Job& job, RunRecord* record)
+      : call_(call),
+        job_(job),
+        record_(record),
+        last_(call.config.config().steps()),
+        peak_flops_(PeakFlops(call, job)),
+        progress_(last_) {}
+
+  absl::Status Run() {
+    // A GPU works on a step while the host reports the one before. Checked runs do as a GPU does.
+    const bool reports_late = !call_.world.device().is_cpu() || job_.settings().world.checked;
+    std::deque<Launched> launched;
+    while (job_.steps_done() < last_) {
+      launched.push_back(Launch());
+      const size_t ahead = reports_late && !IsMilestone(job_.steps_done()) ? 1 : 0;
+      for (; launched.size() > ahead; launched.pop_front()) {
+        TESSERA_RETURN_IF_ERROR(Report(launched.front()));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Launched {
+    Job::Step step;
+    Job::StateBytes state;
+  };
+
+  bool IsMilestone(int64_t step) const {
+    const int64_t period = call_.config.config().validate_every_steps();
+    return step == last_ || (period > 0 && step % period == 0);
+  }
+
+  Launched Launch() {
+    const cuda::NvtxRange range(absl::StrCat("step ", job_.steps_done() + 1));
+    Launched launched{job_.Backpropagate(), job_.MeasureState()};
+    job_.Update();
+    return launched;
+  }
+
+  void AddMemory(const Job::StateBytes& state, StepMetrics& metrics) const {
+    const at::Device device = call_.world.device();
+    const at::Tensor bytes =
+        at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer,
+                    device.is_cuda() ? cuda::PeakAllocatedBytes(device) : 0});
+    call_.world.Everyone().AllReduce(bytes, ReduceOp::kMax);
+    const auto* const most = bytes.data_ptr<int64_t>();
+    metrics.peak_rss_bytes = most[0];
+    metrics.parameter_bytes = most[1];
+    metrics.gradient_bytes = most[2];
+    metrics.optimizer_bytes = most[3];
+    if (device.is_cuda()) metrics.peak_device_bytes = most[4];
+  }
+
+  absl::Status Report(const Launched& launched) {
+    TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job_.Read(launched.step));
+    const int64_t step = launched.step.number;
+    StepMetrics metrics{.step = step,
+                        .loss = result.losses.total,
+                        .terms = result.losses.terms,
+                        .grad_norm = result.grad_norm,
+                        .learning_rate = job_.settings().schedule.RateAt(step),
+                        .samples = job_.settings().batch.global_size,
+                        .tokens = job_.tokens_per_step(),
+                        .tokens_seen = step * job_.tokens_per_step()};
+    AddMemory(launched.state, metrics);
+    metrics.seconds = watch_.Lap();
+    if (const std::optional<double> flops = job_.FlopsPerStep(); flops && peak_flops_) {
+      metrics.mfu = *flops / metrics.seconds / *peak_flops_;
+    }
+    if (IsMilestone(step) && job_.validates()) {
+      metrics.validation_loss = job_.Validate().total;
+      watch_.Lap();
+    }
+    if (record_) record_->AddMetrics(metrics.ToJson());
+    call_.console.Progress(progress_.Next(metrics), /*keep=*/IsMilestone(step));
+    return absl::OkStatus();
+  }
+
+  Invocation call_;
+  Job& job_;
+  RunRecord* record_;  // Null on all ranks but the first.
+  int64_t last_;
+  std::optional<double> peak_flops_;
+  ProgressLine progress_;
+  Stopwatch watch_;
+};
 
 }  // namespace
 
@@ -77,22 +157,10 @@ absl::Status Train(const Invocation& call) {
   call.Introduce(job);
   call.console.Say("Output:     " + std::filesystem::absolute(folder).string());
 
-  const int64_t last = call.config.config().steps();
-  const int64_t period = call.config.config().validate_every_steps();
-  ProgressLine progress(last);
   Stopwatch whole;
-  for (Stopwatch watch; job.steps_done() < last;) {
-    TESSERA_ASSIGN_OR_RETURN(StepMetrics metrics, Step(job, everyone));
-    metrics.seconds = watch.Lap();
-    const bool milestone = metrics.step == last || (period > 0 && metrics.step % period == 0);
-    if (milestone && job.validates()) {
-      metrics.validation_loss = job.Validate().total;
-      watch.Lap();
-    }
-    if (records) record->AddMetrics(metrics.ToJson());
-    call.console.Progress(progress.Next(metrics), /*keep=*/milestone);
-  }
-  call.console.Say(absl::StrCat("Trained on ", FormatCount(last * job.tokens_per_step()),
+  TESSERA_RETURN_IF_ERROR(Loop(call, job, records ? &*record : nullptr).Run());
+  call.console.Say(absl::StrCat("Trained on ",
+                                FormatCount(job.steps_done() * job.tokens_per_step()),
                                 " tokens in ", FormatDuration(whole.Lap()), "."));
   return absl::OkStatus();
 }

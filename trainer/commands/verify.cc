@@ -41,12 +41,14 @@ absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfi
     TESSERA_RETURN_IF_ERROR(config.MergeText(
         "parallelism { data { num_replicas: 1 shard_degree: 1 } tensor { degree: 1 } }", "verify"));
   }
-  for (const std::string& text : call.line.againsts)
+  for (const std::string& text : call.line.againsts) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));
-  for (const std::string field :
-       {"parallelism.backend", "parallelism.checked", "parallelism.timeout_seconds", "steps"}) {
-    if (config.WhereSet(field) == "--against")
+  }
+  for (const std::string field : {"device", "parallelism.backend", "parallelism.checked",
+                                  "parallelism.timeout_seconds", "steps"}) {
+    if (config.WhereSet(field) == "--against") {
       return BadInput("--against: ", field, " is shared by both sides. Give it in --set.");
+    }
   }
   return config;
 }
@@ -67,29 +69,26 @@ absl::Status Judge(const std::map<std::string, double>& differences, double tole
       absl::StrFormat("At step %d these differ by more than %.0e:%s", step, tolerance, list));
 }
 
-// The gradients, and the loss with them.
-WholeTensors Results(const Job& job, const Job::Gradients& gradients, bool keep) {
-  WholeTensors results = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients, keep);
-  results["the loss"] = at::scalar_tensor(gradients.losses.total, at::kDouble);
-  return results;
+// Takes a step, and gives its gradients and its loss.
+absl::StatusOr<WholeTensors> TakeStep(Job& job, bool keep) {
+  TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(job.Backpropagate()));
+  WholeTensors tensors = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients, keep);
+  tensors["the loss"] = at::scalar_tensor(result.losses.total, at::kDouble);
+  job.Update();
+  return tensors;
 }
 
 absl::Status CompareStep(const Invocation& call, Job& job, std::optional<Job>& reference,
                          double tolerance) {
   const bool judges = call.world.rank() == 0;
-  const Job::Gradients gradients = job.Backpropagate();
-  const WholeTensors actual = Results(job, gradients, judges);
-  absl::Status status;
-  if (reference) {
-    const Job::Gradients expected = reference->Backpropagate();
-    const WholeTensors wanted = Results(*reference, expected, judges);
-    status = reference->Update(expected);
-    if (judges && status.ok())
-      status =
-          Judge(RelativeDifferences(actual, wanted), tolerance, job.steps_done() + 1, call.console);
+  TESSERA_ASSIGN_OR_RETURN(const WholeTensors actual, TakeStep(job, judges));
+  const absl::StatusOr<WholeTensors> wanted =
+      reference ? TakeStep(*reference, judges) : WholeTensors();
+  absl::Status status = wanted.status();
+  if (judges && status.ok()) {
+    status = Judge(RelativeDifferences(actual, *wanted), tolerance, job.steps_done(), call.console);
   }
-  TESSERA_RETURN_IF_ERROR(Agree(call.world.Everyone(), status));
-  return job.Update(gradients);
+  return Agree(call.world.Everyone(), status);
 }
 
 }  // namespace
@@ -99,7 +98,7 @@ absl::Status Verify(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(const MergedConfig other, ReferenceConfig(call, config));
   TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(config, call.registry, call.world));
 
-  World alone;
+  World alone = call.world.Alone();
   const bool on_all_ranks = !call.line.againsts.empty();
   std::optional<Job> reference;
   absl::Status created;

@@ -76,10 +76,12 @@ std::string HintForUnknownField(const Schema& schema, const std::string& path) {
     if (SplitLast(other).first == parent) siblings.emplace_back(field->name());
     if (field->name() == name) elsewhere.push_back(other);
   }
-  if (!elsewhere.empty())
+  if (!elsewhere.empty()) {
     return absl::StrCat("Did you mean ", absl::StrJoin(elsewhere, " or "), "?");
-  if (const auto near = NearMiss(name, siblings))
+  }
+  if (const auto near = NearMiss(name, siblings)) {
     return absl::StrCat("Did you mean ", parent, *near, "?");
+  }
   return absl::StrCat("The fields here are ", absl::StrJoin(siblings, ", "), ".");
 }
 

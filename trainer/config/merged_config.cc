@@ -61,12 +61,15 @@ std::pair<int, std::string> Explain(const ParseError& error, const std::vector<M
   });
   std::string message = error.message;
   if (!message.ends_with('.')) message += '.';
-  if (absl::StrContains(message, "non ascii"))
-    message =
-        "Outside strings and comments only ASCII may be used. Is a quote, dash or space "
-        "typographic?";
-  if (message.starts_with("Expected identifier, got: ."))
+  if (absl::StrContains(message, "non ascii")) {
+    return {error.line,
+            "Outside strings and comments only ASCII may be used. Is a quote, dash or space "
+            "typographic?"};
+  }
+  if (absl::StrContains(message, "control characters")) return {error.line, message};
+  if (message.starts_with("Expected identifier, got: .")) {
     return {error.line, "The text ends where a closing } is missing."};
+  }
   if (after == mentions.begin()) return {error.line, message};
 
   const Mention& last = *std::prev(after);
@@ -76,10 +79,12 @@ std::pair<int, std::string> Explain(const ParseError& error, const std::vector<M
     return {last.line, absl::StrCat("There is no field ", last.path, ". ",
                                     HintForUnknownField(ConfigSchema(), last.path))};
   }
-  if (absl::StrContains(message, "specified multiple times"))
+  if (absl::StrContains(message, "specified multiple times")) {
     return {last.line, absl::StrCat(last.path, " is given twice.")};
-  if (message.starts_with("Expected identifier, got"))
+  }
+  if (message.starts_with("Expected identifier, got")) {
     return {error.line, absl::StrCat("After ", last.path, ": ", message)};
+  }
   return {last.line,
           absl::StrCat(last.path, ": ", message,
                        known == ConfigSchema().end() ? "" : " " + HintForValue(*known->second))};
@@ -126,8 +131,9 @@ absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin
   for (const Mention& mention : mentions) ClearList(config_, mention.path);
   MergeOver(overlay, config_);
   // Backwards, so that a list is placed at its first entry.
-  for (const Mention& mention : std::views::reverse(mentions))
+  for (const Mention& mention : std::views::reverse(mentions)) {
     places_[mention.path] = place(mention.line);
+  }
   return absl::OkStatus();
 }
 

@@ -93,8 +93,9 @@ void WriteOutDefaults(Message& message) {
     const FieldDescriptor* const field = type.field(i);
     if (field->has_default_value()) WriteOutDefault(message, field);
     if (field->is_repeated() || field->message_type() == nullptr ||
-        field->message_type()->file() != type.file())
+        field->message_type()->file() != type.file()) {
       continue;
+    }
     if (field->real_containing_oneof() == nullptr || access.HasField(message, field)) {
       WriteOutDefaults(*access.MutableMessage(&message, field));
     }

@@ -29,8 +29,9 @@ absl::Status CheckCounts(const config::Config& config) {
            {"data.micro_batch_size", micro, 1, kMostSamples},
            {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
        }) {
-    if (value < least || value > most)
+    if (value < least || value > most) {
       return BadInput(field, " is ", value, ", but must be from ", least, " to ", most, ".");
+    }
   }
   return absl::OkStatus();
 }
@@ -42,13 +43,15 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
         {"optimizer.weight_decay", optimizer.weight_decay()},
         {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
         {"schedule.final_learning_rate", schedule.final_learning_rate()}}) {
-    if (!std::isfinite(value) || value < 0)
+    if (!std::isfinite(value) || value < 0) {
       return BadInput(field, " is ", value, ", but must be a number of 0 or more.");
+    }
   }
   for (const auto& [field, value] :
        {std::pair{"optimizer.beta1", optimizer.beta1()}, {"optimizer.beta2", optimizer.beta2()}}) {
-    if (std::isnan(value) || value < 0 || value >= 1)
+    if (std::isnan(value) || value < 0 || value >= 1) {
       return BadInput(field, " is ", value, ", but must be at least 0 and below 1.");
+    }
   }
   // With an epsilon that float32 rounds to 0, a gradient of 0 gives 0 / 0.
   if (!std::isfinite(optimizer.epsilon()) || optimizer.epsilon() < 1e-37) {
@@ -63,7 +66,8 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<WorldOptions> WorldFrom(const config::Parallelism& parallelism) {
+absl::StatusOr<WorldOptions> WorldFrom(const config::Config& config) {
+  const config::Parallelism& parallelism = config.parallelism();
   const double seconds = parallelism.timeout_seconds();
   if (std::isnan(seconds) || seconds < 0.001 || seconds > kMostSeconds) {
     return BadInput("parallelism.timeout_seconds is ", seconds, ", but must be from 0.001 to ",
@@ -72,8 +76,12 @@ absl::StatusOr<WorldOptions> WorldFrom(const config::Parallelism& parallelism) {
   WorldOptions options{.checked = parallelism.checked(),
                        .timeout = std::chrono::milliseconds(std::llround(seconds * 1000))};
   if (parallelism.backend() == config::Parallelism::GLOO) options.backend = BackendKind::kGloo;
-  if (parallelism.backend() == config::Parallelism::SHARED_MEMORY)
+  if (parallelism.backend() == config::Parallelism::SHARED_MEMORY) {
     options.backend = BackendKind::kSharedMemory;
+  }
+  if (parallelism.backend() == config::Parallelism::NCCL) options.backend = BackendKind::kNccl;
+  if (config.device() == config::Config::AUTO) options.device = DeviceKind::kAuto;
+  if (config.device() == config::Config::CUDA) options.device = DeviceKind::kCuda;
   return options;
 }
 
@@ -117,7 +125,11 @@ Schedule ScheduleFrom(const config::Config& config) {
 absl::StatusOr<Settings> Settings::From(const config::Config& config) {
   TESSERA_RETURN_IF_ERROR(CheckCounts(config));
   TESSERA_RETURN_IF_ERROR(CheckOptimizer(config.optimizer()));
-  TESSERA_ASSIGN_OR_RETURN(const WorldOptions world, WorldFrom(config.parallelism()));
+  TESSERA_ASSIGN_OR_RETURN(const WorldOptions world, WorldFrom(config));
+  const double peak = config.peak_flops_per_rank();
+  if (config.has_peak_flops_per_rank() && (!std::isfinite(peak) || peak <= 0)) {
+    return BadInput("peak_flops_per_rank is ", peak, ", but must be a number above 0.");
+  }
   const config::Optimizer& optimizer = config.optimizer();
   const config::Data& data = config.data();
   const Kernels kernels =
@@ -136,7 +148,8 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
                                 .weight_decay = optimizer.weight_decay(),
                                 .max_grad_norm = optimizer.max_grad_norm(),
                                 .kernels = kernels},
-                  .schedule = ScheduleFrom(config)};
+                  .schedule = ScheduleFrom(config),
+                  .peak_flops_per_rank = peak > 0 ? std::optional(peak) : std::nullopt};
 }
 
 }  // namespace tessera

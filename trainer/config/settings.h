@@ -3,7 +3,7 @@
 
 #include <absl/status/statusor.h>
 
-#include <cstdint>
+#include <optional>
 
 #include "autograd/ops/ops.h"
 #include "configs/config.pb.h"
@@ -28,6 +28,7 @@ struct Settings {
   BatchOptions batch;
   AdamWOptions optimizer;
   Schedule schedule;
+  std::optional<double> peak_flops_per_rank;
 };
 
 }  // namespace tessera

@@ -70,8 +70,9 @@ absl::Status CheckVocabulary(const TokenFile& file, int64_t vocab_size) {
 
 absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,
                                                              const TokenSourceOptions& options) {
-  if (files.empty() || options.sequence_length < 1)
+  if (files.empty() || options.sequence_length < 1) {
     return BadInput("Samples need a file and a sequence length of at least 1.");
+  }
   const TokenFile& longest = *std::ranges::max_element(
       files, {}, [](const TokenFile& file) { return file.tokens.size(); });
   if (std::ssize(longest.tokens) <= options.sequence_length) {
@@ -81,8 +82,9 @@ absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFi
                     ". Use more text or a smaller data.sequence_length.");
   }
   if (options.vocab_size) {
-    for (const TokenFile& file : files)
+    for (const TokenFile& file : files) {
       TESSERA_RETURN_IF_ERROR(CheckVocabulary(file, *options.vocab_size));
+    }
   }
   return std::make_unique<TokenSource>(std::move(files), options);
 }

@@ -36,8 +36,9 @@ class TokenSourceTest : public testing::Test {
 
   static std::vector<std::string> Rows(const at::Tensor& tokens) {
     std::vector<std::string> rows;
-    for (const at::Tensor& row : tokens.to(at::kByte).unbind())
+    for (const at::Tensor& row : tokens.to(at::kByte).unbind()) {
       rows.emplace_back(static_cast<const char*>(row.data_ptr()), row.numel());
+    }
     return rows;
   }
 

@@ -22,8 +22,9 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
 
 }  // namespace
 
-Bucket::Bucket(const std::vector<Parameter>& parameters, at::ScalarType master_dtype,
-               at::ScalarType compute_dtype, const DataParallelGroups& groups, uint64_t seed)
+Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
+               at::ScalarType master_dtype, at::ScalarType compute_dtype,
+               const DataParallelGroups& groups, uint64_t seed)
     : shard_(groups.shard) {
   int64_t end = 0;
   for (const Parameter& parameter : parameters) {
@@ -34,7 +35,7 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::ScalarType master_d
   end = RoundUp(end, kAlignment * shard_.size());
   own_ = shard_.LocalRange(end);
 
-  const at::TensorOptions options = at::device(parameters.front().tensor.device());
+  const at::TensorOptions options = at::device(device);
   master_ = at::zeros({own_.size()}, options.dtype(master_dtype));
   const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype;
   gathered_ = needs_copy ? at::empty({end}, options.dtype(compute_dtype)) : master_;

@@ -29,7 +29,7 @@ class Bucket {
   };
 
   // Takes the parameters over. Those that have values get the first rank's, so it is a collective.
-  Bucket(const std::vector<Parameter>& parameters, at::ScalarType master_dtype,
+  Bucket(const std::vector<Parameter>& parameters, at::Device device, at::ScalarType master_dtype,
          at::ScalarType compute_dtype, const DataParallelGroups& groups, uint64_t seed);
 
   const std::vector<Slot>& slots() const { return slots_; }

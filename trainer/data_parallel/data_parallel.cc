@@ -77,8 +77,9 @@ absl::Status DataParallelBase::Save(const std::filesystem::path& file) const {
   }
   const at::Tensor failed =
       at::full({}, status.ok() ? 0 : 1, at::device(engine_.device()).dtype(at::kLong));
-  for (const Group& group : {groups.model, groups.replicate, groups.shard})
+  for (const Group& group : {groups.model, groups.replicate, groups.shard}) {
     group.Broadcast(failed, 0);
+  }
   if (writes || failed.item<int64_t>() == 0) return status;
   return absl::UnavailableError(
       absl::StrCat("The first rank could not write ", file.string(), "."));

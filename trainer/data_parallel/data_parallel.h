@@ -15,10 +15,10 @@
 // The module is one unit, and a Sequential is one for each child. Gradients are averaged over the
 // ranks, and all ranks start from the first one's weights and keep its buffers.
 //
-// Move the module to its device and load its weights before wrapping it. Afterwards, call it only
-// through the wrapper: when sharded, a parameter is a flat and perhaps empty piece of the whole. So
-// an optimizer that looks across elements, as LBFGS does, needs DDP. All methods but `parameters`
-// are collectives.
+// Load the module's weights before wrapping it, and move it or give `options.device`. Afterwards,
+// call it only through the wrapper: when sharded, a parameter is a flat and perhaps empty piece of
+// the whole. So an optimizer that looks across elements, as LBFGS does, needs DDP. All methods but
+// `parameters` are collectives.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <string>
 
+#include "tests/fake_gpu.h"
 #include "tests/ranks.h"
 
 namespace tessera {
@@ -21,8 +22,9 @@ template <typename Net>
 Net Seeded(Net net, int seed = 0) {
   const at::NoGradGuard no_grad;
   net->to(at::kDouble, /*non_blocking=*/false);
-  for (const at::Tensor& parameter : net->parameters())
+  for (const at::Tensor& parameter : net->parameters()) {
     parameter.copy_(Distinct(parameter.sizes(), ++seed) / 4);
+  }
   return net;
 }
 
@@ -51,8 +53,9 @@ double SerialStep(nn::Sequential& net, torch::optim::Optimizer& optimizer, int s
   (Loss(net->forward(Images(step, 0))) / kRanks).backward();
   Tensors first;
   for (const at::Tensor& buffer : net->buffers()) first.push_back(buffer.clone());
-  for (int rank = 1; rank < kRanks; ++rank)
+  for (int rank = 1; rank < kRanks; ++rank) {
     (Loss(net->forward(Images(step, rank))) / kRanks).backward();
+  }
   for (size_t i = 0; i < first.size(); ++i) net->buffers()[i].copy_(first[i]);
   const double norm = nn::utils::clip_grad_norm_(net->parameters(), kMaxNorm);
   optimizer.step();
@@ -89,10 +92,12 @@ class DataParallelTest : public testing::TestWithParam<int> {
       ASSERT_TRUE(model.Save(file).ok());
       nn::Sequential loaded = ConvNet(/*seed=*/99);
       torch::load(loaded, file);
-      for (const auto& item : serial->named_parameters())
+      for (const auto& item : serial->named_parameters()) {
         EXPECT_TRUE(Near(loaded->named_parameters()[item.key()], *item, tolerance)) << item.key();
-      for (const auto& item : serial->named_buffers())
+      }
+      for (const auto& item : serial->named_buffers()) {
         EXPECT_TRUE(Near(loaded->named_buffers()[item.key()], *item, tolerance)) << item.key();
+      }
 
       model->eval();
       serial->eval();
@@ -122,8 +127,9 @@ TEST_P(DataParallelTest, WorksWithTheOtherOptimizers) {
 TEST_P(DataParallelTest, ComputesInBFloat16AroundBatchNorm) {
   OnRanks([](int rank, const DataParallelGroups& groups) {
     nn::Sequential serial = ConvNet();
-    for (int other = 0; other < kRanks; ++other)
+    for (int other = 0; other < kRanks; ++other) {
       (Loss(serial->forward(Images(0, other))) / kRanks).backward();
+    }
     const double expected = nn::utils::clip_grad_norm_(serial->parameters(), 1);
 
     nn::Sequential net = ConvNet();
@@ -134,8 +140,9 @@ TEST_P(DataParallelTest, ComputesInBFloat16AroundBatchNorm) {
     EXPECT_EQ(logits.scalar_type(), at::kBFloat16);
     Loss(logits.to(at::kFloat)).backward();
     EXPECT_NEAR(model.ClipGradNorm(1).item<double>(), expected, 0.03 * expected);
-    for (const at::Tensor& parameter : model.parameters())
+    for (const at::Tensor& parameter : model.parameters()) {
       EXPECT_EQ(parameter.grad().scalar_type(), at::kFloat);
+    }
   });
 }
 
@@ -154,6 +161,27 @@ TEST_P(DataParallelTest, TakesAnUnmodifiedModuleThatReturnsTuples) {
     torch::optim::SGD(model.parameters(), 0.1).step();
     EXPECT_TRUE(Near(loss(model, rank), loss(*serial, rank)));
   });
+}
+
+TEST(FsdpTest, MovesTheShardsAndTheBuffersToTheDevice) {
+  const auto make = [] {
+    return Seeded(nn::Sequential(nn::Linear(4, 30), nn::BatchNorm1d(30), nn::Linear(30, 3)));
+  };
+  nn::Sequential serial = make();
+  const at::Tensor x = Distinct({6, 4});
+  serial->forward(x).square().sum().backward();
+  const double expected = nn::utils::clip_grad_norm_(serial->parameters(), 1);
+
+  std::vector<nn::Sequential> nets = {make(), make()};
+  const auto body = [&](World& world) {
+    // Ranks that are threads would otherwise share the device's one autograd thread.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    DataParallel model(nets[world.rank()], {.shard = world.Everyone()}, {.device = world.device()});
+    model.forward(x.to(world.device())).square().sum().backward();
+    EXPECT_NEAR(model.ClipGradNorm(1).item<double>(), expected, 1e-12);
+    for (const at::Tensor& buffer : model->buffers()) EXPECT_EQ(buffer.device(), world.device());
+  };
+  RunOnRanks(2, kChecked, body, /*host_of=*/nullptr, {fake_gpu::Device()});
 }
 
 TEST(DdpTest, WorksWithLbfgs) {

@@ -4,6 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "autograd/ops/update.h"
@@ -131,16 +132,20 @@ at::Device DataParallelEngine::device() const { return units_->device(); }
 
 at::Tensor DataParallelEngine::GradientNorm() const {
   const DataParallelGroups& groups = units_->groups;
-  const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
+  std::map<int64_t, Tensors> by_parts;
   for (const Units::Part& part : units_->parts) {
     for (const Bucket::Slot& slot : part.bucket->slots()) {
       const at::Tensor& gradient = slot.parameter.tensor.grad();
-      if (!gradient.defined() || gradient.numel() == 0) continue;
-      // The ranks that hold the same part share in counting it.
-      const double share =
-          static_cast<double>(slot.parameter.sharding.NumParts()) / groups.model.size();
-      sum.add_(ops::SumOfSquares(gradient, Kernels::kFast), share);
+      if (gradient.defined() && gradient.numel() > 0) {
+        by_parts[slot.parameter.sharding.NumParts()].push_back(gradient);
+      }
     }
+  }
+  const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
+  for (const auto& [parts, gradients] : by_parts) {
+    // The ranks that hold the same part share in counting it.
+    sum.add_(ops::SumOfSquares(gradients, Kernels::kFast),
+             static_cast<double>(parts) / groups.model.size());
   }
   groups.shard.AllReduce(sum);
   groups.model.AllReduce(sum);

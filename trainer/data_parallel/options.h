@@ -37,6 +37,9 @@ struct DataParallelOptions {
   bool forward_prefetch = true;
   // For the parameters of a ShardedModule that have no values yet.
   uint64_t seed = 0;
+  // Where the module is to be; by default, where it is. Of its weights, only a rank's shard goes
+  // there.
+  std::optional<at::Device> device;
 };
 
 }  // namespace tessera

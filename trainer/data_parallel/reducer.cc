@@ -41,8 +41,9 @@ class Interception {
   Interception(const Interception&) = delete;
   Interception& operator=(const Interception&) = delete;
   ~Interception() {
-    for (const Entry& entry : entries_)
+    for (const Entry& entry : entries_) {
       torch::autograd::impl::set_grad_accumulator(entry.parameter, entry.before);
+    }
   }
 
   void Add(const at::Tensor& parameter, const std::shared_ptr<torch::autograd::Node>& node) {
@@ -98,8 +99,9 @@ void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
   TORCH_CHECK(
       bucket_->is_bound(), "The gradient of ", bucket_->slots()[slot].parameter.name,
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
-  if (!deposits_.defined())
+  if (!deposits_.defined()) {
     deposits_ = at::empty({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+  }
   const at::Tensor target = Bucket::InWhole(deposits_, bucket_->slots()[slot]);
   if (deposited_[slot]) {
     target.add_(gradient);
@@ -112,8 +114,9 @@ void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
 
 // With zeros wherever nothing was deposited.
 at::Tensor Reducer::TakeDeposits() {
-  if (!deposits_.defined())
+  if (!deposits_.defined()) {
     return at::zeros({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+  }
   int64_t filled = 0;
   const auto zero_until = [&](int64_t end) {
     if (end > filled) deposits_.slice(0, filled, end).zero_();
@@ -130,8 +133,9 @@ at::Tensor Reducer::TakeDeposits() {
 
 void Reducer::StartScatter() {
   // With one shard there is nothing to scatter, and later micro-batches add to the deposits.
-  if (groups_.shard.size() > 1)
+  if (groups_.shard.size() > 1) {
     scatter_ = groups_.shard.StartReduceScatter(TakeDeposits(), 0, reduce_dtype_);
+  }
 }
 
 void Reducer::EndScatter() {

@@ -28,8 +28,9 @@ std::set<Identity> BesideFloatBuffers(const torch::nn::Module& root) {
   const auto visit = [&found](const torch::nn::Module& module) {
     const auto is_float = [](const at::Tensor& buffer) { return buffer.is_floating_point(); };
     if (std::ranges::none_of(module.buffers(/*recurse=*/false), is_float)) return;
-    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false))
+    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
       found.insert(parameter.unsafeGetTensorImpl());
+    }
   };
   visit(root);
   for (const auto& child : root.modules(/*include_self=*/false)) visit(*child);
@@ -57,8 +58,9 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
   }
   std::map<Identity, std::set<size_t>> users;
   for (size_t unit = 0; unit < units.size(); ++unit) {
-    for (const at::Tensor& parameter : units[unit])
+    for (const at::Tensor& parameter : units[unit]) {
       users[parameter.unsafeGetTensorImpl()].insert(unit);
+    }
   }
 
   const std::set<Identity> uncast = BesideFloatBuffers(module);
@@ -70,8 +72,8 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     const at::ScalarType own = tensor.scalar_type();
     const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
     const at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
-    const BucketKey key{user.mapped(), at::promoteTypes(own, compute), compute, tensor.device(),
-                        tensor.requires_grad()};
+    const BucketKey key{user.mapped(), at::promoteTypes(own, compute), compute,
+                        options.device.value_or(tensor.device()), tensor.requires_grad()};
     auto plan = std::ranges::find(plans, key, [](const auto& known) { return known.first; });
     if (plan == plans.end()) plan = plans.insert(plan, {key, {}});
     plan->second.push_back(parameter);
@@ -81,9 +83,14 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
   const at::NoGradGuard no_grad;
   for (const auto& [key, parameters] : plans) {
     for (const size_t unit : key.units) parts_of_unit[unit].push_back(parts.size());
-    const auto bucket = std::make_shared<Bucket>(parameters, key.master_dtype, key.compute_dtype,
-                                                 groups, options.seed);
+    const auto bucket = std::make_shared<Bucket>(parameters, key.device, key.master_dtype,
+                                                 key.compute_dtype, groups, options.seed);
     parts.push_back({bucket, std::make_shared<Reducer>(bucket, groups, options.reduce_dtype)});
+  }
+  for (const at::Tensor& buffer : buffers) {
+    if (options.device && buffer.device() != options.device) {
+      buffer.set_data(buffer.to(*options.device));
+    }
   }
   SyncBuffers();
 }

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "autograd/ops/update.h"
@@ -19,21 +18,30 @@ AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& optio
   }
 }
 
-void AdamW::Step(double learning_rate, double grad_norm) {
+void AdamW::Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip) {
   // The 1e-6 is that of PyTorch's clip_grad_norm_.
-  const double clip =
-      options_.max_grad_norm > 0 ? std::min(1.0, options_.max_grad_norm / (grad_norm + 1e-6)) : 1;
+  const at::Tensor clip =
+      options_.max_grad_norm > 0
+          ? (grad_norm + 1e-6).reciprocal_().mul_(options_.max_grad_norm).clamp_max_(1)
+          : at::ones_like(grad_norm);
   ops::AdamWStep step{.number = ++steps_,
                       .learning_rate = learning_rate,
                       .beta1 = options_.beta1,
                       .beta2 = options_.beta2,
                       .epsilon = options_.epsilon,
-                      .gradient_scale = clip};
-  for (const State& state : states_) {
-    const at::Tensor gradient = std::exchange(state.weight.mutable_grad(), {});
-    if (!gradient.defined()) continue;
-    step.weight_decay = state.decays ? options_.weight_decay : 0;
-    ops::AdamWUpdate(step, state.weight, gradient, state.mean, state.mean_square, options_.kernels);
+                      .gradient_scale = clip,
+                      .skip = skip};
+  for (const bool decays : {false, true}) {
+    ops::AdamWTensors tensors;
+    for (const State& state : states_) {
+      if (state.decays != decays || !state.weight.grad().defined()) continue;
+      tensors.weights.push_back(state.weight);
+      tensors.gradients.push_back(std::exchange(state.weight.mutable_grad(), {}));
+      tensors.means.push_back(state.mean);
+      tensors.mean_squares.push_back(state.mean_square);
+    }
+    step.weight_decay = decays ? options_.weight_decay : 0;
+    ops::AdamWUpdate(step, tensors, options_.kernels);
   }
 }
 

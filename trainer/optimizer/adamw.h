@@ -25,9 +25,10 @@ class AdamW {
   // Frozen parameters are left out.
   AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options);
 
-  // Clips, updates and drops the gradients, in one pass over each. `grad_norm` is the whole
-  // model's.
-  void Step(double learning_rate, double grad_norm);
+  // Clips, updates and drops the gradients, in one pass over each. Both tensors are scalars on the
+  // weights' device: the whole model's norm in float64, and whether to leave the weights and
+  // moments be.
+  void Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip);
 
   std::vector<at::Tensor> Moments() const;
 

@@ -36,7 +36,7 @@ TEST(AdamWTest, MatchesLibtorchWithClippingAndNoDecayOnVectors) {
       EXPECT_EQ(norm > 10, step > 1);
       decayed.step();
       plain.step();
-      optimizer.Step(0.01, norm);
+      optimizer.Step(0.01, at::scalar_tensor(norm, at::kDouble), at::zeros({}, at::kBool));
     }
     for (size_t i = 0; i < ours.size(); ++i) {
       EXPECT_TRUE(Near(ours[i].tensor, theirs[i].flatten(), tolerance));
@@ -48,7 +48,7 @@ TEST(AdamWTest, MatchesLibtorchWithClippingAndNoDecayOnVectors) {
 TEST(AdamWTest, AFrozenParameterHasNoStateAndDoesNotDecay) {
   const Parameter frozen{"frozen", at::ones({2, 2}), Sharding({2, 2})};
   AdamW optimizer({frozen}, {.weight_decay = 0.5});
-  optimizer.Step(1, 0);
+  optimizer.Step(1, at::zeros({}, at::kDouble), at::zeros({}, at::kBool));
   EXPECT_TRUE(optimizer.Moments().empty());
   EXPECT_TRUE(Equal(frozen.tensor, at::ones({2, 2})));
 }

@@ -45,8 +45,9 @@ void Console::Say(std::string_view text, std::source_location where) {
 void Console::Progress(std::string_view line, bool keep) {
   Log(line);
   const auto now = std::chrono::steady_clock::now();
-  if (!prints_ || (!keep && last_shown_ && now - *last_shown_ < (terminal_ ? 100ms : 5000ms)))
+  if (!prints_ || (!keep && last_shown_ && now - *last_shown_ < (terminal_ ? 100ms : 5000ms))) {
     return;
+  }
   last_shown_ = now;
   line_is_open_ = terminal_ && !keep;
   absl::PrintF("%s%s%s", terminal_ ? "\r\033[K" : "", line_is_open_ ? Fitted(line) : line,

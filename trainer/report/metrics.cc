@@ -26,6 +26,8 @@ std::string StepMetrics::ToJson() const {
   line["parameter_bytes"] = parameter_bytes;
   line["gradient_bytes"] = gradient_bytes;
   line["optimizer_bytes"] = optimizer_bytes;
+  if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
+  if (mfu) line["mfu"] = *mfu;
   if (validation_loss) line["validation_loss"] = *validation_loss;
   return line.dump();
 }
@@ -36,9 +38,11 @@ std::string ProgressLine::Next(const StepMetrics& metrics) {
   seconds_ += (metrics.seconds - seconds_) / steps;
   const auto width = static_cast<int>(absl::StrCat(last_step_).size());
   return absl::StrFormat(
-      "step %*d/%d  loss %.4f  %s tokens/s  %s  %s left%s", width, metrics.step, last_step_,
+      "step %*d/%d  loss %.4f  %s tokens/s%s  %s  %s left%s", width, metrics.step, last_step_,
       metrics.loss, FormatCount(std::llround(static_cast<double>(metrics.tokens) / seconds_)),
-      FormatBytes(metrics.peak_rss_bytes),
+      metrics.mfu ? absl::StrFormat("  MFU %.1f%%", 100 * *metrics.mfu * metrics.seconds / seconds_)
+                  : "",
+      FormatBytes(metrics.peak_device_bytes.value_or(metrics.peak_rss_bytes)),
       FormatDuration(seconds_ * static_cast<double>(last_step_ - metrics.step)),
       metrics.validation_loss ? absl::StrFormat("  validation loss %.4f", *metrics.validation_loss)
                               : "");

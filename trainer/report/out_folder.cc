@@ -42,8 +42,9 @@ absl::Status MoveEarlierRunAside(const fs::path& folder) {
                                  return (folder / absl::StrCat("earlier-", number)).string();
                                }));
     }
-    if (rename((folder / file).c_str(), (earlier / file).c_str()) != 0)
+    if (rename((folder / file).c_str(), (earlier / file).c_str()) != 0) {
       return BadInput(DescribeFileError("move", folder / file));
+    }
   }
   return absl::OkStatus();
 }
@@ -76,8 +77,9 @@ absl::StatusOr<RunRecord> RunRecord::Start(const fs::path& folder, std::string_v
 }
 
 void RunRecord::AddMetrics(std::string_view line) {
-  if (!(metrics_ << line << '\n' << std::flush))
+  if (!(metrics_ << line << '\n' << std::flush)) {
     throw std::runtime_error(DescribeFileError("write", metrics_path_));
+  }
 }
 
 }  // namespace tessera

@@ -1,12 +1,14 @@
-// What Group promises, held against every backend.
+// What Group promises, held against every backend and device.
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <latch>
+#include <thread>
 
-#include "tests/ranks.h"
+#include "tests/platform.h"
 
 namespace tessera {
 namespace {
@@ -15,26 +17,30 @@ using namespace std::chrono_literals;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-class Conformance : public testing::TestWithParam<std::tuple<BackendKind, bool>> {
+class Conformance : public testing::TestWithParam<Platform> {
  protected:
-  static WorldOptions Options(std::chrono::milliseconds timeout = kTestTimeout) {
-    return {std::get<0>(GetParam()), std::get<1>(GetParam()), timeout};
+  static bool RanksAreThreads(int ranks) {
+    return GetParam().shares_memory && GetParam().most_ranks >= ranks;
   }
 
+  // On each of those numbers of ranks that the platform has.
   static void OnRanks(std::initializer_list<int> sizes, void (*body)(const Group&)) {
+    if (std::min(sizes) > GetParam().most_ranks) GTEST_SKIP() << "It needs more ranks.";
     for (const int size : sizes) {
-      RunOnRanks(size, Options(), [&](World& world) { body(world.Everyone()); });
+      if (size <= GetParam().most_ranks) {
+        GetParam().Run(size, [&](World& world) { body(world.Everyone()); });
+      }
     }
   }
 };
 
 // Whole numbers, so that sums are exact in any order.
 at::Tensor Term(at::IntArrayRef shape, int rank) {
-  return (at::arange(c10::multiply_integers(shape), at::kDouble) * (rank + 1) + rank).view(shape);
+  return (at::arange(c10::multiply_integers(shape), Here()) * (rank + 1) + rank).view(shape);
 }
 
 at::Tensor SumOfTerms(at::IntArrayRef shape, int ranks) {
-  at::Tensor sum = at::zeros(shape, at::kDouble);
+  at::Tensor sum = at::zeros(shape, Here());
   for (int rank = 0; rank < ranks; ++rank) sum += Term(shape, rank);
   return sum;
 }
@@ -55,31 +61,38 @@ TEST_P(Conformance, AllReduceSums) {
 }
 
 TEST_P(Conformance, AllReduceTakesExtremesOfScalarsAndKeepsNan) {
-  OnRanks({3}, [](const Group& group) {
+  OnRanks({1, 2, 3}, [](const Group& group) {
+    const int n = group.size();
     for (const auto dtype : {at::kLong, at::kInt, at::kByte, at::kFloat, at::kHalf}) {
       for (const auto& [op, expected] :
-           {std::pair(ReduceOp::kMax, 3), {ReduceOp::kMin, 1}, {ReduceOp::kSum, 6}}) {
-        const at::Tensor x = at::full({}, group.rank() + 1, dtype);
+           {std::pair(ReduceOp::kMax, n), {ReduceOp::kMin, 1}, {ReduceOp::kSum, n * (n + 1) / 2}}) {
+        const at::Tensor x = at::full({}, group.rank() + 1, Here(dtype));
         group.AllReduce(x, op);
         EXPECT_EQ(x.item<int>(), expected) << dtype;
       }
     }
-    const at::Tensor x = at::ones({3});
-    x[group.rank()] = NAN;
+    const at::Tensor x = at::ones({n}, Here(at::kFloat));
+    x[group.rank()].fill_(NAN);
     group.AllReduce(x, ReduceOp::kMax);
     EXPECT_TRUE(x.isnan().all().item<bool>());
   });
 }
 
 TEST_P(Conformance, LowPrecisionIsSummedInFloat32) {
-  OnRanks({5}, [](const Group& group) {
-    const at::Tensor x = at::full({5}, group.rank() == 0 ? 256 : 1, at::kBFloat16);
-    EXPECT_EQ(group.ReduceScatter(x, 0).item<float>(), 260);
+  OnRanks({1, 4, 5}, [](const Group& group) {
+    // Adding a 1 at a time would stay at 256. 259 rounds to 260.
+    const int n = group.size();
+    const int sum = n == 1 ? 256 : 260;
+    const at::Tensor x = at::full({n}, group.rank() == 0 ? 256 : 1, Here(at::kBFloat16));
+    EXPECT_EQ(group.ReduceScatter(x, 0).item<float>(), sum);
     group.AllReduce(x);
-    EXPECT_TRUE(Equal(x, at::full({5}, 260, at::kBFloat16)));
+    EXPECT_TRUE(Equal(x, at::full({n}, sum, at::kBFloat16)));
   });
+}
+
+TEST_P(Conformance, AReduceScatterCanWiden) {
   OnRanks({2}, [](const Group& group) {
-    const at::Tensor x = at::full({2}, group.rank() == 0 ? 256 : 1, at::kBFloat16);
+    const at::Tensor x = at::full({2}, group.rank() == 0 ? 256 : 1, Here(at::kBFloat16));
     EXPECT_TRUE(Equal(group.ReduceScatter(x, 0, at::kFloat), at::full({1}, 257, at::kFloat)));
   });
 }
@@ -101,7 +114,7 @@ TEST_P(Conformance, AllGatherAndReduceScatterWorkOnAnyDim) {
 TEST_P(Conformance, AllGatherWorksInPlace) {
   OnRanks({1, 4}, [](const Group& group) {
     for (const auto& shape : Shapes()) {
-      const at::Tensor whole = at::zeros(shape, at::kDouble);
+      const at::Tensor whole = at::zeros(shape, Here());
       group.LocalSlice(whole, 0).copy_(group.LocalSlice(Term(shape, 0), 0));
       group.StartAllGatherInPlace(whole).Wait();
       EXPECT_TRUE(Equal(whole, Term(shape, 0)));
@@ -148,7 +161,7 @@ TEST_P(Conformance, MessagesArriveInOrderAndInvolveOnlyTheirPeers) {
     for (const auto& shape : Shapes()) {
       if (group.rank() == 2) group.Send(Term(shape, 2), 0);
       if (group.rank() != 0) continue;
-      const at::Tensor x = at::empty(shape, at::kDouble);
+      const at::Tensor x = at::empty(shape, Here());
       group.Receive(x, 2);
       EXPECT_TRUE(Equal(x, Term(shape, 2)));
     }
@@ -159,8 +172,8 @@ TEST_P(Conformance, AnExchangeAroundARingDoesNotDeadlock) {
   OnRanks({2, 3}, [](const Group& group) {
     const int next = (group.rank() + 1) % group.size();
     const int previous = (group.rank() + group.size() - 1) % group.size();
-    const at::Tensor large = at::empty({300'000}, at::kDouble);
-    const at::Tensor small = at::empty({2}, at::kDouble);
+    const at::Tensor large = at::empty({300'000}, Here());
+    const at::Tensor small = at::empty({2}, Here());
     group.Exchange({{Term({300'000}, group.rank()), next}, {Term({2}, group.rank()), next}},
                    {{large, previous}, {small, previous}});
     EXPECT_TRUE(Equal(large, Term({300'000}, previous)));
@@ -191,11 +204,12 @@ TEST_P(Conformance, AStridedViewIsWrittenAndItsNeighboursAreNot) {
 }
 
 TEST_P(Conformance, StartedCallsNeedNoPeerAndCanBeWaitedForInAnyOrder) {
-  std::latch first_has_started(1);
-  RunOnRanks(2, Options(), [&](World& world) {
+  if (GetParam().most_ranks < 2) GTEST_SKIP() << "It needs more ranks.";
+  GetParam().Run(2, [](World& world) {
+    const Group first_has_started = world.GroupOf("aside", {0, 1});
     const Group group = world.Everyone();
     const int peer = 1 - group.rank();
-    if (group.rank() == 1) first_has_started.wait();
+    if (group.rank() == 1) first_has_started.Barrier();
     const at::Tensor own = Term({4}, group.rank());
     std::vector<Work> works;
     works.push_back(group.StartAllReduce(own.clone()));
@@ -204,7 +218,7 @@ TEST_P(Conformance, StartedCallsNeedNoPeerAndCanBeWaitedForInAnyOrder) {
     works.push_back(group.StartBroadcast(own.clone(), 1));
     works.push_back(group.StartAllToAll(own, {2, 2}, {2, 2}));
     works.push_back(group.StartExchange({{own, peer}}, {{at::empty_like(own), peer}}));
-    if (group.rank() == 0) first_has_started.count_down();
+    if (group.rank() == 0) first_has_started.Barrier();
 
     const std::vector<at::Tensor> expected = {
         SumOfTerms({4}, 2),
@@ -229,8 +243,9 @@ TEST_P(Conformance, ACallWhoseWorkIsDroppedStillRuns) {
 }
 
 TEST_P(Conformance, BarrierHoldsRanksUntilAllArrive) {
+  if (!RanksAreThreads(4)) GTEST_SKIP() << "It needs 4 threads.";
   std::atomic<int> arrived = 0;
-  RunOnRanks(4, Options(), [&](World& world) {
+  GetParam().Run(4, [&](World& world) {
     const Group group = world.Everyone();
     std::this_thread::sleep_for(10ms * world.rank());
     ++arrived;
@@ -240,17 +255,21 @@ TEST_P(Conformance, BarrierHoldsRanksUntilAllArrive) {
 }
 
 TEST_P(Conformance, AMeshGroupTimesOutNamingItselfAndTheCall) {
+  if (!RanksAreThreads(4)) GTEST_SKIP() << "It needs 4 threads.";
   std::latch timed_out(1);
-  RunOnRanks(4, Options(/*timeout=*/3s), [&](World& world) {
+  GetParam().run(4, /*timeout=*/3s, [&](World& world) {
     world.Everyone();
     const Group tensor = world.GroupAlong(*Mesh::Create({{"data", 2}, {"tensor", 2}}), {"tensor"});
     if (world.rank() == 2) {
       const auto names_both = AllOf(HasSubstr("\"tensor\" (ranks 2, 3)"), HasSubstr("all-reduce"));
       EXPECT_THAT(ErrorOf([&] { tensor.AllReduce(Values({1})); }), names_both);
-      EXPECT_THAT(ErrorOf([&] { tensor.Barrier(); }), names_both) << "The group should be dead.";
+      EXPECT_THAT(ErrorOf([&] { tensor.Broadcast(Values({1}), 0); }), names_both)
+          << "The group should be dead.";
       timed_out.count_down();
     }
     timed_out.wait();
+    // A backend that shuts down with its peers must first find out that this one is gone.
+    if (world.rank() == 3) ErrorOf([&] { tensor.AllReduce(Values({1})); });
   });
 }
 
@@ -266,14 +285,8 @@ TEST_P(Conformance, BadArgumentsThrowBeforeAnythingIsSent) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Backends, Conformance,
-    testing::Combine(testing::Values(BackendKind::kSharedMemory, BackendKind::kGloo),
-                     testing::Bool()),
-    [](const auto& info) {
-      return absl::StrCat(std::get<1>(info.param) ? "Checked" : "",
-                          std::get<0>(info.param) == BackendKind::kGloo ? "Gloo" : "SharedMemory");
-    });
+INSTANTIATE_TEST_SUITE_P(Platforms, Conformance, testing::ValuesIn(Platforms()),
+                         [](const auto& test) { return test.param.name; });
 
 }  // namespace
 }  // namespace tessera

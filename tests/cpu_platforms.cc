@@ -1,0 +1,43 @@
+// The platforms of a machine without a GPU.
+#include <functional>
+
+#include "tests/fake_gpu.h"
+#include "tests/platform.h"
+#include "tests/strict_nccl.h"
+
+namespace tessera {
+namespace {
+
+Platform Slow(Platform platform, int most_ranks = 16) {
+  platform.most_ranks = most_ranks;
+  platform.is_slow = true;
+  return platform;
+}
+
+void RunOnStrictNccl(int ranks, std::chrono::milliseconds timeout, const RankBody& body) {
+  StrictNccl nccl;
+  RunOnRanks(ranks, {.timeout = timeout}, body, /*host_of=*/nullptr,
+             {fake_gpu::Device(), std::bind_front(&StrictNccl::Connect, &nccl)});
+  EXPECT_EQ(nccl.BrokenRules(), "");
+}
+
+}  // namespace
+
+std::vector<Platform> Platforms() {
+  return {
+      Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory}),
+      Platform::OfThreads("Checked", {.backend = BackendKind::kSharedMemory, .checked = true}),
+      Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo})),
+      {.name = "FakeGpuNccl",
+       .run = RunOnStrictNccl,
+       .is_slow = true,
+       .forbid_waits = fake_gpu::ForbidWaits},
+      Slow(Platform::OfThreads("FakeGpuThroughHost", {}, {fake_gpu::Device()}), /*most_ranks=*/5),
+      Slow(Platform::OfThreads("FakeGpuCheckedGloo",
+                               {.backend = BackendKind::kGloo, .checked = true},
+                               {fake_gpu::Device()}),
+           /*most_ranks=*/5),
+  };
+}
+
+}  // namespace tessera

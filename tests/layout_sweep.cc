@@ -1,0 +1,257 @@
+// The promise that a layout never changes the result, on a Llama in which no size divides evenly.
+#include <ATen/ATen.h>
+#include <absl/cleanup/cleanup.h>
+#include <gmock/gmock.h>
+
+#include <functional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "tests/platform.h"
+#include "trainer/built_ins.h"
+#include "trainer/comparison.h"
+#include "trainer/config/merged_config.h"
+#include "trainer/job.h"
+
+namespace tessera {
+namespace {
+
+using Quantity = DataParallelEngine::Quantity;
+
+constexpr const char* kModel = R"pb(
+  model {
+    llama {
+      vocab_size: 259
+      dim: 38
+      layers: 2
+      heads: 4
+      kv_heads: 2
+      head_dim: 10
+      ffn_dim: 53
+      attention_bias: true
+      mlp_bias: true
+      dropout: 0.1
+      init_std: 0.1
+    }
+  }
+  data { sequence_length: 9 global_batch_size: 7 }
+  optimizer { learning_rate: 3e-3 }
+  seed: 7
+)pb";
+
+struct Case {
+  int replicas;
+  int shards;
+  int tensor;
+  bool sequence_parallel = false;
+
+  int ranks() const { return replicas * shards * tensor; }
+  std::string kind() const {
+    if (replicas == 1) return "FSDP";
+    return shards == 1 ? "DDP" : "HSDP";
+  }
+
+  std::string Config() const {
+    return absl::StrCat("parallelism { data { name: ", kind(), " num_replicas: ", replicas,
+                        " } tensor { degree: ", tensor,
+                        " sequence_parallel: ", sequence_parallel ? "true" : "false",
+                        " } } data { micro_batch_size: 2 }");
+  }
+};
+
+std::vector<Case> Cases() {
+  std::vector<Case> cases = {{1, 1, 1}, {2, 1, 1}, {3, 1, 1}, {8, 1, 1}, {1, 2, 1},
+                             {1, 3, 1}, {1, 8, 1}, {2, 2, 1}, {2, 3, 1}, {1, 2, 2, true}};
+  for (const bool sequence_parallel : {false, true}) {
+    for (Case layout : std::vector<Case>{{1, 1, 2},
+                                         {3, 1, 2},
+                                         {1, 3, 2},
+                                         {2, 2, 2},
+                                         {1, 1, 4},
+                                         {2, 1, 4},
+                                         {1, 2, 4},
+                                         {2, 2, 4}}) {
+      layout.sequence_parallel = sequence_parallel;
+      cases.push_back(layout);
+    }
+  }
+  return cases;
+}
+
+using Place = std::tuple<Platform, Case>;
+
+std::vector<Place> Places(const std::function<bool(const Platform&)>& suits) {
+  std::vector<Place> places;
+  for (const Platform& platform : Platforms()) {
+    for (const Case& layout : Cases()) {
+      const bool fits =
+          layout.ranks() >= platform.fewest_ranks_in_sweep && layout.ranks() <= platform.most_ranks;
+      if (fits && suits(platform)) places.emplace_back(platform, layout);
+    }
+  }
+  return places;
+}
+
+std::string NameOf(const testing::TestParamInfo<Place>& test) {
+  const auto& [platform, layout] = test.param;
+  return absl::StrCat(platform.name, "_", layout.kind(), layout.replicas, "x", layout.shards, "_TP",
+                      layout.tensor, layout.sequence_parallel ? "_SP" : "");
+}
+
+Job MakeJob(World& world, const std::vector<std::string>& texts) {
+  MergedConfig config;
+  EXPECT_TRUE(config.MergeText(kModel, "the model").ok());
+  for (const std::string& text : texts) {
+    EXPECT_EQ(config.MergeText(text, "a case"), absl::OkStatus());
+  }
+  Registry registry;
+  AddBuiltIns(registry);
+  return Job::Create(config.config(), registry, world).value();
+}
+
+// All on the CPU.
+struct Trace {
+  WholeTensors initial_weights;
+  at::Tensor losses;
+  at::Tensor norms;
+  std::vector<WholeTensors> gradients;  // Of the first 3 steps.
+};
+
+Trace Train(World& world, const std::vector<std::string>& texts, int steps) {
+  Job job = MakeJob(world, texts);
+  Trace trace{CollectWhole(job.engine(), Quantity::kWeights), at::zeros({steps}, at::kDouble),
+              at::zeros({steps}, at::kDouble)};
+  for (int step = 0; step < steps; ++step) {
+    const Job::Result result = job.Read(job.Backpropagate()).value();
+    trace.losses[step] = result.losses.total;
+    trace.norms[step] = result.grad_norm;
+    if (step < 3) trace.gradients.push_back(CollectWhole(job.engine(), Quantity::kGradients));
+    job.Update();
+  }
+  // Ranks that differ in one bit would drift apart for good.
+  Tensors all = {trace.losses, trace.norms};
+  for (const auto& [name, weight] : CollectWhole(job.engine(), Quantity::kWeights)) {
+    all.push_back(weight.flatten());
+  }
+  const at::Tensor first_ranks = at::cat(all);
+  world.Everyone().Broadcast(first_ranks, 0);
+  EXPECT_TRUE(Equal(at::cat(all), first_ranks));
+  return trace;
+}
+
+Trace Train(World&& world, const std::vector<std::string>& texts, int steps) {
+  return Train(world, texts, steps);
+}
+
+void ExpectAllNear(const WholeTensors& actual, const WholeTensors& expected, double tolerance) {
+  EXPECT_EQ(actual.size(), expected.size());
+  for (const auto& [name, tensor] : expected) {
+    EXPECT_TRUE(Near(actual.at(name), tensor, tolerance)) << name;
+  }
+}
+
+std::string InDtype(const std::string& dtype) {
+  return "parallelism { data { param_dtype: " + dtype + " } }";
+}
+
+class Sweep : public testing::TestWithParam<Place> {
+ protected:
+  static const Platform& Where() { return std::get<0>(GetParam()); }
+  static std::string Layout() { return std::get<1>(GetParam()).Config(); }
+  static void OnRanks(const RankBody& body) { Where().Run(std::get<1>(GetParam()).ranks(), body); }
+};
+
+// The reference is one rank on a CPU, so a device's own initial weights and dropout masks are held
+// too.
+TEST_P(Sweep, Float64) {
+  OnRanks([](World& world) {
+    for (const bool tied : {true, false}) {
+      if (!tied && Where().is_slow) continue;
+      const std::string variant = tied ? "model { llama { tie_embeddings: true } }" : "";
+      const Trace actual = Train(world, {InDtype("FLOAT64"), variant, Layout()}, 3);
+      if (world.rank() > 0) continue;
+      const Trace expected = Train(World(), {InDtype("FLOAT64"), variant}, 3);
+      ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
+      EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-10));
+      EXPECT_TRUE(Near(actual.norms, expected.norms, 1e-10));
+      for (int step = 0; step < 3; ++step) {
+        ExpectAllNear(actual.gradients.at(step), expected.gradients.at(step), 1e-10);
+      }
+    }
+  });
+}
+
+TEST_P(Sweep, TheFastPathIsWithinThreeTimesTheErrorOfAten) {
+  OnRanks([](World& world) {
+    for (const std::string dtype : {"BFLOAT16", "FLOAT32"}) {
+      if (dtype == "FLOAT32" && Where().is_slow) continue;
+      const WholeTensors fast = Train(world, {InDtype(dtype), Layout()}, 1).gradients[0];
+      if (world.rank() > 0) continue;
+      const WholeTensors exact = Train(World(), {InDtype("FLOAT64")}, 1).gradients[0];
+      const auto twin = RelativeDifferences(
+          Train(world.Alone(), {InDtype(dtype), "kernels: ATEN"}, 1).gradients[0], exact);
+      for (const auto& [name, error] : RelativeDifferences(fast, exact)) {
+        EXPECT_LE(error, 3 * twin.at(name)) << name << " in " << dtype;
+      }
+    }
+  });
+}
+
+TEST_P(Sweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
+  OnRanks([](World& world) {
+    Job job = MakeJob(world, {Layout(), "model { llama { init_std: 3e38 layers: 1 } }"});
+    const WholeTensors before = CollectWhole(job.engine(), Quantity::kWeights);
+    const Job::Step step = job.Backpropagate();
+    job.Update();
+    EXPECT_THAT(job.Read(step).status().message(), testing::HasSubstr("Stopped at step 1"));
+    ExpectAllNear(CollectWhole(job.engine(), Quantity::kWeights), before, 0);
+  });
+}
+
+class LongSweep : public Sweep {};
+
+TEST_P(LongSweep, Float32Over20Steps) {
+  OnRanks([](World& world) {
+    const Trace actual = Train(world, {Layout()}, 20);
+    if (world.rank() > 0) return;
+    static const Trace expected = Train(World(), {}, 20);
+    ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
+    EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-4));
+    EXPECT_LT(actual.losses[-1].item<double>(), actual.losses[0].item<double>() - 1);
+  });
+}
+
+class DeviceSweep : public Sweep {};
+
+TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
+  OnRanks([](World& world) {
+    // Only CUDA draws its own random numbers.
+    Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(),
+                              world.device().is_cuda() ? "" : "model { llama { dropout: 0 } }"});
+    job.Backpropagate();  // It uploads the rotary tables.
+    job.Update();
+    Where().forbid_waits(true);
+    absl::Cleanup allow_waits = [] { Where().forbid_waits(false); };
+    const Job::Step step = job.Backpropagate();
+    job.Update();
+    std::move(allow_waits).Invoke();
+    EXPECT_GT(job.Read(step).value().grad_norm, 0);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Layouts, Sweep,
+                         testing::ValuesIn(Places([](const Platform&) { return true; })), NameOf);
+INSTANTIATE_TEST_SUITE_P(Layouts, LongSweep, testing::ValuesIn(Places([](const Platform& platform) {
+                           return !platform.is_slow;
+                         })),
+                         NameOf);
+INSTANTIATE_TEST_SUITE_P(Layouts, DeviceSweep,
+                         testing::ValuesIn(Places([](const Platform& platform) {
+                           return platform.forbid_waits != nullptr;
+                         })),
+                         NameOf);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DeviceSweep);
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,35 @@
+// Where the conformance suite and the layout sweep run. Their bodies are the same everywhere: the
+// program that links them says which platforms there are.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "tests/ranks.h"
+
+namespace tessera {
+
+struct Platform {
+  // Ranks are threads.
+  static Platform OfThreads(std::string name, const WorldOptions& options, StandIn stand_in = {});
+
+  void Run(int ranks, const RankBody& body) const { run(ranks, kTestTimeout, body); }
+
+  std::string name;
+  std::function<void(int ranks, std::chrono::milliseconds timeout, const RankBody&)> run;
+  int most_ranks = 16;
+  int fewest_ranks_in_sweep = 1;  // Smaller layouts are another target's.
+  bool shares_memory = true;      // Whether ranks see the test's variables.
+  bool is_slow = false;           // It is spared the longest tests.
+  // Set where a step must not wait for the device. While it is on, doing so throws.
+  std::function<void(bool)> forbid_waits;
+};
+
+inline void PrintTo(const Platform& platform, std::ostream* stream) { *stream << platform.name; }
+
+std::vector<Platform> Platforms();
+
+}  // namespace tessera

@@ -1,0 +1,29 @@
+"""Compiles CUDA kernels with the pinned nvcc."""
+
+load("@tessera_deps//:variant.bzl", "LIBTORCH_INCLUDE", "PREFIX")
+load(":defs.bzl", "CUDA_ONLY")
+
+def cuda_object(name, src, hdrs, flags = []):
+    """An object file for a cc_library's `srcs`, with code for every major GPU architecture.
+
+    Args:
+      name: The target.
+      src: A .cu file.
+      hdrs: All that it includes of ours.
+      flags: For nvcc.
+    """
+    command = [
+        PREFIX + "/bin/nvcc",
+        "--compiler-bindir={}/bin/x86_64-conda-linux-gnu-g++".format(PREFIX),
+        "--std=c++20 --optimize=2 --compiler-options=-fPIC --gpu-architecture=all-major",
+        "--expt-relaxed-constexpr --Werror=all-warnings --Wno-deprecated-gpu-targets",
+        "--include-path=" + (Label(":nvcc.bzl").workspace_root or "."),
+        "--system-include=" + LIBTORCH_INCLUDE,
+    ] + flags + ["--compile $(location {}) --output-file $@".format(src)]
+    native.genrule(
+        name = name,
+        srcs = [src] + hdrs,
+        outs = [name + ".pic.o"],
+        cmd = " ".join(command),
+        target_compatible_with = CUDA_ONLY,
+    )

@@ -1,0 +1,27 @@
+// Copies to and from a device that do not make the host wait for it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+
+#include <optional>
+
+namespace tessera {
+
+// Through pinned memory. `on_host` may be changed or dropped at once.
+at::Tensor Upload(const at::Tensor& on_host, at::Device device);
+
+// A copy to the host that is on its way, behind the device's work so far.
+class Download {
+ public:
+  explicit Download(const at::Tensor& tensor);
+
+  // Waits for that copy, but not for work that was launched after it.
+  at::Tensor Wait() const;
+
+ private:
+  at::Tensor on_host_;
+  std::optional<c10::Event> copied_;
+};
+
+}  // namespace tessera
