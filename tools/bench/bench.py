@@ -1,7 +1,7 @@
-"""Times Tessera beside PyTorch, on 2 ranks of one core each, and prints a Markdown table.
+"""Times Tessera beside PyTorch, by default on 2 ranks of one core each, and prints a table.
 
 Each round runs every cell in Tessera, eager PyTorch and compiled PyTorch in turn. A figure is the
-median step of all rounds, and the tuned peer is the faster of the two PyTorch runs.
+median step of all rounds, and the tuned peer is the faster of the PyTorch runs.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from workloads import DTYPES, LAYOUTS, WORKLOADS
 
 PEERS = ("eager", "compiled")
 
+Sides = dict[str, list[Run]]  # By "tessera" or the peer's name, a run for each round.
+
 
 def row(*entries: object) -> str:
     return "| " + " | ".join(map(str, entries)) + " |"
@@ -29,18 +31,19 @@ def median_ms(runs: list[Run]) -> float:
     return 1e3 * statistics.median(seconds for run in runs for seconds in run.seconds)
 
 
-def speed_up(runs: dict[str, list[Run]]) -> float:
-    return min(median_ms(runs[peer]) for peer in PEERS) / median_ms(runs["tessera"])
+def speed_up(sides: Sides) -> float:
+    peers = [median_ms(runs) for name, runs in sides.items() if name != "tessera"]
+    return min(peers) / median_ms(sides["tessera"])
 
 
-def use_two_cores() -> None:
+def use_cores(count: int) -> None:
     """Confines this process and its children, so that the trainer gives each rank one thread."""
     cores: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    if len(cores) >= 2:
-        os.sched_setaffinity(0, list(cores.values())[:2])
+    if len(cores) >= count:
+        os.sched_setaffinity(0, list(cores.values())[:count])
 
 
 def describe_machine() -> str:
@@ -50,28 +53,50 @@ def describe_machine() -> str:
     return f"{name.partition(': ')[2]}, {'with' if native else 'without'} bfloat16 instructions"
 
 
-def compare_speed(trainer: Path, cells: list[Cell], rounds: int) -> None:
-    runs: dict[Cell, dict[str, list[Run]]] = {cell: defaultdict(list) for cell in cells}
+def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> dict[Cell, Sides]:
+    runs: dict[Cell, Sides] = {cell: defaultdict(list) for cell in cells}
     for number in range(1, rounds + 1):
         for cell in cells:
-            print(f"Round {number} of {rounds}: {cell.workload} {cell.layout}", file=sys.stderr)
-            runs[cell]["tessera"].append(run_tessera(trainer, cell))
-            for peer in PEERS:
-                runs[cell][peer].append(run_peer(cell, peer))
+            for name in ("tessera", *peers):
+                run = run_tessera(trainer, cell) if name == "tessera" else run_peer(cell, name)
+                runs[cell][name].append(run)
+                progress = f"Round {number} of {rounds}: {title(cell)}, {name}"
+                print(f"{progress}, {median_ms([run]):,.0f} ms", file=sys.stderr, flush=True)
+    return runs
 
-    print(heading("Cell", "Tessera, ms", "Eager, ms", "Compiled, ms", "Speed-up", "By round"))
+
+def title(cell: Cell) -> str:
+    return f"{cell.workload} {cell.layout.upper()}"
+
+
+def report_speed(runs: dict[Cell, Sides]) -> None:
+    names = [f"{name.title()}, ms" for name in next(iter(runs.values()))]
+    print(heading("Cell", *names, "Speed-up", "By round"))
     for cell, sides in runs.items():
         times = [f"{median_ms(side):,.0f}" for side in sides.values()]
-        each = [speed_up({name: [side[i]] for name, side in sides.items()}) for i in range(rounds)]
+        rounds = range(len(sides["tessera"]))
+        each = [speed_up({name: [side[i]] for name, side in sides.items()}) for i in rounds]
         spread = f"{min(each):.2f} to {max(each):.2f}"
-        print(
-            row(f"{cell.workload} {cell.layout.upper()}", *times, f"{speed_up(sides):.2f}", spread)
-        )
+        print(row(title(cell), *times, f"{speed_up(sides):.2f}", spread))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
     print(f"\nGeometric mean: {mean:.2f} times the tuned peer.")
 
 
-def compare_memory(trainer: Path, dtype: str) -> None:
+def report_throughput(runs: dict[Cell, Sides]) -> None:
+    print(heading("Cell", "Side", "Tokens/s", "MFU", "Peak memory a rank, MiB"))
+    for cell, sides in runs.items():
+        workload = WORKLOADS[cell.workload]
+        tokens = workload.global_batch(cell.ranks) * workload.sequence
+        ideal = sides["tessera"][0].ideal_seconds
+        memory = "peak_device_bytes" if cell.device == "cuda" else "peak_rss_bytes"
+        for name, side in sides.items():
+            seconds = median_ms(side) / 1e3
+            mfu = f"{ideal / seconds:.1%}" if ideal else "unknown"
+            peak = max(run.bytes[memory] for run in side) / 2**20
+            print(row(title(cell), name, f"{tokens / seconds:,.0f}", mfu, f"{peak:,.0f}"))
+
+
+def report_memory(trainer: Path, dtype: str) -> None:
     keys = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "peak_rss_bytes")
     print(heading("FSDP ranks", "Parameters, MiB", "Gradients", "Optimizer", "Peak RSS"))
     for ranks in (1, 2, 4):
@@ -83,18 +108,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("trainer", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "medium"])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
-    parser.add_argument("--memory", action="store_true", help="show FSDP's memory a rank instead")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
+    parser.add_argument(
+        "--report",
+        choices=("speed", "throughput", "memory"),
+        default="speed",
+        help="step times; tokens/s, MFU and memory; or Tessera's FSDP on 1, 2 and 4 CPU ranks",
+    )
     args = parser.parse_args()
-    use_two_cores()
-    print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.memory:
-        compare_memory(args.trainer, args.dtype)
+    if args.device == "cpu":
+        use_cores(args.ranks)
+        print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
+    if args.report == "memory":
+        if args.device != "cpu":
+            parser.error("--report=memory runs on the CPU")
+        report_memory(args.trainer, args.dtype)
         return
-    cells = [Cell(name, layout, args.dtype) for name in args.workloads for layout in args.layouts]
-    compare_speed(args.trainer, cells, args.rounds)
+    cells = [
+        Cell(name, layout, args.dtype, args.ranks, args.device)
+        for name in args.workloads
+        for layout in args.layouts
+    ]
+    report = report_speed if args.report == "speed" else report_throughput
+    report(measure(args.trainer, cells, args.peers, args.rounds))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """Trains a workload with PyTorch's own DDP, FSDP2 or tensor parallelism, under torchrun.
 
-The first rank prints one JSON line: the seconds of each step, and the largest rank's peak RSS.
+The first rank prints one JSON line: the seconds of each step, and the largest rank's peak memory.
 """
 
 import argparse
 import json
+import os
 import resource
 import time
 from contextlib import nullcontext
+from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -46,9 +48,9 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh) -> None:
 @torch.no_grad()
 def initialise(model: Llama) -> None:
     """Gives every layout the same weights, holding one unsharded tensor at a time."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
     for param in model.parameters():
-        full = torch.ones(param.shape)
+        full = torch.ones(param.shape, device=param.device)
         if param.ndim > 1:
             full.normal_(std=0.02, generator=generator)
         if isinstance(param, DTensor):
@@ -56,10 +58,12 @@ def initialise(model: Llama) -> None:
         param.copy_(full)
 
 
-def build(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -> nn.Module:
+def build(
+    workload: Workload, layout: str, dtype: torch.dtype, compiled: bool, device: str
+) -> nn.Module:
     ranks = dist.get_world_size()
     shape = (1, ranks) if layout == "tp" else (ranks, 1)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
     with torch.device("meta"):
         model = Llama(workload)
     if layout == "tp":
@@ -75,7 +79,7 @@ def build(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -
             fully_shard(module, reshard_after_forward=True, **common)
         fully_shard([model.model.norm, model.lm_head], reshard_after_forward=False, **common)
         fully_shard(model, **common)
-    model.to_empty(device="cpu")
+    model.to_empty(device=device)
     initialise(model)
     if layout == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -86,30 +90,55 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def train(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -> list[float]:
+class StepClock:
+    """Times steps without making the host wait for a GPU."""
+
+    def __init__(self, device: str) -> None:
+        self.on_gpu = device == "cuda"
+        self.times: list[float] = []
+        self.events: list[torch.cuda.Event] = []
+        self.tick()
+
+    def tick(self) -> None:
+        self.times.append(time.perf_counter())
+        if self.on_gpu:
+            self.events.append(torch.cuda.Event(enable_timing=True))
+            self.events[-1].record()
+
+    def seconds(self) -> list[float]:
+        if not self.on_gpu:
+            return [end - start for start, end in pairwise(self.times)]
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self.events)]
+
+
+def train(
+    workload: Workload, layout: str, dtype: torch.dtype, compiled: bool, device: str
+) -> list[float]:
     """Returns the seconds of each step."""
-    model = build(workload, layout, dtype, compiled)
+    model = build(workload, layout, dtype, compiled, device)
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    rope = rope_tables(workload, dtype)
+    rope = [table.to(device) for table in rope_tables(workload, dtype)]
     loss_fn = torch.compile(cross_entropy) if compiled and layout != "tp" else cross_entropy
-    data = torch.Generator().manual_seed(1)
-    seconds = []
+    data = torch.Generator(device).manual_seed(1)
+    shape = (workload.global_batch(dist.get_world_size()), workload.sequence + 1)
+    clock = StepClock(device)
     for _ in range(workload.steps):
-        start = time.perf_counter()
-        tokens = torch.randint(TOKEN_IDS, (workload.batch, workload.sequence + 1), generator=data)
+        tokens = torch.randint(TOKEN_IDS, shape, generator=data, device=device)
         if layout != "tp":
             tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
         with tp.loss_parallel() if layout == "tp" else nullcontext():
-            with torch.autocast("cpu", enabled=dtype == torch.bfloat16 and layout == "ddp"):
+            with torch.autocast(
+                device, torch.bfloat16, enabled=dtype == torch.bfloat16 and layout == "ddp"
+            ):
                 loss = loss_fn(model(tokens[:, :-1].contiguous(), *rope), tokens[:, 1:])
             loss.backward()
         nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+        clock.tick()
+    return clock.seconds()
 
 
 def main() -> None:
@@ -118,15 +147,22 @@ def main() -> None:
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("dtype", choices=DTYPES)
     parser.add_argument("mode", choices=("eager", "compiled"))
+    parser.add_argument("device", choices=("cpu", "cuda"))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    dtype = getattr(torch, args.dtype)
-    seconds = train(WORKLOADS[args.workload], args.layout, dtype, args.mode == "compiled")
-    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    on_gpu = args.device == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    workload, dtype = WORKLOADS[args.workload], getattr(torch, args.dtype)
+    seconds = train(workload, args.layout, dtype, args.mode == "compiled", args.device)
+    own = {"peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+    if on_gpu:
+        own["peak_device_bytes"] = torch.cuda.max_memory_allocated()
+    most = torch.tensor(list(own.values()), device=args.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(json.dumps({"seconds": seconds, "peak_rss_bytes": peak.item()}))
+        print(json.dumps({"seconds": seconds, "bytes": dict(zip(own, most.tolist(), strict=True))}))
     dist.destroy_process_group()
 
 

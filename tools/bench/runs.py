@@ -21,12 +21,14 @@ class Cell:
     layout: str
     dtype: str
     ranks: int = 2
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: list[float]  # Of each step after the warm-up.
     bytes: dict[str, int]  # Of the largest rank, by the names in metrics.jsonl.
+    ideal_seconds: float | None = None  # Of a step at 100% MFU.
 
 
 def output_of(command: list[str], environment: dict[str, str]) -> str:
@@ -44,7 +46,8 @@ def tessera_config(cell: Cell, text: Path) -> str:
           ffn_dim: {sizes.ffn} vocab_size: {sizes.vocab}
         }} }}
         data {{
-          files: "{text}" sequence_length: {sizes.sequence} global_batch_size: {sizes.batch}
+          files: "{text}" sequence_length: {sizes.sequence}
+          global_batch_size: {sizes.global_batch(cell.ranks)}
         }}
         parallelism {{
           data {{
@@ -52,6 +55,7 @@ def tessera_config(cell: Cell, text: Path) -> str:
           }}
           tensor {{ degree: {cell.ranks if cell.layout == "tp" else 1} }}
         }}
+        device: {cell.device.upper()}
         steps: {sizes.steps}"""
 
 
@@ -67,13 +71,21 @@ def run_tessera(trainer: Path, cell: Cell) -> Run:
     return Run(
         [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
         {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
+        lines[-1]["mfu"] * lines[-1]["step_seconds"] if "mfu" in lines[-1] else None,
     )
 
 
 def run_peer(cell: Cell, mode: str) -> Run:
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    peer = [str(Path(__file__).with_name("peer.py")), cell.workload, cell.layout, cell.dtype, mode]
+    peer = [
+        str(Path(__file__).with_name("peer.py")),
+        cell.workload,
+        cell.layout,
+        cell.dtype,
+        mode,
+        cell.device,
+    ]
     output = output_of(torchrun + loopback + peer, TUNED_MALLOC | {"GLOO_SOCKET_IFNAME": "lo"})
     result = json.loads(output.splitlines()[-1])
-    return Run(result["seconds"][WARM_UP_STEPS:], {"peak_rss_bytes": result["peak_rss_bytes"]})
+    return Run(result["seconds"][WARM_UP_STEPS:], result["bytes"])

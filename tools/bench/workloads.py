@@ -17,10 +17,14 @@ class Workload:
     ffn: int
     vocab: int
     sequence: int
-    batch: int
+    batch: int  # Of the job; or of each rank, if it is `per_rank`.
     steps: int  # In one run, with the warm-up.
+    per_rank: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
+
+    def global_batch(self, ranks: int) -> int:
+        return self.batch * (ranks if self.per_rank else 1)
 
     @property
     def head_dim(self) -> int:
@@ -30,4 +34,8 @@ class Workload:
 WORKLOADS = {
     "small": Workload(256, 4, 8, 4, ffn=768, vocab=256, sequence=128, batch=8, steps=22),
     "medium": Workload(768, 8, 12, 4, ffn=2048, vocab=32000, sequence=256, batch=4, steps=7),
+    # 1.1 billion parameters, for GPUs of 80 GB.
+    "large": Workload(
+        2048, 16, 32, 8, ffn=8192, vocab=32000, sequence=2048, batch=4, steps=22, per_rank=True
+    ),
 }
