@@ -4,6 +4,9 @@
 // gives the same bits, provided that the compiler does not fuse multiplies with adds.
 #pragma once
 
+// The engine's device code needs this first.
+#include <c10/util/Exception.h>
+
 #include <ATen/core/PhiloxRNGEngine.h>
 #include <c10/macros/Macros.h>
 #include <c10/util/bit_cast.h>

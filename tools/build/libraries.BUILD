@@ -74,6 +74,7 @@ prebuilt_library(
 prebuilt_library(
     name = "cuda",
     libraries = ["cudart"] if CUDA else [],
+    linkopts = ["-ldl"] if CUDA else [],  # For NVTX.
     deps = [":nccl"],
 )
 

@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.."
 if [[ $* == --all ]]; then exec tools/bazel build --config=clang_tidy //...; fi
 
-readonly cpp=('*.cc' '*.h' ':!examples' ':!tools/build')
+readonly cpp=('*.cc' '*.h' ':!examples' ':!tools/build' ':!*/cuda/*')
 files=()
 while read -r file; do
   [[ ! -f $file ]] || files+=("$file")
@@ -18,6 +18,6 @@ done < <(
     git rev-list --max-count=10 HEAD | git diff-tree --stdin --root --no-commit-id -r --name-only -- "${cpp[@]}"
   } | sort -u
 )
-((${#files[@]} > 0)) || exit 0
 targets=$(tools/bazel query "kind(cc_library, same_pkg_direct_rdeps(set(${files[*]})))")
-xargs tools/bazel build --config=clang_tidy <<<"$targets"
+# Which files these two packages have depends on the build.
+xargs tools/bazel build --config=clang_tidy //autograd/cuda:draw //parallel/cuda <<<"$targets"
