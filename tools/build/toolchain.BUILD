@@ -37,6 +37,9 @@ cc_toolchain_config(
     abi_libc_version = "2.28",
     abi_version = "gcc",
     compile_flags = [
+        # conda's own flags would put its headers before those of a user's libtorch.
+        "--no-default-config",
+        "--sysroot={}/x86_64-conda-linux-gnu/sysroot".format(PREFIX),
         "-Wall",
         "-Wextra",
         "-Wno-missing-field-initializers",

@@ -15,7 +15,6 @@ def _compile_flags(target, ctx):
     # clang-tidy is installed apart from the compiler, and must be told where that finds its headers.
     folder = toolchain.compiler_executable.rpartition("/")[0]
     own += [
-        "--config={}/x86_64-conda-linux-gnu-clang.cfg".format(folder),
         "-ccc-install-dir",
         folder,
         "-resource-dir={}/../lib/clang/22".format(folder),
