@@ -79,7 +79,8 @@ class Backend {
   // Never waits for a peer.
   virtual ~Backend() = default;
 
-  // Begins the call without waiting for a peer, and keeps its tensors alive until it is done.
+  // Begins the call without waiting for a peer, and keeps its tensors alive until it is done. NCCL
+  // does wait the first time that a call needs a new path to a peer.
   virtual Waiter Start(Call call) = 0;
 
   // The same as Start(call)(), which a backend may be able to do faster.

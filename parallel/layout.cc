@@ -66,7 +66,7 @@ absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int
                          : absl::StrCat("data.num_replicas is ", replicas.value_or(0)),
                   ", but ",
                   ddp ? "DDP puts a whole replica on each of " : "FSDP shards over all of ", what,
-                  ". Set data.name to HSDP, or leave the degrees out.");
+                  ". Set data.name to HSDP, or leave the degrees out or set them to -1.");
 }
 
 }  // namespace

@@ -79,9 +79,9 @@ TEST_F(TrainTest, EvalAgreesWithTrainingOnAnyLayoutAndHasNoDropout) {
 TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
   const auto losses = [&](const std::string& set) {
     EXPECT_THAT(Trainer({kTiny, "--ranks=2", "--out=out", "--set=" + set}), Succeeds());
-    return Column("out", "loss");
+    return std::pair(Column("out", "loss"), Column("out", "grad_norm"));
   };
-  const std::vector<double> usual = losses("");
+  const auto usual = losses("");
   for (const std::string field :
        {"vocab_size: 300", "kv_heads: 1", "head_dim: 4", "ffn_dim: 8", "norm_epsilon: 0.1",
         "rope_theta: 2", "tie_embeddings: true", "attention_bias: true", "mlp_bias: true",
@@ -100,6 +100,15 @@ TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
   EXPECT_EQ(losses("parallelism { fsdp { forward_prefetch: false } checked: true backend: GLOO }"),
             usual);
   EXPECT_THAT(ReadText(folder() / "out/rank-0.log"), HasSubstr("Gloo, checked"));
+}
+
+TEST_F(TrainTest, SaysWhenHeldOutTextIsTrainedOnOrItsLossIsNoNumber) {
+  Write("a.txt", std::string(50, 'a'));
+  Write("b.txt", std::string(50, 'b'));
+  const std::string data = "--set=data { files: '*.txt' validation_files: './b.txt' }";
+  EXPECT_THAT(Trainer({kTiny, data}).out, HasSubstr("WARNING: ./b.txt is in data.files too"));
+  EXPECT_THAT(Trainer({"eval", kTiny, data, "--set=model { llama { init_std: 3e38 } }"}),
+              FailsWith(1, "The validation loss is"));
 }
 
 TEST_F(TrainTest, MfuIsTheModelsFlopsOverThePeak) {

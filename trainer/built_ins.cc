@@ -1,5 +1,7 @@
 #include "trainer/built_ins.h"
 
+#include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -32,6 +34,21 @@ Registry::ModelOrError LlamaFrom(const config::Llama& llama, const ModelLayout& 
                    layout);
 }
 
+// A pattern such as "*.txt" easily takes in the held-out file too.
+std::string RemarkOnLeaks(const std::vector<TokenFile>& held_out, const config::Data& data) {
+  std::set<decltype(TokenFile::identity)> trained;
+  for (const TokenFile& file : OpenTokenFiles({data.files().begin(), data.files().end()})
+                                   .value_or(std::vector<TokenFile>())) {
+    trained.insert(file.identity);
+  }
+  for (const TokenFile& file : held_out) {
+    if (trained.contains(file.identity)) {
+      return absl::StrCat(" (WARNING: ", file.name, " is in data.files too)");
+    }
+  }
+  return "";
+}
+
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request) {
   TokenSourceOptions options{.sequence_length = data.sequence_length(),
                              .vocab_size = request.vocab_size};
@@ -44,6 +61,7 @@ Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest
   const auto open = [&]() -> Registry::SourceOrError {
     TESSERA_ASSIGN_OR_RETURN(std::vector<TokenFile> files,
                              OpenTokenFiles({patterns.begin(), patterns.end()}));
+    if (request.validation) options.remark = RemarkOnLeaks(files, data);
     return MakeTokenSource(std::move(files), options);
   };
   Registry::SourceOrError source = open();

@@ -125,6 +125,13 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
                    ". A lower optimizer.learning_rate, or a warm-up, may help."));
 }
 
+absl::StatusOr<double> Job::Validate() {
+  const double loss = runner_.Evaluate(*validation_).total;
+  if (std::isfinite(loss)) return loss;
+  return absl::AbortedError(
+      absl::StrCat("The validation loss is ", loss, " after ", steps_done_, " steps."));
+}
+
 std::optional<double> Job::FlopsPerStep() const {
   const std::optional<double> flops = runner_.model().FlopsPerSample(train_->tokens_per_sample());
   return flops ? std::optional(*flops * static_cast<double>(settings_.batch.global_size)) : flops;

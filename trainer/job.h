@@ -61,7 +61,8 @@ class Job {
   absl::StatusOr<Result> Read(const Step& step) const;
 
   bool validates() const { return validation_ != nullptr; }
-  Losses Validate() { return runner_.Evaluate(*validation_); }
+  // The loss. It is an error if that is not finite.
+  absl::StatusOr<double> Validate();
 
   int64_t steps_done() const { return steps_done_; }
   int64_t tokens_per_step() const {

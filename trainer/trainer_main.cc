@@ -1,8 +1,10 @@
 #include "trainer/trainer_main.h"
 
 #include <ATen/Parallel.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <c10/util/Logging.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -77,6 +79,22 @@ absl::Status Load(Request& request) {
   return request.config.Locate(settings.status());
 }
 
+int Threads(const World& world) {
+  const char* const limit = std::getenv("OMP_NUM_THREADS");
+  int most = 0;
+  const bool limited = limit != nullptr && absl::SimpleAtoi(limit, &most) && most > 0;
+  return limited ? std::min(most, world.threads_per_rank()) : world.threads_per_rank();
+}
+
+// Or the next file that is opened would get the number of a closed stream, and its text.
+void FillClosedStreams() {
+  int fd = 0;
+  do {
+    fd = open("/dev/null", O_RDWR);
+  } while (fd >= 0 && fd <= STDERR_FILENO);
+  if (fd >= 0) close(fd);
+}
+
 absl::Status RunCommand(const Request& request, World& world) {
   Console console(world.rank());
   const Invocation call{request.line, request.config, request.registry, world, console};
@@ -95,13 +113,16 @@ int RunRank(const Request& request, const Rendezvous& place) {
     if (world->device().is_cuda()) {
       FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
     }
-    at::set_num_threads(world->threads_per_rank());
+    at::set_num_threads(Threads(*world));
     UseArenaForTensors();
 
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0) Report(status);
     world->Leave();
+    if (status.ok() && std::ferror(stdout) != 0) {
+      return Report(absl::UnavailableError("Could not write to standard output."));
+    }
     return ExitStatus(status);
   } catch (const c10::Error& error) {
     LogError(error.what());
@@ -134,6 +155,7 @@ int Launch(Request& request) {
 }  // namespace
 
 int TrainerMain(int argc, char** argv, Registry registry) {
+  FillClosedStreams();
   const absl::StatusOr<CommandLine> line =
       CommandLine::Parse(std::vector<std::string>(argv + 1, argv + argc));
   if (!line.ok()) return Report(line.status());

@@ -27,7 +27,7 @@ class StreamBackend final : public Backend, public std::enable_shared_from_this<
       : engine_(std::move(engine)),
         adapter_(engine_, /*on_streams=*/true),
         membership_(std::move(membership)) {
-    // Connecting later would block the first call, and a batch of messages needs every member.
+    // It takes every member to make the communicator, but a first call may be between two.
     engine_->setBoundDeviceId(device);
     engine_->eagerConnectSingleDevice(device);
   }

@@ -205,9 +205,7 @@ TEST_P(Conformance, AStridedViewIsWrittenAndItsNeighboursAreNot) {
 
 TEST_P(Conformance, StartedCallsNeedNoPeerAndCanBeWaitedForInAnyOrder) {
   if (GetParam().most_ranks < 2) GTEST_SKIP() << "It needs more ranks.";
-  GetParam().Run(2, [](World& world) {
-    const Group first_has_started = world.GroupOf("aside", {0, 1});
-    const Group group = world.Everyone();
+  const auto start_and_wait = [](const Group& group, const Group& first_has_started) {
     const int peer = 1 - group.rank();
     if (group.rank() == 1) first_has_started.Barrier();
     const at::Tensor own = Term({4}, group.rank());
@@ -229,6 +227,11 @@ TEST_P(Conformance, StartedCallsNeedNoPeerAndCanBeWaitedForInAnyOrder) {
         Term({4}, peer)};
     if (group.rank() == 0) works[0].Wait();
     for (size_t i = works.size(); i-- > 0;) EXPECT_TRUE(Equal(works[i].Wait(), expected[i])) << i;
+  };
+  GetParam().Run(2, [&](World& world) {
+    // NCCL's first call of each kind does wait for the peer, to connect to it.
+    start_and_wait(world.Everyone(), Group());
+    start_and_wait(world.Everyone(), world.GroupOf("aside", {0, 1}));
   });
 }
 

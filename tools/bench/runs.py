@@ -87,5 +87,5 @@ def run_peer(cell: Cell, mode: str) -> Run:
         cell.device,
     ]
     output = output_of(torchrun + loopback + peer, TUNED_MALLOC | {"GLOO_SOCKET_IFNAME": "lo"})
-    result = json.loads(output.splitlines()[-1])
+    result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     return Run(result["seconds"][WARM_UP_STEPS:], result["bytes"])

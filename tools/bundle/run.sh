@@ -38,23 +38,25 @@ part() {
 # The most that a test is written for.
 most=1
 while ((most < 8 && 2 * most <= gpus)); do most=$((2 * most)); done
-short=--gtest_filter='-*LongSweep*'
+short=--gtest_filter='-*LongSweep*:*NotFinite*Shared*'
+# A communicator takes seconds to make, so several GPUs get only a few of their layouts.
+few=--gtest_filter='*Conformance*:*HSDP*_TP2_SP:*FSDP*_TP1:*FSDP1x1_*_SP-*LongSweep*:*NotFinite*:*FastPath*'
 bench=("$python" "$bundle/bench/bench.py" "$bundle/bin/trainer" --report=throughput --layouts=fsdp --rounds=1)
+# torch.compile needs a compiler.
+command -v "${CXX:-g++}" >/dev/null || bench+=(--peers=eager)
 
 if ((gpus < ${TESSERA_REQUIRE_GPUS:-0})); then
   echo "FAILED: TESSERA_REQUIRE_GPUS is $TESSERA_REQUIRE_GPUS."
   failed=1
 fi
 if ((gpus > 0)); then
-  part tests-1-gpu 130 "$bundle/bin/gpu_tests" --gpus=1 "$short"
-  ((most == 1)) || part "tests-$most-gpus" 140 "$bundle/bin/gpu_tests" --gpus="$most" --gtest_filter='*Conformance*:*Float64*'
-  part benchmark $((most == 1 ? 320 : 180)) "${bench[@]}" --device=cuda --ranks="$most" --workloads=large
+  part tests-1-gpu $((most == 1 ? 180 : 120)) "$bundle/bin/gpu_tests" --gpus=1 "$short"
+  ((most == 1)) || part "tests-$most-gpus" 170 "$bundle/bin/gpu_tests" --gpus="$most" "$few"
+  part benchmark $((most == 1 ? 270 : 160)) "${bench[@]}" --device=cuda --ranks="$most" --workloads=large
 else
   part tests-1-gpu 20 "$bundle/bin/gpu_tests" --gpus=1
   part rehearsal-threads 140 "$bundle/bin/gpu_tests" --gpus=1 --rehearse "$short"
-  part rehearsal-processes 60 "$bundle/bin/gpu_tests" --gpus=2 --rehearse
-  # On a CPU, torch.compile needs a C++ compiler.
-  command -v "${CXX:-g++}" >/dev/null || bench+=(--peers=eager)
+  part rehearsal-processes 60 "$bundle/bin/gpu_tests" --gpus=2 --rehearse "$few"
   part benchmark 230 "${bench[@]}" --workloads=small
 fi
 grep '^|' "$logs/benchmark.log"

@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "parallel/status.h"
@@ -32,14 +33,20 @@ absl::StatusOr<Command> ParseCommand(const std::string& word) {
   return Unknown("command", "", word, {"train", "eval", "verify"});
 }
 
+// A shell leaves the ~ of --out=~/run alone.
+std::string WithHome(const std::string& path) {
+  const char* const home = std::getenv("HOME");
+  return home != nullptr && (path == "~" || path.starts_with("~/")) ? home + path.substr(1) : path;
+}
+
 absl::Status SetFlag(const std::string& name, const std::optional<std::string>& value,
                      CommandLine& line) {
   const std::vector<std::string> known = {"against", "config", "out", "ranks", "set"};
   if (std::ranges::count(known, name) == 0) return Unknown("flag", "--", name, known);
   if (!value || (value->empty() && name != "set")) return BadInput("--", name, " needs a value.");
   if (name == "against") line.againsts.push_back(*value);
-  if (name == "config") line.configs.push_back(*value);
-  if (name == "out") line.out = *value;
+  if (name == "config") line.configs.push_back(WithHome(*value));
+  if (name == "out") line.out = WithHome(*value);
   if (name == "set") line.sets.push_back(*value);
   if (name == "ranks") {
     int ranks = 0;
@@ -94,7 +101,7 @@ Commands:
   train    Trains. This is the default.
   eval     Prints the validation loss of the initial weights.
   verify   Runs a few steps on the layout and on one rank, and compares each parameter's gradient.
-           It works in float64, unless --set or --against names a param_dtype.
+           It works in float64, unless --set names a dtype.
 
 Flags:
   --config=FILE          A textproto, as configs/config.proto describes. Later ones win.

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <cstdlib>
+
 namespace tessera {
 namespace {
 
@@ -20,6 +22,11 @@ TEST(CommandLineTest, FlagsRepeatInOrderAndInEitherSpelling) {
   EXPECT_THAT(line.configs, ElementsAre("a", "b"));
   EXPECT_THAT(line.sets, ElementsAre("x: \"y=z\""));
   EXPECT_EQ(line.ranks, 3);
+}
+
+TEST(CommandLineTest, ATildeMeansHome) {
+  setenv("HOME", "/somewhere", /*replace=*/1);
+  EXPECT_EQ(CommandLine::Parse(std::vector<std::string>{"--out=~/run"})->out, "/somewhere/run");
 }
 
 TEST(CommandLineTest, MistakesNameTheFix) {

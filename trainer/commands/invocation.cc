@@ -1,5 +1,7 @@
 #include "trainer/commands/invocation.h"
 
+#include <ATen/Parallel.h>
+
 #include <iostream>
 #include <sstream>
 
@@ -46,7 +48,7 @@ void Invocation::Introduce(const Job& job) const {
   console.Say(absl::StrCat("Layout:     ", DescribeLayout(job), "; ", world.DescribeBackends(),
                            "; ",
                            world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
-                                                    : Several(world.threads_per_rank(), "thread"),
+                                                    : Several(at::get_num_threads(), "thread"),
                            " a rank\n", job.Describe()));
 }
 

@@ -125,13 +125,16 @@ class Loop {
     if (const std::optional<double> flops = job_.FlopsPerStep(); flops && peak_flops_) {
       metrics.mfu = *flops / metrics.seconds / *peak_flops_;
     }
+    absl::Status validated;
     if (IsMilestone(step) && job_.validates()) {
-      metrics.validation_loss = job_.Validate().total;
+      const absl::StatusOr<double> loss = job_.Validate();
+      if (loss.ok()) metrics.validation_loss = *loss;
+      validated = loss.status();
       watch_.Lap();
     }
     if (record_) record_->AddMetrics(metrics.ToJson());
     call_.console.Progress(progress_.Next(metrics), /*keep=*/IsMilestone(step));
-    return absl::OkStatus();
+    return validated;
   }
 
   Invocation call_;
@@ -170,8 +173,8 @@ absl::Status Eval(const Invocation& call) {
       Job job, CreateJob(call.config, call.registry, call.world, Job::Purpose::kEvaluate));
   if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out));
   call.Introduce(job);
-  call.console.Say(
-      absl::StrFormat("Weights:    initial\nvalidation loss %.6f", job.Validate().total));
+  TESSERA_ASSIGN_OR_RETURN(const double loss, job.Validate());
+  call.console.Say(absl::StrFormat("Weights:    initial\nvalidation loss %.6f", loss));
   return absl::OkStatus();
 }
 

@@ -29,7 +29,8 @@ double Tolerance(const config::Config& config) {
 
 absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
   MergedConfig config = call.config;
-  if (config.WhereSet("parallelism.data.param_dtype") != "--set") {
+  if (config.WhereSet("parallelism.data.param_dtype") != "--set" &&
+      config.WhereSet("parallelism.data.reduce_dtype") != "--set") {
     TESSERA_RETURN_IF_ERROR(
         config.MergeText("parallelism { data { param_dtype: FLOAT64 } }", "verify"));
   }
@@ -115,9 +116,8 @@ absl::Status Verify(const Invocation& call) {
                                   FormatDtype(reference->settings().engine.param_dtype.value())));
   }
 
-  if (!on_all_ranks && call.world.size() == 1) {
-    call.console.Say(
-        "Both sides are one rank, so this shows only that the run repeats. Use --ranks=N.");
+  if (on_all_ranks ? other.Resolved() == config.Resolved() : call.world.size() == 1) {
+    call.console.Say("Both sides are the same, so this shows only that the run repeats.");
   }
 
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));

@@ -66,6 +66,9 @@ std::pair<int, std::string> Explain(const ParseError& error, const std::vector<M
             "Outside strings and comments only ASCII may be used. Is a quote, dash or space "
             "typographic?"};
   }
+  if (message.ends_with("got: /.")) {
+    return {error.line, "A comment starts with #, and a path needs quotes."};
+  }
   if (absl::StrContains(message, "control characters")) return {error.line, message};
   if (message.starts_with("Expected identifier, got: .")) {
     return {error.line, "The text ends where a closing } is missing."};

@@ -58,6 +58,12 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
     return BadInput("optimizer.epsilon is ", optimizer.epsilon(),
                     ", but must be a number of 1e-37 or more.");
   }
+  if (schedule.final_learning_rate() > optimizer.learning_rate() &&
+      schedule.decay() != config::Schedule::CONSTANT) {
+    return BadInput("schedule.final_learning_rate is ", schedule.final_learning_rate(),
+                    ", but a decay cannot end above optimizer.learning_rate (",
+                    optimizer.learning_rate(), ").");
+  }
   if (schedule.final_learning_rate() != 0 && schedule.decay() == config::Schedule::CONSTANT) {
     return BadInput(
         "schedule.final_learning_rate is ", schedule.final_learning_rate(),

@@ -21,6 +21,11 @@ namespace {
 absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   std::error_code error;
   if (std::filesystem::exists(pattern, error)) return std::vector{pattern};  // Even with a [ in it.
+  if (absl::StrContains(pattern, "**")) {
+    return BadInput("\"", pattern,
+                    "\" has a **, but a pattern does not descend into folders. List one for each "
+                    "depth, such as [\"a/*.txt\", \"a/*/*.txt\"].");
+  }
   glob_t found{};
   const absl::Cleanup free_found = [&] { globfree(&found); };
   if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) != 0) {
@@ -51,12 +56,14 @@ absl::StatusOr<TokenFile> Open(const std::string& name) {
         name, " is not a .txt file. To train on its bytes, give it or a link to it that ending.");
   }
   const auto size = static_cast<size_t>(facts.st_size);
-  if (size == 0) return TokenFile{name};
+  const std::pair identity(facts.st_dev, facts.st_ino);
+  if (size == 0) return TokenFile{.name = name, .identity = identity};
   void* const bytes = mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, 0);
   if (bytes == MAP_FAILED) return BadInput(DescribeFileError("map", name));
   return TokenFile{name,
                    {static_cast<const uint8_t*>(bytes), size},
-                   std::shared_ptr<void>(bytes, [size](void* start) { munmap(start, size); })};
+                   std::shared_ptr<void>(bytes, [size](void* start) { munmap(start, size); }),
+                   identity};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace tessera {
@@ -14,7 +15,8 @@ namespace tessera {
 struct TokenFile {
   std::string name;
   std::span<const uint8_t> tokens;
-  std::shared_ptr<const void> mapping;  // Keeps `tokens` valid.
+  std::shared_ptr<const void> mapping;     // Keeps `tokens` valid.
+  std::pair<uint64_t, uint64_t> identity;  // Its device and inode.
 };
 
 // Opens the .txt files that the patterns name, in their order and by name within each. A pattern is

@@ -14,8 +14,8 @@ namespace {
 
 class TokenSource final : public BatchSource {
  public:
-  TokenSource(std::vector<TokenFile> files, const TokenSourceOptions& options)
-      : files_(std::move(files)), options_(options) {
+  TokenSource(std::vector<TokenFile> files, TokenSourceOptions options)
+      : files_(std::move(files)), options_(std::move(options)) {
     for (const TokenFile& file : files_) starts_.push_back(starts_.back() + SamplesIn(file));
   }
 
@@ -43,7 +43,8 @@ class TokenSource final : public BatchSource {
     const int64_t unused =
         std::ranges::count(files_, 0, [this](const TokenFile& file) { return SamplesIn(file); });
     return absl::StrCat(files_.size() == 1 ? files_[0].name : absl::StrCat(files_.size(), " files"),
-                        unused == 0 ? "" : absl::StrCat(" (", unused, " too short for a sample)"));
+                        unused == 0 ? "" : absl::StrCat(" (", unused, " too short for a sample)"),
+                        options_.remark);
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "trainer/data/batch_source.h"
@@ -19,6 +20,7 @@ struct TokenSourceOptions {
   int64_t sequence_length = 1;
   std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.
   std::optional<int64_t> vocab_size;     // A token beyond it is an error, before any is read.
+  std::string remark;                    // For the end of its description.
 };
 
 absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,

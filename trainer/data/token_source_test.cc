@@ -85,6 +85,7 @@ TEST_F(TokenSourceTest, BadInputIsNamed) {
     return std::string(status.message());
   };
   EXPECT_THAT(error("b*.txt"), HasSubstr("No file matches \"b*.txt\""));
+  EXPECT_THAT(error("**/*.txt"), HasSubstr("does not descend"));
   EXPECT_THAT(error("corpus"), HasSubstr("corpus/*.txt"));
   EXPECT_THAT(error("a.npy"), HasSubstr("a.npy is not a .txt file"));
   EXPECT_THAT(error("a.txt", {.sequence_length = 3}),

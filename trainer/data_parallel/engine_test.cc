@@ -233,6 +233,20 @@ TEST_P(EngineTest, TheNormCountsEachElementOfTheModelOnce) {
       /*tensor_degree=*/2);
 }
 
+TEST_P(EngineTest, CopiesOfAWeightInTheModelGroupGetTheSameBits) {
+  const auto body = [](int, const DataParallelGroups& groups) {
+    Weights module;
+    const at::Tensor split =
+        module.AddParameter("split", Sharding({65}, groups.model, Placement::Split(0)), {});
+    const at::Tensor copied = module.AddParameter("copied", Sharding({3}), {});
+    const DataParallelEngine engine(module, {{split, copied}}, groups);
+    Backpropagate(engine, {},
+                  [&] { return split.sum() + copied.sum() * (1 + 1e-6 * groups.model.rank()); });
+    EXPECT_TRUE(Near(Whole(engine)["copied"], Values({4, 4, 4}), 0));
+  };
+  OnRanks(body, /*tensor_degree=*/2);
+}
+
 TEST_P(EngineTest, EmptyShardsAndPaddingAddNothingToTheNorm) {
   OnRanks([](int, const DataParallelGroups& groups) {
     Weights module;

@@ -65,11 +65,12 @@ class Interception {
 }  // namespace
 
 Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
-                 std::optional<at::ScalarType> reduce_dtype)
+                 std::optional<at::ScalarType> reduce_dtype, bool mirrored)
     : bucket_(std::move(bucket)),
       groups_(std::move(groups)),
       reduce_dtype_(reduce_dtype.value_or(bucket_->master().scalar_type())),
       deposit_dtype_(reduce_dtype_),
+      mirrored_(mirrored),
       deposited_(bucket_->slots().size()),
       used_(bucket_->slots().size()) {
   const at::ScalarType compute = bucket_->compute_dtype();
@@ -153,6 +154,9 @@ void Reducer::StartSync() {
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(bucket_->master().dtype());
+  // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
+  // good.
+  if (mirrored_) groups_.model.Broadcast(sum, 0);
   if (scale != 1) sum.mul_(scale);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const Bucket::Slot& slot = bucket_->slots()[i];

@@ -6,7 +6,8 @@
 //   StartSync     sums the total over the replicas
 //   Deliver       adds that to `.grad`
 //
-// The two Starts are collectives. Gradients of several micro-batches add up in the master's dtype.
+// The two Starts and Deliver are collectives. Gradients of several micro-batches add up in the
+// master's dtype.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,8 +25,9 @@ namespace tessera {
 
 class Reducer : public std::enable_shared_from_this<Reducer> {
  public:
+  // All ranks of the model group hold the same `mirrored` bucket.
   Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
-          std::optional<at::ScalarType> reduce_dtype);
+          std::optional<at::ScalarType> reduce_dtype, bool mirrored);
 
   // Until the result is dropped, uses of the bound parameters send their gradients to Deposit. Any
   // other use, such as a penalty on the resting weights, accumulates as usual.
@@ -51,6 +53,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   DataParallelGroups groups_;
   at::ScalarType reduce_dtype_;
   at::ScalarType deposit_dtype_;
+  bool mirrored_;
 
   at::Tensor deposits_;
   std::vector<bool> deposited_;

@@ -18,6 +18,7 @@ struct BucketKey {
   at::ScalarType compute_dtype;
   at::Device device;
   bool trainable;
+  bool mirrored;
 
   bool operator==(const BucketKey&) const = default;
 };
@@ -72,8 +73,12 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     const at::ScalarType own = tensor.scalar_type();
     const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
     const at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
-    const BucketKey key{user.mapped(), at::promoteTypes(own, compute), compute,
-                        options.device.value_or(tensor.device()), tensor.requires_grad()};
+    const BucketKey key{user.mapped(),
+                        at::promoteTypes(own, compute),
+                        compute,
+                        options.device.value_or(tensor.device()),
+                        tensor.requires_grad(),
+                        groups.model.size() > 1 && parameter.sharding.NumParts() == 1};
     auto plan = std::ranges::find(plans, key, [](const auto& known) { return known.first; });
     if (plan == plans.end()) plan = plans.insert(plan, {key, {}});
     plan->second.push_back(parameter);
@@ -85,7 +90,8 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     for (const size_t unit : key.units) parts_of_unit[unit].push_back(parts.size());
     const auto bucket = std::make_shared<Bucket>(parameters, key.device, key.master_dtype,
                                                  key.compute_dtype, groups, options.seed);
-    parts.push_back({bucket, std::make_shared<Reducer>(bucket, groups, options.reduce_dtype)});
+    parts.push_back(
+        {bucket, std::make_shared<Reducer>(bucket, groups, options.reduce_dtype, key.mirrored)});
   }
   for (const at::Tensor& buffer : buffers) {
     if (options.device && buffer.device() != options.device) {

@@ -21,8 +21,8 @@ struct Units {
     std::shared_ptr<Reducer> reducer;
   };
 
-  // Parameters share a bucket if the same units use them, and they agree in dtype, in device and in
-  // being frozen. It is a collective.
+  // Parameters share a bucket if the same units use them, and they agree in dtype, in device, in
+  // being frozen and in being whole on every rank of the model group. It is a collective.
   Units(const torch::nn::Module& module, const std::vector<std::vector<at::Tensor>>& units,
         DataParallelGroups groups, const DataParallelOptions& options);
 

@@ -64,6 +64,9 @@ TEST(ScheduleTest, WarmsUpAndThenFollowsItsDecay) {
   EXPECT_TRUE(Near(rates(Schedule::Decay::kConstant), Values({3, 6, 6, 6, 6})));
   EXPECT_TRUE(Near(rates(Schedule::Decay::kLinear), Values({3, 6, 14.0 / 3, 10.0 / 3, 2})));
   EXPECT_TRUE(Near(rates(Schedule::Decay::kCosine), Values({3, 6, 5, 3, 2})));
+  const Schedule cold{.peak = 6, .decay = Schedule::Decay::kLinear, .last_step = 4};
+  EXPECT_EQ(cold.RateAt(1), 6);
+  EXPECT_DOUBLE_EQ(cold.RateAt(2), 4);
 }
 
 }  // namespace

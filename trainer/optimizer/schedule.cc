@@ -1,5 +1,6 @@
 #include "trainer/optimizer/schedule.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -10,9 +11,10 @@ double Schedule::RateAt(int64_t step) const {
     return static_cast<double>(a) / static_cast<double>(b);
   };
   if (step <= warmup_steps) return peak * ratio(step, warmup_steps);
-  if (decay == Decay::kConstant) return peak;
+  const int64_t peak_step = std::max<int64_t>(warmup_steps, 1);
+  if (decay == Decay::kConstant || step == peak_step) return peak;
   if (step >= last_step) return last;
-  const double progress = ratio(step - warmup_steps, last_step - warmup_steps);
+  const double progress = ratio(step - peak_step, last_step - peak_step);
   const double left =
       decay == Decay::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
   return last + (peak - last) * left;
