@@ -64,6 +64,8 @@ class Hooks final : public at::MTIAHooksInterface {
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
 };
 
+// libtorch dictates how a device registers, and what its kernels return.
+// NOLINTBEGIN(bugprone-throwing-static-initialization, bugprone-return-const-ref-from-parameter)
 const c10::Registerer<std::string, std::unique_ptr<at::MTIAHooksInterface>, at::MTIAHooksArgs>
     hooks("MTIAHooks", at::MTIAHooksRegistry(),
           [](at::MTIAHooksArgs args) -> std::unique_ptr<at::MTIAHooksInterface> {
@@ -99,6 +101,8 @@ const at::Tensor& Resize(const at::Tensor& self, at::IntArrayRef size,
   return self;
 }
 
+// NOLINTEND(bugprone-throwing-static-initialization, bugprone-return-const-ref-from-parameter)
+
 at::Tensor CopyFrom(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   if (source.device() != target.device() && !non_blocking) NoteWait("a copy");
   SeenFromCpu(target).copy_(SeenFromCpu(source));
@@ -132,7 +136,6 @@ void RunOnCpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
-// NOLINTBEGIN(misc-use-anonymous-namespace)
 TORCH_LIBRARY_IMPL(aten, MTIA, library) {
   library.impl("empty.memory_format", Empty);
   library.impl("empty_strided", EmptyStrided);
@@ -147,7 +150,6 @@ TORCH_LIBRARY_IMPL(aten, MTIA, library) {
 TORCH_LIBRARY_IMPL(_, MTIA, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&RunOnCpu>());
 }
-// NOLINTEND(misc-use-anonymous-namespace)
 
 }  // namespace
 

@@ -11,7 +11,10 @@
 namespace tessera {
 namespace {
 
-thread_local at::Device own_device = at::kCPU;
+at::Device& OwnDevice() {
+  thread_local at::Device device = at::kCPU;
+  return device;
+}
 
 std::string Show(const at::Tensor& tensor) {
   std::ostringstream text;
@@ -27,13 +30,13 @@ void RunAsRank(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks
   SCOPED_TRACE(testing::Message() << "rank " << rank << " of " << ranks);
   try {
     World world = World::Join(store, rank, ranks, options, host, stand_in).value();
-    own_device = world.device();
+    OwnDevice() = world.device();
     body(world);
     world.Leave();
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }
-  own_device = at::kCPU;
+  OwnDevice() = at::kCPU;
 }
 
 void RunOnRanks(int ranks, const WorldOptions& options, const RankBody& body,
@@ -53,14 +56,14 @@ void RunOnRanks(int ranks, const WorldOptions& options, const RankBody& body,
 
 void RunOnRanks(int ranks, const RankBody& body) { RunOnRanks(ranks, kChecked, body); }
 
-at::TensorOptions Here(at::ScalarType dtype) { return at::device(own_device).dtype(dtype); }
+at::TensorOptions Here(at::ScalarType dtype) { return at::device(OwnDevice()).dtype(dtype); }
 
 at::Tensor Values(const std::vector<double>& values) {
-  return at::tensor(values, at::kDouble).to(own_device);
+  return at::tensor(values, at::kDouble).to(OwnDevice());
 }
 
 at::Tensor Distinct(at::IntArrayRef shape, int seed) {
-  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble).to(own_device);
+  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kDouble).to(OwnDevice());
 }
 
 testing::AssertionResult Equal(const at::Tensor& actual, const at::Tensor& expected) {

@@ -117,7 +117,7 @@ void Job::Update() {
 
 absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
   const at::Tensor readings = step.readings.Wait();
-  const Result result{runner_.Interpret(readings), readings[-1].item<double>()};
+  Result result{runner_.Interpret(readings), readings[-1].item<double>()};
   if (std::isfinite(result.losses.total) && std::isfinite(result.grad_norm)) return result;
   return absl::AbortedError(
       absl::StrCat("Stopped at step ", step.number, ", where the loss is ", result.losses.total,

@@ -21,6 +21,7 @@ class C10dTransport final : public Transport {
   C10dAdapter adapter_;
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): a Waiter may outlive its group.
 class StreamBackend final : public Backend, public std::enable_shared_from_this<StreamBackend> {
  public:
   StreamBackend(c10::intrusive_ptr<c10d::Backend> engine, Membership membership, c10::Device device)

@@ -155,6 +155,7 @@ Launched C10dAdapter::Exchange(const std::vector<Message>& sends,
   Launched launched;
   const auto post = [&](const std::vector<Message>& messages, auto direction) {
     for (const auto& [tensor, peer] : messages) {
+      // NOLINTNEXTLINE(misc-const-correctness): the engine takes it by reference.
       std::vector<at::Tensor> tensors = {AsBytes(tensor)};
       if (tensor.numel() > 0) launched.works.push_back((*engine_.*direction)(tensors, peer, tag));
     }

@@ -103,7 +103,7 @@ int CountGpus() {
 
 int Main(std::span<char*> words) {
   Arguments arguments;
-  for (char* const word : words) {
+  for (char* const& word : words) {
     std::string_view text = word;
     if (text == "--rehearse") {
       arguments.rehearse = true;
