@@ -8,7 +8,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int64_t kMostBlocks = 1 << 16;
 
-__global__ void DrawKernel(const __grid_constant__ Request request, float* values) {
+__global__ void DrawKernel(Request request, float* values) {
   const int64_t threads = int64_t{gridDim.x} * kThreads;
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < request.count; i += threads) {
     values[i] = request.ValueAt(i);
