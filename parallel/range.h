@@ -17,6 +17,7 @@ struct Range {
 };
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
 
 // Part number `part` of `size` indices. Each part is ceil(size / parts) long until the indices run
 // out, so 5 among 4 gives 2, 2, 1 and 0.

@@ -103,7 +103,7 @@ Job::Job(Parts parts, World& world)
 Job::Step Job::Backpropagate() {
   const at::Tensor means = runner_.Backpropagate(*train_, position_, steps_done_ + 1);
   const cuda::NvtxRange range("gradient norm");
-  grad_norm_ = engine().GradientNorm();
+  grad_norm_ = engine().GradientNorm(settings_.kernels);
   const at::Tensor readings = at::cat({means, grad_norm_.view(1)});
   diverged_ = diverged_ | ~readings.isfinite().all();
   return {steps_done_ + 1, Download(readings)};

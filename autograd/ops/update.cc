@@ -94,6 +94,10 @@ at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels)
   return at::stack(sums).sum();
 }
 
+at::Tensor ClipFactor(const at::Tensor& norm, double max_norm) {
+  return (norm + 1e-6).reciprocal_().mul_(max_norm).clamp_max_(1);
+}
+
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels) {
   const at::NoGradGuard no_grad;
   AdamWTensors fused;

@@ -14,6 +14,9 @@ namespace tessera::ops {
 // Over all the tensors, of which there must be one, as a float64 scalar.
 at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels);
 
+// What brings gradients of this `norm` down to `max_norm`, as PyTorch's clip_grad_norm_ has it.
+at::Tensor ClipFactor(const at::Tensor& norm, double max_norm);
+
 struct AdamWStep {
   int64_t number = 1;  // From 1.
   double learning_rate = 0;

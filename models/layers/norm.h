@@ -2,8 +2,8 @@
 //
 //   const Sharding by_sequence({length, batch, dim}, group, Placement::Split(0));
 //   y = norm->forward(x, by_sequence);  // Still split.
-//   y = norm->forward(x, by_sequence, by_sequence.With(group, Placement::Replicated()));  //
-//   Gathered.
+//   const Sharding gathered = by_sequence.With(group, Placement::Replicated());
+//   y = norm->forward(x, by_sequence, gathered);
 //
 // The result is a plain local tensor. Every rank gets the whole gradient of the weight and bias.
 #pragma once

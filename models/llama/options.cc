@@ -67,7 +67,7 @@ absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree) const {
   LlamaOptions resolved = *this;
   resolved.head_dim = width;
   resolved.kv_heads = kv_heads.value_or(heads);
-  resolved.ffn_dim = ffn_dim.value_or(CeilDiv(8 * dim, int64_t{3} * 32) * 32);
+  resolved.ffn_dim = ffn_dim.value_or(RoundUp(CeilDiv(8 * dim, 3), 32));
   return resolved;
 }
 

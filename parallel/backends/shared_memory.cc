@@ -67,7 +67,7 @@ class SharedMemoryTransport final : public Transport {
         self_(segment_->membership().index),
         size_(segment_->membership().size()),
         slot_bytes_(segment_->slot_bytes()),
-        table_bytes_(CeilDiv(size_ * int64_t{sizeof(int64_t)}, kCacheLine) * kCacheLine),
+        table_bytes_(RoundUp(size_ * int64_t{sizeof(int64_t)}, kCacheLine)),
         lane_bytes_((slot_bytes_ - table_bytes_) / std::max(1, size_ - 1) / kCacheLine *
                     kCacheLine) {}
 

@@ -96,11 +96,8 @@ void BackwardPass::Deliver() {
     std::ranges::fill(wanted, 1);
   } else if (!wanted.empty()) {
     const at::Tensor flags = at::from_blob(wanted.data(), {std::ssize(wanted)}, at::kInt);
-    const at::Tensor anywhere =
-        flags.to(units_->device(), at::kInt, /*non_blocking=*/false, /*copy=*/true);
-    units_->groups.shard.AllReduce(anywhere, ReduceOp::kMax);
-    units_->groups.replicate.AllReduce(anywhere, ReduceOp::kMax);
-    flags.copy_(anywhere);
+    units_->groups.shard.AllReduce(flags, ReduceOp::kMax);
+    units_->groups.replicate.AllReduce(flags, ReduceOp::kMax);
   }
   std::span<const int32_t> rest = wanted;
   for (const size_t part : std::exchange(syncing_, {})) {

@@ -11,8 +11,6 @@ namespace {
 // In elements. Every slot and shard starts on a cache line, even in 16 bits.
 constexpr int64_t kAlignment = 32;
 
-int64_t RoundUp(int64_t value, int64_t multiple) { return CeilDiv(value, multiple) * multiple; }
-
 void SetMemory(const at::Tensor& flat, bool allocated) {
   c10::StorageImpl& storage = *flat.storage().unsafeGetStorageImpl();
   const size_t bytes = allocated ? flat.nbytes() : 0;

@@ -7,6 +7,7 @@
 
 #include <ostream>
 
+#include "autograd/ops/update.h"
 #include "trainer/files.h"
 
 namespace tessera {
@@ -38,7 +39,7 @@ std::vector<at::Tensor> DataParallelBase::parameters() const {
 at::Tensor DataParallelBase::ClipGradNorm(double max_norm) const {
   TORCH_CHECK(max_norm > 0, "max_norm is ", max_norm, ", but must be above 0");
   const at::Tensor norm = engine_.GradientNorm();
-  const at::Tensor scale = (max_norm / (norm + 1e-6)).clamp_max(1);  // As clip_grad_norm_ has it.
+  const at::Tensor scale = ops::ClipFactor(norm, max_norm);
   for (const at::Tensor& parameter : parameters()) {
     if (parameter.grad().defined()) parameter.grad().mul_(scale);
   }
@@ -75,8 +76,7 @@ absl::Status DataParallelBase::Save(const std::filesystem::path& file) const {
       });
     });
   }
-  const at::Tensor failed =
-      at::full({}, status.ok() ? 0 : 1, at::device(engine_.device()).dtype(at::kLong));
+  const at::Tensor failed = at::tensor(status.ok() ? 0 : 1);
   for (const Group& group : {groups.model, groups.replicate, groups.shard}) {
     group.Broadcast(failed, 0);
   }

@@ -130,7 +130,7 @@ const DataParallelGroups& DataParallelEngine::groups() const { return units_->gr
 
 at::Device DataParallelEngine::device() const { return units_->device(); }
 
-at::Tensor DataParallelEngine::GradientNorm() const {
+at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   const DataParallelGroups& groups = units_->groups;
   std::map<int64_t, Tensors> by_parts;
   for (const Units::Part& part : units_->parts) {
@@ -144,7 +144,7 @@ at::Tensor DataParallelEngine::GradientNorm() const {
   const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
   for (const auto& [parts, gradients] : by_parts) {
     // The ranks that hold the same part share in counting it.
-    sum.add_(ops::SumOfSquares(gradients, Kernels::kFast),
+    sum.add_(ops::SumOfSquares(gradients, kernels),
              static_cast<double>(parts) / groups.model.size());
   }
   groups.shard.AllReduce(sum);

@@ -2,8 +2,9 @@
 //
 //   DataParallelEngine engine(*model, {first->parameters(), second->parameters()}, groups);
 //   DataParallelEngine::Pass pass = engine.StartPass();
-//   Tensors y = pass.Run(0, [&](const Tensors& x) { return Tensors{first->forward(x[0])}; },
-//   {input}); y = pass.Run(1, [&](const Tensors& x) { return Tensors{second->forward(x[0])}; }, y);
+//   Tensors y = {input};
+//   y = pass.Run(0, [&](const Tensors& x) { return Tensors{first->forward(x[0])}; }, y);
+//   y = pass.Run(1, [&](const Tensors& x) { return Tensors{second->forward(x[0])}; }, y);
 //   y[0].sum().backward();  // Each parameter's .grad is now its shard of the sum over ranks.
 //
 // Outside Run, a parameter is this rank's shard of the master weights, which is what an optimizer
@@ -20,6 +21,7 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/ops.h"
 #include "models/sharded_module.h"
 #include "trainer/data_parallel/options.h"
 
@@ -71,7 +73,7 @@ class DataParallelEngine {
   at::Device device() const;
 
   // The 2-norm of all gradients of the whole model, as a float64 scalar.
-  at::Tensor GradientNorm() const;
+  at::Tensor GradientNorm(Kernels kernels = Kernels::kFast) const;
 
   // Shows every rank each whole tensor, a bucket at a time. A missing gradient is zeros.
   void VisitWhole(Quantity quantity,

@@ -19,11 +19,9 @@ AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& optio
 }
 
 void AdamW::Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip) {
-  // The 1e-6 is that of PyTorch's clip_grad_norm_.
-  const at::Tensor clip =
-      options_.max_grad_norm > 0
-          ? (grad_norm + 1e-6).reciprocal_().mul_(options_.max_grad_norm).clamp_max_(1)
-          : at::ones_like(grad_norm);
+  const at::Tensor clip = options_.max_grad_norm > 0
+                              ? ops::ClipFactor(grad_norm, options_.max_grad_norm)
+                              : at::ones_like(grad_norm);
   ops::AdamWStep step{.number = ++steps_,
                       .learning_rate = learning_rate,
                       .beta1 = options_.beta1,
