@@ -33,6 +33,15 @@ inline std::vector<int64_t> SplitSizes(int64_t size, int64_t parts) {
   return sizes;
 }
 
+// `range` in consecutive parts of at most `length`.
+inline std::vector<Range> Chunks(Range range, int64_t length) {
+  std::vector<Range> chunks;
+  for (int64_t begin = range.begin; begin < range.end; begin += length) {
+    chunks.push_back({begin, std::min(begin + length, range.end)});
+  }
+  return chunks;
+}
+
 // The part of `range` that lies in `window`, counted from the window's start.
 inline Range ClipTo(Range range, Range window) {
   return {std::clamp(range.begin, window.begin, window.end) - window.begin,

@@ -38,6 +38,22 @@ void Box::ForEachRun(Range elements, const std::function<void(Range)>& visit) co
   }
 }
 
+int64_t Box::ElementsBefore(int64_t index) const {
+  // From the last dim outwards: `before` counts within the slice that holds `index`.
+  int64_t before = 0;
+  int64_t slice = 1;
+  for (size_t dim = ranges.size(); dim-- > 0;) {
+    const Range range = ranges[dim];
+    if (range.size() == 0) return 0;
+    const int64_t place = index % whole_shape[dim];
+    const bool inside = place >= range.begin && place < range.end;
+    before = ClipTo({0, place}, range).size() * slice + (inside ? before : 0);
+    slice *= range.size();
+    index /= whole_shape[dim];
+  }
+  return index > 0 ? slice : before;
+}
+
 Sharding::Sharding(std::vector<int64_t> whole_shape, std::vector<Axis> axes)
     : whole_shape_(std::move(whole_shape)), axes_(std::move(axes)) {
   for (auto& [group, placement] : axes_) {

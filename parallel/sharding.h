@@ -48,6 +48,11 @@ struct Box {
   // Takes the box's elements in row-major order, and visits those numbered `elements` in runs that
   // are contiguous in the whole tensor. `visit` gets each run's flat indices in the whole tensor.
   void ForEachRun(Range elements, const std::function<void(Range)>& visit) const;
+
+  // How many of its elements have a flat index below `index` in the whole tensor.
+  int64_t ElementsBefore(int64_t index) const;
+
+  bool operator==(const Box&) const = default;
 };
 
 class Sharding {

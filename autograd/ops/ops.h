@@ -33,13 +33,19 @@ at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Te
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels);
 
 // Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
-// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2], in at least float32.
+// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2] or [batch, sequence, head_dim /
+// 2], in at least float32.
 at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
 
 // `query` and the result are [batch, sequence, heads, head_dim]. `key` and `value` may have fewer
-// heads, each of which then serves that many consecutive query heads.
+// heads, each of which then serves that many consecutive query heads. `mask` is undefined, or
+// from AttentionMask.
 at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           Kernels kernels);
+                           Kernels kernels, const at::Tensor& mask = {});
+
+// Lets each token see itself and only the `reach` [batch or 1, sequence] tokens before it. It is
+// for queries of the dtype and device of `like`, and may serve any number of calls.
+at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels);
 
 // What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log
 // of the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of

@@ -115,6 +115,35 @@ TEST_P(OpsTest, CausalAttention) {
   }
 }
 
+TEST_P(OpsTest, MaskedAttentionIsThatOfEachExampleAlone) {
+  // Long enough that a query finds whole blocks of keys hidden.
+  const std::vector<int64_t> lengths = {600, 1, 39};
+  const auto attend = [&](const Tensors& t, Kernels kernels) {
+    Tensors reaches;
+    Tensors alone;
+    for (int64_t begin = 0; const int64_t length : lengths) {
+      reaches.push_back(at::arange(length));
+      alone.push_back(ops::CausalAttention(t[0].narrow(1, begin, length),
+                                           t[1].narrow(1, begin, length),
+                                           t[2].narrow(1, begin, length), kernels));
+      begin += length;
+    }
+    if (kernels == Kernels::kAten) return at::cat(alone, 1);
+    return ops::CausalAttention(t[0], t[1], t[2], kernels,
+                                ops::AttentionMask(at::cat(reaches).unsqueeze(0), t[0], kernels));
+  };
+  ExpectTwin(attend,
+             {Distinct({2, 640, 2, 4}), Distinct({2, 640, 1, 4}, 1), Distinct({2, 640, 1, 4}, 2)},
+             2);
+}
+
+TEST_P(OpsTest, RopeWithATableForEachSample) {
+  const at::Tensor angles = Distinct({3, 5, 2}, 7).to(at::kFloat);
+  ExpectTwin(
+      [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
+      {Distinct({3, 5, 2, 4})});
+}
+
 TEST_P(OpsTest, SoftmaxStatistics) {
   for (const auto& [rows, classes] : {std::pair{9, 1}, {9, 5}, {80, 1001}, {0, 5}, {3, 0}}) {
     const at::Tensor targets = at::arange(rows) - 2;

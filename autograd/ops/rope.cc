@@ -17,7 +17,8 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   at::Tensor y = at::empty(x.sizes(), x.options());
   const int64_t length = x.size(1);
   const int64_t heads = x.size(2);
-  const int64_t half = cos.size(1);
+  const int64_t half = cos.size(-1);
+  const int64_t table_rows = cos.numel() / half;
   const int64_t width = heads * 2 * half;
   WithElement(x, [&]<typename T>() {
     const T* const source = At<T>(input);
@@ -26,7 +27,7 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
     const float* const sines = At<float>(sin);
     ForRows(x.size(0) * length, width, [&](Range tokens) {
       for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-        const int64_t angles = token % length * half;
+        const int64_t angles = token % table_rows * half;
         kernels::Rope(source + token * width, cosines + angles, sines + angles, direction, heads,
                       half, target + token * width);
       }
@@ -39,14 +40,15 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
 
 at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
                 Kernels kernels) {
-  TORCH_CHECK(x.dim() == 4 && cos.dim() == 2 && cos.sizes() == sin.sizes() &&
-                  cos.size(0) == x.size(1) && 2 * cos.size(1) == x.size(3),
+  TORCH_CHECK(x.dim() == 4 && (cos.dim() == 2 || (cos.dim() == 3 && cos.size(0) == x.size(0))) &&
+                  cos.sizes() == sin.sizes() && cos.size(-2) == x.size(1) &&
+                  2 * cos.size(-1) == x.size(3),
               "RoPE cannot rotate shape ", x.sizes(), " by tables of shapes ", cos.sizes(), " and ",
               sin.sizes());
   if (!UsesKernel(kernels, x)) {
-    const Tensors halves = Widened(x).split(cos.size(1), -1);
-    const at::Tensor c = cos.unsqueeze(1);
-    const at::Tensor s = sin.unsqueeze(1);
+    const Tensors halves = Widened(x).split(cos.size(-1), -1);
+    const at::Tensor c = cos.unsqueeze(-2);
+    const at::Tensor s = sin.unsqueeze(-2);
     return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1)
         .to(x.dtype());
   }

@@ -9,7 +9,7 @@
 
 namespace tessera {
 
-Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions options)
+Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions options, bool qkv_bias)
     : sizes_(sizes),
       group_(std::move(group)),
       kernels_(options.kernels),
@@ -24,19 +24,20 @@ Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions opt
     own_kv = {own_kv_heads_.begin * head_dim, own_kv_heads_.end * head_dim};
   }
 
+  LinearOptions qkv = options;
+  qkv.bias |= qkv_bias;
   using Column = ColumnParallelLinear;
-  q_proj_ =
-      register_module("q_proj", std::make_shared<Column>(dim, heads * head_dim, group_, options));
+  q_proj_ = register_module("q_proj", std::make_shared<Column>(dim, heads * head_dim, group_, qkv));
   k_proj_ = register_module(
-      "k_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, options, own_kv));
+      "k_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, qkv, own_kv));
   v_proj_ = register_module(
-      "v_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, options, own_kv));
+      "v_proj", std::make_shared<Column>(dim, kv_heads * head_dim, group_, qkv, own_kv));
   o_proj_ = register_module(
       "o_proj", std::make_shared<RowParallelLinear>(heads * head_dim, dim, group_, options));
 }
 
 at::Tensor Attention::forward(const at::Tensor& x, const Sharding& stream,
-                              const RotaryEmbedding::Tables& rotary) const {
+                              const RotaryEmbedding::Tables& rotary, const at::Tensor& mask) const {
   const Sharding copied = stream.With(group_, Placement::Copied());
   const at::Tensor input = Redistribute(x, stream, copied);
   const auto project = [&](const ColumnParallelLinear& linear, Range heads) {
@@ -50,7 +51,8 @@ at::Tensor Attention::forward(const at::Tensor& x, const Sharding& stream,
   const at::Tensor query = rotate(project(*q_proj_, own_heads_));
   const at::Tensor key = ForOwnQueries(rotate(project(*k_proj_, own_kv_heads_)));
   const at::Tensor value = ForOwnQueries(project(*v_proj_, own_kv_heads_));
-  return o_proj_->forward(ops::CausalAttention(query, key, value, kernels_).flatten(2), stream);
+  return o_proj_->forward(ops::CausalAttention(query, key, value, kernels_, mask).flatten(2),
+                          stream);
 }
 
 // Where this rank's KV heads do not each serve equally many of its queries, gives each query its

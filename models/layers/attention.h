@@ -21,11 +21,14 @@ struct AttentionSizes {
 
 class Attention : public ShardedModule {
  public:
-  Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {});
+  // `options.bias` is for all four projections, and `qkv_bias` for all but that of the output.
+  Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
+            bool qkv_bias = false);
 
-  // `x` and the result are [batch, sequence, dim], held as `stream`.
+  // `x` and the result are [batch, sequence, dim], held as `stream`. A `mask` is from
+  // ops::AttentionMask.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary) const;
+                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const;
 
  private:
   at::Tensor ForOwnQueries(const at::Tensor& shared) const;

@@ -14,6 +14,7 @@ VocabParallelEmbedding::VocabParallelEmbedding(int64_t vocab_size, int64_t dim, 
     : vocab_size_(vocab_size),
       group_(std::move(group)),
       kernels_(options.kernels),
+      padding_id_(options.padding_id),
       weight_(AddParameter("weight", Sharding({vocab_size, dim}, group_, Placement::Split(0)),
                            {.deviation = options.init_std})) {}
 
@@ -27,8 +28,8 @@ at::Tensor VocabParallelEmbedding::forward(const at::Tensor& ids, const Sharding
   CheckReady();
   at::_assert_async((ids.ge(0) & ids.lt(vocab_size_)).all(),
                     "A token id is outside the vocabulary");
-  const at::Tensor own =
-      ops::Embedding(weight_, ids - group_.LocalRange(vocab_size_).begin, kernels_);
+  at::Tensor own = ops::Embedding(weight_, ids - group_.LocalRange(vocab_size_).begin, kernels_);
+  if (padding_id_) own = at::where(ids.eq(*padding_id_).unsqueeze(-1), own.detach(), own);
   return Redistribute(own, to.With(group_, Placement::Partial()), to);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "autograd/ops/ops.h"
 #include "models/sharded_module.h"
@@ -13,6 +14,7 @@ namespace tessera {
 struct EmbeddingOptions {
   double init_std = 0.02;
   Kernels kernels = Kernels::kFast;
+  std::optional<int64_t> padding_id;  // Looking this id up gives its row no gradient.
 };
 
 class VocabParallelEmbedding : public ShardedModule {
@@ -32,6 +34,7 @@ class VocabParallelEmbedding : public ShardedModule {
   int64_t vocab_size_;
   Group group_;
   Kernels kernels_;
+  std::optional<int64_t> padding_id_;
   at::Tensor weight_;  // [vocab_size / tp, dim]
 };
 

@@ -7,6 +7,23 @@
 
 namespace tessera {
 
+// Stretches the positions by `factor`, for a context longer than the one first trained on.
+struct RopeScaling {
+  enum class Kind : uint8_t {
+    kNone,
+    kLinear,  // For every frequency.
+    // For those that turn fewer than `low_freq_factor` times in `original_length` positions, not
+    // for those that turn more than `high_freq_factor` times, and by degrees in between.
+    kLlama3,
+  };
+
+  Kind kind = Kind::kNone;
+  double factor = 1;
+  double low_freq_factor = 1;
+  double high_freq_factor = 4;
+  int64_t original_length = 8192;
+};
+
 class RotaryEmbedding {
  public:
   // [length, head_dim / 2] each. They are never narrower than float32: bfloat16 cannot tell
@@ -14,17 +31,19 @@ class RotaryEmbedding {
   struct Tables {
     at::Tensor cos;
     at::Tensor sin;
+
+    // Their rows for `positions` [batch, sequence].
+    Tables At(const at::Tensor& positions) const;
   };
 
-  RotaryEmbedding(int64_t head_dim, double theta) : head_dim_(head_dim), theta_(theta) {}
+  RotaryEmbedding(int64_t head_dim, double theta, const RopeScaling& scaling = {});
 
   // The tables for the positions below `length`, for activations with these options. It keeps the
   // last.
   const Tables& For(int64_t length, const at::TensorOptions& options);
 
  private:
-  int64_t head_dim_;
-  double theta_;
+  at::Tensor frequencies_;
   Tables tables_;
 };
 

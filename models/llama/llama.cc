@@ -26,6 +26,12 @@ std::shared_ptr<RmsNorm> MakeNorm(const LlamaOptions& options, const ModelLayout
   return std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, layout.kernels);
 }
 
+// Where the tokens of a micro-batch stand, and which of them each may see.
+struct Geometry {
+  RotaryEmbedding::Tables rotary;
+  at::Tensor mask;  // Undefined if attention is plainly causal.
+};
+
 class Block : public ShardedModule {
  public:
   Block(std::string path, const LlamaOptions& options, const ModelLayout& layout)
@@ -35,7 +41,8 @@ class Block : public ShardedModule {
     attention_ = register_module(
         "self_attn", std::make_shared<Attention>(
                          sizes, layout.tensor,
-                         LinearOptions{options.attention_bias, options.init_std, layout.kernels}));
+                         LinearOptions{options.attention_bias, options.init_std, layout.kernels},
+                         options.qkv_bias));
     mlp_ = register_module("mlp",
                            std::make_shared<FeedForward>(
                                options.dim, options.ffn_dim.value(), layout.tensor,
@@ -46,12 +53,13 @@ class Block : public ShardedModule {
 
   const std::string& path() const { return path_; }
 
-  at::Tensor forward(at::Tensor x, const Sharding& stream, const RotaryEmbedding::Tables& rotary,
+  at::Tensor forward(at::Tensor x, const Sharding& stream, const Geometry& geometry,
                      const MicroBatch& batch) const {
     const auto drop = [&](const at::Tensor& branch, const char* site) {
       return batch.Dropout(branch, stream, is_training() ? dropout_ : 0, path_ + site);
     };
-    x = x + drop(attention_->forward(attention_norm_->forward(x, stream), stream, rotary),
+    x = x + drop(attention_->forward(attention_norm_->forward(x, stream), stream, geometry.rotary,
+                                     geometry.mask),
                  ".self_attn");
     return x + drop(mlp_->forward(mlp_norm_->forward(x, stream), stream), ".mlp");
   }
@@ -68,12 +76,15 @@ class Block : public ShardedModule {
 class Llama final : public Model {
  public:
   Llama(const LlamaOptions& options, const ModelLayout& layout)
-      : options_(options), layout_(layout), rotary_(options.head_dim.value(), options.rope_theta) {
+      : options_(options),
+        layout_(layout),
+        rotary_(options.head_dim.value(), options.rope_theta, options.rope_scaling) {
+    EmbeddingOptions embedding{options.init_std, layout.kernels};
+    if (options.pad_token_id >= 0) embedding.padding_id = options.pad_token_id;
     const auto decoder = register_module("model", std::make_shared<torch::nn::Module>());
-    embedding_ = decoder->register_module("embed_tokens",
-                                          std::make_shared<VocabParallelEmbedding>(
-                                              options.vocab_size, options.dim, layout.tensor,
-                                              EmbeddingOptions{options.init_std, layout.kernels}));
+    embedding_ = decoder->register_module(
+        "embed_tokens", std::make_shared<VocabParallelEmbedding>(options.vocab_size, options.dim,
+                                                                 layout.tensor, embedding));
     const auto layers = decoder->register_module("layers", torch::nn::ModuleList());
     for (int64_t i = 0; i < options.layers; ++i) {
       blocks_.push_back(std::make_shared<Block>(absl::StrCat("model.layers.", i), options, layout));
@@ -98,9 +109,8 @@ class Llama final : public Model {
     for (const auto& block : blocks_) {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
-                          const Sharding stream = Stream(batch);
-                          const auto& rotary = rotary_.For(stream.whole_shape()[1], x[0].options());
-                          return Stage::Output{{block->forward(x[0], stream, rotary, batch)}};
+                          return Stage::Output{{block->forward(
+                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}};
                         }});
     }
     const Tensors head = {norm_->parameters()[0],
@@ -139,6 +149,24 @@ class Llama final : public Model {
                     layout_.sequence_parallel ? Placement::Split(1) : Placement::Replicated());
   }
 
+  // A mask is as large as the logits of a head, so all blocks share that of the latest micro-batch.
+  Geometry GeometryOf(const Batch& batch, const at::Tensor& x) {
+    const at::Tensor& tokens = batch.at("tokens");
+    const int64_t length = tokens.size(1);
+    const int64_t window = options_.sliding_window > 0 ? options_.sliding_window : length;
+    const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
+    const bool packed = batch.contains("positions");
+    if (!packed && window >= length) return {rotary};
+    const at::Tensor& key = packed ? batch.at("positions") : tokens;
+    if (!masked_for_.is_same(key)) {
+      const at::Tensor positions = packed ? key : at::arange(length, tokens.options()).unsqueeze(0);
+      masked_ = {packed ? rotary.At(positions) : rotary,
+                 ops::AttentionMask(positions.clamp_max(window - 1), x, layout_.kernels)};
+      masked_for_ = key;
+    }
+    return masked_;
+  }
+
   at::Tensor Losses(const at::Tensor& x, const MicroBatch& batch) const {
     const Sharding stream = Stream(batch);
     const at::Tensor normed = norm_->forward(x, stream);
@@ -151,6 +179,8 @@ class Llama final : public Model {
   LlamaOptions options_;
   ModelLayout layout_;
   RotaryEmbedding rotary_;
+  Geometry masked_;
+  at::Tensor masked_for_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::vector<std::shared_ptr<Block>> blocks_;
   std::shared_ptr<RmsNorm> norm_;

@@ -1,7 +1,8 @@
 // A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM.
 //
 // A batch holds "tokens" and "targets", both [batch, sequence]. The one loss term, "cross_entropy",
-// is the mean over the targets that are not kIgnoredTarget.
+// is the mean over the targets that are not kIgnoredTarget. A batch of packed examples also holds
+// "positions", which count from 0 in each example. No token then attends beyond its own example.
 #pragma once
 
 #include <absl/status/statusor.h>

@@ -91,6 +91,38 @@ TEST(LlamaTest, DropoutFollowsTheStepAndSampleAndIsOffInEval) {
   EXPECT_EQ(loss(0, 1), loss(1, 2));
 }
 
+TEST(LlamaTest, PackedExamplesHaveTheLossAndGradientsOfEachAlone) {
+  RunOnRanks(2, [](World& world) {
+    const auto model = MakeLlama({.vocab_size = 9,
+                                  .dim = 8,
+                                  .layers = 2,
+                                  .heads = 2,
+                                  .init_std = 0.5,
+                                  .sliding_window = 4},
+                                 {world.Everyone()})
+                           .value();
+    InitializeParameters(*model, 1, at::kDouble);
+    const at::Tensor text = at::arange(16).square().view({2, 8}) % 9;
+    const at::Tensor targets = (text + 4) % 9;
+    const at::Tensor positions =
+        at::tensor({0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 6, 0}, at::kLong).view({2, 8});
+    const at::Tensor packed =
+        MeanLoss(*model, {{{"tokens", text}, {"targets", targets}, {"positions", positions}}});
+    at::Tensor alone = at::zeros_like(packed);
+    for (const Range example : {Range{0, 3}, {3, 8}, {8, 15}, {15, 16}}) {
+      const auto cut = [&](const at::Tensor& x) {
+        return x.view({1, -1}).slice(1, example.begin, example.end);
+      };
+      alone = alone + MeanLoss(*model, {{{"tokens", cut(text)}, {"targets", cut(targets)}}}) *
+                          example.size() / 16;
+    }
+    EXPECT_TRUE(Near(packed, alone));
+    const auto gradients = torch::autograd::grad({packed}, model->parameters());
+    const auto wanted = torch::autograd::grad({alone}, model->parameters());
+    for (size_t i = 0; i < wanted.size(); ++i) EXPECT_TRUE(Near(gradients[i], wanted[i]));
+  });
+}
+
 TEST(LlamaTest, LayersAndRowsStartDifferent) {
   const auto model = MakeLlama({.dim = 64, .layers = 2}).value();
   InitializeParameters(*model, 7);

@@ -29,12 +29,32 @@ absl::Status CheckRanges(const LlamaOptions& options) {
       return BadInput("llama.", field, " is ", value, ", but must be from 1 to ", most, ".");
     }
   }
-  for (const auto& [field, value] : {std::pair{"norm_epsilon", options.norm_epsilon},
-                                     {"rope_theta", options.rope_theta},
-                                     {"init_std", options.init_std}}) {
+  const RopeScaling& scaling = options.rope_scaling;
+  for (const auto& [field, value] :
+       {std::pair{"norm_epsilon", options.norm_epsilon},
+        {"rope_theta", options.rope_theta},
+        {"rope_scaling.factor", scaling.factor},
+        {"rope_scaling.low_freq_factor", scaling.low_freq_factor},
+        {"rope_scaling.high_freq_factor", scaling.high_freq_factor},
+        {"rope_scaling.original_length", static_cast<double>(scaling.original_length)},
+        {"init_std", options.init_std}}) {
     if (!std::isfinite(value) || value <= 0) {
       return BadInput("llama.", field, " is ", value, ", but must be a number above 0.");
     }
+  }
+  if (scaling.high_freq_factor <= scaling.low_freq_factor) {
+    return BadInput("rope_scaling.high_freq_factor is ", scaling.high_freq_factor,
+                    ", but must be above rope_scaling.low_freq_factor (", scaling.low_freq_factor,
+                    ").");
+  }
+  if (options.sliding_window < 0) {
+    return BadInput("llama.sliding_window is ", options.sliding_window,
+                    ", but must be a number of tokens, or 0 for none.");
+  }
+  if (options.pad_token_id < -1 || options.pad_token_id >= options.vocab_size) {
+    return BadInput("llama.pad_token_id is ", options.pad_token_id,
+                    ", but must be below llama.vocab_size (", options.vocab_size,
+                    "), or -1 for none.");
   }
   if (std::isnan(options.dropout) || options.dropout < 0 || options.dropout >= 1) {
     return BadInput("llama.dropout is ", options.dropout, ", but must be at least 0 and below 1.");

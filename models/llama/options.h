@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "models/layers/rotary.h"
+
 namespace tessera {
 
 // The fields are those of `Llama` in configs/config.proto, which describes them.
@@ -24,6 +26,10 @@ struct LlamaOptions {
   bool mlp_bias = false;
   double dropout = 0;
   double init_std = 0.02;
+  RopeScaling rope_scaling;
+  bool qkv_bias = false;
+  int64_t sliding_window = 0;
+  int64_t pad_token_id = -1;
 
   // The same with every optional field set, or an error that names the field and the fix.
   absl::StatusOr<LlamaOptions> Resolve(int tensor_degree) const;
