@@ -46,6 +46,22 @@ std::vector<Parameter> ListParameters(const torch::nn::Module& module) {
   return parameters;
 }
 
+Shards BufferShards(const torch::nn::Module& module) {
+  Shards shards;
+  for (const auto& buffer : module.named_buffers())
+    shards.push_back(Shard::Whole(buffer.key(), buffer.value()));
+  return shards;
+}
+
+Shards StateOf(const torch::nn::Module& module) {
+  Shards shards = BufferShards(module);
+  for (const Parameter& parameter : ListParameters(module)) {
+    const Box box = parameter.sharding.LocalBox();
+    shards.push_back({parameter.name, {box, {0, box.Numel()}}, parameter.tensor});
+  }
+  return shards;
+}
+
 void InitializeParameters(torch::nn::Module& module, uint64_t seed, at::TensorOptions options) {
   for (const Parameter& parameter : ListParameters(module)) {
     if (!parameter.init) continue;

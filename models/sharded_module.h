@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "parallel/range.h"
+#include "parallel/shard.h"
 #include "parallel/sharding.h"
 
 namespace tessera {
@@ -38,6 +39,11 @@ struct Parameter {
 // The parameters of any module and its children, in order. A tied one appears once, under its first
 // name. One that no ShardedModule added counts as replicated.
 std::vector<Parameter> ListParameters(const torch::nn::Module& module);
+
+// For checkpoints: a module's buffers, and those with its parameters. A module that is under the
+// data-parallel engine gets its state from that instead.
+Shards BufferShards(const torch::nn::Module& module);
+Shards StateOf(const torch::nn::Module& module);
 
 // Gives values to the parameters that ShardedModules added, in the dtype and on the device of
 // `options`.

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
@@ -14,6 +15,7 @@
 #include <exception>
 #include <map>
 #include <optional>
+#include <utility>
 
 namespace tessera {
 namespace {
@@ -42,6 +44,8 @@ constexpr auto kStoreTimeout = std::chrono::minutes(1);
 
 class Supervisor {
  public:
+  explicit Supervisor(std::vector<int> forwarded) : forwarded_(std::move(forwarded)) {}
+
   void Add(pid_t pid, int rank) { running_[pid] = rank; }
 
   // Only the first reason is kept: later failures are its echoes.
@@ -49,7 +53,7 @@ class Supervisor {
     if (kill_at_) return;
     result_ = std::move(reason);
     kill_at_ = Clock::now() + kGraceBeforeKill;
-    SignalAll(SIGTERM);
+    SignalAll(Forwards(SIGTERM) ? SIGKILL : SIGTERM);
   }
 
   // `signals` must be blocked.
@@ -57,7 +61,9 @@ class Supervisor {
     while (!running_.empty()) {
       const timespec tick{.tv_nsec = 100'000'000};
       const int signal = sigtimedwait(&signals, nullptr, &tick);
-      if (signal > 0 && signal != SIGCHLD) {
+      if (Forwards(signal)) {
+        SignalAll(signal);
+      } else if (signal > 0 && signal != SIGCHLD) {
         Stop({1, absl::StrCat("Stopped by signal ", signal, " (", strsignal(signal), ").")});
       }
       std::erase_if(running_,
@@ -68,6 +74,8 @@ class Supervisor {
   }
 
  private:
+  bool Forwards(int signal) const { return std::ranges::count(forwarded_, signal) > 0; }
+
   // Returns whether the process has ended.
   bool Reap(pid_t pid, int rank) {
     int status = 0;
@@ -91,6 +99,7 @@ class Supervisor {
     }
   }
 
+  std::vector<int> forwarded_;
   std::map<pid_t, int> running_;
   std::optional<Clock::time_point> kill_at_;
   LaunchResult result_;
@@ -98,7 +107,8 @@ class Supervisor {
 
 }  // namespace
 
-LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main) {
+LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
+                              const std::vector<int>& forwarded) {
   const absl::StatusOr<LoopbackListener> listener = LoopbackListener::Open(0);
   if (!listener.ok()) return {1, std::string(listener.status().message())};
 
@@ -111,10 +121,11 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     sigaction(signal, nullptr, &action);
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
   }
+  for (const int signal : forwarded) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, &old_mask);
   const absl::Cleanup restore_mask = [&] { pthread_sigmask(SIG_SETMASK, &old_mask, nullptr); };
 
-  Supervisor supervisor;
+  Supervisor supervisor(forwarded);
   const pid_t launcher = getpid();
   std::fflush(nullptr);
   for (int rank = 0; rank < ranks; ++rank) {

@@ -9,6 +9,7 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "parallel/rendezvous.h"
 
@@ -28,7 +29,11 @@ struct LaunchResult {
 // store on a free loopback port. When a rank fails, or on SIGINT, SIGTERM or SIGHUP, it stops the
 // rest. It returns when all have ended; if this process is killed instead, they die with it.
 //
+// The `forwarded` signals stop nothing, but are passed on to the ranks, which inherit this
+// process's handlers.
+//
 // Call it before anything starts a thread, as a parallel tensor operation does: a fork has none.
-LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main);
+LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
+                              const std::vector<int>& forwarded = {});
 
 }  // namespace tessera

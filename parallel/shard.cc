@@ -58,7 +58,7 @@ bool Tile(std::vector<Region> regions, const std::vector<int64_t>& shape) {
 }
 
 Shard Shard::Whole(std::string name, const at::Tensor& tensor) {
-  return {std::move(name), Region::Whole(tensor.sizes().vec()), tensor.detach()};
+  return {std::move(name), Region::Whole(tensor.sizes().vec()), tensor};
 }
 
 }  // namespace tessera

@@ -123,7 +123,7 @@ Trace Train(World& world, const std::vector<std::string>& texts, int steps) {
   Trace trace{CollectWhole(job.engine(), Quantity::kWeights), at::zeros({steps}, at::kDouble),
               at::zeros({steps}, at::kDouble)};
   for (int step = 0; step < steps; ++step) {
-    const Job::Result result = job.Read(job.Backpropagate()).value();
+    const Job::Result result = job.Read(job.Backpropagate().value()).value();
     trace.losses[step] = result.losses.total;
     trace.norms[step] = result.grad_norm;
     if (step < 3) trace.gradients.push_back(CollectWhole(job.engine(), Quantity::kGradients));
@@ -202,7 +202,7 @@ TEST_P(Sweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
   OnRanks([](World& world) {
     Job job = MakeJob(world, {Layout(), "model { llama { init_std: 3e38 layers: 1 } }"});
     const WholeTensors before = CollectWhole(job.engine(), Quantity::kWeights);
-    const Job::Step step = job.Backpropagate();
+    const Job::Step step = job.Backpropagate().value();
     job.Update();
     EXPECT_THAT(job.Read(step).status().message(), testing::HasSubstr("Stopped at step 1"));
     ExpectAllNear(CollectWhole(job.engine(), Quantity::kWeights), before, 0);
@@ -229,11 +229,11 @@ TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
     // Only CUDA draws its own random numbers.
     Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(),
                               world.device().is_cuda() ? "" : "model { llama { dropout: 0 } }"});
-    job.Backpropagate();  // It uploads the rotary tables.
+    EXPECT_TRUE(job.Backpropagate().ok());  // It uploads the rotary tables.
     job.Update();
     Where().forbid_waits(true);
     absl::Cleanup allow_waits = [] { Where().forbid_waits(false); };
-    const Job::Step step = job.Backpropagate();
+    const Job::Step step = job.Backpropagate().value();
     job.Update();
     std::move(allow_waits).Invoke();
     EXPECT_GT(job.Read(step).value().grad_norm, 0);

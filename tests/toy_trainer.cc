@@ -64,9 +64,9 @@ class Waves final : public BatchSource {
   explicit Waves(int64_t size) : size_(size) {}
 
   int64_t size() const override { return size_; }
-  Batch Read(Range positions) const override {
+  absl::StatusOr<Batch> Read(Range positions) const override {
     const at::Tensor samples = at::arange(positions.begin, positions.end) % size_;
-    return {{"x", at::outer(samples, at::arange(1, kFeatures + 1)).to(at::kDouble).sin()}};
+    return Batch{{"x", at::outer(samples, at::arange(1, kFeatures + 1)).to(at::kDouble).sin()}};
   }
   int64_t tokens_per_sample() const override { return kFeatures; }
   std::string Describe() const override { return "waves"; }

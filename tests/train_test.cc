@@ -18,7 +18,11 @@ using testing::HasSubstr;
 using testing::MatchesRegex;
 using testing::Pointwise;
 
-class TrainTest : public TrainerFixture {};
+class TrainTest : public TrainerFixture {
+ protected:
+  // So that runs may follow each other in one folder.
+  static constexpr const char* kUnsaved = "--set=checkpoint { enabled: false }";
+};
 
 TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
   const Outcome outcome = Trainer({});
@@ -27,14 +31,15 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
   EXPECT_THAT(outcome.out,
               ContainsRegex("step 300/300  loss [0-9.]+  [0-9,]+ tokens/s  [0-9]+ MiB  0s left"));
   const std::vector<std::string> lines = absl::StrSplit(outcome.out, '\n', absl::SkipEmpty());
-  EXPECT_THAT(lines,
-              Each(MatchesRegex("(Layout:|Model:|Data:|Validation:|Output:|step|Trained) [ -~]*")));
+  EXPECT_THAT(
+      lines, Each(MatchesRegex(
+                 "(Layout:|Model:|Weights:|Data:|Validation:|Output:|step|Saved|Trained) [ -~]*")));
   const std::filesystem::path out = *std::filesystem::directory_iterator(folder() / "runs");
   EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(2.7)));
 }
 
 TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {
-  ASSERT_THAT(Trainer({kTiny, "--out=a run",
+  ASSERT_THAT(Trainer({kTiny, kUnsaved, "--out=a run",
                        "--set=validate_every_steps: 3 optimizer { learning_rate: 0.01 schedule { "
                        "warmup_steps: 2 decay: LINEAR final_learning_rate: 0.002 } }"}),
               Succeeds());
@@ -78,14 +83,15 @@ TEST_F(TrainTest, EvalAgreesWithTrainingOnAnyLayoutAndHasNoDropout) {
 
 TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
   const auto losses = [&](const std::string& set) {
-    EXPECT_THAT(Trainer({kTiny, "--ranks=2", "--out=out", "--set=" + set}), Succeeds());
+    EXPECT_THAT(Trainer({kTiny, kUnsaved, "--ranks=2", "--out=out", "--set=" + set}), Succeeds());
     return std::pair(Column("out", "loss"), Column("out", "grad_norm"));
   };
   const auto usual = losses("");
   for (const std::string field :
        {"vocab_size: 300", "kv_heads: 1", "head_dim: 4", "ffn_dim: 8", "norm_epsilon: 0.1",
         "rope_theta: 2", "tie_embeddings: true", "attention_bias: true", "mlp_bias: true",
-        "dropout: 0.5", "init_std: 0.1"}) {
+        "dropout: 0.5", "init_std: 0.1", "qkv_bias: true", "sliding_window: 3", "pad_token_id: 32",
+        "rope_scaling { kind: LINEAR factor: 4 }"}) {
     EXPECT_NE(losses("model { llama { " + field + " } }"), usual) << field;
   }
   for (const std::string field : {"beta1: 0", "beta2: 0", "epsilon: 1", "weight_decay: 9",
@@ -97,7 +103,8 @@ TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
                                 "parallelism { data { reduce_dtype: BFLOAT16 } }"}) {
     EXPECT_NE(losses(set), usual) << set;
   }
-  EXPECT_EQ(losses("parallelism { fsdp { forward_prefetch: false } checked: true backend: GLOO }"),
+  EXPECT_EQ(losses("parallelism { fsdp { forward_prefetch: false } checked: true backend: GLOO } "
+                   "data { prefetch: false }"),
             usual);
   EXPECT_THAT(ReadText(folder() / "out/rank-0.log"), HasSubstr("Gloo, checked"));
 }
@@ -141,8 +148,9 @@ TEST_F(TrainTest, AskingForAGpuThatIsNotThereIsSaidOnce) {
 
 TEST_F(TrainTest, FsdpHalvesTheStateOfARankWithTwiceTheRanks) {
   for (const int ranks : {1, 2, 4}) {
-    ASSERT_THAT(Trainer({"--set=steps: 1", "--ranks=" + std::to_string(ranks), "--out=out"}),
-                Succeeds());
+    ASSERT_THAT(
+        Trainer({"--set=steps: 1", kUnsaved, "--ranks=" + std::to_string(ranks), "--out=out"}),
+        Succeeds());
     const double share = 4.0 * 869'504 / ranks;
     EXPECT_THAT(Column("out", "parameter_bytes"), ElementsAre(DoubleNear(share, 1000)));
     EXPECT_THAT(Column("out", "gradient_bytes"), ElementsAre(DoubleNear(share, 1000)));
@@ -155,7 +163,7 @@ TEST_F(TrainTest, TheShippedLayoutsAllGiveTheSameLosses) {
   for (const auto& [name, ranks] :
        {std::pair{"ddp", "2"}, {"fsdp", "2"}, {"hsdp", "4"}, {"tp", "2"}, {"hsdp_tp", "8"}}) {
     ASSERT_THAT(Trainer({"--config=" + Runfile(absl::StrCat("configs/", name, ".textproto")),
-                         absl::StrCat("--ranks=", ranks), "--out=out",
+                         absl::StrCat("--ranks=", ranks), "--out=out", kUnsaved,
                          "--set=steps: 2 parallelism { data { param_dtype: FLOAT32 } }"}),
                 Succeeds());
     if (first.empty()) first = Column("out", "loss");

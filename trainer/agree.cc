@@ -3,25 +3,74 @@
 #include <ATen/ATen.h>
 #include <absl/strings/str_cat.h>
 
+#include <utility>
+
+#include "parallel/status.h"
+
 namespace tessera {
+namespace {
+
+at::Tensor BytesOf(std::string& text) {
+  return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
+}
+
+void SendText(const Group& group, std::string text, int to) {
+  group.Send(at::tensor(std::ssize(text)), to);
+  group.Send(BytesOf(text), to);
+}
+
+std::string ReceiveText(const Group& group, int from) {
+  const at::Tensor size = at::zeros({1}, at::kLong);
+  group.Receive(size, from);
+  std::string text(size.item<int64_t>(), '\0');
+  group.Receive(BytesOf(text), from);
+  return text;
+}
+
+}  // namespace
 
 std::string BroadcastText(const Group& group, std::string text, int root) {
   const at::Tensor size = at::tensor(std::ssize(text));
   group.Broadcast(size, root);
   text.resize(size.item<int64_t>());
-  group.Broadcast(at::from_blob(text.data(), {std::ssize(text)}, at::kByte), root);
+  group.Broadcast(BytesOf(text), root);
   return text;
 }
 
-absl::Status Agree(const Group& group, const absl::Status& own) {
-  const at::Tensor codes = group.AllGather(at::tensor(own.raw_code()), 0, group.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const auto code = static_cast<absl::StatusCode>(codes.data_ptr<int>()[rank]);
-    if (code == absl::StatusCode::kOk) continue;
-    const std::string message = BroadcastText(group, std::string(own.message()), rank);
-    return {code, rank == 0 ? message : absl::StrCat(message, " (On rank ", rank, ".)")};
+std::vector<std::string> GatherTexts(const Group& group, const std::string& own) {
+  if (group.rank() > 0) {
+    SendText(group, own, 0);
+    return {};
   }
-  return absl::OkStatus();
+  std::vector<std::string> texts = {own};
+  for (int rank = 1; rank < group.size(); ++rank) texts.push_back(ReceiveText(group, rank));
+  return texts;
+}
+
+std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts) {
+  if (group.rank() > 0) return ReceiveText(group, 0);
+  for (int rank = 1; rank < group.size(); ++rank) SendText(group, texts.at(rank), rank);
+  return texts.at(0);
+}
+
+absl::Status Agree(const Group& group, const absl::Status& own) {
+  // The first rank that has an error has the most ranks from it on.
+  const at::Tensor from_it_on = at::tensor(own.ok() ? 0 : group.size() - group.rank());
+  group.AllReduce(from_it_on, ReduceOp::kMax);
+  const int rank = group.size() - from_it_on.item<int>();
+  if (rank == group.size()) return absl::OkStatus();
+  const at::Tensor code = at::tensor(own.raw_code());
+  group.Broadcast(code, rank);
+  const std::string message = BroadcastText(group, std::string(own.message()), rank);
+  return {static_cast<absl::StatusCode>(code.item<int>()),
+          rank == 0 ? message : absl::StrCat(message, " (On rank ", rank, ".)")};
+}
+
+absl::StatusOr<std::string> FromFirstRank(
+    const Group& group, const std::function<absl::StatusOr<std::string>()>& make) {
+  absl::StatusOr<std::string> text = group.rank() == 0 ? make() : std::string();
+  TESSERA_RETURN_IF_ERROR(Agree(group, text.status()));
+  return BroadcastText(group, *std::move(text), 0);
 }
 
 }  // namespace tessera

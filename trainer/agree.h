@@ -2,8 +2,11 @@
 #pragma once
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "parallel/group.h"
 
@@ -12,7 +15,17 @@ namespace tessera {
 // Gives every rank the text of member `root`.
 std::string BroadcastText(const Group& group, std::string text, int root);
 
+// The first rank gets the text of each, and the others nothing.
+std::vector<std::string> GatherTexts(const Group& group, const std::string& own);
+
+// Each rank gets its own of the first rank's `texts`.
+std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts);
+
 // Gives every rank the error of the first rank that has one.
 absl::Status Agree(const Group& group, const absl::Status& own);
+
+// The first rank alone calls `make`, and every rank gets the outcome.
+absl::StatusOr<std::string> FromFirstRank(const Group& group,
+                                          const std::function<absl::StatusOr<std::string>()>& make);
 
 }  // namespace tessera

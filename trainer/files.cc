@@ -7,22 +7,27 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <fstream>
 #include <system_error>
 
 #include "parallel/status.h"
 
 namespace tessera {
-namespace {
 
-bool Sync(const std::filesystem::path& file) {
-  const int fd = open(file.c_str(), O_RDONLY | O_CLOEXEC);
-  if (fd < 0) return false;
-  const absl::Cleanup close_file = [fd] { close(fd); };
-  return fsync(fd) == 0;
+std::string WithHome(const std::string& path) {
+  const char* const home = std::getenv("HOME");
+  return home != nullptr && (path == "~" || path.starts_with("~/")) ? home + path.substr(1) : path;
 }
 
-}  // namespace
+absl::Status SyncToDisk(const std::filesystem::path& path) {
+  const int fd = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return absl::UnavailableError(DescribeFileError("write", path));
+  const absl::Cleanup close_file = [fd] { close(fd); };
+  // EINVAL is from a file system that has nothing to sync a folder with.
+  if (fsync(fd) == 0 || errno == EINVAL) return absl::OkStatus();
+  return absl::UnavailableError(DescribeFileError("write", path));
+}
 
 std::string DescribeFileError(std::string_view verb, const std::filesystem::path& file) {
   const std::string cause = std::generic_category().message(errno);
@@ -56,7 +61,7 @@ absl::Status WriteFileWhole(const std::filesystem::path& file,
     write(stream);
     stream.close();
   }
-  if (stream && Sync(partial) && rename(partial.c_str(), file.c_str()) == 0) {
+  if (stream && SyncToDisk(partial).ok() && rename(partial.c_str(), file.c_str()) == 0) {
     return absl::OkStatus();
   }
   return absl::UnavailableError(DescribeFileError("write", file));

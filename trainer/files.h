@@ -19,6 +19,12 @@ absl::StatusOr<std::string> ReadFileWhole(const std::filesystem::path& file, int
 absl::Status WriteFileWhole(const std::filesystem::path& file,
                             const std::function<void(std::ostream&)>& write);
 
+// Expands a leading ~, which a shell leaves alone in --out=~/run and in a config.
+std::string WithHome(const std::string& path);
+
+// Waits until a file, or the list of names in a folder, is on the disk.
+absl::Status SyncToDisk(const std::filesystem::path& path);
+
 // Such as "Cannot read x.txt: No such file or directory.", from `errno`.
 std::string DescribeFileError(std::string_view verb, const std::filesystem::path& file);
 

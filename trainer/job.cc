@@ -3,7 +3,10 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <limits>
 #include <set>
 #include <utility>
 #include <vector>
@@ -33,12 +36,33 @@ std::string DescribeSource(const BatchSource& source) {
                       source.tokens_per_sample(), " tokens");
 }
 
+absl::StatusOr<int64_t> LastStep(const Settings& settings, const Origin& origin, int64_t samples) {
+  if (!settings.epochs) {
+    if (settings.schedule.last_step >= origin.steps_done) return settings.schedule.last_step;
+    return BadInput("steps is ", settings.schedule.last_step, ", but the run has taken ",
+                    origin.steps_done, " already.");
+  }
+  const double left =
+      *settings.epochs * static_cast<double>(samples) - static_cast<double>(origin.position);
+  const double steps =
+      static_cast<double>(origin.steps_done) +
+      std::ceil(std::max(left, 0.0) / static_cast<double>(settings.batch.global_size));
+  if (steps <= kMostSteps) return static_cast<int64_t>(steps);
+  return BadInput("epochs is ", *settings.epochs, ", which takes more than ", kMostSteps,
+                  " steps.");
+}
+
+std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
+                                  const Layout& layout, const BatchOptions& options) {
+  return source ? std::make_unique<Loader>(std::move(source), world, layout, options) : nullptr;
+}
+
 }  // namespace
 
 // All that can fail through the user's doing. Making it allocates no weights.
 struct Job::Parts {
   static absl::StatusOr<Parts> Create(const config::Config& config, const Registry& registry,
-                                      World& world, Purpose purpose);
+                                      World& world, Purpose purpose, const Origin& origin);
 
   Settings settings;
   Layout layout;
@@ -49,7 +73,7 @@ struct Job::Parts {
 
 absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                                               const Registry& registry, World& world,
-                                              Purpose purpose) {
+                                              Purpose purpose, const Origin& origin) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
   const absl::StatusOr<Layout> layout =
       Layout::Create(settings.layout, world.size(), world.num_hosts());
@@ -57,18 +81,23 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     return BadInput(layout.status().message(), world.size() == 1 ? " --ranks=N starts more." : "");
   }
   Parts parts{settings, *layout};
+  if (origin.stored) parts.settings.engine.seed.reset();
 
   const ModelLayout model_layout{world.GroupAlong(layout->mesh(), {Layout::kTensor}),
                                  settings.sequence_parallel, settings.kernels};
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
 
-  SourceRequest request{
-      .data = &config.data(), .seed = config.seed(), .vocab_size = parts.model->vocab_size()};
+  SourceRequest request{.data = &config.data(),
+                        .seed = config.seed(),
+                        .vocab_size = parts.model->vocab_size(),
+                        .has_tokenizer = HasTokenizer(origin.side_files)};
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
     if (!parts.train || parts.train->size() < 1) {
       return BadInput("data has no samples to train on.");
     }
+    TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
+                             LastStep(settings, origin, parts.train->size()));
   }
   request.validation = true;
   TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(request));
@@ -83,30 +112,61 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
 }
 
 absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& registry,
-                                World& world, Purpose purpose) {
+                                World& world, Purpose purpose, const Origin& origin) {
   const Group everyone = world.Everyone();  // libtorch takes the first NCCL group for the job's.
-  absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose);
+  absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose, origin);
   TESSERA_RETURN_IF_ERROR(Agree(everyone, parts.status()));
-  return Job(*std::move(parts), world);
+  Job job(*std::move(parts), world);
+  if (origin.stored) TESSERA_RETURN_IF_ERROR(job.Restore(origin, everyone));
+  return job;
 }
 
 Job::Job(Parts parts, World& world)
     : settings_(parts.settings),
       layout_(std::move(parts.layout)),
-      train_(std::move(parts.train)),
-      validation_(std::move(parts.validation)),
-      runner_(std::move(parts.model), world, layout_, settings_.engine, settings_.batch),
+      train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
+      validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
+      runner_(std::move(parts.model), world, layout_, settings_.engine),
       parameters_(ListParameters(runner_.model())),
       optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
       diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
 
-Job::Step Job::Backpropagate() {
-  const at::Tensor means = runner_.Backpropagate(*train_, position_, steps_done_ + 1);
+absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
+  const Shards state = State();
+  const auto left = LoadShards(everyone, origin.stored.value(), state, origin.options);
+  if (!left.ok()) return BadInput(origin.field, left.status().message(), origin.hint);
+  int64_t fresh = 0;
+  for (const auto& [name, region, values] : state) {
+    if (!left->contains(name)) continue;
+    if (origin.resumes || !name.starts_with(kOptimizerPrefix)) ++fresh;
+    const auto parameter = std::ranges::find(parameters_, name, &Parameter::name);
+    if (parameter == parameters_.end() || !parameter->init) continue;
+    values.detach().view(-1).copy_(
+        parameter->InitialValues(settings_.batch.seed, region.elements, values.device()));
+  }
+  steps_done_ = origin.steps_done;
+  position_ = origin.position;
+  origin_ = absl::StrCat(origin.description,
+                         fresh == 0 ? "" : absl::StrCat("; ", fresh, " tensors start afresh"));
+  return absl::OkStatus();
+}
+
+Shards Job::State() const {
+  Shards state = engine().State();
+  std::ranges::move(optimizer_.StateFor(state), std::back_inserter(state));
+  return state;
+}
+
+absl::StatusOr<Job::Step> Job::Backpropagate() {
+  TESSERA_ASSIGN_OR_RETURN(
+      const std::vector<MicroBatch> batches,
+      train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
+  const at::Tensor means = runner_.Backpropagate(batches);
   const cuda::NvtxRange range("gradient norm");
   grad_norm_ = engine().GradientNorm(settings_.kernels);
   const at::Tensor readings = at::cat({means, grad_norm_.view(1)});
   diverged_ = diverged_ | ~readings.isfinite().all();
-  return {steps_done_ + 1, Download(readings)};
+  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, Download(readings)};
 }
 
 void Job::Update() {
@@ -126,14 +186,15 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
 }
 
 absl::StatusOr<double> Job::Validate() {
-  const double loss = runner_.Evaluate(*validation_).total;
+  TESSERA_ASSIGN_OR_RETURN(const Losses losses, runner_.Evaluate(*validation_));
+  const double loss = losses.total;
   if (std::isfinite(loss)) return loss;
   return absl::AbortedError(
       absl::StrCat("The validation loss is ", loss, " after ", steps_done_, " steps."));
 }
 
 std::optional<double> Job::FlopsPerStep() const {
-  const std::optional<double> flops = runner_.model().FlopsPerSample(train_->tokens_per_sample());
+  const std::optional<double> flops = runner_.model().FlopsPerSample(source().tokens_per_sample());
   return flops ? std::optional(*flops * static_cast<double>(settings_.batch.global_size)) : flops;
 }
 
@@ -156,11 +217,12 @@ std::string Job::Describe() const {
       absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
                    FormatDtype(settings_.engine.param_dtype.value()), ", reducing in ",
                    FormatDtype(settings_.engine.reduce_dtype.value()));
+  absl::StrAppend(&text, "\nWeights:    ", origin_.empty() ? "initial" : origin_);
   if (train_) {
-    absl::StrAppend(&text, "\nData:       ", DescribeSource(*train_), ", ",
+    absl::StrAppend(&text, "\nData:       ", DescribeSource(source()), ", ",
                     settings_.batch.global_size, " a step");
   }
-  if (validation_) absl::StrAppend(&text, "\nValidation: ", DescribeSource(*validation_));
+  if (validation_) absl::StrAppend(&text, "\nValidation: ", DescribeSource(validation_->source()));
   return text;
 }
 

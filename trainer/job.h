@@ -1,11 +1,11 @@
 // One config, running on one set of ranks: its model, data and optimizer.
 //
-//   const Job::Step step = job.Backpropagate();
+//   TESSERA_ASSIGN_OR_RETURN(const Job::Step step, job.Backpropagate());
 //   job.Update();
 //   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
 //
-// Only Read waits for a GPU, so a loop that reads a step late keeps it busy. Create, Backpropagate
-// and Validate are collectives. All ranks get the same results and errors.
+// Only Read waits for a GPU, so a loop that reads a step late keeps it busy. Create, Backpropagate,
+// State and Validate are collectives. All ranks get the same results and errors.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -20,8 +20,9 @@
 #include "parallel/layout.h"
 #include "parallel/world.h"
 #include "trainer/config/settings.h"
-#include "trainer/data/batch_source.h"
+#include "trainer/data/loader.h"
 #include "trainer/optimizer/adamw.h"
+#include "trainer/origin.h"
 #include "trainer/registry.h"
 #include "trainer/runner.h"
 #include "trainer/transfer.h"
@@ -34,7 +35,8 @@ class Job {
 
   struct Step {
     int64_t number;
-    Download readings;  // The mean of each loss term, and then the gradient norm.
+    int64_t samples_seen;  // With this step's.
+    Download readings;     // The mean of each loss term, and then the gradient norm.
   };
 
   struct Result {
@@ -50,10 +52,11 @@ class Job {
   };
 
   static absl::StatusOr<Job> Create(const config::Config& config, const Registry& registry,
-                                    World& world, Purpose purpose = Purpose::kTrain);
+                                    World& world, Purpose purpose = Purpose::kTrain,
+                                    const Origin& origin = {});
 
-  // Computes the gradients of the next step.
-  Step Backpropagate();
+  // Computes the gradients of the next step. An error is about its data, and changes nothing.
+  absl::StatusOr<Step> Backpropagate();
   // Completes that step. From the first loss or gradient that is not finite on, it changes no
   // weight.
   void Update();
@@ -64,9 +67,15 @@ class Job {
   // The loss. It is an error if that is not finite.
   absl::StatusOr<double> Validate();
 
+  // The weights, buffers and optimizer state.
+  Shards State() const;
+
   int64_t steps_done() const { return steps_done_; }
+  int64_t last_step() const { return settings_.schedule.last_step; }
+  int64_t position() const { return position_; }  // The samples trained on so far.
+  const BatchSource& source() const { return train_->source(); }
   int64_t tokens_per_step() const {
-    return settings_.batch.global_size * train_->tokens_per_sample();
+    return settings_.batch.global_size * source().tokens_per_sample();
   }
   std::optional<double> FlopsPerStep() const;
   const Settings& settings() const { return settings_; }
@@ -74,24 +83,27 @@ class Job {
   const DataParallelEngine& engine() const { return runner_.engine(); }
   StateBytes MeasureState() const;
 
-  // Lines on the model and the data.
+  // Lines on the model, its weights and the data.
   std::string Describe() const;
 
  private:
   struct Parts;
   Job(Parts parts, World& world);
 
+  absl::Status Restore(const Origin& origin, const Group& everyone);
+
   Settings settings_;
   Layout layout_;
-  std::unique_ptr<BatchSource> train_;
-  std::unique_ptr<BatchSource> validation_;
+  std::unique_ptr<Loader> train_;
+  std::unique_ptr<Loader> validation_;
   Runner runner_;
   std::vector<Parameter> parameters_;
   AdamW optimizer_;
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.
   int64_t steps_done_ = 0;
-  int64_t position_ = 0;  // In the training source.
+  int64_t position_ = 0;
+  std::string origin_;
 };
 
 }  // namespace tessera

@@ -32,6 +32,7 @@ struct SourceRequest {
   bool validation = false;
   uint64_t seed = 0;
   std::optional<int64_t> vocab_size;  // The model's.
+  bool has_tokenizer = false;         // Whether one came with its weights.
 };
 
 // Makers run on every rank. They report a mistake in the config as absl::InvalidArgumentError.

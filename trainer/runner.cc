@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "parallel/cuda/runtime.h"
+#include "parallel/status.h"
 #include "trainer/transfer.h"
 
 namespace tessera {
@@ -39,24 +40,20 @@ DataParallelOptions On(at::Device device, DataParallelOptions options) {
 }  // namespace
 
 Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-               const DataParallelOptions& options, BatchOptions batch)
+               const DataParallelOptions& options)
     : model_(std::move(model)),
       stages_(model_->Stages()),
       terms_(model_->LossTerms()),
       data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
-      batch_(batch),
-      seed_(options.seed),
       engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout),
               On(world.device(), options)) {
   TORCH_CHECK(!stages_.empty() && !terms_.empty(), "A model needs a stage and a loss term");
 }
 
-at::Tensor Runner::Backpropagate(const BatchSource& source, int64_t position, int64_t step) {
+at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
   // Backward then runs on this thread, rather than on one that the process shares for each device.
   const MultithreadingOff on_this_thread;
   model_->train();
-  const std::vector<MicroBatch> batches =
-      ReadOwnPart(source, {position, position + batch_.global_size}, step);
   const at::Tensor counts = Count(batches);
   data_.AllReduce(counts);
   const at::Tensor factors = Upload(Factors(counts), engine_.device());
@@ -70,37 +67,20 @@ at::Tensor Runner::Backpropagate(const BatchSource& source, int64_t position, in
   return Means(sums, counts);
 }
 
-Losses Runner::Evaluate(const BatchSource& source) {
+absl::StatusOr<Losses> Runner::Evaluate(Loader& loader) {
   const at::NoGradGuard no_grad;
   model_->eval();
   const at::Tensor counts = Count({});
   const at::Tensor sums = at::zeros_like(counts, engine_.device());
-  for (int64_t position = 0; position < source.size(); position += batch_.global_size) {
-    const Range positions{position, std::min(position + batch_.global_size, source.size())};
-    const std::vector<MicroBatch> batches = ReadOwnPart(source, positions, /*step=*/0);
+  const int64_t end = loader.source().size();
+  for (int64_t position = 0; position < end; position += loader.batch_size()) {
+    TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
+                             loader.Read(position, end, /*step=*/0));
     counts.add_(Count(batches));
     for (const MicroBatch& batch : batches) sums.add_(Forward(batch, /*sync=*/false));
   }
   data_.AllReduce(counts);
   return Interpret(Means(sums, counts).cpu());
-}
-
-// Every rank gets the same number of micro-batches, so some may be empty.
-std::vector<MicroBatch> Runner::ReadOwnPart(const BatchSource& source, Range positions,
-                                            int64_t step) const {
-  const Range own = data_.LocalRange(positions.size());
-  const int64_t most = CeilDiv(positions.size(), data_.size());
-  const int64_t size = std::min(most, batch_.micro_size.value_or(most));
-  std::vector<MicroBatch> batches;
-  for (int64_t offset = 0; offset < most; offset += size) {
-    const int64_t begin = std::min(own.begin + offset, own.end);
-    const int64_t end = std::min(begin + size, own.end);
-    batches.push_back({.tensors = source.Read({positions.begin + begin, positions.begin + end}),
-                       .first_sample = begin,
-                       .seed = seed_,
-                       .step = static_cast<uint64_t>(step)});
-  }
-  return batches;
 }
 
 // [terms], in float64 on the CPU, where the batches still are.

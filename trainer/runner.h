@@ -9,7 +9,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,15 +16,10 @@
 #include "parallel/group.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"
-#include "trainer/data/batch_source.h"
+#include "trainer/data/loader.h"
 #include "trainer/data_parallel/engine.h"
 
 namespace tessera {
-
-struct BatchOptions {
-  int64_t global_size = 1;
-  std::optional<int64_t> micro_size;
-};
 
 struct Losses {
   double total = 0;
@@ -37,24 +31,22 @@ class Runner {
  public:
   // The model goes to the world's device.
   Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-         const DataParallelOptions& options, BatchOptions batch);
+         const DataParallelOptions& options);
 
   const Model& model() const { return *model_; }
   const DataParallelEngine& engine() const { return engine_; }
 
-  // Adds the gradients of the batch that starts at `position` to the parameters'. Returns the mean
+  // Adds the gradients of one global batch to the parameters'. Returns the mean
   // of each term, in float64 on the device, and never waits for the device.
-  at::Tensor Backpropagate(const BatchSource& source, int64_t position, int64_t step);
+  at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
 
   // Over one pass of the source, with no dropout.
-  Losses Evaluate(const BatchSource& source);
+  absl::StatusOr<Losses> Evaluate(Loader& loader);
 
   // Names and weighs such means, once they are on the CPU. It is no collective.
   Losses Interpret(const at::Tensor& means) const;
 
  private:
-  std::vector<MicroBatch> ReadOwnPart(const BatchSource& source, Range positions,
-                                      int64_t step) const;
   at::Tensor Count(const std::vector<MicroBatch>& batches) const;
   at::Tensor Forward(MicroBatch batch, bool sync) const;
   at::Tensor Factors(const at::Tensor& counts) const;
@@ -64,8 +56,6 @@ class Runner {
   std::vector<Stage> stages_;
   std::vector<LossTerm> terms_;
   Group data_;  // The ranks that see other samples than this one.
-  BatchOptions batch_;
-  uint64_t seed_;
   DataParallelEngine engine_;
 };
 

@@ -19,8 +19,8 @@ class Rows final : public BatchSource {
   explicit Rows(at::Tensor rows) : rows_(std::move(rows)) {}
 
   int64_t size() const override { return rows_.size(0); }
-  Batch Read(Range positions) const override {
-    return {{"x", rows_.slice(0, positions.begin, positions.end)}};
+  absl::StatusOr<Batch> Read(Range positions) const override {
+    return Batch{{"x", rows_.slice(0, positions.begin, positions.end)}};
   }
   int64_t tokens_per_sample() const override { return rows_.size(1); }
   std::string Describe() const override { return "rows"; }
@@ -55,9 +55,16 @@ class Scale final : public Model {
   at::Tensor w_ = AddParameter("w", Sharding({1}), {.mean = 1});
 };
 
-Runner MakeRunner(const std::shared_ptr<Scale>& model, World& world, BatchOptions batch) {
-  return {
-      model, world, Layout::Create({}, world.size()).value(), {.param_dtype = at::kDouble}, batch};
+Layout LayoutOf(const World& world) { return Layout::Create({}, world.size()).value(); }
+
+Runner MakeRunner(World& world, const std::shared_ptr<Scale>& model = std::make_shared<Scale>()) {
+  return {model, world, LayoutOf(world), {.param_dtype = at::kDouble}};
+}
+
+std::vector<MicroBatch> FirstBatch(const at::Tensor& rows, World& world, BatchOptions batch) {
+  return Loader(std::make_shared<Rows>(rows), world, LayoutOf(world), batch)
+      .Read(0, rows.size(0), 1)
+      .value();
 }
 
 double Gradient(const Runner& runner) {
@@ -67,12 +74,13 @@ double Gradient(const Runner& runner) {
 
 TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
   // One live value of 4, three of 0, and none. The mean of the means would be 2, or not a number.
-  const Rows rows(Values({4, -1, -1, 0, 0, 0, -1, -1, -1}).view({3, 3}));
+  const at::Tensor rows = Values({4, -1, -1, 0, 0, 0, -1, -1, -1}).view({3, 3});
   for (const int ranks : {1, 2, 4}) {
     for (const int64_t micro_size : {1, 2, 100}) {
       RunOnRanks(ranks, [&](World& world) {
-        Runner runner = MakeRunner(std::make_shared<Scale>(), world, {3, micro_size});
-        const Losses losses = runner.Interpret(runner.Backpropagate(rows, 0, 1));
+        Runner runner = MakeRunner(world);
+        const Losses losses =
+            runner.Interpret(runner.Backpropagate(FirstBatch(rows, world, {3, micro_size})));
         EXPECT_EQ(losses.total, 1.25);
         EXPECT_THAT(losses.terms, ElementsAre(std::pair("square", 1), std::pair("value", 1)));
         EXPECT_DOUBLE_EQ(Gradient(runner), 1.5);
@@ -83,8 +91,9 @@ TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
 
 TEST(RunnerTest, ABatchWithNothingToCountAddsNothing) {
   RunOnRanks(2, [](World& world) {
-    Runner runner = MakeRunner(std::make_shared<Scale>(), world, {2});
-    EXPECT_EQ(runner.Backpropagate(Rows(-at::ones({2, 3}, at::kDouble)), 0, 1)[0].item<double>(),
+    Runner runner = MakeRunner(world);
+    EXPECT_EQ(runner.Backpropagate(FirstBatch(-at::ones({2, 3}, at::kDouble), world, {2}))[0]
+                  .item<double>(),
               0);
     EXPECT_EQ(Gradient(runner), 0.5);
   });
@@ -93,38 +102,19 @@ TEST(RunnerTest, ABatchWithNothingToCountAddsNothing) {
 TEST(RunnerTest, EveryRankRunsTheSameNumberOfMicroBatches) {
   RunOnRanks(2, [](World& world) {
     const auto model = std::make_shared<Scale>();
-    MakeRunner(model, world, {5, 2}).Backpropagate(Rows(at::ones({5, 1}, at::kDouble)), 0, 1);
+    MakeRunner(world, model)
+        .Backpropagate(FirstBatch(at::ones({5, 1}, at::kDouble), world, {5, 2}));
     EXPECT_THAT(model->seen, ElementsAre(2, world.rank() == 0 ? 1 : 0));
   });
 }
 
 TEST(RunnerTest, EvaluationCoversEverySampleOnceAndLeavesNoGradient) {
   RunOnRanks(3, [](World& world) {
-    Runner runner = MakeRunner(std::make_shared<Scale>(), world, {4, 1});
-    EXPECT_EQ(
-        runner.Evaluate(Rows(at::arange(9, at::kDouble).square().view({9, 1}))).terms["value"],
-        204.0 / 9);
+    Runner runner = MakeRunner(world);
+    Loader loader(std::make_shared<Rows>(at::arange(9, at::kDouble).square().view({9, 1})), world,
+                  LayoutOf(world), {.global_size = 4, .micro_size = 1, .prefetch = true});
+    EXPECT_EQ(runner.Evaluate(loader)->terms["value"], 204.0 / 9);
     EXPECT_EQ(Gradient(runner), 0);
-  });
-}
-
-TEST(RunnerTest, ATensorGroupSharesItsSamplesAndDataRanksSplitThem) {
-  RunOnRanks(4, [](World& world) {
-    struct Spy final : BatchSource {
-      int64_t size() const override { return 100; }
-      Batch Read(Range positions) const override {
-        read = positions;
-        return {{"x", at::ones({positions.size(), 1}, at::kDouble)}};
-      }
-      int64_t tokens_per_sample() const override { return 1; }
-      std::string Describe() const override { return "spy"; }
-      mutable Range read;
-    };
-    const Spy spy;
-    Runner(std::make_shared<Scale>(), world, Layout::Create({.tensor_degree = 2}, 4).value(), {},
-           {4})
-        .Backpropagate(spy, 8, 3);
-    EXPECT_EQ(spy.read, (world.rank() < 2 ? Range{8, 10} : Range{10, 12}));
   });
 }
 

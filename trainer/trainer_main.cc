@@ -20,6 +20,9 @@
 #include "trainer/arena.h"
 #include "trainer/built_ins.h"
 #include "trainer/commands/command_line.h"
+#include "trainer/commands/eval.h"
+#include "trainer/commands/export.h"
+#include "trainer/commands/stop_request.h"
 #include "trainer/commands/train.h"
 #include "trainer/commands/verify.h"
 #include "trainer/config/merged_config.h"
@@ -34,10 +37,12 @@ using Command = CommandLine::Command;
 
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
+constexpr int kResumable = 75;  // EX_TEMPFAIL
 constexpr int kDemoRanks = 2;
 
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
+  if (absl::IsCancelled(status)) return kResumable;
   return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
 }
 
@@ -96,9 +101,14 @@ void FillClosedStreams() {
 }
 
 absl::Status RunCommand(const Request& request, World& world) {
+  {
+    const WithoutGlooChatter quiet;
+    world.Everyone();
+  }
   Console console(world.rank());
   const Invocation call{request.line, request.config, request.registry, world, console};
   if (request.line.command == Command::kEval) return Eval(call);
+  if (request.line.command == Command::kExport) return Export(call);
   return request.line.command == Command::kVerify ? Verify(call) : Train(call);
 }
 
@@ -135,17 +145,21 @@ int RunRank(const Request& request, const Rendezvous& place) {
 }
 
 int Launch(Request& request) {
+  const std::vector<int> caught =
+      request.line.command == Command::kTrain ? CatchStopSignals() : std::vector<int>();
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return Report(place.status());
     if (place->has_value()) return RunRank(request, place->value());
   }
-  const bool is_demo = !request.line.ranks && request.line.configs.empty();
+  const bool is_demo = !request.line.ranks && request.line.configs.empty() &&
+                       request.line.command != Command::kExport;
   request.world.may_share_gpus = is_demo;
   const int ranks = is_demo ? kDemoRanks : request.line.ranks.value_or(1);
-  const LaunchResult result =
-      LaunchLocalRanks(ranks, [&](const Rendezvous& place) { return RunRank(request, place); });
-  if (result.exit_status == 0 || (result.rank_exited && result.exit_status <= kBadInput)) {
+  const LaunchResult result = LaunchLocalRanks(
+      ranks, [&](const Rendezvous& place) { return RunRank(request, place); }, caught);
+  const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
+  if (result.exit_status == 0 || (result.rank_exited && is_ours)) {
     return result.exit_status;
   }
   return Report(

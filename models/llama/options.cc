@@ -47,6 +47,16 @@ absl::Status CheckRanges(const LlamaOptions& options) {
                     ", but must be above rope_scaling.low_freq_factor (", scaling.low_freq_factor,
                     ").");
   }
+  const RopeScaling usual;
+  if ((scaling.kind == RopeScaling::Kind::kNone && scaling.factor != usual.factor) ||
+      (scaling.kind != RopeScaling::Kind::kLlama3 &&
+       (scaling.low_freq_factor != usual.low_freq_factor ||
+        scaling.high_freq_factor != usual.high_freq_factor ||
+        scaling.original_length != usual.original_length))) {
+    return BadInput(
+        "rope_scaling.kind has no use for some of the fields beside it. NONE takes a factor of 1, "
+        "LINEAR any factor, and LLAMA3 all fields.");
+  }
   if (options.sliding_window < 0) {
     return BadInput("llama.sliding_window is ", options.sliding_window,
                     ", but must be a number of tokens, or 0 for none.");

@@ -56,6 +56,7 @@ def tessera_config(cell: Cell, text: Path) -> str:
           tensor {{ degree: {cell.ranks if cell.layout == "tp" else 1} }}
         }}
         device: {cell.device.upper()}
+        checkpoint {{ enabled: false }}
         steps: {sizes.steps}"""
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <c10/core/ScalarType.h>
 
 #include <cstdint>
 #include <optional>
@@ -13,7 +14,7 @@
 namespace tessera {
 
 struct CommandLine {
-  enum class Command : uint8_t { kTrain, kEval, kVerify, kHelp };
+  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kHelp };
 
   // `arguments` come without the program's name. A flag is --name=value or --name value.
   static absl::StatusOr<CommandLine> Parse(std::span<const std::string> arguments);
@@ -25,6 +26,9 @@ struct CommandLine {
   std::vector<std::string> againsts;
   std::optional<int> ranks;
   std::optional<std::string> out;
+  std::optional<int64_t> step;
+  std::optional<std::string> to;
+  std::optional<c10::ScalarType> dtype;
 };
 
 }  // namespace tessera

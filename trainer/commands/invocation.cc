@@ -3,7 +3,6 @@
 #include <ATen/Parallel.h>
 
 #include <iostream>
-#include <sstream>
 
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
@@ -14,33 +13,44 @@
 namespace tessera {
 namespace {
 
-// While it lives, takes the lines that Gloo prints on connecting out of std::cout.
-class WithoutGlooChatter {
- public:
-  WithoutGlooChatter() : real_(std::cout.rdbuf(held_.rdbuf())) {}
-  WithoutGlooChatter(const WithoutGlooChatter&) = delete;
-  WithoutGlooChatter& operator=(const WithoutGlooChatter&) = delete;
-  ~WithoutGlooChatter() {
-    std::cout.rdbuf(real_);
-    for (std::string line; std::getline(held_, line);) {
-      if (!line.starts_with("[Gloo]")) std::cout << line << '\n';
-    }
-  }
-
- private:
-  std::stringstream held_;
-  std::streambuf* real_;
-};
-
 std::string Several(size_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
 }  // namespace
 
-absl::Status Invocation::LogInto(const std::string& folder) const {
+WithoutGlooChatter::WithoutGlooChatter() : real_(std::cout.rdbuf(held_.rdbuf())) {}
+
+WithoutGlooChatter::~WithoutGlooChatter() {
+  std::cout.rdbuf(real_);
+  for (std::string line; std::getline(held_, line);) {
+    if (!line.starts_with("[Gloo]")) std::cout << line << '\n';
+  }
+}
+
+absl::StatusOr<std::optional<Checkpoint>> Invocation::FindCheckpoint() const {
+  if (!line.out) return std::nullopt;
+  TESSERA_ASSIGN_OR_RETURN(
+      std::optional<Checkpoint> found,
+      Checkpoint::Find(world.Everyone(), CheckpointsIn(*line.out),
+                       config.config().parallelism().fsdp().load_monolith_rank0_only(), line.step));
+  if (found) ReportPassedOver(*found);
+  if (!found && (line.step || line.to))
+    return BadInput("There is no checkpoint in ", CheckpointsIn(*line.out).string(), ".");
+  return found;
+}
+
+void Invocation::ReportPassedOver(const Checkpoint& checkpoint) const {
+  for (const auto& [folder, damage] : checkpoint.passed_over()) {
+    console.Say(absl::StrCat("Passed over ", folder.string(), ", which is damaged: ", damage));
+  }
+}
+
+absl::Status Invocation::LogInto(const std::string& folder, const std::string& command) const {
   TESSERA_RETURN_IF_ERROR(Agree(world.Everyone(), CreateFolder(folder)));
-  StartLog(folder, world.rank());
+  StartLog(std::filesystem::path(folder) /
+               absl::StrCat(command, command.empty() ? "" : "-", "rank-", world.rank(), ".log"),
+           world.rank());
   return absl::OkStatus();
 }
 
@@ -53,9 +63,9 @@ void Invocation::Introduce(const Job& job) const {
 }
 
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
-                              Job::Purpose purpose) {
+                              const Origin& origin, Job::Purpose purpose) {
   const WithoutGlooChatter quiet;
-  absl::StatusOr<Job> job = Job::Create(config.config(), registry, world, purpose);
+  absl::StatusOr<Job> job = Job::Create(config.config(), registry, world, purpose, origin);
   if (!job.ok()) return config.Locate(job.status());
   return job;
 }

@@ -3,9 +3,12 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
+#include <sstream>
 #include <string>
 
 #include "parallel/world.h"
+#include "trainer/checkpoint/checkpoint.h"
 #include "trainer/commands/command_line.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/job.h"
@@ -22,15 +25,33 @@ struct Invocation {
   Console& console;
 
   // Creates the folder, and starts each rank's log in it. A collective.
-  absl::Status LogInto(const std::string& folder) const;
+  absl::Status LogInto(const std::string& folder, const std::string& command = "") const;
 
-  // Prints the layout, the model and the data.
+  // The checkpoint in --out that --step names, or its newest good one, or nothing. A collective.
+  absl::StatusOr<std::optional<Checkpoint>> FindCheckpoint() const;
+
+  void ReportPassedOver(const Checkpoint& checkpoint) const;
+
+  // Prints the layout, the model, its weights and the data.
   void Introduce(const Job& job) const;
 };
 
 // Job::Create, with errors that point into the config.
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
-                              Job::Purpose purpose = Job::Purpose::kTrain);
+                              const Origin& origin, Job::Purpose purpose = Job::Purpose::kTrain);
+
+// While it lives, takes the lines that Gloo prints as a group connects out of std::cout.
+class WithoutGlooChatter {
+ public:
+  WithoutGlooChatter();
+  WithoutGlooChatter(const WithoutGlooChatter&) = delete;
+  WithoutGlooChatter& operator=(const WithoutGlooChatter&) = delete;
+  ~WithoutGlooChatter();
+
+ private:
+  std::stringstream held_;
+  std::streambuf* real_;
+};
 
 // Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
 std::string DescribeLayout(const Job& job);

@@ -1,4 +1,4 @@
-// The commands `train` and `eval`. Every rank runs them, and gets the same status.
+// The command `train`. Every rank runs it, and gets the same status.
 #pragma once
 
 #include <absl/status/status.h>
@@ -7,7 +7,7 @@
 
 namespace tessera {
 
+// The error is kCancelled if it stopped early, and can be resumed.
 absl::Status Train(const Invocation& call);
-absl::Status Eval(const Invocation& call);
 
 }  // namespace tessera

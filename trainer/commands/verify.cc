@@ -12,6 +12,8 @@
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/comparison.h"
+#include "trainer/config/messages.h"
+#include "trainer/origin.h"
 #include "trainer/report/format.h"
 
 namespace tessera {
@@ -25,6 +27,12 @@ double Tolerance(const config::Config& config) {
   if (data.param_dtype() == config::FLOAT64) return 1e-9;
   return data.param_dtype() == config::BFLOAT16 || data.reduce_dtype() == config::BFLOAT16 ? 0.1
                                                                                            : 1e-3;
+}
+
+absl::StatusOr<Job> NewJob(MergedConfig config, const Registry& registry, World& world) {
+  TESSERA_RETURN_IF_ERROR(AddPretrainedFields(config, world.Everyone()));
+  TESSERA_ASSIGN_OR_RETURN(const Origin origin, Origin::OfNewRun(config, world.Everyone()));
+  return CreateJob(config, registry, world, origin);
 }
 
 absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
@@ -46,7 +54,7 @@ absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfi
     TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));
   }
   for (const std::string field : {"device", "parallelism.backend", "parallelism.checked",
-                                  "parallelism.timeout_seconds", "steps"}) {
+                                  "parallelism.timeout_seconds", "steps", "epochs"}) {
     if (config.WhereSet(field) == "--against") {
       return BadInput("--against: ", field, " is shared by both sides. Give it in --set.");
     }
@@ -72,7 +80,8 @@ absl::Status Judge(const std::map<std::string, double>& differences, double tole
 
 // Takes a step, and gives its gradients and its loss.
 absl::StatusOr<WholeTensors> TakeStep(Job& job, bool keep) {
-  TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(job.Backpropagate()));
+  TESSERA_ASSIGN_OR_RETURN(const Job::Step step, job.Backpropagate());
+  TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
   WholeTensors tensors = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients, keep);
   tensors["the loss"] = at::scalar_tensor(result.losses.total, at::kDouble);
   job.Update();
@@ -97,31 +106,32 @@ absl::Status CompareStep(const Invocation& call, Job& job, std::optional<Job>& r
 absl::Status Verify(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(const MergedConfig config, OwnConfig(call));
   TESSERA_ASSIGN_OR_RETURN(const MergedConfig other, ReferenceConfig(call, config));
-  TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(config, call.registry, call.world));
+  TESSERA_ASSIGN_OR_RETURN(Job job, NewJob(config, call.registry, call.world));
 
   World alone = call.world.Alone();
   const bool on_all_ranks = !call.line.againsts.empty();
   std::optional<Job> reference;
   absl::Status created;
   if (on_all_ranks || call.world.rank() == 0) {
-    absl::StatusOr<Job> made = CreateJob(other, call.registry, on_all_ranks ? call.world : alone);
+    absl::StatusOr<Job> made = NewJob(other, call.registry, on_all_ranks ? call.world : alone);
     created = made.status();
     if (made.ok()) reference.emplace(*std::move(made));
   }
   TESSERA_RETURN_IF_ERROR(Agree(call.world.Everyone(), created));
-  if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out));
+  if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out, "verify"));
   call.Introduce(job);
   if (reference) {
     call.console.Say(absl::StrCat("Against:    ", DescribeLayout(*reference), ", in ",
                                   FormatDtype(reference->settings().engine.param_dtype.value())));
   }
 
-  if (on_all_ranks ? other.Resolved() == config.Resolved() : call.world.size() == 1) {
+  if (on_all_ranks ? ToText(other.WithDefaults()) == ToText(config.WithDefaults())
+                   : call.world.size() == 1) {
     call.console.Say("Both sides are the same, so this shows only that the run repeats.");
   }
 
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
-  while (job.steps_done() < std::min(kSteps, config.config().steps())) {
+  while (job.steps_done() < std::min(kSteps, job.last_step())) {
     TESSERA_RETURN_IF_ERROR(CompareStep(call, job, reference, tolerance));
   }
   call.console.Say(absl::StrFormat("The loss and all gradients agree within %.0e.", tolerance));

@@ -140,6 +140,15 @@ absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin
   return absl::OkStatus();
 }
 
+void MergedConfig::MergeUnder(config::Config base, const std::string& origin) {
+  for (const auto& [path, place] : places_) ClearList(base, path);
+  for (const auto& [path, value] : Flatten(base)) {
+    places_.try_emplace(path.substr(0, path.find('[')), origin);
+  }
+  MergeOver(config_, base);
+  config_ = std::move(base);
+}
+
 std::string MergedConfig::WhereSet(const std::string& path) const {
   const auto place = places_.find(path);
   return place == places_.end() ? "" : place->second;
@@ -164,16 +173,11 @@ absl::Status MergedConfig::Locate(const absl::Status& status) const {
           absl::StrCat(place, place.empty() ? "" : ": ", message, text.substr(copied))};
 }
 
-std::string MergedConfig::Resolved() const {
+config::Config MergedConfig::WithDefaults() const {
   config::Config resolved = config_;
   if (!resolved.model().has_custom()) resolved.mutable_model()->mutable_llama();
   WriteOutDefaults(resolved);
-  google::protobuf::TextFormat::Printer printer;
-  printer.SetExpandAny(true);
-  printer.SetUseUtf8StringEscaping(true);
-  std::string text;
-  std::ignore = printer.PrintToString(resolved, &text);
-  return text;
+  return resolved;
 }
 
 }  // namespace tessera

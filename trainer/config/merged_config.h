@@ -17,6 +17,9 @@ class MergedConfig {
   absl::Status MergeText(std::string_view text, const std::string& origin);
   absl::Status MergeFile(const std::string& file);
 
+  // Takes from `base` what nothing has set.
+  void MergeUnder(config::Config base, const std::string& origin);
+
   const config::Config& config() const { return config_; }
 
   // What last set a field: "FILE:LINE", or the origin of a text. Empty if nothing did.
@@ -26,8 +29,8 @@ class MergedConfig {
   // puts in front where the first of them that the user set was set.
   absl::Status Locate(const absl::Status& status) const;
 
-  // As a textproto, with the defaults written out.
-  std::string Resolved() const;
+  // With the defaults written out.
+  config::Config WithDefaults() const;
 
  private:
   absl::Status Merge(std::string_view raw, const std::string& origin, bool has_lines);

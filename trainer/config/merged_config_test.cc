@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "trainer/config/messages.h"
+
 namespace tessera {
 namespace {
 
@@ -110,11 +112,11 @@ TEST(MergedConfigTest, LocatesAnErrorAtTheFirstFieldThatTheUserSet) {
 TEST(MergedConfigTest, TheResolvedConfigHasTheDefaultsAndReadsBackTheSame) {
   MergedConfig merged;
   ASSERT_TRUE(merged.MergeText("optimizer { learning_rate: 0.123456789012 }", "--set").ok());
-  EXPECT_THAT(merged.Resolved(),
+  EXPECT_THAT(ToText(merged.WithDefaults()),
               AllOf(HasSubstr("dim: 128"), HasSubstr("name: FSDP"), HasSubstr("0.123456789012")));
   MergedConfig again;
-  ASSERT_TRUE(MergeAsFile(again, merged.Resolved()).ok());
-  EXPECT_EQ(again.Resolved(), merged.Resolved());
+  ASSERT_TRUE(MergeAsFile(again, ToText(merged.WithDefaults())).ok());
+  EXPECT_EQ(ToText(again.WithDefaults()), ToText(merged.WithDefaults()));
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "trainer/config/messages.h"
 
+#include <absl/strings/str_cat.h>
 #include <google/protobuf/descriptor.h>
+#include <google/protobuf/text_format.h>
 
 #include <string>
 #include <tuple>
@@ -49,7 +51,49 @@ void WriteOutDefault(Message& message, const FieldDescriptor* field) {
   }
 }
 
+void Flatten(const Message& message, const std::string& prefix,
+             std::map<std::string, std::string>& values) {
+  const auto* const any = google::protobuf::DynamicCastMessage<Any>(&message);
+  if (const std::unique_ptr<Message> inner = any ? Unpack(*any) : nullptr) {
+    values[prefix + "type"] = inner->GetTypeName();
+    Flatten(*inner, prefix, values);
+    return;
+  }
+  const std::unique_ptr<Message> whole(message.New());
+  whole->CopyFrom(message);
+  const Reflection& access = *message.GetReflection();
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor* const field = message.GetDescriptor()->field(i);
+    if (field->has_default_value() && field->real_containing_oneof() == nullptr)
+      WriteOutDefault(*whole, field);
+  }
+  std::vector<const FieldDescriptor*> fields;
+  access.ListFields(*whole, &fields);
+  for (const FieldDescriptor* const field : fields) {
+    const bool is_list = field->is_repeated();
+    for (int i = 0; i < (is_list ? access.FieldSize(*whole, field) : 1); ++i) {
+      const std::string path =
+          absl::StrCat(prefix, field->name(), is_list ? absl::StrCat("[", i, "]") : "");
+      if (field->message_type() == nullptr) {
+        google::protobuf::TextFormat::Printer printer;
+        printer.SetUseUtf8StringEscaping(true);
+        printer.PrintFieldValueToString(*whole, field, is_list ? i : -1, &values[path]);
+      } else {
+        Flatten(is_list ? access.GetRepeatedMessage(*whole, field, i)
+                        : access.GetMessage(*whole, field),
+                path + ".", values);
+      }
+    }
+  }
+}
+
 }  // namespace
+
+std::map<std::string, std::string> Flatten(const Message& message) {
+  std::map<std::string, std::string> values;
+  Flatten(message, "", values);
+  return values;
+}
 
 void MergeOver(const Message& overlay, Message& base) {
   if (const auto* const any = google::protobuf::DynamicCastMessage<Any>(&overlay)) {
@@ -91,15 +135,26 @@ void WriteOutDefaults(Message& message) {
   const Reflection& access = *message.GetReflection();
   for (int i = 0; i < type.field_count(); ++i) {
     const FieldDescriptor* const field = type.field(i);
-    if (field->has_default_value()) WriteOutDefault(message, field);
+    const auto* const choice = field->real_containing_oneof();
+    if (field->has_default_value() && (choice == nullptr || !access.HasOneof(message, choice)))
+      WriteOutDefault(message, field);
     if (field->is_repeated() || field->message_type() == nullptr ||
         field->message_type()->file() != type.file()) {
       continue;
     }
-    if (field->real_containing_oneof() == nullptr || access.HasField(message, field)) {
+    if (choice == nullptr || access.HasField(message, field)) {
       WriteOutDefaults(*access.MutableMessage(&message, field));
     }
   }
+}
+
+std::string ToText(const Message& message) {
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetExpandAny(true);
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  std::ignore = printer.PrintToString(message, &text);
+  return text;
 }
 
 std::unique_ptr<Message> Unpack(const Any& any) {

@@ -13,7 +13,6 @@ namespace tessera {
 namespace {
 
 // Far beyond any run.
-constexpr int64_t kMostSteps = 1'000'000'000;
 constexpr int64_t kMostSamples = int64_t{1} << 24;
 constexpr int64_t kMostTokens = int64_t{1} << 24;
 constexpr double kMostSeconds = 1e6;
@@ -101,9 +100,10 @@ LayoutOptions LayoutFrom(const config::Parallelism& parallelism) {
   return options;
 }
 
-at::ScalarType DtypeFrom(config::Dtype dtype) {
-  if (dtype == config::BFLOAT16) return at::kBFloat16;
-  return dtype == config::FLOAT64 ? at::kDouble : at::kFloat;
+absl::StatusOr<std::optional<double>> AboveZero(std::string_view field, bool is_set, double value) {
+  if (!is_set) return std::nullopt;
+  if (std::isfinite(value) && value > 0) return value;
+  return BadInput(field, " is ", value, ", but must be a number above 0.");
 }
 
 DataParallelOptions EngineFrom(const config::Config& config) {
@@ -132,30 +132,39 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
   TESSERA_RETURN_IF_ERROR(CheckCounts(config));
   TESSERA_RETURN_IF_ERROR(CheckOptimizer(config.optimizer()));
   TESSERA_ASSIGN_OR_RETURN(const WorldOptions world, WorldFrom(config));
-  const double peak = config.peak_flops_per_rank();
-  if (config.has_peak_flops_per_rank() && (!std::isfinite(peak) || peak <= 0)) {
-    return BadInput("peak_flops_per_rank is ", peak, ", but must be a number above 0.");
-  }
+  TESSERA_ASSIGN_OR_RETURN(const auto epochs,
+                           AboveZero("epochs", config.has_epochs(), config.epochs()));
+  TESSERA_ASSIGN_OR_RETURN(
+      const auto max_seconds,
+      AboveZero("max_seconds", config.has_max_seconds(), config.max_seconds()));
+  TESSERA_ASSIGN_OR_RETURN(const auto peak,
+                           AboveZero("peak_flops_per_rank", config.has_peak_flops_per_rank(),
+                                     config.peak_flops_per_rank()));
+  TESSERA_ASSIGN_OR_RETURN(const CheckpointSettings checkpoint, CheckpointSettings::From(config));
   const config::Optimizer& optimizer = config.optimizer();
   const config::Data& data = config.data();
   const Kernels kernels =
       config.kernels() == config::Config::ATEN ? Kernels::kAten : Kernels::kFast;
-  return Settings{.world = world,
-                  .layout = LayoutFrom(config.parallelism()),
-                  .engine = EngineFrom(config),
-                  .sequence_parallel = config.parallelism().tensor().sequence_parallel(),
-                  .kernels = kernels,
-                  .batch = {data.global_batch_size(), data.has_micro_batch_size()
-                                                          ? std::optional(data.micro_batch_size())
-                                                          : std::nullopt},
-                  .optimizer = {.beta1 = optimizer.beta1(),
-                                .beta2 = optimizer.beta2(),
-                                .epsilon = optimizer.epsilon(),
-                                .weight_decay = optimizer.weight_decay(),
-                                .max_grad_norm = optimizer.max_grad_norm(),
-                                .kernels = kernels},
-                  .schedule = ScheduleFrom(config),
-                  .peak_flops_per_rank = peak > 0 ? std::optional(peak) : std::nullopt};
+  return Settings{
+      .world = world,
+      .layout = LayoutFrom(config.parallelism()),
+      .engine = EngineFrom(config),
+      .sequence_parallel = config.parallelism().tensor().sequence_parallel(),
+      .kernels = kernels,
+      .batch = {data.global_batch_size(),
+                data.has_micro_batch_size() ? std::optional(data.micro_batch_size()) : std::nullopt,
+                config.seed(), data.prefetch()},
+      .optimizer = {.beta1 = optimizer.beta1(),
+                    .beta2 = optimizer.beta2(),
+                    .epsilon = optimizer.epsilon(),
+                    .weight_decay = optimizer.weight_decay(),
+                    .max_grad_norm = optimizer.max_grad_norm(),
+                    .kernels = kernels},
+      .schedule = ScheduleFrom(config),
+      .epochs = epochs,
+      .max_seconds = max_seconds,
+      .peak_flops_per_rank = peak,
+      .checkpoint = checkpoint};
 }
 
 }  // namespace tessera

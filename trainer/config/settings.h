@@ -9,12 +9,15 @@
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"
+#include "trainer/config/checkpoint_settings.h"
+#include "trainer/data/loader.h"
 #include "trainer/data_parallel/options.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/optimizer/schedule.h"
-#include "trainer/runner.h"
 
 namespace tessera {
+
+inline constexpr int64_t kMostSteps = 1'000'000'000;
 
 struct Settings {
   // Checks all that depends on neither the model, the data nor the number of ranks.
@@ -28,7 +31,10 @@ struct Settings {
   BatchOptions batch;
   AdamWOptions optimizer;
   Schedule schedule;
+  std::optional<double> epochs;  // If set, the data decides the schedule's last step.
+  std::optional<double> max_seconds;
   std::optional<double> peak_flops_per_rank;
+  CheckpointSettings checkpoint;
 };
 
 }  // namespace tessera

@@ -1,6 +1,8 @@
 // Where the trainer's samples come from.
 #pragma once
 
+#include <absl/status/statusor.h>
+
 #include <cstdint>
 #include <string>
 
@@ -18,14 +20,18 @@ class BatchSource {
   // The samples in one pass over the data, at least 1. Validation reads the first pass.
   virtual int64_t size() const = 0;
 
-  // An empty range must give the usual tensors, with no samples in them.
-  virtual Batch Read(Range positions) const = 0;
+  // An empty range must give the usual tensors, with no samples in them. The calls come one at a
+  // time, but from any thread, and may be for positions that the run never gets to.
+  virtual absl::StatusOr<Batch> Read(Range positions) const = 0;
 
   // For the rates in the metrics.
   virtual int64_t tokens_per_sample() const = 0;
 
   // For the head of the run's output, such as "2 files".
   virtual std::string Describe() const = 0;
+
+  // Words that change with the samples, and with nothing else. A run resumes only on the same.
+  virtual std::string Identity() const { return std::to_string(size()) + " samples"; }
 };
 
 }  // namespace tessera

@@ -11,9 +11,10 @@ constexpr uint8_t kText[] = {
 }  // namespace
 
 TokenFile BuiltInText(bool held_out) {
-  const std::span<const uint8_t> all = kText;
-  const size_t cut = all.size() / 10 * 9;
-  return {"the built-in text", held_out ? all.subspan(cut) : all.first(cut)};
+  const MappedFile all{"the built-in text", {reinterpret_cast<const char*>(kText), sizeof kText}};
+  const int64_t cut = std::ssize(kText) / 10 * 9;
+  return {held_out ? TokenArray(all, cut, std::ssize(kText) - cut, {})
+                   : TokenArray(all, 0, cut, {})};
 }
 
 }  // namespace tessera

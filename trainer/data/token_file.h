@@ -1,26 +1,35 @@
-// Files of tokens, mapped into memory.
+// A file of tokens in memory, whatever its format.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
-#include <memory>
-#include <span>
+#include <functional>
+#include <optional>
 #include <string>
-#include <utility>
-#include <vector>
+
+#include "trainer/data/token_array.h"
 
 namespace tessera {
 
 struct TokenFile {
-  std::string name;
-  std::span<const uint8_t> tokens;
-  std::shared_ptr<const void> mapping;     // Keeps `tokens` valid.
-  std::pair<uint64_t, uint64_t> identity;  // Its device and inode.
+  // Where the examples begin, as another file has it. That is not checked yet.
+  struct Examples {
+    std::string source;
+    int64_t count = 0;
+    std::function<int64_t(int64_t)> start;  // That of number `count` is the end of the last.
+  };
+
+  const std::string& name() const { return tokens.name(); }
+
+  TokenArray tokens;
+  std::string format;              // Empty for the bytes of a text.
+  std::optional<TokenArray> mask;  // 0 for each token that is not to be predicted.
+  std::optional<Examples> examples;
 };
 
-// Opens the .txt files that the patterns name, in their order and by name within each. A pattern is
-// a file's name or a glob, may begin with ~, and must match something.
-absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns);
+struct TokenFileOptions {
+  std::optional<int64_t> width;  // Of the tokens of a file that has no header, in bytes.
+  std::optional<int64_t> vocab_size;
+  bool has_tokenizer = false;  // If the model has one, it has no use for bytes.
+};
 
 }  // namespace tessera

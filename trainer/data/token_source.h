@@ -1,6 +1,8 @@
 // Samples for a language model: "tokens" and, shifted by one, "targets", both [samples, length].
 //
-// Sample i of a file is its tokens i * length to i * length + length. None spans two files.
+// Sample i of a file is its tokens i * length to i * length + length, or with `pack` a row of whole
+// examples, which has "positions" too. None spans two files. A target that is masked, or padding,
+// is kIgnoredTarget.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -19,8 +21,11 @@ namespace tessera {
 struct TokenSourceOptions {
   int64_t sequence_length = 1;
   std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.
-  std::optional<int64_t> vocab_size;     // A token beyond it is an error, before any is read.
-  std::string remark;                    // For the end of its description.
+  // A token beyond it is an error: at once if a spot check finds it, and otherwise when it is read.
+  std::optional<int64_t> vocab_size;
+  bool pack = false;
+  bool truncate = false;
+  std::string remark;  // For the end of its description.
 };
 
 absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,

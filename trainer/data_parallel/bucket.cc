@@ -22,7 +22,7 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
 
 Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
                at::ScalarType master_dtype, at::ScalarType compute_dtype,
-               const DataParallelGroups& groups, uint64_t seed)
+               const DataParallelGroups& groups, std::optional<uint64_t> seed)
     : shard_(groups.shard) {
   int64_t end = 0;
   for (const Parameter& parameter : parameters) {
@@ -47,12 +47,13 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
   if (needs_copy) SetMemory(gathered_, false);
 }
 
-void Bucket::Fill(const Slot& slot, const DataParallelGroups& groups, uint64_t seed) {
+void Bucket::Fill(const Slot& slot, const DataParallelGroups& groups,
+                  std::optional<uint64_t> seed) {
   const Parameter& parameter = slot.parameter;
   const Range elements = ClipTo(own_, slot.place);
   const at::Tensor target = slot.resting.view(-1);
   if (parameter.init && parameter.tensor.sizes() != at::IntArrayRef(slot.shape)) {
-    target.copy_(parameter.InitialValues(seed, elements, master_.device()));
+    if (seed) target.copy_(parameter.InitialValues(*seed, elements, master_.device()));
     return;
   }
   const at::Tensor values = parameter.tensor.detach().contiguous().view(-1);
@@ -75,6 +76,12 @@ at::Tensor Bucket::InShard(const at::Tensor& shard, const Slot& slot) const {
   if (shard_.size() == 1) return InWhole(shard, slot);
   const Range range = ClipTo(slot.place, own_);
   return shard.narrow(0, range.begin, range.size());
+}
+
+Shard Bucket::ShardOf(const Slot& slot) const {
+  return {slot.parameter.name,
+          {slot.parameter.sharding.LocalBox(), ClipTo(own_, slot.place)},
+          slot.parameter.tensor};
 }
 
 void Bucket::StartGather() {

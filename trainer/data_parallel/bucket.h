@@ -9,11 +9,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/range.h"
+#include "parallel/shard.h"
 #include "trainer/data_parallel/options.h"
 
 namespace tessera {
@@ -30,7 +32,8 @@ class Bucket {
 
   // Takes the parameters over. Those that have values get the first rank's, so it is a collective.
   Bucket(const std::vector<Parameter>& parameters, at::Device device, at::ScalarType master_dtype,
-         at::ScalarType compute_dtype, const DataParallelGroups& groups, uint64_t seed);
+         at::ScalarType compute_dtype, const DataParallelGroups& groups,
+         std::optional<uint64_t> seed);
 
   const std::vector<Slot>& slots() const { return slots_; }
   const at::Tensor& master() const { return master_; }
@@ -43,6 +46,9 @@ class Bucket {
   static at::Tensor InWhole(const at::Tensor& flat, const Slot& slot);
   at::Tensor InShard(const at::Tensor& shard, const Slot& slot) const;
 
+  // The slot's parameter at rest, as a part of the whole.
+  Shard ShardOf(const Slot& slot) const;
+
   // A collective, unless the weights are here or on their way.
   void StartGather();
   // Waits for the weights, and points the parameters at them.
@@ -54,7 +60,7 @@ class Bucket {
   bool Backs(const at::Tensor& tensor) const;
 
  private:
-  void Fill(const Slot& slot, const DataParallelGroups& groups, uint64_t seed);
+  void Fill(const Slot& slot, const DataParallelGroups& groups, std::optional<uint64_t> seed);
   bool ComputesWithMaster() const { return gathered_.is_same(master_); }
 
   Group shard_;

@@ -49,6 +49,9 @@ class DataParallelBase {
   // norm before that, as a float64 scalar.
   at::Tensor ClipGradNorm(double max_norm) const;
 
+  // This rank's part of the parameters, and the buffers, to save or load with trainer/checkpoint.
+  Shards State() const { return engine_.State(); }
+
   // The first rank writes the whole module, as torch::save would. An older file is replaced only
   // when the new one is complete.
   absl::Status Save(const std::filesystem::path& file) const;

@@ -171,6 +171,17 @@ void DataParallelEngine::VisitWhole(
   }
 }
 
+Shards DataParallelEngine::State() const {
+  SyncBuffers();
+  Shards shards = units_->buffers;
+  for (const Units::Part& part : units_->parts) {
+    for (const Bucket::Slot& slot : part.bucket->slots()) {
+      shards.push_back(part.bucket->ShardOf(slot));
+    }
+  }
+  return shards;
+}
+
 void DataParallelEngine::SyncBuffers() const { units_->SyncBuffers(); }
 
 }  // namespace tessera

@@ -23,6 +23,7 @@
 #include "autograd/differentiable.h"
 #include "autograd/ops/ops.h"
 #include "models/sharded_module.h"
+#include "parallel/shard.h"
 #include "trainer/data_parallel/options.h"
 
 namespace tessera {
@@ -78,6 +79,9 @@ class DataParallelEngine {
   // Shows every rank each whole tensor, a bucket at a time. A missing gradient is zeros.
   void VisitWhole(Quantity quantity,
                   const std::function<void(const Parameter&, const at::Tensor&)>& visit) const;
+
+  // This rank's part of the master weights, and the buffers, for a checkpoint.
+  Shards State() const;
 
   // Gives every rank the first one's buffers, as the end of each synced backward does.
   void SyncBuffers() const;

@@ -35,8 +35,9 @@ struct DataParallelOptions {
   std::optional<at::ScalarType> reduce_dtype;
   // Gathers the next unit's weights while a unit runs forward. Backward always does.
   bool forward_prefetch = true;
-  // For the parameters of a ShardedModule that have no values yet.
-  uint64_t seed = 0;
+  // For the parameters of a ShardedModule that have no values yet. With none they are zeros, for a
+  // checkpoint to fill.
+  std::optional<uint64_t> seed = 0;
   // Where the module is to be; by default, where it is. Of its weights, only a rank's shard goes
   // there.
   std::optional<at::Device> device;

@@ -38,10 +38,10 @@ std::set<Identity> BesideFloatBuffers(const torch::nn::Module& root) {
   return found;
 }
 
-void BroadcastAll(const std::vector<at::Tensor>& tensors, const Group& group) {
+void BroadcastAll(const Shards& tensors, const Group& group) {
   std::vector<Work> works;
   works.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) works.push_back(group.StartBroadcast(tensor, 0));
+  for (const Shard& tensor : tensors) works.push_back(group.StartBroadcast(tensor.values, 0));
   for (Work& work : works) work.Wait();
 }
 
@@ -52,7 +52,7 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     : groups(std::move(groups_in)),
       forward_prefetch(options.forward_prefetch),
       parts_of_unit(units.size()),
-      buffers(module.buffers()) {
+      buffers(BufferShards(module)) {
   for (const auto& dtype : {options.param_dtype, options.reduce_dtype}) {
     TORCH_CHECK(!dtype || at::isFloatingType(*dtype),
                 "param_dtype and reduce_dtype must be floating-point types, not ", *dtype);
@@ -93,7 +93,7 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     parts.push_back(
         {bucket, std::make_shared<Reducer>(bucket, groups, options.reduce_dtype, key.mirrored)});
   }
-  for (const at::Tensor& buffer : buffers) {
+  for (const auto& [name, region, buffer] : buffers) {
     if (options.device && buffer.device() != options.device) {
       buffer.set_data(buffer.to(*options.device));
     }

@@ -38,7 +38,7 @@ struct Units {
   bool forward_prefetch;
   std::vector<Part> parts;
   std::vector<std::vector<size_t>> parts_of_unit;
-  std::vector<at::Tensor> buffers;
+  Shards buffers;
   std::weak_ptr<BackwardPass> running;  // The pass whose weights are bound for backward.
 };
 

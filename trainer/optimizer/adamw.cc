@@ -1,7 +1,10 @@
 #include "trainer/optimizer/adamw.h"
 
 #include <ATen/ATen.h>
+#include <absl/strings/str_cat.h>
 
+#include <map>
+#include <string>
 #include <utility>
 
 #include "autograd/ops/update.h"
@@ -9,7 +12,7 @@
 namespace tessera {
 
 AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options)
-    : options_(options) {
+    : options_(options), steps_(at::zeros({}, at::kLong)) {
   for (const Parameter& parameter : parameters) {
     const at::Tensor& weight = parameter.tensor;
     if (!weight.requires_grad()) continue;
@@ -22,7 +25,7 @@ void AdamW::Step(double learning_rate, const at::Tensor& grad_norm, const at::Te
   const at::Tensor clip = options_.max_grad_norm > 0
                               ? ops::ClipFactor(grad_norm, options_.max_grad_norm)
                               : at::ones_like(grad_norm);
-  ops::AdamWStep step{.number = ++steps_,
+  ops::AdamWStep step{.number = ++*steps_.data_ptr<int64_t>(),
                       .learning_rate = learning_rate,
                       .beta1 = options_.beta1,
                       .beta2 = options_.beta2,
@@ -47,6 +50,21 @@ std::vector<at::Tensor> AdamW::Moments() const {
   std::vector<at::Tensor> moments;
   for (const State& state : states_) moments.insert(moments.end(), {state.mean, state.mean_square});
   return moments;
+}
+
+Shards AdamW::StateFor(const Shards& weights) const {
+  std::map<const void*, const State*> by_weight;
+  for (const State& state : states_) by_weight[state.weight.unsafeGetTensorImpl()] = &state;
+  const std::string prefix(kOptimizerPrefix);
+  Shards shards = {Shard::Whole(prefix + "step", steps_)};
+  for (const auto& [name, region, weight] : weights) {
+    const auto state = by_weight.find(weight.unsafeGetTensorImpl());
+    if (state == by_weight.end()) continue;
+    shards.push_back({absl::StrCat(prefix, "exp_avg/", name), region, state->second->mean});
+    shards.push_back(
+        {absl::StrCat(prefix, "exp_avg_sq/", name), region, state->second->mean_square});
+  }
+  return shards;
 }
 
 }  // namespace tessera

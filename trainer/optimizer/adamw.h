@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "autograd/ops/ops.h"
@@ -20,6 +21,9 @@ struct AdamWOptions {
   Kernels kernels = Kernels::kFast;
 };
 
+// The names of an optimizer's state begin so.
+inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
+
 class AdamW {
  public:
   // Frozen parameters are left out.
@@ -32,6 +36,9 @@ class AdamW {
 
   std::vector<at::Tensor> Moments() const;
 
+  // For checkpoints: its moments, held as `weights` are, and its count of steps.
+  Shards StateFor(const Shards& weights) const;
+
  private:
   struct State {
     at::Tensor weight;
@@ -42,7 +49,7 @@ class AdamW {
 
   AdamWOptions options_;
   std::vector<State> states_;
-  int64_t steps_ = 0;
+  at::Tensor steps_;  // On the CPU.
 };
 
 }  // namespace tessera

@@ -28,6 +28,7 @@ std::string FormatDuration(double seconds) {
 
 std::string FormatDtype(c10::ScalarType dtype) {
   if (dtype == c10::kFloat) return "float32";
+  if (dtype == c10::kHalf) return "float16";
   return dtype == c10::kDouble ? "float64" : absl::AsciiStrToLower(c10::toString(dtype));
 }
 

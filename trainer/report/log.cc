@@ -25,12 +25,11 @@ void Write(google::LogSeverity severity, std::string_view text, std::source_loca
 
 }  // namespace
 
-void StartLog(const std::filesystem::path& folder, int rank) {
+void StartLog(const std::filesystem::path& file, int rank) {
   if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("tessera");
   FLAGS_timestamp_in_logfile_name = false;
   FLAGS_stderrthreshold = google::GLOG_FATAL;
   FLAGS_logbuflevel = -1;  // A rank may be killed at any moment.
-  const std::string file = folder / absl::StrCat("rank-", rank, ".log");
   for (const auto severity :
        {google::GLOG_INFO, google::GLOG_WARNING, google::GLOG_ERROR, google::GLOG_FATAL}) {
     google::SetLogDestination(severity, severity == google::GLOG_INFO ? file.c_str() : "");

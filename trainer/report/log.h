@@ -7,8 +7,8 @@
 
 namespace tessera {
 
-// From now on, Log adds to rank-N.log in the folder. Until then it does nothing.
-void StartLog(const std::filesystem::path& folder, int rank);
+// From now on, Log adds to this file. Until then it does nothing.
+void StartLog(const std::filesystem::path& file, int rank);
 
 void Log(std::string_view text, std::source_location where = std::source_location::current());
 void LogError(std::string_view text, std::source_location where = std::source_location::current());

@@ -7,13 +7,12 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "trainer/report/format.h"
 
 namespace tessera {
 
-std::string StepMetrics::ToJson() const {
+nlohmann::ordered_json StepMetrics::ToJson() const {
   nlohmann::ordered_json line = {{"step", step}, {"loss", loss}};
   for (const auto& [name, value] : terms) line.emplace(name, value);
   line["grad_norm"] = grad_norm;
@@ -22,6 +21,7 @@ std::string StepMetrics::ToJson() const {
   line["samples_per_second"] = static_cast<double>(samples) / seconds;
   line["tokens_per_second"] = static_cast<double>(tokens) / seconds;
   line["tokens_seen"] = tokens_seen;
+  line["epoch"] = epoch;
   line["peak_rss_bytes"] = peak_rss_bytes;
   line["parameter_bytes"] = parameter_bytes;
   line["gradient_bytes"] = gradient_bytes;
@@ -29,7 +29,7 @@ std::string StepMetrics::ToJson() const {
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
   if (validation_loss) line["validation_loss"] = *validation_loss;
-  return line.dump();
+  return line;
 }
 
 std::string ProgressLine::Next(const StepMetrics& metrics) {

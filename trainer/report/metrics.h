@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
@@ -19,6 +20,7 @@ struct StepMetrics {
   int64_t samples = 0;
   int64_t tokens = 0;
   int64_t tokens_seen = 0;
+  double epoch = 0;
   int64_t peak_rss_bytes = 0;
   int64_t parameter_bytes = 0;
   int64_t gradient_bytes = 0;
@@ -28,7 +30,7 @@ struct StepMetrics {
   std::optional<double> validation_loss;
 
   // A line of metrics.jsonl.
-  std::string ToJson() const;
+  nlohmann::ordered_json ToJson() const;
 };
 
 // Turns each step's metrics into the progress line, with its rate smoothed over recent steps.

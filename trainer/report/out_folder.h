@@ -8,6 +8,9 @@
 #include <string>
 #include <string_view>
 
+#include "trainer/report/event_file.h"
+#include "trainer/report/metrics.h"
+
 namespace tessera {
 
 // Such as "runs/20260131-235959", and no other run's.
@@ -15,19 +18,25 @@ absl::StatusOr<std::string> NewOutFolder();
 
 absl::Status CreateFolder(const std::filesystem::path& folder);
 
-// The files that the first rank writes: config.textproto and metrics.jsonl.
+std::filesystem::path CheckpointsIn(const std::filesystem::path& folder);
+
+// The files that the first rank writes: config.textproto, metrics.jsonl and TensorBoard's events.
 class RunRecord {
  public:
-  // An earlier run's are moved to a folder earlier-N first.
+  // The metrics of later steps than `steps_done` are dropped. If it is 0, an earlier run's files
+  // are moved to a folder earlier-N.
   static absl::StatusOr<RunRecord> Start(const std::filesystem::path& folder,
-                                         std::string_view config);
+                                         std::string_view config, int64_t steps_done);
 
-  // Throws if the line cannot be written.
-  void AddMetrics(std::string_view line);
+  absl::Status Add(const StepMetrics& metrics);
+
+  // Waits until the metrics so far are on the disk.
+  absl::Status Sync() const;
 
  private:
   std::filesystem::path metrics_path_;
   std::ofstream metrics_;
+  EventFile events_;
 };
 
 }  // namespace tessera

@@ -1,0 +1,145 @@
+#include "trainer/checkpoint/checkpoint.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/checkpoint/load.h"
+#include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/shelf.h"
+#include "trainer/files.h"
+#include "trainer/large_file.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Range part) {
+  TESSERA_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  if (file.size() != size)
+    return BadInput(path.string(), " has ", file.size(), " bytes, but was saved with ", size, ".");
+  absl::crc32c_t checksum{0};
+  std::string block;
+  for (const Range chunk : Chunks(part, kChunkElements)) {
+    block.resize(chunk.size());
+    TESSERA_RETURN_IF_ERROR(file.Read(chunk.begin, chunk.size(), block.data()));
+    checksum = absl::ExtendCrc32c(checksum, block);
+  }
+  return checksum;
+}
+
+// The files count as one string of bytes, of which each of the first `readers` ranks sums a part.
+absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
+  int64_t total = 0;
+  std::vector<Range> places;
+  for (const auto& [name, file] : manifest.files) {
+    places.push_back({total, total + file.bytes});
+    total += file.bytes;
+  }
+  const auto part = [&](int rank, size_t file) {
+    return ClipTo(SplitRange(total, readers, rank), places[file]);
+  };
+  std::vector<int64_t> own(places.size());
+  absl::Status status;
+  for (size_t i = 0; const auto& [name, file] : manifest.files) {
+    if (status.ok() && (group.rank() == 0 || part(group.rank(), i).size() > 0)) {
+      const auto checksum =
+          ChecksumOf(manifest.stored.folder / name, file.bytes, part(group.rank(), i));
+      status = checksum.status();
+      own[i] = static_cast<uint32_t>(checksum.value_or(absl::crc32c_t{0}));
+    }
+    ++i;
+  }
+  TESSERA_RETURN_IF_ERROR(Agree(group, status));
+  const at::Tensor all = group.AllGather(at::tensor(own).unsqueeze(0), 0, group.size());
+  for (size_t i = 0; const auto& [name, file] : manifest.files) {
+    absl::crc32c_t checksum{0};
+    for (int rank = 0; rank < readers; ++rank) {
+      checksum = absl::ConcatCrc32c(checksum,
+                                    absl::crc32c_t(all.data_ptr<int64_t>()[rank * own.size() + i]),
+                                    part(rank, i).size());
+    }
+    if (checksum != file.crc32c)
+      return BadInput((manifest.stored.folder / name).string(), " does not match its checksum.");
+    ++i;
+  }
+  return absl::OkStatus();
+}
+
+// The folders to try, in order, each with a NUL after it.
+absl::StatusOr<std::string> Candidates(const fs::path& parent, std::optional<int64_t> step) {
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<Shelved> shelved, ListShelf(parent));
+  std::string names;
+  std::vector<int64_t> steps;
+  for (const Shelved& entry : shelved) {
+    if (entry.set_aside) continue;
+    if (entry.step) steps.insert(steps.begin(), *entry.step);
+    if (!step || !entry.step || entry.step == step) names += entry.name + '\0';
+  }
+  if (!names.empty() || shelved.empty()) return names;
+  if (steps.empty()) {
+    return BadInput(parent.string(), " has only checkpoints that were found damaged, such as ",
+                    shelved[0].name, ". To start over, use another folder.");
+  }
+  return BadInput(parent.string(), " has no checkpoint of step ", step.value(),
+                  ". It has those of ", absl::StrJoin(steps, ", "), ".");
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const Group& group, const fs::path& folder,
+                                            bool first_rank_reads) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string text,
+                           FromFirstRank(group, [&] { return Manifest::ReadText(folder); }));
+  TESSERA_ASSIGN_OR_RETURN(Manifest manifest, Manifest::Parse(text, folder));
+  TESSERA_RETURN_IF_ERROR(Verify(group, first_rank_reads ? 1 : group.size(), manifest));
+  Checkpoint checkpoint;
+  checkpoint.group_ = group;
+  checkpoint.first_rank_reads_ = first_rank_reads;
+  checkpoint.notes_ = {manifest.step, manifest.counters};
+  checkpoint.stored_ = std::move(manifest.stored);
+  for (const auto& [name, file] : manifest.files) {
+    if (!name.starts_with(kNotesPrefix)) continue;
+    TESSERA_ASSIGN_OR_RETURN(
+        checkpoint.notes_.files[name.substr(kNotesPrefix.size())],
+        FromFirstRank(group, [&] { return ReadFileWhole(folder / name, file.bytes); }));
+  }
+  return checkpoint;
+}
+
+absl::StatusOr<std::optional<Checkpoint>> Checkpoint::Find(const Group& group,
+                                                           const fs::path& parent,
+                                                           bool first_rank_reads,
+                                                           std::optional<int64_t> step) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string names,
+                           FromFirstRank(group, [&] { return Candidates(parent, step); }));
+  std::vector<DamagedCheckpoint> damaged;
+  std::string list;
+  for (const std::string_view name : absl::StrSplit(names, absl::ByChar('\0'), absl::SkipEmpty())) {
+    absl::StatusOr<Checkpoint> checkpoint = Open(group, parent / name, first_rank_reads);
+    if (checkpoint.ok()) {
+      checkpoint->passed_over_ = std::move(damaged);
+      return *std::move(checkpoint);
+    }
+    if (absl::IsUnimplemented(checkpoint.status())) return BadInput(checkpoint.status().message());
+    damaged.push_back({parent / name, std::string(checkpoint.status().message())});
+    absl::StrAppend(&list, "\n  ", damaged.back().damage);
+  }
+  if (damaged.empty()) return std::nullopt;
+  if (step) return BadInput(parent.string(), " has no good checkpoint of step ", *step, ":", list);
+  return BadInput(
+      "Every checkpoint in ", parent.string(), " is damaged:", list,
+      "\nNothing was changed. Restore one from a backup, or start over in another folder.");
+}
+
+absl::Status Checkpoint::Load(const Shards& state, const TensorRules& rules) const {
+  return LoadShards(group_, stored_, state, {.rules = rules, .first_rank_reads = first_rank_reads_})
+      .status();
+}
+
+}  // namespace tessera

@@ -1,0 +1,173 @@
+#include "trainer/checkpoint/load.h"
+
+#include <ATen/ATen.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/checkpoint/holdings.h"
+#include "trainer/json.h"
+
+namespace tessera {
+namespace {
+
+// By name in the state, the stored name.
+using Sources = std::map<std::string, std::string>;
+
+std::string Describe(const std::vector<int64_t>& shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+std::string Listed(std::string_view heading, std::span<const std::string> items) {
+  constexpr size_t kMostShown = 8;
+  if (items.empty()) return "";
+  return absl::StrCat("\n", heading, ":\n  ",
+                      absl::StrJoin(items.first(std::min(kMostShown, items.size())), "\n  "),
+                      items.size() > kMostShown
+                          ? absl::StrCat("\n  and ", items.size() - kMostShown, " more")
+                          : "");
+}
+
+std::optional<std::string> Misfit(const StoredTensor& stored, const Holding& wanted) {
+  if (stored.shape != wanted.region.whole_shape()) {
+    return absl::StrCat(" is ", Describe(stored.shape), ", and should be ",
+                        Describe(wanted.region.whole_shape()));
+  }
+  if (stored.dtype == wanted.dtype ||
+      (at::isFloatingType(stored.dtype) && at::isFloatingType(wanted.dtype))) {
+    return std::nullopt;
+  }
+  return absl::StrCat(" is of type ", toString(stored.dtype), ", and should be ",
+                      toString(wanted.dtype));
+}
+
+absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Holdings>& held,
+                              const LoadOptions& options) {
+  TESSERA_ASSIGN_OR_RETURN(const auto wanted, ByName(held));
+  std::set<std::string> names;
+  Sources sources;
+  std::vector<std::string> extra;
+  for (const auto& [name, tensor] : stored.tensors) {
+    names.insert(name);
+    const Ruling ruling = Apply(options.rules, name);
+    if (ruling.skip) continue;
+    if (!wanted.contains(ruling.name)) {
+      extra.push_back(ruling.name == name ? name : absl::StrCat(name, ", as ", ruling.name));
+    } else if (!sources.emplace(ruling.name, name).second) {
+      return BadInput("Both ", sources[ruling.name], " and ", name, " would be loaded as ",
+                      ruling.name, ".");
+    }
+  }
+  std::vector<std::string> missing;
+  std::vector<std::string> misfits;
+  for (const auto& [name, holding] : wanted) {
+    if (sources.contains(name)) {
+      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), holding))
+        misfits.push_back(name + *misfit);
+    } else if (Apply(options.rules, name).skip) {
+      names.insert(name);
+    } else if (!options.may_be_missing || !options.may_be_missing(name)) {
+      missing.push_back(name);
+    }
+  }
+  TESSERA_RETURN_IF_ERROR(CheckRules(options.rules, names));
+  if (missing.empty() && extra.empty() && misfits.empty()) return sources;
+  return BadInput("The tensors in ", stored.folder.empty() ? "." : stored.folder.string(),
+                  " do not fit.", Listed("Missing", missing), Listed("Extra", extra),
+                  Listed("Misshapen", misfits));
+}
+
+// After an error it gives zeros, so that ranks that wait for it stay in step.
+class Reader {
+ public:
+  Reader(const StoredTensors& stored, const Sources& sources, const TensorRules& rules)
+      : stored_(stored), sources_(sources), rules_(rules) {}
+
+  at::Tensor Read(const Holding& holding, Range part) {
+    const std::string& name = sources_.at(holding.name);
+    const absl::StatusOr<at::Tensor> values =
+        error_.ok() ? stored_.Read(name, holding.region.Slice(part)) : error_;
+    error_.Update(values.status());
+    if (!values.ok()) return at::zeros({part.size()}, holding.dtype);
+    const std::optional<at::ScalarType> cast = Apply(rules_, name).cast;
+    return (cast && values->is_floating_point() ? values->to(*cast) : *values).to(holding.dtype);
+  }
+
+  const absl::Status& error() const { return error_; }
+
+ private:
+  const StoredTensors& stored_;
+  const Sources& sources_;
+  const TensorRules& rules_;
+  absl::Status error_;
+};
+
+template <typename Chunk>
+void Fill(const Shard& shard, const Chunk& chunk_of) {
+  const at::Tensor target = shard.values.detach();
+  const at::Tensor dense = target.contiguous();
+  for (const Range part : Chunks({0, target.numel()}, kChunkElements)) {
+    dense.view(-1).slice(0, part.begin, part.end).copy_(chunk_of(part));
+  }
+  if (!dense.is_same(target)) target.copy_(dense);
+}
+
+// Every rank goes by name, so that none waits for all of another's state.
+std::multimap<std::string, std::pair<int, const Holding*>> InOrder(
+    const std::map<int, Holdings>& by_rank, const Sources& sources) {
+  std::multimap<std::string, std::pair<int, const Holding*>> order;
+  for (const auto& [rank, holdings] : by_rank) {
+    for (const Holding& holding : holdings) {
+      if (sources.contains(holding.name)) order.emplace(holding.name, std::pair(rank, &holding));
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const StoredTensors& stored,
+                                                 const Shards& state, const LoadOptions& options) {
+  std::map<int, Holdings> served = {{group.rank(), HoldingsOf(state)}};
+  const std::vector<Holdings> held = GatherHoldings(group, served[group.rank()]);
+  TESSERA_ASSIGN_OR_RETURN(
+      const std::string matched, FromFirstRank(group, [&]() -> absl::StatusOr<std::string> {
+        TESSERA_ASSIGN_OR_RETURN(const Sources found, Match(stored, held, options));
+        return Json(found).dump();
+      }));
+  const Sources sources = Json::parse(matched);
+  for (int rank = 1; options.first_rank_reads && rank < std::ssize(held); ++rank)
+    served[rank] = held[rank];
+
+  Reader reader(stored, sources, options.rules);
+  for (const auto& [name, place] : InOrder(served, sources)) {
+    const auto [rank, holding] = place;
+    if (rank != group.rank()) {
+      for (const Range part : Chunks({0, holding->region.size()}, kChunkElements)) {
+        group.Send(reader.Read(*holding, part).view(at::kByte), rank);
+      }
+      continue;
+    }
+    Fill(state[holding->shard], [&](Range part) {
+      if (rank == 0 || !options.first_rank_reads) return reader.Read(*holding, part);
+      at::Tensor values = at::empty({part.size()}, holding->dtype);
+      group.Receive(values.view(at::kByte), 0);
+      return values;
+    });
+  }
+  TESSERA_RETURN_IF_ERROR(Agree(group, reader.error()));
+  std::set<std::string> left;
+  for (const Shard& shard : state) {
+    if (!sources.contains(shard.name)) left.insert(shard.name);
+  }
+  return left;
+}
+
+}  // namespace tessera

@@ -1,0 +1,43 @@
+// manifest.json: what a checkpoint holds, and where. docs/checkpoint_format.md describes it.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "trainer/checkpoint/stored_tensors.h"
+#include "trainer/json.h"
+#include "trainer/large_file.h"
+
+namespace tessera {
+
+inline constexpr const char* kManifestFile = "manifest.json";
+inline constexpr std::string_view kNotesPrefix = "note-";
+inline constexpr std::string_view kTensorsSuffix = ".safetensors";
+
+struct Manifest {
+  // The text of a checkpoint's manifest, unchecked.
+  static absl::StatusOr<std::string> ReadText(const std::filesystem::path& folder);
+
+  // The error is kUnimplemented for a later version of the format, and otherwise means damage.
+  static absl::StatusOr<Manifest> Parse(std::string_view text, const std::filesystem::path& folder);
+
+  std::string ToText() const;
+
+  std::string name;  // Of the folder that it was saved as.
+  int64_t step = 0;
+  std::map<std::string, int64_t> counters;
+  std::map<std::string, FileSummary> files;  // All but itself.
+  StoredTensors stored;
+};
+
+// Without the whole shape. The second throws a Json::exception for anything else.
+Json RegionToJson(const Region& region);
+Region RegionFromJson(const Json& json, const std::vector<int64_t>& shape);
+
+}  // namespace tessera

@@ -1,0 +1,46 @@
+// The safetensors format: the length of a header, that header in JSON, and then the tensors' bytes.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "trainer/checkpoint/stored_tensors.h"
+#include "trainer/json.h"
+
+namespace tessera {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kWeightsIndex = "model.safetensors.index.json";
+
+// Such as "BF16". Both give nothing for a dtype that we do not store.
+std::optional<std::string_view> SafetensorsName(at::ScalarType dtype);
+std::optional<at::ScalarType> SafetensorsDtype(const Json& name);
+
+// Nothing unless `json` lists at most 16 sizes whose product is below 2^56.
+std::optional<std::vector<int64_t>> ParseShape(const Json& json);
+
+// Whether a file of this name would be in the very folder that names it.
+bool IsPlainFileName(std::string_view name);
+
+// Reads and checks the headers of one file, or of a folder's kWeightsFile or kWeightsIndex.
+absl::StatusOr<StoredTensors> OpenSafetensors(const std::filesystem::path& file_or_folder);
+
+struct SafetensorsEntry {
+  int64_t bytes() const;
+
+  std::string name;
+  at::ScalarType dtype;
+  std::vector<int64_t> shape;
+};
+
+// What comes before the bytes of these tensors, in this order. Readers that map the file need the
+// wider dtypes to come first.
+std::string SafetensorsHeader(const std::vector<SafetensorsEntry>& entries);
+
+}  // namespace tessera

@@ -1,0 +1,36 @@
+#include "trainer/commands/eval.h"
+
+#include <absl/strings/str_format.h>
+
+#include <optional>
+
+#include "parallel/status.h"
+#include "trainer/origin.h"
+#include "trainer/run_notes.h"
+
+namespace tessera {
+
+absl::Status Eval(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint, call.FindCheckpoint());
+  MergedConfig config = call.config;
+  Origin origin;
+  if (checkpoint) {
+    TESSERA_ASSIGN_OR_RETURN(config, OverConfigOf(*checkpoint, config));
+    TESSERA_ASSIGN_OR_RETURN(origin,
+                             Origin::OfOwnRun(*checkpoint, config.config(), /*resumes=*/false));
+  } else {
+    TESSERA_RETURN_IF_ERROR(AddPretrainedFields(config, call.world.Everyone()));
+    TESSERA_ASSIGN_OR_RETURN(origin, Origin::OfNewRun(config, call.world.Everyone()));
+  }
+  TESSERA_ASSIGN_OR_RETURN(
+      Job job, CreateJob(config, call.registry, call.world, origin, Job::Purpose::kEvaluate));
+  if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out, "eval"));
+  if (call.line.out && !checkpoint)
+    call.console.Say(absl::StrCat("There is no checkpoint in ", *call.line.out, "."));
+  call.Introduce(job);
+  TESSERA_ASSIGN_OR_RETURN(const double loss, job.Validate());
+  call.console.Say(absl::StrFormat("validation loss %.6f", loss));
+  return absl::OkStatus();
+}
+
+}  // namespace tessera

@@ -1,0 +1,67 @@
+#include "trainer/commands/export.h"
+
+#include <optional>
+#include <utility>
+
+#include "models/llama/llama.h"
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/config/llama_options.h"
+#include "trainer/hugging_face/folder.h"
+#include "trainer/hugging_face/write_config.h"
+#include "trainer/origin.h"
+#include "trainer/report/format.h"
+#include "trainer/run_notes.h"
+
+namespace tessera {
+namespace {
+
+// A save_planner may have left some out.
+absl::Status CheckComplete(const StoredTensors& weights, const LlamaOptions& options) {
+  TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, MakeLlama(options));
+  for (const Parameter& parameter : ListParameters(*model)) {
+    if (!weights.tensors.contains(parameter.name))
+      return BadInput(weights.folder.string(), " was saved without ", parameter.name, ".");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
+  TESSERA_RETURN_IF_ERROR(OverConfigOf(checkpoint, call.config).status());
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  if (notes.config.model().has_custom()) {
+    return BadInput(
+        "Only a Llama has a Hugging Face form. For whole tensors of model.custom, save with "
+        "fsdp.state_dict_type \"full\".");
+  }
+  TESSERA_ASSIGN_OR_RETURN(Origin origin,
+                           Origin::OfOwnRun(checkpoint, notes.config, /*resumes=*/false));
+  TESSERA_ASSIGN_OR_RETURN(
+      const LlamaOptions llama,
+      LlamaOptionsFrom(notes.config.model().llama()).Resolve(/*tensor_degree=*/1));
+  TESSERA_RETURN_IF_ERROR(CheckComplete(origin.stored.value(), llama));
+
+  const at::ScalarType dtype = call.line.dtype.value_or(at::kFloat);
+  std::string& text = origin.side_files[kModelConfig];
+  TESSERA_ASSIGN_OR_RETURN(
+      const Json json, WriteLlamaConfig(llama, ParseJsonObject(text, "").value_or(Json::object()),
+                                        dtype, notes.config.data().sequence_length()));
+  text = json.dump(2) + "\n";
+  TESSERA_RETURN_IF_ERROR(
+      WriteModelFolder(call.line.to.value(), origin.stored.value(), dtype, origin.side_files));
+  call.console.Say(absl::StrCat(
+      "Exported ", origin.description, ", to ", call.line.to.value(), " in ", FormatDtype(dtype),
+      HasTokenizer(origin.side_files) ? ", with its tokenizer." : ". It has no tokenizer."));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// The ranks share in checking the checkpoint, and the first writes.
+absl::Status Export(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint, call.FindCheckpoint());
+  return Agree(call.world.Everyone(),
+               call.world.rank() == 0 ? Write(call, checkpoint.value()) : absl::OkStatus());
+}
+
+}  // namespace tessera

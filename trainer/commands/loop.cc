@@ -1,0 +1,178 @@
+#include "trainer/commands/loop.h"
+
+#include <ATen/ATen.h>
+
+#include <chrono>
+#include <deque>
+#include <optional>
+#include <utility>
+
+#include "parallel/cuda/runtime.h"
+#include "parallel/status.h"
+#include "trainer/report/metrics.h"
+#include "trainer/report/peak_flops.h"
+
+namespace tessera {
+namespace {
+
+class Stopwatch {
+ public:
+  // The seconds since the last lap.
+  double Lap() {
+    const Clock::time_point before = std::exchange(last_, Clock::now());
+    return std::chrono::duration<double>(last_ - before).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point last_ = Clock::now();
+};
+
+// What all ranks together could compute in a second, if that is known.
+std::optional<double> PeakFlops(const Invocation& call, const Job& job) {
+  std::optional<double> each = job.settings().peak_flops_per_rank;
+  if (!each && call.world.device().is_cuda() &&
+      job.settings().engine.param_dtype == at::kBFloat16) {
+    each = PeakBFloat16Flops(cuda::NameOf(call.world.device()));
+  }
+  return each ? std::optional(*each * call.world.size()) : each;
+}
+
+class Loop {
+ public:
+  Loop(const Invocation& call, Job& job, Recorder& recorder)
+      : call_(call),
+        job_(job),
+        recorder_(recorder),
+        peak_flops_(PeakFlops(call, job)),
+        progress_(job.last_step()) {}
+
+  absl::Status Run() {
+    // A GPU works on a step while the host reports the one before. Checked runs do as a GPU does.
+    const bool reports_late = !call_.world.device().is_cpu() || job_.settings().world.checked;
+    const CheckpointSettings& checkpoint = job_.settings().checkpoint;
+    while (GoesOn()) {
+      if (const absl::Status launched = Launch(); !launched.ok()) {
+        TESSERA_RETURN_IF_ERROR(ReportAllBut(0));
+        return launched;
+      }
+      const bool saves = checkpoint.IsDue(job_.steps_done());
+      TESSERA_RETURN_IF_ERROR(
+          ReportAllBut(reports_late && !saves && !IsMilestone(job_.steps_done()) ? 1 : 0));
+      if (saves && GoesOn()) TESSERA_RETURN_IF_ERROR(recorder_.Save(checkpoint.background));
+    }
+    return ReportAllBut(0);
+  }
+
+  StopRequest stop() const {
+    return job_.steps_done() < job_.last_step() ? stop_ : StopRequest::kNone;
+  }
+
+ private:
+  struct Launched {
+    Job::Step step;
+    Job::StateBytes state;
+  };
+
+  bool GoesOn() const {
+    return job_.steps_done() < job_.last_step() && stop_ == StopRequest::kNone;
+  }
+
+  bool IsMilestone(int64_t step) const {
+    const int64_t period = call_.config.config().validate_every_steps();
+    return step == job_.last_step() || (period > 0 && step % period == 0);
+  }
+
+  absl::Status Launch() {
+    const cuda::NvtxRange range(absl::StrCat("step ", job_.steps_done() + 1));
+    TESSERA_ASSIGN_OR_RETURN(Job::Step step, job_.Backpropagate());
+    launched_.push_back({std::move(step), job_.MeasureState()});
+    job_.Update();
+    return absl::OkStatus();
+  }
+
+  absl::Status ReportAllBut(size_t newest) {
+    for (; launched_.size() > newest; launched_.pop_front()) {
+      TESSERA_RETURN_IF_ERROR(Report(launched_.front()));
+    }
+    return absl::OkStatus();
+  }
+
+  // One collective finds the largest rank's memory, and whether any is asked to stop or has seen a
+  // save end.
+  absl::Status Confer(const Job::StateBytes& state, StepMetrics& metrics) {
+    const at::Device device = call_.world.device();
+    const at::Tensor numbers =
+        at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer,
+                    device.is_cuda() ? cuda::PeakAllocatedBytes(device) : 0,
+                    static_cast<int64_t>(PendingStop(job_.settings().max_seconds)),
+                    int64_t{recorder_.has_outcome()}});
+    call_.world.Everyone().AllReduce(numbers, ReduceOp::kMax);
+    const auto* const most = numbers.data_ptr<int64_t>();
+    metrics.peak_rss_bytes = most[0];
+    metrics.parameter_bytes = most[1];
+    metrics.gradient_bytes = most[2];
+    metrics.optimizer_bytes = most[3];
+    if (device.is_cuda()) metrics.peak_device_bytes = most[4];
+    stop_ = static_cast<StopRequest>(most[5]);
+    return most[6] != 0 ? recorder_.Wait() : absl::OkStatus();
+  }
+
+  absl::Status Report(const Launched& launched) {
+    TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job_.Read(launched.step));
+    const auto& [step, samples_seen, readings] = launched.step;
+    StepMetrics metrics{
+        .step = step,
+        .loss = result.losses.total,
+        .terms = result.losses.terms,
+        .grad_norm = result.grad_norm,
+        .learning_rate = job_.settings().schedule.RateAt(step),
+        .samples = job_.settings().batch.global_size,
+        .tokens = job_.tokens_per_step(),
+        .tokens_seen = samples_seen * job_.source().tokens_per_sample(),
+        .epoch = static_cast<double>(samples_seen) / static_cast<double>(job_.source().size())};
+    TESSERA_RETURN_IF_ERROR(Confer(launched.state, metrics));
+    metrics.seconds = watch_.Lap();
+    if (const std::optional<double> flops = job_.FlopsPerStep(); flops && peak_flops_) {
+      metrics.mfu = *flops / metrics.seconds / *peak_flops_;
+    }
+    absl::Status validated;
+    if (IsMilestone(step) && job_.validates()) {
+      const absl::StatusOr<double> loss = job_.Validate();
+      if (loss.ok()) metrics.validation_loss = *loss;
+      validated = loss.status();
+      watch_.Lap();
+    }
+    TESSERA_RETURN_IF_ERROR(recorder_.Add(metrics));
+    call_.console.Progress(progress_.Next(metrics),
+                           /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
+    return validated;
+  }
+
+  Invocation call_;
+  Job& job_;
+  Recorder& recorder_;
+  std::optional<double> peak_flops_;
+  ProgressLine progress_;
+  Stopwatch watch_;
+  std::deque<Launched> launched_;  // Those that are not reported yet.
+  StopRequest stop_ = StopRequest::kNone;
+};
+
+}  // namespace
+
+absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder) {
+  Loop loop(call, job, recorder);
+  const absl::Status ran = loop.Run();
+  // Bad data leaves the weights and the metrics as good as they were. No other error is sure to.
+  const absl::Status saved = ran.ok() || absl::IsInvalidArgument(ran)
+                                 ? recorder.Save(/*background=*/false)
+                                 : recorder.Wait();
+  if (!ran.ok() && !saved.ok() && ran != saved)
+    return absl::Status(ran.code(), absl::StrCat(ran.message(), "\n", saved.message()));
+  TESSERA_RETURN_IF_ERROR(ran);
+  TESSERA_RETURN_IF_ERROR(saved);
+  return loop.stop();
+}
+
+}  // namespace tessera

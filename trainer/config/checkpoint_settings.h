@@ -1,0 +1,33 @@
+// The part of a config that is about checkpoints, as plain structs.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <string>
+
+#include "configs/config.pb.h"
+#include "trainer/checkpoint/checkpoints.h"
+#include "trainer/checkpoint/rules.h"
+
+namespace tessera {
+
+struct CheckpointSettings {
+  static absl::StatusOr<CheckpointSettings> From(const config::Config& config);
+
+  // Whether a step is saved even though it is not the last.
+  bool IsDue(int64_t step) const;
+  std::string NameFor(int64_t epoch, int64_t step) const;
+
+  bool enabled = true;
+  bool background = true;
+  int64_t every_steps = 0;
+  std::string name_template;
+  CheckpointOptions options;
+};
+
+at::ScalarType DtypeFrom(config::Dtype dtype);
+TensorRules RulesFrom(const config::Planner& planner);
+
+}  // namespace tessera

@@ -1,0 +1,11 @@
+// The source of tokens that a config's `data` describes.
+#pragma once
+
+#include "configs/config.pb.h"
+#include "trainer/registry.h"
+
+namespace tessera {
+
+Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request);
+
+}  // namespace tessera

@@ -1,0 +1,55 @@
+// Reads this rank's part of each global batch, in micro-batches, and the next one meanwhile.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <c10/core/thread_pool.h>
+
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "models/model.h"
+#include "parallel/group.h"
+#include "parallel/layout.h"
+#include "parallel/world.h"
+#include "trainer/data/batch_source.h"
+
+namespace tessera {
+
+struct BatchOptions {
+  int64_t global_size = 1;
+  std::optional<int64_t> micro_size;
+  uint64_t seed = 0;  // For the micro-batches.
+  bool prefetch = false;
+};
+
+class Loader {
+ public:
+  using MicroBatches = absl::StatusOr<std::vector<MicroBatch>>;
+
+  Loader(std::shared_ptr<const BatchSource> source, World& world, const Layout& layout,
+         BatchOptions options);
+
+  const BatchSource& source() const { return *source_; }
+  int64_t batch_size() const { return options_.global_size; }
+
+  // The batch that starts at `position`, and ends at `end` if that comes first. Every rank gets the
+  // same number of micro-batches, so some may be empty. It is a collective, which gives all the
+  // same error.
+  MicroBatches Read(int64_t position, int64_t end, int64_t step);
+
+ private:
+  MicroBatches ReadOwnPart(Range positions) const;
+
+  std::shared_ptr<const BatchSource> source_;
+  Group everyone_;
+  Group data_;  // The ranks that see other samples than this one.
+  BatchOptions options_;
+  Range expected_;
+  std::future<MicroBatches> ahead_;
+  std::optional<c10::ThreadPool> thread_;  // Last, so that it ends first.
+};
+
+}  // namespace tessera

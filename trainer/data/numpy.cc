@@ -1,0 +1,99 @@
+#include "trainer/data/numpy.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
+#include <optional>
+#include <string>
+
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr int64_t kMostHeaderBytes = 65'536;
+
+// What follows `start` in the header, up to the first of `ends`.
+std::optional<std::string> After(const std::string& header, std::string_view start,
+                                 const char* ends) {
+  const size_t place = header.find(start);
+  if (place == std::string::npos) return std::nullopt;
+  const size_t begin = place + start.size();
+  const size_t end = header.find_first_of(ends, begin);
+  return end == std::string::npos ? std::nullopt : std::optional(header.substr(begin, end - begin));
+}
+
+std::optional<TokenType> ParseType(std::string_view descr) {
+  TokenType type{.is_big_endian = descr.starts_with('>')};
+  if (descr.size() == 3 && descr.find_first_of("<>|=") == 0) descr.remove_prefix(1);
+  if (descr == "b1") return type;
+  if (descr.size() != 2 || descr.find_first_of("iu") != 0 || descr.find_first_of("1248") != 1)
+    return std::nullopt;
+  type.is_signed = descr[0] == 'i';
+  type.width = descr[1] - '0';
+  return type;
+}
+
+absl::StatusOr<TokenArray> ParseHeader(const MappedFile& file, std::string_view raw,
+                                       int64_t start) {
+  const std::string header = absl::StrReplaceAll(raw, {{" ", ""}, {"\n", ""}, {"\"", "'"}});
+  const std::optional<std::string> descr = After(header, "'descr':", ",}");
+  const std::optional<std::string> order = After(header, "'fortran_order':", ",}");
+  const std::optional<std::string> shape = After(header, "'shape':(", ")");
+  if (!descr || !shape || (order != "True" && order != "False")) {
+    return BadInput(file.name, " has a damaged NumPy header.");
+  }
+  const std::optional<TokenType> type =
+      ParseType(absl::StripSuffix(absl::StripPrefix(*descr, "'"), "'"));
+  if (!type) {
+    return BadInput(file.name, " holds NumPy's ", descr->substr(0, 40),
+                    ", but tokens must be integers.");
+  }
+  int64_t bytes = type->width;
+  int long_dims = 0;
+  for (const std::string_view text : absl::StrSplit(*shape, ',', absl::SkipEmpty())) {
+    int64_t size = 0;  // Python 2 wrote an L after it.
+    if (!absl::SimpleAtoi(absl::StripSuffix(text, "L"), &size) || size < 0 ||
+        __builtin_mul_overflow(bytes, size, &bytes)) {
+      return BadInput(file.name, " has the impossible shape (", shape->substr(0, 80), ").");
+    }
+    if (size > 1) ++long_dims;
+  }
+  if (order == "True" && long_dims > 1) {
+    return BadInput(file.name,
+                    " is stored column after column. Save numpy.ascontiguousarray of it.");
+  }
+  if (const int64_t found = std::ssize(file.bytes) - start; found != bytes) {
+    return BadInput(file.name, found < bytes ? " is cut short" : " is too long", ": it has ", found,
+                    " bytes after its header, which says ", bytes, ".");
+  }
+  return TokenArray(file, start, bytes / type->width, *type);
+}
+
+}  // namespace
+
+bool IsNumpy(const MappedFile& file) { return file.bytes.starts_with(kMagic); }
+
+absl::StatusOr<TokenArray> ParseNumpy(const MappedFile& file) {
+  constexpr int64_t kLengthAt = kMagic.size() + 2;  // After the major and minor version.
+  if (!IsNumpy(file)) return BadInput(file.name, " is no NumPy file.");
+  const auto cut_short = [&] { return BadInput(file.name, " is cut short within its header."); };
+  if (std::ssize(file.bytes) < kLengthAt + 4) return cut_short();
+  const int version = static_cast<uint8_t>(file.bytes[kMagic.size()]);
+  if (version < 1 || version > 3)
+    return BadInput(file.name, " has NumPy's format ", version, ", and only 1 to 3 are known.");
+  const TokenArray length(file, kLengthAt, 1, {.width = version == 1 ? 2 : 4});
+  if (length[0] > kMostHeaderBytes) {
+    return BadInput(file.name, " has a header of ", length[0], " bytes, and the limit is ",
+                    kMostHeaderBytes, ".");
+  }
+  const int64_t begin = length.ByteOffsetOf(1);
+  if (begin + length[0] > std::ssize(file.bytes)) return cut_short();
+  return ParseHeader(file, file.bytes.substr(begin, length[0]), begin + length[0]);
+}
+
+}  // namespace tessera

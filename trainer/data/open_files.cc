@@ -1,0 +1,161 @@
+#include "trainer/data/open_files.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/match.h>
+#include <glob.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <system_error>
+
+#include "parallel/status.h"
+#include "trainer/data/headerless.h"
+#include "trainer/data/megatron.h"
+#include "trainer/data/numpy.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// These replace the extension of the file that they go with.
+constexpr const char* kMask = ".mask.npy";
+constexpr const char* kStarts = ".starts.npy";
+constexpr const char* kMegatronIndex = ".idx";
+
+bool IsCompanion(const std::string& name) {
+  return name.ends_with(kMask) || name.ends_with(kStarts) || name.ends_with(kMegatronIndex);
+}
+
+std::optional<std::string> Beside(const std::string& name, const char* extension) {
+  const fs::path path = fs::path(name).replace_extension(extension);
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error)) ? std::optional(path.string()) : std::nullopt;
+}
+
+absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
+  std::error_code error;
+  if (fs::exists(pattern, error)) return std::vector{pattern};  // Even with a [ in it.
+  if (absl::StrContains(pattern, "**")) {
+    return BadInput("\"", pattern,
+                    "\" has a **, but a pattern does not descend into folders. List one for each "
+                    "depth, such as [\"a/*.txt\", \"a/*/*.txt\"].");
+  }
+  glob_t found{};
+  const absl::Cleanup free_found = [&] { globfree(&found); };
+  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) != 0) {
+    return BadInput("No file matches \"", pattern, "\"",
+                    pattern.starts_with('/') || pattern.starts_with('~')
+                        ? ""
+                        : " in " + fs::current_path(error).string(),
+                    ".");
+  }
+  std::vector<std::string> names(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  if (!std::ranges::all_of(names, IsCompanion)) std::erase_if(names, IsCompanion);
+  std::ranges::sort(names);  // By bytes: the locale may differ between hosts.
+  return names;
+}
+
+// llm.c's header is 256 int32: a magic number, a version and the number of tokens.
+constexpr int64_t kLlmCHeaderBytes = 1024;
+constexpr int64_t kGpt2Magic = 20240520;
+constexpr int64_t kLlama3Magic = 20240801;
+
+bool IsLlmC(const MappedFile& file) {
+  const int64_t magic = file.bytes.size() < 4 ? 0 : TokenArray(file, 0, 1, {.width = 4})[0];
+  return magic == kGpt2Magic || magic == kLlama3Magic;
+}
+
+absl::StatusOr<TokenFile> ParseLlmC(const MappedFile& file) {
+  const int64_t bytes = std::ssize(file.bytes) - kLlmCHeaderBytes;
+  if (bytes < 0) return BadInput(file.name, " is cut short within its header.");
+  const TokenArray header(file, 0, 3, {.width = 4});
+  const bool is_gpt2 = header[0] == kGpt2Magic;
+  if (header[1] != (is_gpt2 ? 1 : 7))
+    return BadInput(file.name, " has the unknown llm.c version ", header[1], ".");
+  const TokenType type{.width = is_gpt2 ? 2 : 4};
+  if (const int64_t stated = header[2] * type.width; bytes != stated) {
+    return BadInput(file.name, bytes < stated ? " is cut short" : " is too long", ": it has ",
+                    bytes, " bytes after its header, which says ", stated, ".");
+  }
+  return TokenFile{TokenArray(file, kLlmCHeaderBytes, header[2], type), "llm.c"};
+}
+
+absl::StatusOr<TokenFile> Parse(const MappedFile& file, const TokenFileOptions& options) {
+  if (IsNumpy(file)) {
+    TESSERA_ASSIGN_OR_RETURN(const TokenArray tokens, ParseNumpy(file));
+    return TokenFile{tokens, "NumPy"};
+  }
+  if (IsLlmC(file)) return ParseLlmC(file);
+  if (const std::optional<std::string> name = Beside(file.name, kMegatronIndex);
+      name && file.name.ends_with(".bin")) {
+    TESSERA_ASSIGN_OR_RETURN(const MappedFile index, MappedFile::Open(*name));
+    return ParseMegatron(file, index);
+  }
+  return ParseHeaderless(file, options);
+}
+
+absl::StatusOr<TokenArray> OpenNumpy(const std::string& name) {
+  TESSERA_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(name));
+  return ParseNumpy(file);
+}
+
+absl::Status AddCompanions(TokenFile& file) {
+  const auto mismatch = [&](const std::string& name) {
+    return BadInput(name, " does not go with the ", file.tokens.size(), " tokens of ", file.name(),
+                    ". Write both again.");
+  };
+  if (const std::optional<std::string> name = Beside(file.name(), kMask)) {
+    TESSERA_ASSIGN_OR_RETURN(const TokenArray mask, OpenNumpy(*name));
+    if (mask.size() != file.tokens.size()) return mismatch(*name);
+    file.mask = mask;
+  }
+  if (const std::optional<std::string> name = Beside(file.name(), kStarts)) {
+    TESSERA_ASSIGN_OR_RETURN(const TokenArray starts, OpenNumpy(*name));
+    if (starts.size() == 0 || starts[starts.size() - 1] != file.tokens.size())
+      return mismatch(*name);
+    file.examples = {*name, starts.size() - 1,
+                     [starts](int64_t example) { return starts[example]; }};
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& options) {
+  if (std::error_code error; fs::is_directory(name, error)) {
+    return BadInput(name, " is a folder. For the files in it, write a pattern such as \"",
+                    (fs::path(name) / "*.txt").string(), "\".");
+  }
+  TESSERA_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(name));
+  if (IsCompanion(name) || IsMegatronIndex(file)) {
+    return BadInput(name, " is a mask or an index. Name the file of tokens that is beside it.");
+  }
+  const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(file) && !IsLlmC(file);
+  if (is_text && options.has_tokenizer) return BadInput(name, kNeedsTokens);
+  if (is_text) return TokenFile{TokenArray(file, 0, std::ssize(file.bytes), {})};
+  TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(file, options));
+  TESSERA_RETURN_IF_ERROR(AddCompanions(parsed));
+  return parsed;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> FindTokenFiles(const std::vector<std::string>& patterns) {
+  std::vector<std::string> all;
+  for (const std::string& pattern : patterns) {
+    TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, Expand(pattern));
+    all.insert(all.end(), names.begin(), names.end());
+  }
+  return all;
+}
+
+absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,
+                                                      const TokenFileOptions& options) {
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FindTokenFiles(patterns));
+  std::vector<TokenFile> files;
+  for (const std::string& name : names) {
+    TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), Open(name, options));
+  }
+  return files;
+}
+
+}  // namespace tessera

@@ -1,0 +1,70 @@
+#include "trainer/large_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "parallel/status.h"
+#include "trainer/files.h"
+
+namespace tessera {
+
+Descriptor::Descriptor(int fd)
+    : fd_(new int(fd), [](const int* held) {
+        if (*held >= 0) close(*held);
+        delete held;
+      }) {}
+
+absl::StatusOr<InputFile> InputFile::Open(const std::filesystem::path& path) {
+  InputFile file;
+  file.path_ = path;
+  file.descriptor_ = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat facts{};
+  if (file.fd() < 0 || fstat(file.fd(), &facts) != 0) {
+    return BadInput(DescribeFileError("read", path));
+  }
+  if (!S_ISREG(facts.st_mode)) return BadInput(path.string(), " is not a regular file.");
+  file.size_ = facts.st_size;
+  file.identity_ = {facts.st_dev, facts.st_ino};
+  return file;
+}
+
+absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* target) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(fd(), static_cast<char*>(target) + done, bytes - done, offset + done);
+    if (count == 0) return BadInput(path_.string(), " is cut short at ", offset + done, " bytes.");
+    if (count < 0 && errno != EINTR) return BadInput(DescribeFileError("read", path_));
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+OutputFile::OutputFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+  if (descriptor_.get() < 0) Fail();
+}
+
+void OutputFile::Append(std::string_view bytes) {
+  written_.crc32c = absl::ExtendCrc32c(written_.crc32c, bytes);
+  written_.bytes += std::ssize(bytes);
+  while (error_.ok() && !bytes.empty()) {
+    const ssize_t count = write(descriptor_.get(), bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) Fail();
+    if (count > 0) bytes.remove_prefix(count);
+  }
+}
+
+absl::StatusOr<FileSummary> OutputFile::Finish() {
+  if (error_.ok() && fsync(descriptor_.get()) != 0) Fail();
+  descriptor_ = Descriptor();
+  TESSERA_RETURN_IF_ERROR(error_);
+  return written_;
+}
+
+void OutputFile::Fail() { error_ = absl::UnavailableError(DescribeFileError("write", path_)); }
+
+}  // namespace tessera

@@ -1,0 +1,188 @@
+#include "trainer/origin.h"
+
+#include <google/protobuf/util/message_differencer.h>
+
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/agree.h"
+#include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/safetensors.h"
+#include "trainer/config/checkpoint_settings.h"
+#include "trainer/files.h"
+#include "trainer/hugging_face/read_config.h"
+#include "trainer/optimizer/adamw.h"
+#include "trainer/report/out_folder.h"
+#include "trainer/run_notes.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool IsOptimizerState(const std::string& name) { return name.starts_with(kOptimizerPrefix); }
+
+const std::string& NameInState(const std::pair<const std::string, StoredTensor>& tensor) {
+  return tensor.second.renamed_from.empty() ? tensor.first : tensor.second.renamed_from;
+}
+
+StoredTensors WithoutOptimizer(StoredTensors stored) {
+  std::erase_if(stored.tensors,
+                [](const auto& tensor) { return IsOptimizerState(NameInState(tensor)); });
+  return stored;
+}
+
+absl::StatusOr<std::string> ReadModelConfig(const fs::path& folder) {
+  std::error_code error;
+  if (!fs::is_directory(folder, error)) {
+    return BadInput("There is no folder ", folder.string(),
+                    ". To get a model from the Hub, use //tools:hf.");
+  }
+  if (fs::exists(folder / kManifestFile, error) || fs::exists(CheckpointsIn(folder), error)) {
+    if (!fs::exists(folder / kModelConfig, error))
+      return BadInput(folder.string(),
+                      " is Tessera's own. Export it first, or name it in init.from.");
+  }
+  TESSERA_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(folder / kModelConfig));
+  return json.dump();
+}
+
+// The checkpoint at `path`, or the newest of the run there. Nothing if it holds other things.
+absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, const fs::path& path,
+                                                           bool first_rank_reads) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string kind, FromFirstRank(group, [&]() -> std::string {
+                             std::error_code error;
+                             if (!fs::is_directory(path, error) ||
+                                 fs::exists(path / kWeightsFile, error) ||
+                                 fs::exists(path / kWeightsIndex, error))
+                               return "other";
+                             if (fs::exists(path / kManifestFile, error)) return "checkpoint";
+                             return fs::exists(CheckpointsIn(path), error) ? "run" : "shelf";
+                           }));
+  if (kind == "other") return std::nullopt;
+  if (kind == "checkpoint") return Checkpoint::Open(group, path, first_rank_reads);
+  TESSERA_ASSIGN_OR_RETURN(
+      std::optional<Checkpoint> newest,
+      Checkpoint::Find(group, kind == "run" ? CheckpointsIn(path) : path, first_rank_reads));
+  if (!newest && kind == "run")
+    return BadInput("There is no checkpoint in ", CheckpointsIn(path).string(), ".");
+  return newest;
+}
+
+absl::StatusOr<StoredTensors> OpenPublished(const fs::path& path, const config::Model& model,
+                                            bool checks) {
+  TESSERA_ASSIGN_OR_RETURN(StoredTensors stored, OpenSafetensors(path));
+  // Only the first rank matches names, so only it needs to compare tensors.
+  if (checks && !model.has_custom())
+    TESSERA_RETURN_IF_ERROR(DropDerivedTensors(stored, model.llama().tie_embeddings()));
+  return WithoutOptimizer(std::move(stored));
+}
+
+absl::Status OpenWeights(const Group& group, const fs::path& path, const config::Model& model,
+                         Origin& origin) {
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint,
+                           OpenCheckpointAt(group, path, origin.options.first_rank_reads));
+  if (checkpoint) {
+    origin.stored = WithoutOptimizer(checkpoint->stored());
+    origin.side_files = SideFilesAmong(checkpoint->notes().files);
+    origin.description = checkpoint->folder().string();
+    for (const DamagedCheckpoint& damaged : checkpoint->passed_over()) {
+      absl::StrAppend(&origin.description, " (passed over ", damaged.folder.string(),
+                      ", which is damaged)");
+    }
+    return absl::OkStatus();
+  }
+  absl::StatusOr<StoredTensors> stored = group.rank() == 0 || !origin.options.first_rank_reads
+                                             ? OpenPublished(path, model, group.rank() == 0)
+                                             : StoredTensors();
+  TESSERA_RETURN_IF_ERROR(Agree(group, stored.status()));
+  origin.stored = *std::move(stored);
+  origin.description = path.string();
+  TESSERA_ASSIGN_OR_RETURN(origin.side_files, ReadSideFiles(group, path));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status AddPretrainedFields(MergedConfig& config, const Group& group) {
+  const config::Model& model = config.config().model();
+  if (model.pretrained().empty()) return absl::OkStatus();
+  if (model.has_custom()) {
+    return config.Locate(
+        BadInput("model.pretrained is for a Llama. To start model.custom from stored weights, use "
+                 "init.from."));
+  }
+  const fs::path folder = WithHome(model.pretrained());
+  const absl::StatusOr<std::string> text =
+      FromFirstRank(group, [&] { return ReadModelConfig(folder); });
+  if (!text.ok()) return config.Locate(BadInput("model.pretrained: ", text.status().message()));
+  config::Config base;
+  TESSERA_ASSIGN_OR_RETURN(*base.mutable_model()->mutable_llama(),
+                           ReadLlamaConfig(Json::parse(*text), folder / kModelConfig));
+  config.MergeUnder(std::move(base), folder / kModelConfig);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Origin> Origin::OfNewRun(const MergedConfig& config, const Group& group) {
+  const config::Init& init = config.config().init();
+  const config::Model& model = config.config().model();
+  const config::Fsdp& fsdp = config.config().parallelism().fsdp();
+  if (init.from().empty() && model.pretrained().empty()) {
+    if (!init.allow_missing()) return Origin();
+    return config.Locate(BadInput(
+        "init.allow_missing is true, but neither init.from nor model.pretrained names weights."));
+  }
+  Origin origin{.options = {.rules = RulesFrom(fsdp.load_planner()),
+                            .may_be_missing =
+                                [any = init.allow_missing()](const std::string& name) {
+                                  return any || IsOptimizerState(name);
+                                },
+                            .first_rank_reads = fsdp.load_monolith_rank0_only()},
+                .field = init.from().empty() ? "model.pretrained: " : "init.from: ",
+                .hint =
+                    "\nThe model's fields must fit the weights. For others, init.allow_missing "
+                    "starts missing ones afresh, and fsdp.load_planner renames or skips."};
+  const absl::Status opened = OpenWeights(
+      group, WithHome(init.from().empty() ? model.pretrained() : init.from()), model, origin);
+  if (!opened.ok()) return config.Locate(BadInput(origin.field, opened.message()));
+  if (!init.from().empty() && !model.pretrained().empty()) {
+    TESSERA_ASSIGN_OR_RETURN(origin.side_files, ReadSideFiles(group, WithHome(model.pretrained())));
+  }
+  return origin;
+}
+
+absl::StatusOr<Origin> Origin::OfOwnRun(const Checkpoint& checkpoint, const config::Config& config,
+                                        bool resumes) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  const config::Fsdp& fsdp = config.parallelism().fsdp();
+  const TensorRules rules = RulesFrom(fsdp.load_planner());
+  Origin origin{
+      .stored = resumes ? checkpoint.stored() : WithoutOptimizer(checkpoint.stored()),
+      .options = {.may_be_missing =
+                      [=](const std::string& name) {
+                        return Apply(rules, name).skip || (!resumes && IsOptimizerState(name));
+                      },
+                  .first_rank_reads = fsdp.load_monolith_rank0_only()},
+      .side_files = notes.side_files,
+      .resumes = resumes,
+      .steps_done = notes.step,
+      .position = notes.position,
+      .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
+                                  ", after step ", notes.step),
+      .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};
+  // Rules that the run has applied once would undo its training, or rename what has its name
+  // already.
+  if (!rules.empty() &&
+      !google::protobuf::util::MessageDifferencer::Equals(
+          fsdp.load_planner(), notes.config.parallelism().fsdp().load_planner())) {
+    origin.options.rules = rules;
+    return origin;
+  }
+  for (const auto& tensor : std::exchange(origin.stored->tensors, {}))
+    origin.stored->tensors[NameInState(tensor)] = tensor.second;
+  return origin;
+}
+
+}  // namespace tessera

@@ -1,0 +1,43 @@
+// What a job starts from: the seed alone, stored weights, or a checkpoint of its own run.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "parallel/group.h"
+#include "trainer/checkpoint/checkpoint.h"
+#include "trainer/checkpoint/load.h"
+#include "trainer/config/merged_config.h"
+#include "trainer/hugging_face/folder.h"
+
+namespace tessera {
+
+// Gives `model.llama` what the config.json of `model.pretrained` says, if there is one. A
+// collective.
+absl::Status AddPretrainedFields(MergedConfig& config, const Group& group);
+
+struct Origin {
+  // From `init` and `model.pretrained`. A collective.
+  static absl::StatusOr<Origin> OfNewRun(const MergedConfig& config, const Group& group);
+
+  // Unless it `resumes`, it takes just the weights.
+  static absl::StatusOr<Origin> OfOwnRun(const Checkpoint& checkpoint, const config::Config& config,
+                                         bool resumes);
+
+  std::optional<StoredTensors> stored;
+  LoadOptions options;
+  SideFiles side_files;
+  bool resumes = false;
+  int64_t steps_done = 0;
+  int64_t position = 0;
+
+  std::string description;
+  // What goes before and after an error in loading.
+  std::string field;
+  std::string hint;
+};
+
+}  // namespace tessera

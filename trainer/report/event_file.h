@@ -1,0 +1,36 @@
+// Scalars for TensorBoard. Each start of a run writes a file of its own.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace tessera {
+
+namespace report {
+class Event;
+}  // namespace report
+
+class EventFile {
+ public:
+  // From `first_step` on, it overrules the files that are in the folder already.
+  static absl::StatusOr<EventFile> Create(const std::filesystem::path& folder, int64_t first_step);
+
+  static std::vector<std::string> NamesIn(const std::filesystem::path& folder);
+
+  absl::Status Add(int64_t step, const std::map<std::string, double>& scalars);
+  absl::Status Sync() const;
+
+ private:
+  absl::Status Write(report::Event& event);
+
+  std::filesystem::path path_;
+  std::ofstream stream_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,136 @@
+#include "trainer/run_notes.h"
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/checkpoint/manifest.h"
+#include "trainer/config/messages.h"
+#include "trainer/files.h"
+
+namespace tessera {
+namespace {
+
+constexpr const char* kPosition = "position";
+constexpr const char* kConfig = "config.textproto";
+constexpr const char* kData = "data.txt";
+
+// With all that is inside them. The training files count by their content, and not by these fields.
+constexpr auto kMayChange = std::to_array<std::string_view>(
+    {"checkpoint", "data.files", "data.global_batch_size", "data.micro_batch_size", "data.prefetch",
+     "data.sources", "data.token_dtype", "data.validation_files", "device", "epochs",
+     "init.allow_missing", "kernels", "max_seconds", "optimizer.learning_rate",
+     "optimizer.schedule", "parallelism", "peak_flops_per_rank", "steps", "validate_every_steps"});
+
+bool IsWithin(std::string_view path, std::string_view field) {
+  return path.starts_with(field) &&
+         (path == field || path.find_first_of(".[", field.size()) == field.size());
+}
+
+std::string ConfigFileOf(const Checkpoint& checkpoint) {
+  return checkpoint.folder() / absl::StrCat(kNotesPrefix, kConfig);
+}
+
+// Where the run got its first weights may be left out, or spelt otherwise.
+void ForgiveSpelling(const std::string& before, std::string& now) {
+  std::error_code error;
+  if (now.empty() || std::filesystem::equivalent(WithHome(before), WithHome(now), error))
+    now = before;
+}
+
+// A line for each field that `counts` and differs.
+std::string ListDifferences(config::Config before, config::Config now,
+                            const std::function<bool(const std::string&)>& counts) {
+  ForgiveSpelling(*before.mutable_model()->mutable_pretrained(),
+                  *now.mutable_model()->mutable_pretrained());
+  ForgiveSpelling(*before.mutable_init()->mutable_from(), *now.mutable_init()->mutable_from());
+  std::map<std::string, std::pair<std::string, std::string>> values;
+  for (const auto& [path, value] : Flatten(before)) values[path].first = value;
+  for (const auto& [path, value] : Flatten(now)) values[path].second = value;
+  std::string lines;
+  for (const auto& [path, both] : values) {
+    const auto shown = [](const std::string& value) { return value.empty() ? "unset" : value; };
+    if (both.first == both.second || !counts(path)) continue;
+    absl::StrAppend(&lines, "\n  ", path, " was ", shown(both.first), ", and is now ",
+                    shown(both.second));
+  }
+  return lines;
+}
+
+absl::Status CannotResume(const Checkpoint& checkpoint, std::string_view differences,
+                          std::string_view fix) {
+  return BadInput("Cannot resume from ", checkpoint.folder().string(),
+                  ", as the run would change:", differences, "\n", fix,
+                  " To start a new run, use another --out; init.from can give it these weights.");
+}
+
+}  // namespace
+
+absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
+  const auto& [step, counters, files] = checkpoint.notes();
+  if (!counters.contains(kPosition) || !files.contains(kConfig) || !files.contains(kData)) {
+    return BadInput(checkpoint.folder().string(),
+                    " was not written by the trainer. init.from can take its weights.");
+  }
+  MergedConfig config;
+  TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfig), ConfigFileOf(checkpoint)));
+  return RunNotes{step, counters.at(kPosition), config.WithDefaults(), files.at(kData),
+                  SideFilesAmong(files)};
+}
+
+CheckpointNotes RunNotes::ToNotes() const {
+  CheckpointNotes notes{step, {{kPosition, position}}, side_files};
+  notes.files[kConfig] = ToText(config);
+  notes.files[kData] = data;
+  return notes;
+}
+
+absl::Status CheckResumable(const Checkpoint& checkpoint, const MergedConfig& config) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  const std::string differences =
+      ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
+        return std::ranges::none_of(kMayChange,
+                                    [&](std::string_view field) { return IsWithin(path, field); });
+      });
+  if (differences.empty()) return absl::OkStatus();
+  return CannotResume(
+      checkpoint, differences,
+      absl::StrCat("To go on as before, give --config=", ConfigFileOf(checkpoint), "."));
+}
+
+absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  if (notes.data == identity) return absl::OkStatus();
+  return CannotResume(
+      checkpoint,
+      absl::StrCat("\n  data.files or data.sources had ", notes.data, "\n  and now has ", identity),
+      "The files may move, but their tokens, order and weights must stay.");
+}
+
+absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  const config::Parallelism& parallelism = notes.config.parallelism();
+  config::Config base;
+  *base.mutable_model() = notes.config.model();
+  *base.mutable_data() = notes.config.data();
+  base.set_seed(notes.config.seed());
+  base.mutable_parallelism()->mutable_data()->set_param_dtype(parallelism.data().param_dtype());
+  *base.mutable_parallelism()->mutable_fsdp()->mutable_load_planner() =
+      parallelism.fsdp().load_planner();
+  config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
+  const std::string differences =
+      ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
+        return IsWithin(path, "model") && path != "model.llama.dropout";
+      });
+  if (differences.empty()) return config;
+  return BadInput(checkpoint.folder().string(), " is of another model:", differences,
+                  "\nLeave these fields out: the checkpoint has them.");
+}
+
+}  // namespace tessera
