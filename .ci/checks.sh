@@ -15,22 +15,39 @@ check() {
   fi
 }
 
+# Counts the cases in a JUnit report.
+count_cases() {
+  local cases failures skips
+  read -r cases failures skips < <(awk 'BEGIN {RS = "<testcase "}
+    NR > 1 {n++; if (/<(failure|error) /) f++; else if (/result="skipped"|<skipped/) s++}
+    END {print n + 0, f + 0, s + 0}' "$1")
+  passed=$((passed + cases - failures - skips))
+  failed=$((failed + failures))
+  skipped=$((skipped + skips))
+}
+
 # Runs `bazel test`, and counts the cases in the reports of this very run.
 check_tests() {
-  local events report cases failures skips status=0 before=$failed
+  local events report status=0 before=$failed
   events=$(mktemp)
   echo "== tools/bazel test $*"
   tools/bazel test --keep_going --build_event_json_file="$events" "$@" || status=$?
   while read -r report; do
-    cases=$(grep -c '<testcase ' "$report")
-    failures=$(awk '/<testcase /{seen=0} /<(failure|error) /{if (!seen++) n++} END{print n+0}' "$report")
-    skips=$(grep -c 'result="skipped"' "$report")
-    passed=$((passed + cases - failures - skips))
-    failed=$((failed + failures))
-    skipped=$((skipped + skips))
+    count_cases "$report"
   done < <(grep -o '"file://[^"]*/test\.xml"' "$events" | sed 's|^"file://||; s|"$||' | sort -u)
   rm "$events"
   # A test that does not build leaves no report.
+  if ((status != 0 && failed == before)); then failed=$((failed + 1)); fi
+}
+
+# Runs a target that hands its arguments to pytest, and counts its cases.
+check_pytest() {
+  local report status=0 before=$failed
+  report=$(mktemp)
+  echo "== tools/bazel run $1"
+  tools/bazel run "$1" -- --junitxml="$report" || status=$?
+  count_cases "$report"
+  rm "$report"
   if ((status != 0 && failed == before)); then failed=$((failed + 1)); fi
 }
 

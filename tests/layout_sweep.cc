@@ -2,14 +2,18 @@
 #include <ATen/ATen.h>
 #include <absl/cleanup/cleanup.h>
 #include <gmock/gmock.h>
+#include <unistd.h>
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "tests/platform.h"
+#include "trainer/agree.h"
 #include "trainer/built_ins.h"
+#include "trainer/checkpoint/checkpoints.h"
 #include "trainer/comparison.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/job.h"
@@ -99,7 +103,7 @@ std::string NameOf(const testing::TestParamInfo<Place>& test) {
                       layout.tensor, layout.sequence_parallel ? "_SP" : "");
 }
 
-Job MakeJob(World& world, const std::vector<std::string>& texts) {
+Job MakeJob(World& world, const std::vector<std::string>& texts, const Origin& origin = {}) {
   MergedConfig config;
   EXPECT_TRUE(config.MergeText(kModel, "the model").ok());
   for (const std::string& text : texts) {
@@ -107,7 +111,7 @@ Job MakeJob(World& world, const std::vector<std::string>& texts) {
   }
   Registry registry;
   AddBuiltIns(registry);
-  return Job::Create(config.config(), registry, world).value();
+  return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, origin).value();
 }
 
 // All on the CPU.
@@ -206,6 +210,34 @@ TEST_P(Sweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
     job.Update();
     EXPECT_THAT(job.Read(step).status().message(), testing::HasSubstr("Stopped at step 1"));
     ExpectAllNear(CollectWhole(job.engine(), Quantity::kWeights), before, 0);
+  });
+}
+
+TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
+  OnRanks([](World& world) {
+    const std::string model = InDtype("FLOAT64") + "model { llama { layers: 1 } }";
+    const auto step = [](Job& job) {
+      EXPECT_TRUE(job.Backpropagate().ok());
+      job.Update();
+      return CollectWhole(job.engine(), Quantity::kWeights);
+    };
+    const bool one_file = std::get<1>(GetParam()).sequence_parallel;
+    const std::string folder = BroadcastText(world.Everyone(), absl::StrCat(testing::TempDir(), "sweep-", getpid()), 0);
+    Checkpoints checkpoints = Checkpoints::Open(world, folder, {.one_file = one_file}).value();
+    Job job = MakeJob(world, {model, Layout()});
+    step(job);
+    Origin origin{.options = {.first_rank_reads = one_file}, .resumes = true, .steps_done = 1, .position = job.position()};
+    EXPECT_EQ(checkpoints.StartSave(job.State(), {1}), absl::OkStatus());
+    const WholeTensors unbroken = step(job);
+
+    origin.stored = checkpoints.Newest().value().value().stored();
+    Job again = MakeJob(world, {model, Layout()}, origin);
+    ExpectAllNear(step(again), unbroken, 1e-10);
+    if (world.rank() > 0) return;
+    World cpu;
+    Job alone = MakeJob(cpu, {model}, origin);
+    ExpectAllNear(step(alone), unbroken, 1e-10);
+    std::filesystem::remove_all(folder);
   });
 }
 

@@ -52,6 +52,11 @@ Process::~Process() {
   close(err_);
 }
 
+bool Process::HasEnded() const {
+  siginfo_t info{};
+  return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
+}
+
 Outcome Process::Wait() {
   int status = 0;
   waitpid(std::exchange(pid_, 0), &status, 0);

@@ -25,6 +25,7 @@ class Process {
   ~Process();  // Kills it if it is still running.
 
   pid_t pid() const { return pid_; }
+  bool HasEnded() const;
   Outcome Wait();
 
  private:

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,16 @@ class TrainerFixture : public testing::Test {
   }
   void Write(const std::string& file, const std::string& text) const {
     std::ofstream(folder_ / file) << text;
+  }
+
+  // Of the checkpoints of a run, complete or not, in order.
+  std::set<std::string> CheckpointsOf(const std::filesystem::path& out) const {
+    std::set<std::string> names;
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder_ / out / "checkpoints", error)) {
+      if (entry.path().filename() != ".lock") names.insert(entry.path().filename());
+    }
+    return names;
   }
 
   std::vector<nlohmann::json> Metrics(const std::filesystem::path& out) const {

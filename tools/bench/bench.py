@@ -12,19 +12,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from runs import Cell, Run, run_peer, run_tessera
+from storage import report_checkpoints, report_start
+from table import heading, row
 from workloads import DTYPES, LAYOUTS, WORKLOADS
 
 PEERS = ("eager", "compiled")
 
 Sides = dict[str, list[Run]]  # By "tessera" or the peer's name, a run for each round.
-
-
-def row(*entries: object) -> str:
-    return "| " + " | ".join(map(str, entries)) + " |"
-
-
-def heading(*titles: str) -> str:
-    return row(*titles) + "\n" + row(*["---"] * len(titles))
 
 
 def median_ms(runs: list[Run]) -> float:
@@ -116,9 +110,10 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
-        choices=("speed", "throughput", "memory"),
+        choices=("speed", "throughput", "memory", "checkpoints", "start"),
         default="speed",
-        help="step times; tokens/s, MFU and memory; or Tessera's FSDP on 1, 2 and 4 CPU ranks",
+        help="step times; tokens/s, MFU and memory; or, for Tessera alone, FSDP's memory on 1, 2 "
+        "and 4 CPU ranks, the cost of saving and loading, or the time to a first step by corpus",
     )
     args = parser.parse_args()
     if args.device == "cpu":
@@ -128,6 +123,10 @@ def main() -> None:
         if args.device != "cpu":
             parser.error("--report=memory runs on the CPU")
         report_memory(args.trainer, args.dtype)
+        return
+    if args.report in ("checkpoints", "start"):
+        cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks, args.device)
+        (report_start if args.report == "start" else report_checkpoints)(args.trainer, cell, args.rounds)
         return
     cells = [
         Cell(name, layout, args.dtype, args.ranks, args.device)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workloads import WARM_UP_STEPS, WORKLOADS
 
@@ -60,15 +61,18 @@ def tessera_config(cell: Cell, text: Path) -> str:
         steps: {sizes.steps}"""
 
 
+def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> list[dict[str, Any]]:
+    """Starts or resumes a run, and gives its metrics. The configs merge over the cell's."""
+    text = folder / "random.txt"
+    text.write_bytes(random.Random(1).randbytes(1 << 20))
+    flags = [f"--set={config}" for config in (tessera_config(cell, text), *configs)]
+    output_of([str(trainer), f"--ranks={cell.ranks}", f"--out={folder}", *flags], {})
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
 def run_tessera(trainer: Path, cell: Cell) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "random.txt")
-        text.write_bytes(random.Random(1).randbytes(1 << 20))
-        flags = [f"--ranks={cell.ranks}", f"--out={folder}", f"--set={tessera_config(cell, text)}"]
-        output_of([str(trainer), *flags], {})
-        lines = [
-            json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()
-        ]
+        lines = train_in(Path(folder), trainer, cell)
     return Run(
         [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
         {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},

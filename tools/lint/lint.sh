@@ -44,5 +44,5 @@ case "$*" in
 esac
 on '*.sh .ci/* tools/bazel' shellcheck --external-sources
 on '.github/workflows/*' actionlint
-on '*.py :!*_test.py' mypy --no-error-summary
+on '*.py :!tests/' mypy --no-error-summary
 exit "$status"

@@ -79,8 +79,10 @@ TEST_F(CheckpointsTest, AnyLayoutLoadsAnyOthersAndEachByteIsWrittenOnce) {
       for (const auto& entry : fs::directory_iterator(folder + "/step-3")) {
         if (entry.path().extension() != ".safetensors") continue;
         ++files;
-        for (const auto& [name, tensor] : OpenSafetensors(entry).value().tensors)
+        const StoredTensors stored = OpenSafetensors(entry).value();
+        for (const auto& [name, tensor] : stored.tensors) {
           written += SafetensorsEntry{name, tensor.dtype, tensor.shape}.bytes();
+        }
       }
       EXPECT_EQ(written, bytes);
       EXPECT_EQ(files > 1, !one_file && cut.ranks() > 1);

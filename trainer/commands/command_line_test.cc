@@ -36,6 +36,10 @@ TEST(CommandLineTest, MistakesNameTheFix) {
   EXPECT_THAT(ErrorIn({"--out", "--ranks=2"}), HasSubstr("--out needs a value"));
   EXPECT_THAT(ErrorIn({"--ranks=1000000"}), HasSubstr("from 1 to 256"));
   EXPECT_THAT(ErrorIn({"--against=seed: 2"}), HasSubstr("belongs to the command verify"));
+  EXPECT_THAT(ErrorIn({"export", "--to=a"}), HasSubstr("export needs --out"));
+  EXPECT_THAT(ErrorIn({"export", "--out=a"}), HasSubstr("export needs --to"));
+  EXPECT_THAT(ErrorIn({"export", "--dtype=int8"}), HasSubstr("float32, bfloat16 or float16"));
+  EXPECT_THAT(ErrorIn({"--step=3", "--out=a"}), HasSubstr("belongs to the commands eval and export"));
   EXPECT_THAT(ErrorIn({"train", "--set=steps:", "5"}), HasSubstr("missing its quotes"));
 }
 

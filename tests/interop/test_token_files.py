@@ -1,0 +1,64 @@
+"""Token files as other programs write them."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from programs import losses, train
+
+VOCABULARY = 40_001  # Beyond int16.
+TOKENS = np.random.default_rng(1).integers(VOCABULARY, size=400)
+RUN = f"model {{ llama {{ vocab_size: {VOCABULARY} dim: 4 layers: 1 heads: 1 }} }} data {{ sequence_length: 33 global_batch_size: 4 }} steps: 3"
+
+
+def save_numpy(name, array, version=None):
+    with open(name, "wb") as file:
+        np.lib.format.write_array(file, array, version)
+
+
+def save_llm_c(name, magic, version, dtype):
+    header = np.array([magic, version, len(TOKENS)] + [0] * 253, "<i4")
+    Path(name).write_bytes(header.tobytes() + TOKENS.astype(dtype).tobytes())
+
+
+def save_megatron(name, code, dtype):
+    TOKENS.astype(dtype).tofile(name)
+    lengths = np.array([150, 1, 249], "<i4")
+    offsets = np.array([0, 150, 151], "<i8") * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 4)
+    Path(name).with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + np.arange(4, dtype="<i8").tobytes())
+
+
+FORMATS = {
+    "olmo 16.npy": lambda name: TOKENS.astype("<u2").tofile(name),
+    "olmo 32.npy": lambda name: TOKENS.astype("<u4").tofile(name),
+    "nanogpt.bin": lambda name: TOKENS.astype("<u2").tofile(name),
+    "numpy 16.npy": lambda name: save_numpy(name, TOKENS.astype("<u2")),
+    "numpy big-endian.npy": lambda name: save_numpy(name, TOKENS.astype(">i4"), (2, 0)),
+    "numpy rows.bin": lambda name: save_numpy(name, TOKENS.reshape(8, -1), (3, 0)),
+    "llm.c gpt2.bin": lambda name: save_llm_c(name, 20240520, 1, "<u2"),
+    "llm.c llama3.npy": lambda name: save_llm_c(name, 20240801, 7, "<u4"),
+    "mégatron 16.bin": lambda name: save_megatron(name, 8, "<u2"),
+    "mégatron 32.bin": lambda name: save_megatron(name, 4, "<i4"),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_losses(name):
+    np.save("plain.npy", TOKENS)
+    FORMATS[name](name)
+    assert losses(RUN, f"data {{ files: '{name}' }}") == losses(RUN, "data { files: 'plain.npy' }")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_is_refused_when_cut_short(name):
+    FORMATS[name](name)
+    Path(name).write_bytes(Path(name).read_bytes()[:-1])
+    assert name in train("out", RUN, f"data {{ files: '{name}' }}", status=2)
+
+
+@pytest.mark.parametrize("dtype, stated", [("<u4", "UINT16"), ("<u2", "UINT32"), ("<u2", "UINT8")])
+def test_a_wrong_width_is_an_error(dtype, stated):
+    TOKENS.astype(dtype).tofile("tokens.bin")
+    assert stated in train("out", RUN, f"data {{ files: 'tokens.bin' token_dtype: {stated} }}", status=2).upper()
