@@ -23,9 +23,13 @@ class KillTest : public TrainerFixture {
   // Its steps are short beside its saves.
   static std::vector<std::string> Flags(const std::string& out, int64_t steps, int variant) {
     return {"--ranks=2", "--out=" + out,
-            absl::StrCat("--set=model { llama { dim: 128 layers: 2 dropout: 0.1 } } data { sequence_length: 4 global_batch_size: 2 } steps: ", steps,
-                         " checkpoint { every_steps: 1 keep_last: 1 background: ", variant % 2 == 0 ? "true" : "false",
-                         " } parallelism { fsdp { sharded_ckpt_prefix_dir: '{batch}' state_dict_type: '", variant % 4 < 2 ? "sharded" : "full", "' } }")};
+            absl::StrCat(
+                "--set=model { llama { dim: 128 layers: 2 dropout: 0.1 } } data { sequence_length: "
+                "4 global_batch_size: 2 } steps: ",
+                steps, " checkpoint { every_steps: 1 keep_last: 1 background: ",
+                variant % 2 == 0 ? "true" : "false",
+                " } parallelism { fsdp { sharded_ckpt_prefix_dir: '{batch}' state_dict_type: '",
+                variant % 4 < 2 ? "sharded" : "full", "' } }")};
   }
 
   // The step of the newest checkpoint that is complete, or that is partial.
@@ -66,7 +70,9 @@ TEST_F(KillTest, AHundredKillsLoseNoCheckpointAndChangeNoBit) {
       while (!process.HasEnded() && !condition()) std::this_thread::sleep_for(microseconds(100));
       return std::chrono::steady_clock::now();
     };
-    const auto first = wait_until([&] { return Newest() > before || (!left_over && round % 3 == 0 && Newest(/*partial=*/true) > 0); });
+    const auto first = wait_until([&] {
+      return Newest() > before || (!left_over && round % 3 == 0 && Newest(/*partial=*/true) > 0);
+    });
     const int seen = Newest();
     if (seen > before) {
       const auto period = wait_until([&] { return Newest() > seen; }) - first;
@@ -77,7 +83,8 @@ TEST_F(KillTest, AHundredKillsLoseNoCheckpointAndChangeNoBit) {
     const Outcome outcome = process.Wait();
     ASSERT_EQ(outcome.status, -SIGKILL) << outcome.err;
     ASSERT_THAT(outcome.out, Not(HasSubstr("Passed over")));
-    ASSERT_THAT(outcome.out, HasSubstr(before > 0 ? absl::StrCat("after step ", before, "\n") : "initial"));
+    ASSERT_THAT(outcome.out,
+                HasSubstr(before > 0 ? absl::StrCat("after step ", before, "\n") : "initial"));
     // The ranks die with their launcher, and the first holds the lock until it has.
     const int lock = open((folder() / "out/checkpoints/.lock").c_str(), O_RDWR);
     ASSERT_EQ(flock(lock, LOCK_EX), 0);
@@ -99,9 +106,11 @@ TEST_F(KillTest, AFullDiskStopsTheRunAndKeepsTheLastCheckpoint) {
   for (int variant = 0; variant < 4; ++variant) {
     std::vector<std::string> command = Command(Flags("out", 1'000'000, variant));
     command.push_back(gloo);
-    command.insert(command.begin(), {"/bin/sh", "-c", R"(trap "" XFSZ; ulimit -f 1000; exec "$0" "$@")"});
+    command.insert(command.begin(),
+                   {"/bin/sh", "-c", R"(trap "" XFSZ; ulimit -f 1000; exec "$0" "$@")"});
     const Outcome outcome = Process(command, folder()).Wait();
-    EXPECT_THAT(outcome, FailsWith(1, "saving step 3 failed. Cannot write out/checkpoints/3.partial/"));
+    EXPECT_THAT(outcome,
+                FailsWith(1, "saving step 3 failed. Cannot write out/checkpoints/3.partial/"));
     EXPECT_THAT(CheckpointsOf("out"), testing::ElementsAre("2"));
   }
   ExpectItEndsAsIfUnbroken(gloo);

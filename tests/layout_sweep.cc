@@ -222,11 +222,15 @@ TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
       return CollectWhole(job.engine(), Quantity::kWeights);
     };
     const bool one_file = std::get<1>(GetParam()).sequence_parallel;
-    const std::string folder = BroadcastText(world.Everyone(), absl::StrCat(testing::TempDir(), "sweep-", getpid()), 0);
+    const std::string folder =
+        BroadcastText(world.Everyone(), absl::StrCat(testing::TempDir(), "sweep-", getpid()), 0);
     Checkpoints checkpoints = Checkpoints::Open(world, folder, {.one_file = one_file}).value();
     Job job = MakeJob(world, {model, Layout()});
     step(job);
-    Origin origin{.options = {.first_rank_reads = one_file}, .resumes = true, .steps_done = 1, .position = job.position()};
+    Origin origin{.options = {.first_rank_reads = one_file},
+                  .resumes = true,
+                  .steps_done = 1,
+                  .position = job.position()};
     EXPECT_EQ(checkpoints.StartSave(job.State(), {1}), absl::OkStatus());
     const WholeTensors unbroken = step(job);
 

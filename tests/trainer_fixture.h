@@ -42,7 +42,8 @@ class TrainerFixture : public testing::Test {
   std::set<std::string> CheckpointsOf(const std::filesystem::path& out) const {
     std::set<std::string> names;
     std::error_code error;
-    for (const auto& entry : std::filesystem::directory_iterator(folder_ / out / "checkpoints", error)) {
+    for (const auto& entry :
+         std::filesystem::directory_iterator(folder_ / out / "checkpoints", error)) {
       if (entry.path().filename() != ".lock") names.insert(entry.path().filename());
     }
     return names;

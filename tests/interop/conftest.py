@@ -17,6 +17,9 @@ def in_empty_folder(tmp_path, monkeypatch):
 def smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=["config.json", "generation_config.json", "model.safetensors", "token*"])
+        return huggingface_hub.snapshot_download(
+            name,
+            allow_patterns=["config.json", "generation_config.json", "model.safetensors", "token*"],
+        )
     except OSError as error:
         pytest.skip(f"{name} does not download: {error}")

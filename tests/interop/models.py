@@ -11,7 +11,15 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-SIZES = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+SIZES = {
+    "vocab_size": 101,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
 # Tessera's defaults.
 BETAS, EPSILON, WEIGHT_DECAY = (0.9, 0.95), 1e-8, 0.1
 
@@ -37,7 +45,9 @@ def load_model(folder, dtype=torch.float32):
     transformers.logging.add_handler(said)
     transformers.logging.warning_once.cache_clear()
     with warnings.catch_warnings(action="error"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True
+        )
     transformers.logging.remove_handler(said)
     assert [record.getMessage() for record in said.buffer] == []
     assert not any(report.values())
@@ -56,7 +66,10 @@ def batches_of(tokens, length, size):
 def optimizer_for(model, rate):
     matrices = [weight for weight in model.parameters() if weight.dim() > 1]
     vectors = [weight for weight in model.parameters() if weight.dim() == 1]
-    groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0}]
+    groups = [
+        {"params": matrices, "weight_decay": WEIGHT_DECAY},
+        {"params": vectors, "weight_decay": 0},
+    ]
     return torch.optim.AdamW(groups, lr=rate, betas=BETAS, eps=EPSILON)
 
 
@@ -72,7 +85,11 @@ def check_gradients(out, model, bound=1e-4):
     """Those of a ONE_STEP run against the model's. It returns the largest error."""
     [path] = Path(out).glob("checkpoints/*/state.safetensors")
     prefix = "optimizer/exp_avg/"
-    ours = {name.removeprefix(prefix): value for name, value in load_file(path).items() if name.startswith(prefix)}
+    ours = {
+        name.removeprefix(prefix): value
+        for name, value in load_file(path).items()
+        if name.startswith(prefix)
+    }
     wanted = dict(model.named_parameters())
     assert ours.keys() == wanted.keys()
     errors = {name: relative_error(ours[name], wanted[name].grad) for name in ours}

@@ -8,7 +8,9 @@ RUNFILES = Path.cwd()
 
 
 def run(program, arguments, status):
-    result = subprocess.run([RUNFILES / program, *arguments], cwd=RUNFILES, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(
+        [RUNFILES / program, *arguments], cwd=RUNFILES, capture_output=True, text=True, timeout=900
+    )
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout if status == 0 else result.stderr
 
@@ -23,7 +25,12 @@ def tokenize(*arguments, status=0):
 
 
 def train(out, *configs, ranks=1, status=0):
-    return trainer(f"--out={out}", f"--ranks={ranks}", *[f"--set={config}" for config in configs], status=status)
+    return trainer(
+        f"--out={out}",
+        f"--ranks={ranks}",
+        *[f"--set={config}" for config in configs],
+        status=status,
+    )
 
 
 def column(out, key):

@@ -17,15 +17,21 @@ def read_checkpoint(folder):
     body = text[: text.rindex(b',"crc32c"')]
     assert text == body + b',"crc32c":"%08x"}\n' % crc32c(body)
     manifest = json.loads(text)
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"}
-    assert manifest["files"] == {name: {"bytes": len(data), "crc32c": crc32c(data)} for name, data in files.items()}
+    files = {
+        path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"
+    }
+    assert manifest["files"] == {
+        name: {"bytes": len(data), "crc32c": crc32c(data)} for name, data in files.items()
+    }
     tensors = {}
     for name, tensor in manifest["tensors"].items():
         whole = tensors[name] = np.zeros(tensor["shape"], DTYPES[tensor["dtype"]])
         for piece in tensor["pieces"]:
             begin, end = piece["elements"]
             box = whole[*[slice(*ends) for ends in piece["box"]], ...]
-            box.flat[begin:end] = np.frombuffer(files[piece["file"]], whole.dtype, end - begin, piece["offset"])
+            box.flat[begin:end] = np.frombuffer(
+                files[piece["file"]], whole.dtype, end - begin, piece["offset"]
+            )
     return tensors
 
 
@@ -35,5 +41,9 @@ def test_the_pieces_make_up_what_safetensors_reads_from_a_full_checkpoint():
     wanted = load_file("full/checkpoints/ep0-ba2/state.safetensors")
     for out in ("sharded", "full"):
         np.testing.assert_equal(read_checkpoint(Path(out, "checkpoints/ep0-ba2")), wanted)
-    stored = [values for path in Path("sharded").rglob("*.safetensors") for values in load_file(path).values()]
+    stored = [
+        values
+        for path in Path("sharded").rglob("*.safetensors")
+        for values in load_file(path).values()
+    ]
     assert sum(values.size for values in stored) == sum(values.size for values in wanted.values())

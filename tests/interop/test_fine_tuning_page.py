@@ -13,13 +13,21 @@ from programs import column
 @pytest.mark.usefixtures("smollm2")
 def test_the_page_runs():
     repo = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
-    blocks = re.findall(r"^```sh\n(.*?)^```", (repo / "docs/fine_tuning.md").read_text(), re.M | re.S)
+    blocks = re.findall(
+        r"^```sh\n(.*?)^```", (repo / "docs/fine_tuning.md").read_text(), re.M | re.S
+    )
     (repo / "runs").mkdir(exist_ok=True)
     # Bazel starts only inside the repo. This folder looks like its root, but has no data and no runs.
     with tempfile.TemporaryDirectory(dir=repo / "runs") as folder:
         for name in ("tools", "configs", "docs", "README.md"):
             Path(folder, name).symlink_to(repo / name)
-        result = subprocess.run(["bash", "-euo", "pipefail", "-c", "".join(blocks)], cwd=folder, capture_output=True, text=True, timeout=1800)
+        result = subprocess.run(
+            ["bash", "-euo", "pipefail", "-c", "".join(blocks)],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=1800,
+        )
         print(result.stdout, result.stderr)
         assert result.returncode == 0
         assert "status 75" in result.stdout

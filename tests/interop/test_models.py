@@ -8,14 +8,31 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from models import ONE_STEP, batches_of, check_gradients, edit_config, load_model, loss_of, optimizer_for, relative_error, save_model
 from programs import RUNFILES, column, losses, train, trainer
 from safetensors.torch import load_file, save_file
+
+from models import (
+    ONE_STEP,
+    batches_of,
+    check_gradients,
+    edit_config,
+    load_model,
+    loss_of,
+    optimizer_for,
+    relative_error,
+    save_model,
+)
 
 LENGTH, BATCH = 19, 3
 SAMPLES = f"data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH} shuffle: false }}"
 PRETRAINED = "model { pretrained: 'model' } " + SAMPLES
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 48}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 48,
+}
 # What to save, and then what to change in config.json.
 KINDS = {
     "llama": ({}, {}),
@@ -23,12 +40,24 @@ KINDS = {
     "head_dim": ({"head_dim": 10, "num_key_value_heads": 1, "rms_norm_eps": 0.01}, {}),
     "biases": ({"attention_bias": True, "mlp_bias": True}, {}),
     "llama3": ({"head_dim": 16, "rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, {}),
-    "older_llama3": ({"head_dim": 16}, {"without": ["rope_parameters"], "rope_theta": 500.0, "rope_scaling": LLAMA3}),
-    "oldest_linear": ({"num_key_value_heads": 4}, {"without": ["rope_parameters", "head_dim", "num_key_value_heads"], "rope_scaling": {"type": "linear", "factor": 3.0}}),
+    "older_llama3": (
+        {"head_dim": 16},
+        {"without": ["rope_parameters"], "rope_theta": 500.0, "rope_scaling": LLAMA3},
+    ),
+    "oldest_linear": (
+        {"num_key_value_heads": 4},
+        {
+            "without": ["rope_parameters", "head_dim", "num_key_value_heads"],
+            "rope_scaling": {"type": "linear", "factor": 3.0},
+        },
+    ),
     "indexed_bfloat16": ({"dtype": torch.bfloat16, "shard_size": "8KB"}, {}),
     "float16": ({"dtype": torch.float16}, {}),
     "mistral": ({"family": "mistral", "sliding_window": 5}, {}),
-    "mistral_nemo": ({"family": "mistral", "sliding_window": None, "hidden_size": 22, "head_dim": 8}, {}),
+    "mistral_nemo": (
+        {"family": "mistral", "sliding_window": None, "hidden_size": 22, "head_dim": 8},
+        {},
+    ),
     "qwen2": ({"family": "qwen2", "tie_word_embeddings": True}, {"sliding_window": 4}),
 }
 
@@ -46,9 +75,17 @@ def check_against_transformers(tokens, layouts, rate):
     loss = loss_of(model, batches[0])
     loss.backward()
     for ranks, degree in layouts:
-        train("first", PRETRAINED, ONE_STEP, f"parallelism {{ tensor {{ degree: {degree} }} }}", ranks=ranks)
+        train(
+            "first",
+            PRETRAINED,
+            ONE_STEP,
+            f"parallelism {{ tensor {{ degree: {degree} }} }}",
+            ranks=ranks,
+        )
         assert column("first", "loss") == pytest.approx([loss.item()], abs=1e-4)
-        print(f"{ranks} ranks: loss {abs(column('first', 'loss')[0] - loss.item()):.1e}, gradients {check_gradients('first', model):.1e}")
+        print(
+            f"{ranks} ranks: loss {abs(column('first', 'loss')[0] - loss.item()):.1e}, gradients {check_gradients('first', model):.1e}"
+        )
         shutil.rmtree("first")
 
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
@@ -62,16 +99,26 @@ def check_against_transformers(tokens, layouts, rate):
         optimizer.step()
         wanted.append(loss.item())
     ranks, degree = layouts[-1]
-    train("out", PRETRAINED, f"steps: 3 optimizer {{ learning_rate: {rate} }} parallelism {{ tensor {{ degree: {degree} }} }}", ranks=ranks)
+    train(
+        "out",
+        PRETRAINED,
+        f"steps: 3 optimizer {{ learning_rate: {rate} }} parallelism {{ tensor {{ degree: {degree} }} }}",
+        ranks=ranks,
+    )
     assert column("out", "loss") == pytest.approx(wanted, abs=1e-4)
     trainer("export", "--out=out", "--to=exported")
     exported = load_model("exported")
     assert type(exported) is type(model)
     # The change in the weights, as any 3 steps at all leave the weights themselves close.
-    errors = {name: relative_error(weight - before[name], model.get_parameter(name) - before[name]) for name, weight in exported.named_parameters()}
+    errors = {
+        name: relative_error(weight - before[name], model.get_parameter(name) - before[name])
+        for name, weight in exported.named_parameters()
+    }
     print(f"Updates: {max(errors.values()):.1e}")
     assert errors == pytest.approx(dict.fromkeys(before, 0), abs=5e-3)
-    assert loss_of(exported, batches[0]).item() == pytest.approx(loss_of(model, batches[0]).item(), abs=1e-4)
+    assert loss_of(exported, batches[0]).item() == pytest.approx(
+        loss_of(model, batches[0]).item(), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,28 +136,53 @@ def test_smollm2_trains_as_in_transformers(smollm2):
     np.save("tokens.npy", tokens)
     check_against_transformers(tokens, [(1, 1), (6, 3)], rate=1e-4)
     chat = [{"role": "user", "content": "Grüß dich"}]
-    assert transformers.AutoTokenizer.from_pretrained("exported").apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
+    assert transformers.AutoTokenizer.from_pretrained("exported").apply_chat_template(
+        chat
+    ) == tokenizer.apply_chat_template(chat)
 
 
 def test_a_llama_block_overrides_the_folder_and_is_exported():
     save_model("model")
     batch = batches_of(save_tokens(), LENGTH, BATCH)[0]
-    train("out", PRETRAINED, "steps: 1 optimizer { learning_rate: 0 } model { llama { rope_theta: 7 } }")
+    train(
+        "out",
+        PRETRAINED,
+        "steps: 1 optimizer { learning_rate: 0 } model { llama { rope_theta: 7 } }",
+    )
     trainer("export", "--out=out", "--to=exported")
     assert abs(column("out", "loss")[0] - loss_of(load_model("model"), batch).item()) > 1e-3
     edit_config("model", rope_parameters={"rope_type": "default", "rope_theta": 7.0})
     for folder in ("model", "exported"):
-        assert column("out", "loss") == pytest.approx([loss_of(load_model(folder), batch).item()], abs=1e-5)
+        assert column("out", "loss") == pytest.approx(
+            [loss_of(load_model(folder), batch).item()], abs=1e-5
+        )
 
 
-@pytest.mark.parametrize("fields", ["", "qkv_bias: true", "sliding_window: 3", "heads: 6 head_dim: 4", "rope_scaling { kind: LLAMA3 factor: 2 }"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "",
+        "qkv_bias: true",
+        "sliding_window: 3",
+        "heads: 6 head_dim: 4",
+        "rope_scaling { kind: LLAMA3 factor: 2 }",
+    ],
+)
 def test_a_model_from_scratch_exports_too(fields):
     rows = torch.cat(batches_of(save_tokens(), LENGTH, BATCH))
     model = "model { llama { vocab_size: 101 dim: 16 layers: 1 heads: 2 init_std: 0.3 } }"
-    train("out", model, SAMPLES, f"model {{ llama {{ {fields} }} }} data {{ validation_files: 'tokens.npy' }}",
-          "steps: 2 validate_every_steps: 1 checkpoint { every_steps: 1 } parallelism { tensor { degree: 2 } }", ranks=4)
+    train(
+        "out",
+        model,
+        SAMPLES,
+        f"model {{ llama {{ {fields} }} }} data {{ validation_files: 'tokens.npy' }}",
+        "steps: 2 validate_every_steps: 1 checkpoint { every_steps: 1 } parallelism { tensor { degree: 2 } }",
+        ranks=4,
+    )
     trainer("export", "--out=out", "--to=exported", "--step=1")
-    assert loss_of(load_model("exported"), rows).item() == pytest.approx(column("out", "validation_loss")[0], abs=1e-5)
+    assert loss_of(load_model("exported"), rows).item() == pytest.approx(
+        column("out", "validation_loss")[0], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -119,26 +191,34 @@ def test_export_gives_back_the_bits_that_came_in(dtype):
     save_tokens()
     train("out", PRETRAINED, "steps: 1 optimizer { learning_rate: 0 }", ranks=3)
     trainer("export", "--out=out", "--to=exported", f"--dtype={dtype}")
-    torch.testing.assert_close(load_file("exported/model.safetensors"), load_file("model/model.safetensors"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file("exported/model.safetensors"),
+        load_file("model/model.safetensors"),
+        rtol=0,
+        atol=0,
+    )
     assert load_model("exported", dtype="auto").dtype == getattr(torch, dtype)
     assert "exported is not empty" in trainer("export", "--out=out", "--to=exported", status=2)
 
 
-@pytest.mark.parametrize("key, value", [
-    ("model_type", "gemma"),
-    ("architectures", ["LlamaForSequenceClassification"]),
-    ("hidden_act", "gelu"),
-    ("attention_dropout", 0.1),
-    ("partial_rotary_factor", 0.5),
-    ("rope_scaling", {"rope_type": "yarn", "factor": 2}),
-    ("rope_parameters", {"rope_type": "dynamic", "factor": 2}),
-    ("layer_types", ["sliding_attention", "full_attention"]),
-    ("quantization_config", {"bits": 4}),
-    ("auto_map", {"AutoModelForCausalLM": "own.Model"}),
-    ("hidden_size", "24"),
-    ("vocab_size", 1e30),
-    ("num_hidden_layers", None),
-])
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("model_type", "gemma"),
+        ("architectures", ["LlamaForSequenceClassification"]),
+        ("hidden_act", "gelu"),
+        ("attention_dropout", 0.1),
+        ("partial_rotary_factor", 0.5),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 2}),
+        ("rope_parameters", {"rope_type": "dynamic", "factor": 2}),
+        ("layer_types", ["sliding_attention", "full_attention"]),
+        ("quantization_config", {"bits": 4}),
+        ("auto_map", {"AutoModelForCausalLM": "own.Model"}),
+        ("hidden_size", "24"),
+        ("vocab_size", 1e30),
+        ("num_hidden_layers", None),
+    ],
+)
 def test_other_maths_and_absurd_values_are_refused_by_name(key, value):
     save_model("model")
     edit_config("model", **{key: value})
@@ -172,7 +252,9 @@ def test_config_json_as_people_save_it():
     save_tokens()
     wanted = losses(PRETRAINED, "steps: 1")
     path = Path("model/config.json")
-    text = json.dumps(json.loads(path.read_text()) | {"note": "déjà vu"}, indent=2, ensure_ascii=False)
+    text = json.dumps(
+        json.loads(path.read_text()) | {"note": "déjà vu"}, indent=2, ensure_ascii=False
+    )
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     train("out", PRETRAINED, "steps: 1")
     assert column("out", "loss") == wanted

@@ -27,7 +27,9 @@ def save_megatron(name, code, dtype):
     lengths = np.array([150, 1, 249], "<i4")
     offsets = np.array([0, 150, 151], "<i8") * np.dtype(dtype).itemsize
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 3, 4)
-    Path(name).with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + np.arange(4, dtype="<i8").tobytes())
+    Path(name).with_suffix(".idx").write_bytes(
+        header + lengths.tobytes() + offsets.tobytes() + np.arange(4, dtype="<i8").tobytes()
+    )
 
 
 FORMATS = {
@@ -61,4 +63,9 @@ def test_every_format_is_refused_when_cut_short(name):
 @pytest.mark.parametrize("dtype, stated", [("<u4", "UINT16"), ("<u2", "UINT32"), ("<u2", "UINT8")])
 def test_a_wrong_width_is_an_error(dtype, stated):
     TOKENS.astype(dtype).tofile("tokens.bin")
-    assert stated in train("out", RUN, f"data {{ files: 'tokens.bin' token_dtype: {stated} }}", status=2).upper()
+    assert (
+        stated
+        in train(
+            "out", RUN, f"data {{ files: 'tokens.bin' token_dtype: {stated} }}", status=2
+        ).upper()
+    )

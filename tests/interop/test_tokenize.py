@@ -9,22 +9,33 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from models import ONE_STEP, check_gradients, load_model, save_model
 from programs import RUNFILES, column, tokenize, train
+
+from models import ONE_STEP, check_gradients, load_model, save_model
 
 TEXT = (RUNFILES / "tests/interop/test_tokenize.py").read_text()
 TEXTS = ["Ça va ?\nOui.", "  two  spaces", "日本語 \u2028 and a line separator"]
-TEMPLATE = ("{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
-            "{% if add_generation_prompt %}<turn>assistant\n{% endif %}")
+TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
 # It has no prompt that asks for an answer.
 BARE_TEMPLATE = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
 
 
 def chat(*contents):
-    return [{"role": "assistant" if turn % 2 else "user", "content": content} for turn, content in enumerate(contents)]
+    return [
+        {"role": "assistant" if turn % 2 else "user", "content": content}
+        for turn, content in enumerate(contents)
+    ]
 
 
-CHATS = [chat("hi", "hi", "Ça va ?", "Oui"), chat("import", "json"), chat("a", "b"), chat("test", "the tokenizer itself")]
+CHATS = [
+    chat("hi", "hi", "Ça va ?", "Oui"),
+    chat("import", "json"),
+    chat("a", "b"),
+    chat("test", "the tokenizer itself"),
+]
 
 
 def save_tokenizer(kind="bytes"):
@@ -37,9 +48,21 @@ def save_tokenizer(kind="bytes"):
         alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     else:
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-        backend.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    backend.train_from_iterator([TEXT], tokenizers.trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, special_tokens=["<s>", "</s>", "<turn>", "<end>"], show_progress=False))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE)
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    backend.train_from_iterator(
+        [TEXT],
+        tokenizers.trainers.BpeTrainer(
+            vocab_size=400,
+            initial_alphabet=alphabet,
+            special_tokens=["<s>", "</s>", "<turn>", "<end>"],
+            show_progress=False,
+        ),
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE
+    )
     tokenizer.save_pretrained("model")
     return tokenizer
 
@@ -49,7 +72,10 @@ def lines_of(key, values):
 
 
 def examples_of(name, companion=""):
-    return [part.tolist() for part in np.split(np.load(f"{name}{companion}.npy"), np.load(f"{name}.starts.npy")[1:-1])]
+    return [
+        part.tolist()
+        for part in np.split(np.load(f"{name}{companion}.npy"), np.load(f"{name}.starts.npy")[1:-1])
+    ]
 
 
 def test_files_as_people_save_them_give_the_same_tokens():
@@ -60,7 +86,9 @@ def test_files_as_people_save_them_give_the_same_tokens():
     Path("à 3.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     Path("à 4.txt").write_text(TEXTS[0], encoding="utf-8-sig", newline="\r\n")
     assert "Documents: 10," in tokenize("à *", "--tokenizer=model", "--out=new/é e.npy")
-    assert examples_of("new/é e") == [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in TEXTS * 3 + TEXTS[:1]]
+    assert examples_of("new/é e") == [
+        [*tokenizer.encode(text), tokenizer.eos_token_id] for text in TEXTS * 3 + TEXTS[:1]
+    ]
     assert sorted(path.name for path in Path("new").iterdir()) == ["é e.npy", "é e.starts.npy"]
 
 
@@ -74,7 +102,9 @@ def test_a_long_text_is_tokenized_as_if_at_once(kind):
 
 
 def test_ids_beyond_16_bits_do_not_wrap():
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(70_001)}, "w0"))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(70_001)}, "w0")
+    )
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     backend.save("words.json")
     Path("a.jsonl").write_text('{"body": "w70000 w40000"}')
@@ -85,9 +115,16 @@ def test_ids_beyond_16_bits_do_not_wrap():
 
 
 def check_chats(tokenizer, end):
-    for messages, ids, mask in zip(CHATS, examples_of("chats"), examples_of("chats", ".mask"), strict=True):
-        assert ids == [*tokenizer.apply_chat_template(messages, return_dict=False), *([] if end == tokenizer.eos_token else [tokenizer.eos_token_id])]
-        assert tokenizer.decode(np.array(ids)[mask].tolist()) == "".join(message["content"] + end for message in messages[1::2])
+    for messages, ids, mask in zip(
+        CHATS, examples_of("chats"), examples_of("chats", ".mask"), strict=True
+    ):
+        assert ids == [
+            *tokenizer.apply_chat_template(messages, return_dict=False),
+            *([] if end == tokenizer.eos_token else [tokenizer.eos_token_id]),
+        ]
+        assert tokenizer.decode(np.array(ids)[mask].tolist()) == "".join(
+            message["content"] + end for message in messages[1::2]
+        )
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, BARE_TEMPLATE], ids=["usual", "bare"])
@@ -105,7 +142,9 @@ def test_smollm2s_own_template_labels_the_assistants_turns(smollm2):
     check_chats(transformers.AutoTokenizer.from_pretrained(smollm2), "<|im_end|>")
 
 
-@pytest.mark.parametrize("fields", [{}, {"family": "mistral", "sliding_window": 6}], ids=["llama", "window"])
+@pytest.mark.parametrize(
+    "fields", [{}, {"family": "mistral", "sliding_window": 6}], ids=["llama", "window"]
+)
 def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
     save_tokenizer()
     save_model("model", vocab_size=400, **fields)
@@ -115,24 +154,42 @@ def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
     terms = []
     for ids, mask in zip(examples_of("chats"), examples_of("chats", ".mask"), strict=True):
         logits = model(torch.tensor([ids[:-1]])).logits[0]
-        terms.append(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none")[mask[1:]])
+        terms.append(
+            torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none")[
+                mask[1:]
+            ]
+        )
     loss = torch.cat(terms).mean()
     loss.backward()
-    length = max(sum(len(ids) - 1 for ids in pair) for pair in (examples_of("chats")[:2], examples_of("chats")[2:]))
+    length = max(
+        sum(len(ids) - 1 for ids in pair)
+        for pair in (examples_of("chats")[:2], examples_of("chats")[2:])
+    )
     for ranks, degree in [(1, 1), (4, 2)]:
-        said = train(f"out{ranks}", ONE_STEP, f"model {{ pretrained: 'model' }} parallelism {{ tensor {{ degree: {degree} }} }}",
-              f"data {{ files: 'chats.npy' pack: true sequence_length: {length} global_batch_size: 2 }}", ranks=ranks)
+        said = train(
+            f"out{ranks}",
+            ONE_STEP,
+            f"model {{ pretrained: 'model' }} parallelism {{ tensor {{ degree: {degree} }} }}",
+            f"data {{ files: 'chats.npy' pack: true sequence_length: {length} global_batch_size: 2 }}",
+            ranks=ranks,
+        )
         assert ", 2 samples of" in said
         assert column(f"out{ranks}", "loss") == pytest.approx([loss.item()], abs=1e-5)
         check_gradients(f"out{ranks}", model)
 
 
-@pytest.mark.parametrize("line, message", [
-    (b'{"text": "cut', "Each line must be one whole JSON object"),
-    (b'{"body": "a"}', 'There is no field "text" or "messages"'),
-    (b'{"text": "caf\xe9"}', "This is not text in UTF-8"),
-    (b'{"messages": [{"role": "user", "content": "a"}]}', 'No message has the role "assistant"'),
-])
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        (b'{"text": "cut', "Each line must be one whole JSON object"),
+        (b'{"body": "a"}', 'There is no field "text" or "messages"'),
+        (b'{"text": "caf\xe9"}', "This is not text in UTF-8"),
+        (
+            b'{"messages": [{"role": "user", "content": "a"}]}',
+            'No message has the role "assistant"',
+        ),
+    ],
+)
 def test_a_bad_line_is_named_and_the_old_file_stays(line, message):
     save_tokenizer()
     Path("a.jsonl").write_bytes(b'{"text": "a"}\n' + line)

@@ -126,7 +126,9 @@ def main() -> None:
         return
     if args.report in ("checkpoints", "start"):
         cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks, args.device)
-        (report_start if args.report == "start" else report_checkpoints)(args.trainer, cell, args.rounds)
+        (report_start if args.report == "start" else report_checkpoints)(
+            args.trainer, cell, args.rounds
+        )
         return
     cells = [
         Cell(name, layout, args.dtype, args.ranks, args.device)

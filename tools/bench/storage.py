@@ -67,7 +67,10 @@ def report_checkpoints(trainer: Path, cell: Cell, rounds: int) -> None:
     for name, cost in costs.items():
         peak = median(cost.peak_bytes) / 2**20
         added = peak - median(costs["No checkpoint"].peak_bytes) / 2**20
-        stalls = [f"{1e3 * median(each):,.0f}" if each else "" for each in (cost.first_stall, cost.later_stall)]
+        stalls = [
+            f"{1e3 * median(each):,.0f}" if each else ""
+            for each in (cost.first_stall, cost.later_stall)
+        ]
         print(row(name, f"{peak:,.0f}", f"{added:,.0f}", *stalls))
 
 
@@ -106,4 +109,11 @@ def report_start(trainer: Path, cell: Cell, rounds: int) -> None:
         print(heading("Tokens", "A run of one step, ms", "Fastest to slowest", "Peak RSS, MiB"))
         for corpus, each in seconds.items():
             spread = f"{1e3 * min(each):,.0f} to {1e3 * max(each):,.0f}"
-            print(row(f"{corpus.stat().st_size // 2:,}", f"{1e3 * median(each):,.0f}", spread, f"{peaks[corpus] / 2**20:,.0f}"))
+            print(
+                row(
+                    f"{corpus.stat().st_size // 2:,}",
+                    f"{1e3 * median(each):,.0f}",
+                    spread,
+                    f"{peaks[corpus] / 2**20:,.0f}",
+                )
+            )

@@ -60,9 +60,7 @@ def find_inputs(patterns: list[str]) -> list[Path]:
         if not found:
             raise BadInput(f'No file matches "{pattern}".')
         if pattern.is_dir():
-            raise BadInput(
-                f'{pattern} is a folder. Write a pattern such as "{pattern}/*.txt".'
-            )
+            raise BadInput(f'{pattern} is a folder. Write a pattern such as "{pattern}/*.txt".')
         paths += [path for path in found if not path.is_dir()]
     return paths
 
@@ -125,8 +123,10 @@ def tokenize(arguments: argparse.Namespace) -> str:
             raise BadInput("--chat_template is for messages, but the inputs have none.")
         writer.commit()
     labelled = f", {writer.labelled:,} of them labelled," if writer.has_mask else ""
-    return (f"Wrote {writer.tokens:,} tokens{labelled} to {arguments.out}. "
- f"Documents: {writer.documents:,}, the longest of {writer.longest:,} tokens.")
+    return (
+        f"Wrote {writer.tokens:,} tokens{labelled} to {arguments.out}. "
+        f"Documents: {writer.documents:,}, the longest of {writer.longest:,} tokens."
+    )
 
 
 def main() -> int:

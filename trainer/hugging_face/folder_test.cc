@@ -37,12 +37,21 @@ class FolderTest : public InTempFolder {
 };
 
 TEST_F(FolderTest, LargeWeightsGoIntoSeveralFilesWithAnIndex) {
-  const Weights weights = {{"a", Distinct({3, 2}, 1)}, {"b", Distinct({4}, 2)}, {"c", Distinct({30}, 3)}, {"d", Distinct({1}, 4)}};
-  ASSERT_THAT(WriteModelFolder("out", Store(weights), at::kFloat, {{kModelConfig, "{}"}}, /*most_file_bytes=*/40), IsOk());
-  EXPECT_THAT(NamesIn("out"), ElementsAre("config.json", "model-00001-of-00003.safetensors", "model-00002-of-00003.safetensors", "model-00003-of-00003.safetensors", "model.safetensors.index.json"));
+  const Weights weights = {{"a", Distinct({3, 2}, 1)},
+                           {"b", Distinct({4}, 2)},
+                           {"c", Distinct({30}, 3)},
+                           {"d", Distinct({1}, 4)}};
+  ASSERT_THAT(WriteModelFolder("out", Store(weights), at::kFloat, {{kModelConfig, "{}"}},
+                               /*most_file_bytes=*/40),
+              IsOk());
+  EXPECT_THAT(NamesIn("out"),
+              ElementsAre("config.json", "model-00001-of-00003.safetensors",
+                          "model-00002-of-00003.safetensors", "model-00003-of-00003.safetensors",
+                          "model.safetensors.index.json"));
   const StoredTensors stored = OpenSafetensors("out").value();
   for (const auto& [name, values] : weights) {
-    EXPECT_TRUE(Equal(stored.Read(name, Region::Whole(values.sizes().vec())).value(), values.flatten().to(at::kFloat)));
+    EXPECT_TRUE(Equal(stored.Read(name, Region::Whole(values.sizes().vec())).value(),
+                      values.flatten().to(at::kFloat)));
   }
 }
 
@@ -50,7 +59,9 @@ TEST_F(FolderTest, AWeightThatOverflowsTheDtypeLeavesNothingBehind) {
   const StoredTensors stored = Store({{"a", Values({1})}, {"b", Values({1e5})}});
   fs::create_directory("empty");
   for (const char* const folder : {"new", "empty"}) {
-    EXPECT_THAT(WriteModelFolder(folder, stored, at::kHalf, {{kModelConfig, "{}"}}, /*most_file_bytes=*/2), IsBadInput("b has values that are not finite"));
+    EXPECT_THAT(
+        WriteModelFolder(folder, stored, at::kHalf, {{kModelConfig, "{}"}}, /*most_file_bytes=*/2),
+        IsBadInput("b has values that are not finite"));
   }
   EXPECT_FALSE(fs::exists("new"));
   EXPECT_TRUE(fs::is_empty("empty"));
@@ -58,7 +69,9 @@ TEST_F(FolderTest, AWeightThatOverflowsTheDtypeLeavesNothingBehind) {
 
 TEST_F(FolderTest, AStoredOutputLayerIsDroppedOnlyIfItIsTiedAndEqual) {
   const auto left = [](bool tied, int seed) {
-    StoredTensors stored = Store({{"lm_head.weight", Distinct({3, 2}, seed)}, {"model.embed_tokens.weight", Distinct({3, 2}, 1)}, {"model.rotary_emb.inv_freq", Values({1})}});
+    StoredTensors stored = Store({{"lm_head.weight", Distinct({3, 2}, seed)},
+                                  {"model.embed_tokens.weight", Distinct({3, 2}, 1)},
+                                  {"model.rotary_emb.inv_freq", Values({1})}});
     EXPECT_THAT(DropDerivedTensors(stored, tied), IsOk());
     return stored.tensors;
   };
