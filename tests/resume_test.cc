@@ -283,6 +283,35 @@ TEST_F(ResumeTest, PlannersApplyOnceAndNeverSpoilAResume) {
       FailsWith(2, "applies to no tensor"));
 }
 
+TEST_F(ResumeTest, NoLoadPlannerDiscardsTrainedWeightsOrGoesUnused) {
+  const auto planner = [](const std::string& rules) {
+    return "parallelism { fsdp { load_planner { rules [" + rules + "] } } } ";
+  };
+  const std::string head = "{ pattern: 'lm_head.*' skip: true }";
+  const std::string optimizer = "{ pattern: 'optimizer/*' skip: true }";
+  EXPECT_THAT(Run("first", 1, planner(head)), FailsWith(2, "load_planner has rules, but neither"));
+  ASSERT_THAT(Run("first", 1, "steps: 1"), Succeeds());
+  EXPECT_THAT(Run("first", 1, planner(head)),
+              FailsWith(2, "would discard the trained lm_head.weight"));
+  ASSERT_THAT(Run("out", 1, "steps: 1 init { from: 'first' } " + planner(head)), Succeeds());
+  EXPECT_THAT(Run("out", 1, planner(head + "," + optimizer)).out,
+              HasSubstr("; 31 tensors start afresh"));
+  EXPECT_THAT(Trainer({"export", "--out=out", "--to=new",
+                       "--set=" + planner("{ pattern: 'a' rename: 'b' }")}),
+              FailsWith(2, "takes no new rules"));
+}
+
+TEST_F(ResumeTest, ASignalCutsValidationShort) {
+  Write("long.txt", std::string(50'000'000, 'a'));
+  Process process(
+      Command(Flags("out", 2, "validate_every_steps: 2 data { validation_files: 'long.txt' }")),
+      folder());
+  WaitForAStepAfter(0, process);
+  kill(process.pid(), SIGUSR1);
+  EXPECT_THAT(process.Wait(), FailsWith(75, "Stopped by a signal after step 2"));
+  EXPECT_THAT(CheckpointsOf("out"), ElementsAre("ep0-ba2"));
+}
+
 TEST_F(ResumeTest, ABadTokenFarIntoAFileSavesWhatWasLearnt) {
   std::string text(2'000'000, 'a');
   text[300'000] = '\xFF';

@@ -185,8 +185,8 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
                    ". A lower optimizer.learning_rate, or a warm-up, may help."));
 }
 
-absl::StatusOr<double> Job::Validate() {
-  TESSERA_ASSIGN_OR_RETURN(const Losses losses, runner_.Evaluate(*validation_));
+absl::StatusOr<double> Job::Validate(const std::function<bool()>& gives_up) {
+  TESSERA_ASSIGN_OR_RETURN(const Losses losses, runner_.Evaluate(*validation_, gives_up));
   const double loss = losses.total;
   if (std::isfinite(loss)) return loss;
   return absl::AbortedError(

@@ -11,6 +11,7 @@
 #include <absl/status/statusor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -64,8 +65,8 @@ class Job {
   absl::StatusOr<Result> Read(const Step& step) const;
 
   bool validates() const { return validation_ != nullptr; }
-  // The loss. It is an error if that is not finite.
-  absl::StatusOr<double> Validate();
+  // The loss, as Runner::Evaluate finds it. It is an error if that is not finite.
+  absl::StatusOr<double> Validate(const std::function<bool()>& gives_up = nullptr);
 
   // The weights, buffers and optimizer state.
   Shards State() const;

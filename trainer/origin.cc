@@ -1,8 +1,8 @@
 #include "trainer/origin.h"
 
-#include <google/protobuf/util/message_differencer.h>
-
+#include <algorithm>
 #include <filesystem>
+#include <iterator>
 #include <system_error>
 #include <utility>
 
@@ -130,6 +130,12 @@ absl::StatusOr<Origin> Origin::OfNewRun(const MergedConfig& config, const Group&
   const config::Model& model = config.config().model();
   const config::Fsdp& fsdp = config.config().parallelism().fsdp();
   if (init.from().empty() && model.pretrained().empty()) {
+    // Beside a save planner, it is there for resuming.
+    if (!fsdp.load_planner().rules().empty() && fsdp.save_planner().rules().empty()) {
+      return config.Locate(
+          BadInput("fsdp.load_planner has rules, but neither init.from nor model.pretrained names "
+                   "weights."));
+    }
     if (!init.allow_missing()) return Origin();
     return config.Locate(BadInput(
         "init.allow_missing is true, but neither init.from nor model.pretrained names weights."));
@@ -174,14 +180,22 @@ absl::StatusOr<Origin> Origin::OfOwnRun(const Checkpoint& checkpoint, const conf
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};
   // Rules that the run has applied once would undo its training, or rename what has its name
   // already.
-  if (!rules.empty() &&
-      !google::protobuf::util::MessageDifferencer::Equals(
-          fsdp.load_planner(), notes.config.parallelism().fsdp().load_planner())) {
-    origin.options.rules = rules;
-    return origin;
+  const TensorRules applied = RulesFrom(notes.config.parallelism().fsdp().load_planner());
+  TensorRules& fresh = origin.options.rules;
+  std::ranges::copy_if(rules, std::back_inserter(fresh), [&](const TensorRule& rule) {
+    return std::ranges::count(applied, rule) == 0;
+  });
+  for (const auto& tensor : std::exchange(origin.stored->tensors, {})) {
+    const Ruling ruling = Apply(fresh, tensor.first);
+    const std::string& name =
+        ruling.skip || ruling.name != tensor.first ? tensor.first : NameInState(tensor);
+    if (Apply(fresh, name).skip && !IsOptimizerState(NameInState(tensor))) {
+      return BadInput("parallelism.fsdp.load_planner would discard the trained ", name, " of ",
+                      checkpoint.folder().string(),
+                      ". Leave that rule out, or start a new run with init.from.");
+    }
+    origin.stored->tensors[name] = tensor.second;
   }
-  for (const auto& tensor : std::exchange(origin.stored->tensors, {}))
-    origin.stored->tensors[NameInState(tensor)] = tensor.second;
   return origin;
 }
 

@@ -67,19 +67,22 @@ at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
   return Means(sums, counts);
 }
 
-absl::StatusOr<Losses> Runner::Evaluate(Loader& loader) {
+absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool()>& gives_up) {
   const at::NoGradGuard no_grad;
   model_->eval();
   const at::Tensor counts = Count({});
   const at::Tensor sums = at::zeros_like(counts, engine_.device());
   const int64_t end = loader.source().size();
   for (int64_t position = 0; position < end; position += loader.batch_size()) {
+    if (gives_up && gives_up()) return absl::CancelledError();
     TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
                              loader.Read(position, end, /*step=*/0));
     counts.add_(Count(batches));
     for (const MicroBatch& batch : batches) sums.add_(Forward(batch, /*sync=*/false));
   }
   data_.AllReduce(counts);
+  if (counts.sum().item<double>() == 0)
+    return BadInput("The validation data has no targets: all are masked or cut off.");
   return Interpret(Means(sums, counts).cpu());
 }
 

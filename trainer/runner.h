@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -40,8 +41,9 @@ class Runner {
   // of each term, in float64 on the device, and never waits for the device.
   at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
 
-  // Over one pass of the source, with no dropout.
-  absl::StatusOr<Losses> Evaluate(Loader& loader);
+  // Over one pass of the source, with no dropout. Before each batch it asks `gives_up`, if there is
+  // one, and is cancelled if that holds. It must answer alike on all ranks.
+  absl::StatusOr<Losses> Evaluate(Loader& loader, const std::function<bool()>& gives_up = nullptr);
 
   // Names and weighs such means, once they are on the CPU. It is no collective.
   Losses Interpret(const at::Tensor& means) const;

@@ -64,8 +64,8 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
 
 at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels) {
   const at::Tensor index = at::arange(reach.size(1), reach.options());
-  const at::Tensor back = index.unsqueeze(1) - index;  // [query, key]
-  const at::Tensor hidden = (back.lt(0) | back.gt(reach.unsqueeze(2))).unsqueeze(1);
+  const at::Tensor hidden =
+      index.lt((index - reach).unsqueeze(2)).logical_or_(index.gt(index.unsqueeze(1))).unsqueeze(1);
   return at::zeros(hidden.sizes(),
                    UsesKernel(kernels, like) ? like.options().dtype(at::kFloat) : like.options())
       .masked_fill_(hidden, -std::numeric_limits<double>::infinity());

@@ -78,7 +78,8 @@ def relative_error(values, wanted):
 
 
 # With this, the first moment after one step is the gradient, and safetensors' reader gets it whole.
-ONE_STEP = "steps: 1 optimizer { beta1: 0 max_grad_norm: 0 } parallelism { fsdp { state_dict_type: 'full' } }"
+ONE_STEP = """steps: 1 optimizer { beta1: 0 max_grad_norm: 0 }
+    parallelism { fsdp { state_dict_type: 'full' } }"""
 
 
 def check_gradients(out, model, bound=1e-4):

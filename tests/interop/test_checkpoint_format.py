@@ -8,7 +8,8 @@ from programs import train
 from safetensors.numpy import load_file
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
 
-RUN = "model { llama { dim: 12 layers: 1 heads: 2 ffn_dim: 5 } } parallelism { tensor { degree: 2 } } steps: 2"
+RUN = """model { llama { dim: 12 layers: 1 heads: 2 ffn_dim: 5 } }
+    parallelism { tensor { degree: 2 } } steps: 2"""
 DTYPES = {"F32": "<f4", "I64": "<i8"}
 
 

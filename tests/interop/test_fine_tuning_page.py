@@ -17,7 +17,7 @@ def test_the_page_runs():
         r"^```sh\n(.*?)^```", (repo / "docs/fine_tuning.md").read_text(), re.M | re.S
     )
     (repo / "runs").mkdir(exist_ok=True)
-    # Bazel starts only inside the repo. This folder looks like its root, but has no data and no runs.
+    # Bazel starts only inside the repo. This folder looks like its root, but has no data or runs.
     with tempfile.TemporaryDirectory(dir=repo / "runs") as folder:
         for name in ("tools", "configs", "docs", "README.md"):
             Path(folder, name).symlink_to(repo / name)

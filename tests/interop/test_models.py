@@ -24,7 +24,8 @@ from models import (
 )
 
 LENGTH, BATCH = 19, 3
-SAMPLES = f"data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH} shuffle: false }}"
+SAMPLES = f"""data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH}
+    shuffle: false }}"""
 PRETRAINED = "model { pretrained: 'model' } " + SAMPLES
 LLAMA3 = {
     "rope_type": "llama3",
@@ -84,7 +85,8 @@ def check_against_transformers(tokens, layouts, rate):
         )
         assert column("first", "loss") == pytest.approx([loss.item()], abs=1e-4)
         print(
-            f"{ranks} ranks: loss {abs(column('first', 'loss')[0] - loss.item()):.1e}, gradients {check_gradients('first', model):.1e}"
+            f"{ranks} ranks: loss {abs(column('first', 'loss')[0] - loss.item()):.1e},",
+            f"gradients {check_gradients('first', model):.1e}",
         )
         shutil.rmtree("first")
 
@@ -102,7 +104,8 @@ def check_against_transformers(tokens, layouts, rate):
     train(
         "out",
         PRETRAINED,
-        f"steps: 3 optimizer {{ learning_rate: {rate} }} parallelism {{ tensor {{ degree: {degree} }} }}",
+        f"steps: 3 optimizer {{ learning_rate: {rate} }}",
+        f"parallelism {{ tensor {{ degree: {degree} }} }}",
         ranks=ranks,
     )
     assert column("out", "loss") == pytest.approx(wanted, abs=1e-4)
@@ -176,7 +179,8 @@ def test_a_model_from_scratch_exports_too(fields):
         model,
         SAMPLES,
         f"model {{ llama {{ {fields} }} }} data {{ validation_files: 'tokens.npy' }}",
-        "steps: 2 validate_every_steps: 1 checkpoint { every_steps: 1 } parallelism { tensor { degree: 2 } }",
+        "steps: 2 validate_every_steps: 1 checkpoint { every_steps: 1 }",
+        "parallelism { tensor { degree: 2 } }",
         ranks=4,
     )
     trainer("export", "--out=out", "--to=exported", "--step=1")
@@ -233,7 +237,8 @@ def test_tensors_that_do_not_fit_are_listed():
     weights["model.norm.weight"] = torch.ones(5)
     weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
     save_file(weights, "model/model.safetensors")
-    listed = "Missing:\n  lm_head.weight\nExtra:\n  value_head.weight\nMisshapen:\n  model.norm.weight is [5], and should be [24]\n"
+    listed = "Missing:\n  lm_head.weight\nExtra:\n  value_head.weight\n"
+    listed += "Misshapen:\n  model.norm.weight is [5], and should be [24]\n"
     assert listed in train("out", PRETRAINED, ranks=2, status=2)
     assert not Path("out").exists()
 
@@ -260,3 +265,5 @@ def test_config_json_as_people_save_it():
     assert column("out", "loss") == wanted
     trainer("export", "--out=out", "--to=exporté ici")
     assert load_model("exporté ici").config.note == "déjà vu"
+    # Without it, transformers takes any large tokenizer for one of Mistral's with a fault.
+    assert "transformers_version" in Path("exporté ici/config.json").read_text()

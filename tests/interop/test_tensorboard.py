@@ -9,7 +9,8 @@ from programs import column, train
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-RUN = "model { llama { dim: 8 layers: 1 heads: 2 } } data { sequence_length: 64 } checkpoint { every_steps: 2 } validate_every_steps: 3"
+RUN = """model { llama { dim: 8 layers: 1 heads: 2 } } data { sequence_length: 64 }
+    checkpoint { every_steps: 2 } validate_every_steps: 3"""
 
 
 def check_events():

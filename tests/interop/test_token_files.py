@@ -9,7 +9,8 @@ from programs import losses, train
 
 VOCABULARY = 40_001  # Beyond int16.
 TOKENS = np.random.default_rng(1).integers(VOCABULARY, size=400)
-RUN = f"model {{ llama {{ vocab_size: {VOCABULARY} dim: 4 layers: 1 heads: 1 }} }} data {{ sequence_length: 33 global_batch_size: 4 }} steps: 3"
+RUN = f"""model {{ llama {{ vocab_size: {VOCABULARY} dim: 4 layers: 1 heads: 1 }} }}
+    data {{ sequence_length: 33 global_batch_size: 4 }} steps: 3"""
 
 
 def save_numpy(name, array, version=None):
@@ -69,3 +70,17 @@ def test_a_wrong_width_is_an_error(dtype, stated):
             "out", RUN, f"data {{ files: 'tokens.bin' token_dtype: {stated} }}", status=2
         ).upper()
     )
+
+
+def test_what_only_looks_like_tokens_is_refused():
+    np.random.default_rng(1).integers(50_257, size=9000).astype("<u2").tofile("gpt2.bin")
+    np.save("mask.npy", np.ones(9000, bool))
+    Path("log.bin").write_bytes(b"\x1b[1mStep\x1b[0m and a good deal of plain text. " * 200)
+    for data, vocabulary, message in [
+        ("'gpt2.bin' token_dtype: UINT8", 256, "It looks like UINT16"),
+        ("'gpt2.bin'", 256, "vocab_size is 256. Raise that"),
+        ("'mask.npy'", 256, "holds booleans"),
+        ("'log.bin'", 50_257, "is text"),
+    ]:
+        config = f"data {{ files: {data} }} model {{ llama {{ vocab_size: {vocabulary} }} }}"
+        assert message in train("out", config, status=2)

@@ -114,6 +114,30 @@ def test_ids_beyond_16_bits_do_not_wrap():
     assert examples_of("a") == [[70_000, 40_000, 1]]
 
 
+def test_the_class_that_a_folder_names_does_not_overrule_its_tokenizer_json():
+    wanted = save_tokenizer().encode(TEXTS[0])
+    path = Path("model/tokenizer_config.json")
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
+    )
+    Path("a.txt").write_text(TEXTS[0])
+    tokenize("a.txt", "--tokenizer=model", "--out=a.npy")
+    assert np.load("a.npy")[:-1].tolist() == wanted
+
+
+def test_tools_that_the_template_drops_are_refused():
+    save_tokenizer()
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
+    for line in (
+        {"messages": CHATS[1], "tools": [{"name": "add"}]},
+        {"messages": [*chat("1+1"), call]},
+    ):
+        Path("a.jsonl").write_text(json.dumps(line))
+        assert "leaves out the tool" in tokenize(
+            "a.jsonl", "--tokenizer=model", "--out=a.npy", status=2
+        )
+
+
 def check_chats(tokenizer, end):
     for messages, ids, mask in zip(
         CHATS, examples_of("chats"), examples_of("chats", ".mask"), strict=True
@@ -170,7 +194,8 @@ def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
             f"out{ranks}",
             ONE_STEP,
             f"model {{ pretrained: 'model' }} parallelism {{ tensor {{ degree: {degree} }} }}",
-            f"data {{ files: 'chats.npy' pack: true sequence_length: {length} global_batch_size: 2 }}",
+            f"data {{ files: 'chats.npy' pack: true sequence_length: {length} }}",
+            "data { global_batch_size: 2 }",
             ranks=ranks,
         )
         assert ", 2 samples of" in said

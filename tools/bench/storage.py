@@ -92,7 +92,8 @@ def forget_pages(path: Path) -> None:
 
 def report_start(trainer: Path, cell: Cell, rounds: int) -> None:
     vocabulary = WORKLOADS["medium"].vocab
-    tiny = f"model {{ llama {{ dim: 8 layers: 1 heads: 1 kv_heads: 1 ffn_dim: 8 vocab_size: {vocabulary} }} }} steps: 1"
+    tiny = f"""steps: 1 model {{ llama {{
+        dim: 8 layers: 1 heads: 1 kv_heads: 1 ffn_dim: 8 vocab_size: {vocabulary} }} }}"""
     seconds: dict[Path, list[float]] = {}
     peaks: dict[Path, int] = {}
     with tempfile.TemporaryDirectory() as folder:

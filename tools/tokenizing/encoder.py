@@ -1,4 +1,4 @@
-"""Turns documents into ids, with the tokenizer that transformers would use for the model."""
+"""Turns documents into ids, with the model's tokenizer.json."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,9 +26,12 @@ def load_tokenizer(path: Path) -> Any:
         if (folder / "tokenizer_config.json").exists() and (
             path.is_dir() or path.name == "tokenizer.json"
         ):
-            return transformers.AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
+            # AutoTokenizer goes by the class that the folder names, which may tokenize otherwise.
+            as_published = (folder / "tokenizer.json").exists()
+            kind = (
+                transformers.PreTrainedTokenizerFast if as_published else transformers.AutoTokenizer
             )
+            return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         return transformers.PreTrainedTokenizerFast(
             tokenizer_file=str(path / "tokenizer.json" if path.is_dir() else path)
         )
@@ -75,10 +78,10 @@ class Encoder:
                     yield self._of_text(document, encoding.ids)
                 continue
             ids = encoding.ids
-            mask = [
-                any(begin < max(last, first + 1) and first < end for begin, end in spans)
-                for first, last in encoding.offsets
-            ]
+            said = bytearray(len(text) + 1)
+            for begin, end in spans:
+                said[begin:end] = b"\1" * (end - begin)
+            mask = [1 in said[first : max(last, first + 1)] for first, last in encoding.offsets]
             if not text.rstrip().endswith(self._eos_text):
                 # It is the assistant's to say only if nothing else has ended its turn.
                 ids, mask = [*ids, self._eos], [*mask, mask[-1]]

@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include <system_error>
 #include <utility>
 
 #include "parallel/status.h"
@@ -19,15 +20,30 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Range part) {
-  TESSERA_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+// A failure to read says nothing of the checkpoint, which must not then be passed over.
+absl::Status NoDamage(const absl::Status& status) {
+  return status.ok() ? status : absl::UnavailableError(status.message());
+}
+
+bool IsMissing(const fs::path& path) {
+  std::error_code error;
+  return !fs::is_regular_file(path, error) &&
+         (!error || error == std::errc::no_such_file_or_directory);
+}
+
+absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Range part,
+                                          bool is_first_rank) {
+  const absl::StatusOr<InputFile> opened = InputFile::Open(path);
+  if (!opened.ok())
+    return is_first_rank && IsMissing(path) ? opened.status() : NoDamage(opened.status());
+  const InputFile& file = *opened;
   if (file.size() != size)
     return BadInput(path.string(), " has ", file.size(), " bytes, but was saved with ", size, ".");
   absl::crc32c_t checksum{0};
   std::string block;
   for (const Range chunk : Chunks(part, kChunkElements)) {
     block.resize(chunk.size());
-    TESSERA_RETURN_IF_ERROR(file.Read(chunk.begin, chunk.size(), block.data()));
+    TESSERA_RETURN_IF_ERROR(NoDamage(file.Read(chunk.begin, chunk.size(), block.data())));
     checksum = absl::ExtendCrc32c(checksum, block);
   }
   return checksum;
@@ -48,8 +64,8 @@ absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
   absl::Status status;
   for (size_t i = 0; const auto& [name, file] : manifest.files) {
     if (status.ok() && (group.rank() == 0 || part(group.rank(), i).size() > 0)) {
-      const auto checksum =
-          ChecksumOf(manifest.stored.folder / name, file.bytes, part(group.rank(), i));
+      const auto checksum = ChecksumOf(manifest.stored.folder / name, file.bytes,
+                                       part(group.rank(), i), group.rank() == 0);
       status = checksum.status();
       own[i] = static_cast<uint32_t>(checksum.value_or(absl::crc32c_t{0}));
     }
@@ -94,11 +110,16 @@ absl::StatusOr<std::string> Candidates(const fs::path& parent, std::optional<int
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const Group& group, const fs::path& folder,
                                             bool first_rank_reads) {
-  TESSERA_ASSIGN_OR_RETURN(const std::string text,
-                           FromFirstRank(group, [&] { return Manifest::ReadText(folder); }));
+  Checkpoint checkpoint;
+  if (group.rank() == 0) checkpoint.borrowed_ = Borrow(folder);
+  const auto read = [&]() -> absl::StatusOr<std::string> {
+    const absl::Status readable = InputFile::Open(folder / kManifestFile).status();
+    if (!readable.ok() && !IsMissing(folder / kManifestFile)) return NoDamage(readable);
+    return Manifest::ReadText(folder);
+  };
+  TESSERA_ASSIGN_OR_RETURN(const std::string text, FromFirstRank(group, read));
   TESSERA_ASSIGN_OR_RETURN(Manifest manifest, Manifest::Parse(text, folder));
   TESSERA_RETURN_IF_ERROR(Verify(group, first_rank_reads ? 1 : group.size(), manifest));
-  Checkpoint checkpoint;
   checkpoint.group_ = group;
   checkpoint.first_rank_reads_ = first_rank_reads;
   checkpoint.notes_ = {manifest.step, manifest.counters};
@@ -127,6 +148,19 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoint::Find(const Group& group,
       return *std::move(checkpoint);
     }
     if (absl::IsUnimplemented(checkpoint.status())) return BadInput(checkpoint.status().message());
+    if (absl::IsUnavailable(checkpoint.status())) {
+      return BadInput(
+          checkpoint.status().message(), "\nTo go back to an earlier checkpoint, move ",
+          (parent / name).string(),
+          " away. Ranks that share no file system must let the first one read for all.");
+    }
+    const auto is_gone = [&] {
+      std::error_code error;
+      return std::string(fs::exists(parent / name, error) || error ? "" : "gone");
+    };
+    // Its run has pruned it since the listing, so there is a newer one.
+    if (!FromFirstRank(group, is_gone).value().empty())
+      return Find(group, parent, first_rank_reads, step);
     damaged.push_back({parent / name, std::string(checkpoint.status().message())});
     absl::StrAppend(&list, "\n  ", damaged.back().damage);
   }

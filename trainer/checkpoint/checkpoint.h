@@ -3,7 +3,8 @@
 //   const Checkpoint checkpoint = Checkpoint::Open(world.Everyone(), "run/step-100").value();
 //   absl::Status loaded = checkpoint.Load(model.State());
 //
-// Open, Find and Load are collectives, and give every rank the same outcome.
+// Open, Find and Load are collectives, and give every rank the same outcome. No run deletes a
+// checkpoint that they have opened while the object lives.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -19,6 +20,7 @@
 #include "parallel/shard.h"
 #include "trainer/checkpoint/rules.h"
 #include "trainer/checkpoint/stored_tensors.h"
+#include "trainer/large_file.h"
 
 namespace tessera {
 
@@ -42,7 +44,7 @@ class Checkpoint {
                                          bool first_rank_reads = false);
 
   // The newest good checkpoint among those in `parent`, or that of `step`. Nothing if there never
-  // was one, and an error if all are damaged.
+  // was one, and an error if all are damaged or if one cannot be read.
   static absl::StatusOr<std::optional<Checkpoint>> Find(const Group& group,
                                                         const std::filesystem::path& parent,
                                                         bool first_rank_reads = false,
@@ -58,7 +60,10 @@ class Checkpoint {
   const std::vector<DamagedCheckpoint>& passed_over() const { return passed_over_; }
 
  private:
+  friend class Checkpoints;
+
   Group group_;
+  Descriptor borrowed_;  // On the first rank.
   bool first_rank_reads_ = false;
   CheckpointNotes notes_;
   StoredTensors stored_;

@@ -98,8 +98,10 @@ absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesyste
   if (options.keep_last < 0 || options.keep_every_steps < 0)
     return BadInput("keep_last and keep_every_steps must be 0 or more.");
   const Group everyone = world.Everyone();
+  const auto tag = static_cast<uint32_t>(absl::ComputeCrc32c(BroadcastText(everyone, folder, 0)));
   const auto writer = std::make_shared<Writer>(
-      Writer{world.GroupOf("checkpoint", everyone.world_ranks()), folder, options});
+      Writer{world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)), everyone.world_ranks()),
+             folder, options});
   absl::Status taken;
   if (everyone.rank() == 0) {
     absl::StatusOr<Shelf> shelf = Shelf::Take(folder);
@@ -124,7 +126,10 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoints::Newest() {
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> newest,
       Checkpoint::Find(everyone_, writer_->folder, writer_->options.first_rank_reads));
-  if (newest) writer_->damaged = newest->passed_over();
+  if (newest) {
+    writer_->damaged = newest->passed_over();
+    newest->borrowed_ = Descriptor();  // Or our own saves could never prune it.
+  }
   return newest;
 }
 
@@ -134,6 +139,13 @@ absl::Status Checkpoints::Prepare(const Shards& state) {
   const at::Tensor changed = at::tensor(writer_->planned_for == held ? 0 : 1);
   writer_->group.AllReduce(changed, ReduceOp::kMax);
   if (changed.item<int>() == 0) return absl::OkStatus();
+  if (!writer_->options.one_file) {
+    const absl::Status unseen = absl::FailedPreconditionError(
+        absl::StrCat("Not all ranks see ", writer_->folder.string(),
+                     ". Ranks that share no file system must save to one file."));
+    TESSERA_RETURN_IF_ERROR(
+        Agree(everyone_, Shelf::IsVisible(writer_->folder) ? absl::OkStatus() : unseen));
+  }
   TESSERA_ASSIGN_OR_RETURN(writer_->plan,
                            WritePlan::Create(writer_->group, held, writer_->options.rules));
   writer_->planned_for = std::move(held);

@@ -10,7 +10,7 @@
 //   TESSERA_RETURN_IF_ERROR(checkpoints.Wait());
 //
 // All methods but `has_outcome` are collectives of the whole world, and give every rank the same
-// outcome. A world has one save under way at a time, even with several folders.
+// outcome. Each folder has one save under way at a time.
 #pragma once
 
 #include <absl/status/statusor.h>

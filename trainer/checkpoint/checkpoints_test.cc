@@ -114,8 +114,7 @@ TEST_F(CheckpointsTest, OneFileHoldsWholeTensorsAndNeedsNoSharedFileSystem) {
     EXPECT_THAT(
         Checkpoints::Open(world, folder, {.one_file = true})->Save(StateOf(world, {1, 2, 2}), {1}),
         IsOk());
-    fs::create_directories("another-host/step-2.partial");
-    EXPECT_THAT(Checkpoints::Open(world, folder)->Save(StateOf(world, {1, 2, 2}), {2}).message(),
+    EXPECT_THAT(Checkpoints::Open(world, folder)->Prepare(StateOf(world, {1, 2, 2})).message(),
                 testing::HasSubstr("must save to one file"));
   });
   EXPECT_FALSE(fs::exists("run/step-2"));
@@ -124,6 +123,17 @@ TEST_F(CheckpointsTest, OneFileHoldsWholeTensorsAndNeedsNoSharedFileSystem) {
     EXPECT_TRUE(Equal(stored.Read(name, Region::Whole(entry.first.sizes().vec())).value(),
                       entry.first.reshape(-1)));
   }
+}
+
+TEST_F(CheckpointsTest, TwoFoldersSaveAtOnce) {
+  RunOnRanks(2, [](World& world) {
+    Checkpoints latest = Checkpoints::Open(world, "latest").value();
+    Checkpoints best = Checkpoints::Open(world, "best", {.one_file = true}).value();
+    const Shards state = StateOf(world, {1, 2, 1});
+    EXPECT_THAT(latest.StartSave(state, {1}), IsOk());
+    EXPECT_THAT(best.Save(state, {1}), IsOk());
+    EXPECT_THAT(latest.Wait(), IsOk());
+  });
 }
 
 TEST_F(CheckpointsTest, AFusedWeightOfSeveralRangesIsNotScrambled) {

@@ -145,6 +145,36 @@ TEST_F(DamageTest, KeepsTheLastFewTheMultiplesAndWhatIsNotItsOwn) {
   EXPECT_FALSE(Checkpoint::Find({}, "nowhere")->has_value());
 }
 
+TEST_F(DamageTest, OneThatIsBeingReadIsPrunedOnlyAfterwards) {
+  Save({1});
+  {
+    const Checkpoint read = Checkpoint::Find({}, "run").value().value();
+    Save({2, 3}, {.keep_last = 1});
+    EXPECT_THAT(Folders(), ElementsAre("step-1", "step-3"));
+  }
+  Save({4}, {.keep_last = 1});
+  EXPECT_THAT(Folders(), ElementsAre("step-4"));
+}
+
+TEST_F(DamageTest, AFileThatCannotBeReadIsNoReasonToGoBack) {
+  Save({2, 4});
+  for (const fs::path file : {"run/step-4/rank-00001.safetensors", "run/step-4/manifest.json"}) {
+    fs::remove(file);
+    fs::create_symlink(file.filename(), file);  // A loop, which stops even root.
+    EXPECT_THAT(Checkpoint::Find({}, "run"), IsBadInput("move run/step-4 away"));
+  }
+}
+
+TEST_F(DamageTest, TheUserMayClearADamagedOneAway) {
+  Save({2, 4});
+  Write("run/step-4/note-config", "");
+  World world;
+  Checkpoints checkpoints = Checkpoints::Open(world, "run").value();
+  EXPECT_EQ(checkpoints.Newest().value().value().notes().step, 2);
+  fs::remove_all("run/step-4");
+  EXPECT_THAT(checkpoints.Save({Shard::Whole("w", Values({1}))}, {4}), IsOk());
+}
+
 TEST_F(DamageTest, AFolderServesOneRunAtATime) {
   World world;
   {

@@ -18,6 +18,8 @@ struct TensorRule {
   std::string rename;   // Its n-th * stands for what the pattern's n-th took. Empty keeps the name.
   bool skip = false;
   std::optional<at::ScalarType> cast;  // For floating-point tensors.
+
+  bool operator==(const TensorRule&) const = default;
 };
 
 // The first that matches a name applies to it.

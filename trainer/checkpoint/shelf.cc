@@ -115,6 +115,18 @@ bool IsCheckpointName(const std::string& name) {
          !name.ends_with(kPartial) && !absl::StrContains(name, kDamaged);
 }
 
+Descriptor Borrow(const fs::path& checkpoint) {
+  const Descriptor manifest(
+      open((checkpoint / kManifestFile).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  flock(manifest.get(), LOCK_SH);
+  return manifest;
+}
+
+bool Shelf::IsVisible(const fs::path& folder) {
+  std::error_code error;
+  return fs::exists(folder / kLock, error);
+}
+
 absl::StatusOr<Shelf> Shelf::Take(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
@@ -125,11 +137,6 @@ absl::StatusOr<Shelf> Shelf::Take(const fs::path& folder) {
   Shelf shelf;
   shelf.folder_ = folder;
   TESSERA_ASSIGN_OR_RETURN(shelf.lock_, Lock(folder));
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder));
-  for (const std::string& name : names) {
-    if (name.ends_with(kPartial) && fs::is_directory(folder / name, error))
-      TESSERA_RETURN_IF_ERROR(Delete(folder / name));
-  }
   TESSERA_ASSIGN_OR_RETURN(shelf.shelved_, ListShelf(folder));
   return shelf;
 }
@@ -139,6 +146,7 @@ fs::path Shelf::Partial(const fs::path& checkpoint) { return checkpoint.string()
 absl::Status Shelf::SetAside(const std::string& name) {
   std::erase_if(shelved_, [&](const Shelved& entry) { return entry.name == name; });
   std::error_code error;
+  if (!fs::exists(folder_ / name, error)) return absl::OkStatus();  // The user has cleared it away.
   for (int number = 1;; ++number) {
     const fs::path aside = folder_ / absl::StrCat(name, kDamaged, number);
     if (!fs::exists(aside, error)) return Rename(folder_ / name, aside);
@@ -151,6 +159,12 @@ absl::Status Shelf::Begin(const std::string& name) const {
   if (fs::exists(folder_ / name, error) &&
       !(fs::is_directory(folder_ / name, error) && fs::is_empty(folder_ / name, error))) {
     return BadInput((folder_ / name).string(), " exists already, and is not replaced.");
+  }
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder_));
+  for (const std::string& other : names) {
+    if (!other.ends_with(kPartial) || !fs::is_directory(folder_ / other, error)) continue;
+    const absl::Status deleted = Delete(folder_ / other);
+    if (other == name + kPartial) TESSERA_RETURN_IF_ERROR(deleted);
   }
   fs::create_directory(Partial(folder_ / name), error);
   return Failure("create the folder", Partial(folder_ / name), error);
@@ -179,9 +193,11 @@ absl::Status Shelf::Prune(int64_t step, int64_t keep_last, int64_t keep_every_st
     if (++seen > keep_last && *entry.step < step && !is_milestone) old.push_back(entry.name);
   }
   for (const std::string& name : old) {
+    const Descriptor manifest(open((folder_ / name / kManifestFile).c_str(), O_RDWR | O_CLOEXEC));
+    if (flock(manifest.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
     std::erase_if(shelved_, [&](const Shelved& entry) { return entry.name == name; });
     TESSERA_RETURN_IF_ERROR(Rename(folder_ / name, Partial(folder_ / name)));
-    TESSERA_RETURN_IF_ERROR(Delete(Partial(folder_ / name)));
+    Abandon(name);
   }
   return absl::OkStatus();
 }

@@ -30,10 +30,12 @@ absl::StatusOr<std::vector<Shelved>> ListShelf(const std::filesystem::path& fold
 // Whether a checkpoint may be so named.
 bool IsCheckpointName(const std::string& name);
 
+// While a copy of the result lives, no run prunes the checkpoint.
+Descriptor Borrow(const std::filesystem::path& checkpoint);
+
 class Shelf {
  public:
-  // Creates the folder and locks it for as long as a copy of this lives, or the process. It clears
-  // away what an interrupted save or deletion left.
+  // Creates the folder and locks it for as long as a copy of this lives, or the process.
   static absl::StatusOr<Shelf> Take(const std::filesystem::path& folder);
 
   static std::filesystem::path Partial(const std::filesystem::path& checkpoint);
@@ -41,12 +43,17 @@ class Shelf {
   // Renames a damaged checkpoint to NAME.damaged-N.
   absl::Status SetAside(const std::string& name);
 
-  // Creates the partial folder, and gives it its name or deletes it.
+  // Whether this rank sees a folder that the first has taken.
+  static bool IsVisible(const std::filesystem::path& folder);
+
+  // Creates the partial folder, and gives it its name or deletes it. Begin first clears away what
+  // an interrupted save or deletion left.
   absl::Status Begin(const std::string& name) const;
   absl::Status Commit(const std::string& name, int64_t step);
   void Abandon(const std::string& name) const;
 
-  // Of the checkpoints up to `step`, keeps the last few and the multiples of `keep_every_steps`.
+  // Of the checkpoints up to `step`, keeps the last few, the multiples of `keep_every_steps` and
+  // those that are borrowed. What cannot be deleted stays behind as a partial folder.
   absl::Status Prune(int64_t step, int64_t keep_last, int64_t keep_every_steps);
 
  private:

@@ -27,7 +27,7 @@ absl::Status CheckComplete(const StoredTensors& weights, const LlamaOptions& opt
 }
 
 absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
-  TESSERA_RETURN_IF_ERROR(OverConfigOf(checkpoint, call.config).status());
+  TESSERA_ASSIGN_OR_RETURN(const MergedConfig config, OverConfigOf(checkpoint, call.config));
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   if (notes.config.model().has_custom()) {
     return BadInput(
@@ -35,7 +35,11 @@ absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
         "fsdp.state_dict_type \"full\".");
   }
   TESSERA_ASSIGN_OR_RETURN(Origin origin,
-                           Origin::OfOwnRun(checkpoint, notes.config, /*resumes=*/false));
+                           Origin::OfOwnRun(checkpoint, config.config(), /*resumes=*/false));
+  if (!origin.options.rules.empty())
+    return BadInput(
+        "export writes the weights as they are, and takes no new rules in "
+        "parallelism.fsdp.load_planner.");
   TESSERA_ASSIGN_OR_RETURN(
       const LlamaOptions llama,
       LlamaOptionsFrom(notes.config.model().llama()).Resolve(/*tensor_degree=*/1));

@@ -64,6 +64,8 @@ class Loop {
     return ReportAllBut(0);
   }
 
+  bool only_validation_failed() const { return only_validation_failed_; }
+
   StopRequest stop() const {
     return job_.steps_done() < job_.last_step() ? stop_ : StopRequest::kNone;
   }
@@ -118,6 +120,16 @@ class Loop {
     return most[6] != 0 ? recorder_.Wait() : absl::OkStatus();
   }
 
+  // A warning from a scheduler leaves no time to validate.
+  bool IsSignalled() {
+    const at::Tensor signalled =
+        at::tensor(PendingStop(std::nullopt) == StopRequest::kSignal ? 1 : 0);
+    call_.world.Everyone().AllReduce(signalled, ReduceOp::kMax);
+    if (signalled.item<int>() == 0) return false;
+    stop_ = StopRequest::kSignal;
+    return true;
+  }
+
   absl::Status Report(const Launched& launched) {
     TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job_.Read(launched.step));
     const auto& [step, samples_seen, readings] = launched.step;
@@ -138,14 +150,15 @@ class Loop {
     }
     absl::Status validated;
     if (IsMilestone(step) && job_.validates()) {
-      const absl::StatusOr<double> loss = job_.Validate();
+      const absl::StatusOr<double> loss = job_.Validate([this] { return IsSignalled(); });
       if (loss.ok()) metrics.validation_loss = *loss;
-      validated = loss.status();
+      if (!absl::IsCancelled(loss.status())) validated = loss.status();
       watch_.Lap();
     }
     TESSERA_RETURN_IF_ERROR(recorder_.Add(metrics));
     call_.console.Progress(progress_.Next(metrics),
                            /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
+    only_validation_failed_ = !validated.ok();
     return validated;
   }
 
@@ -157,6 +170,7 @@ class Loop {
   Stopwatch watch_;
   std::deque<Launched> launched_;  // Those that are not reported yet.
   StopRequest stop_ = StopRequest::kNone;
+  bool only_validation_failed_ = false;
 };
 
 }  // namespace
@@ -164,10 +178,11 @@ class Loop {
 absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder) {
   Loop loop(call, job, recorder);
   const absl::Status ran = loop.Run();
-  // Bad data leaves the weights and the metrics as good as they were. No other error is sure to.
-  const absl::Status saved = ran.ok() || absl::IsInvalidArgument(ran)
-                                 ? recorder.Save(/*background=*/false)
-                                 : recorder.Wait();
+  // These leave the weights and the metrics as good as they were. No other error is sure to.
+  const absl::Status saved =
+      ran.ok() || absl::IsInvalidArgument(ran) || loop.only_validation_failed()
+          ? recorder.Save(/*background=*/false)
+          : recorder.Wait();
   if (!ran.ok() && !saved.ok() && ran != saved)
     return absl::Status(ran.code(), absl::StrCat(ran.message(), "\n", saved.message()));
   TESSERA_RETURN_IF_ERROR(ran);

@@ -19,6 +19,11 @@ absl::StatusOr<Recorder> Recorder::Start(const Invocation& call, const std::stri
                                          const Job& job, Checkpoints checkpoints, RunNotes notes) {
   if (job.settings().checkpoint.enabled) {
     const absl::Status prepared = checkpoints.Prepare(job.State());
+    if (absl::IsFailedPrecondition(prepared)) {
+      return BadInput(
+          prepared.message(),
+          " Set parallelism.fsdp.state_dict_type to \"full\", and load_monolith_rank0_only.");
+    }
     if (!prepared.ok()) {
       return call.config.Locate(
           BadInput(job.settings().checkpoint.options.rules.empty() ? "" : "fsdp.save_planner: ",

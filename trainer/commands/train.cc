@@ -87,7 +87,11 @@ absl::Status Train(const Invocation& call) {
         Agree(call.world.Everyone(), CheckSameData(*newest, job.source().Identity())));
   if (!out) {
     TESSERA_ASSIGN_OR_RETURN(Out taken, TakeOut(call));
-    TESSERA_RETURN_IF_ERROR(call.LogInto(out.emplace(std::move(taken)).folder));
+    TESSERA_ASSIGN_OR_RETURN(newest, out.emplace(std::move(taken)).checkpoints.Newest());
+    if (newest)
+      return BadInput("Another run has used ", out->folder,
+                      " while this one was starting. To resume it, start again.");
+    TESSERA_RETURN_IF_ERROR(call.LogInto(out->folder));
   }
   TESSERA_ASSIGN_OR_RETURN(
       Recorder recorder, Recorder::Start(call, out->folder, job, std::move(out->checkpoints),

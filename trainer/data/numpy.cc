@@ -30,7 +30,7 @@ std::optional<std::string> After(const std::string& header, std::string_view sta
 std::optional<TokenType> ParseType(std::string_view descr) {
   TokenType type{.is_big_endian = descr.starts_with('>')};
   if (descr.size() == 3 && descr.find_first_of("<>|=") == 0) descr.remove_prefix(1);
-  if (descr == "b1") return type;
+  if (descr == "b1") return TokenType{.is_bool = true};
   if (descr.size() != 2 || descr.find_first_of("iu") != 0 || descr.find_first_of("1248") != 1)
     return std::nullopt;
   type.is_signed = descr[0] == 'i';

@@ -84,6 +84,10 @@ absl::StatusOr<TokenFile> ParseLlmC(const MappedFile& file) {
 absl::StatusOr<TokenFile> Parse(const MappedFile& file, const TokenFileOptions& options) {
   if (IsNumpy(file)) {
     TESSERA_ASSIGN_OR_RETURN(const TokenArray tokens, ParseNumpy(file));
+    if (tokens.type().is_bool)
+      return BadInput(file.name,
+                      " holds booleans, and not tokens. The label mask of NAME.npy goes into NAME",
+                      kMask, ".");
     return TokenFile{tokens, "NumPy"};
   }
   if (IsLlmC(file)) return ParseLlmC(file);
@@ -131,6 +135,7 @@ absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& 
   }
   const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(file) && !IsLlmC(file);
   if (is_text && options.has_tokenizer) return BadInput(name, kNeedsTokens);
+  // Any companions of that stem are those of what tokenize has made of it.
   if (is_text) return TokenFile{TokenArray(file, 0, std::ssize(file.bytes), {})};
   TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(file, options));
   TESSERA_RETURN_IF_ERROR(AddCompanions(parsed));

@@ -27,6 +27,7 @@ struct TokenType {
   int64_t width = 1;  // In bytes: 1, 2, 4 or 8.
   bool is_signed = false;
   bool is_big_endian = false;
+  bool is_bool = false;
 };
 
 class TokenArray {

@@ -57,7 +57,7 @@ absl::StatusOr<Json> WriteLlamaConfig(const LlamaOptions& llama, Json original,
   TESSERA_ASSIGN_OR_RETURN(const Json family, FamilyJson(llama, json["model_type"] == "mistral"));
   for (const char* const key : {"_name_or_path", "attention_bias", "layer_types", "mlp_bias",
                                 "original_max_position_embeddings", "rope_parameters",
-                                "sliding_window", "transformers_version", "transformers_weights"}) {
+                                "sliding_window", "transformers_weights"}) {
     json.erase(key);
   }
   json.update(family);
