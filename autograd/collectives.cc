@@ -5,6 +5,8 @@
 
 #include <functional>
 #include <utility>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "autograd/differentiable.h"
@@ -51,13 +53,10 @@ Move ReduceScattering(int64_t dim, const Group& group) {
   return [=](const at::Tensor& x) { return group.ReduceScatter(x, dim); };
 }
 
-Move Transposing(int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
-  return [=](const at::Tensor& x) {
-    TORCH_CHECK(x.size(from_dim) == group.LocalRange(from_size).size(), "Member ", group.rank(),
-                " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
-                " of the ", from_size, " indices of dim ", from_dim, ", but its shape is ",
-                x.sizes());
-    if (group.size() == 1) return x;
+// Turns a slice of one dim into a slice of another.
+struct Transpose {
+  // Unless it is `blocking`, the data travels until the result is called.
+  std::function<at::Tensor()> Begin(const at::Tensor& x, bool blocking) const {
     Tensors sent = x.split_with_sizes(SplitSizes(x.size(to_dim), group.size()), to_dim);
     std::vector<std::vector<int64_t>> shapes(group.size(), sent[group.rank()].sizes().vec());
     std::vector<int64_t> send_sizes(group.size());
@@ -66,13 +65,38 @@ Move Transposing(int64_t from_dim, int64_t from_size, int64_t to_dim, const Grou
       shapes[i][from_dim] = SplitRange(from_size, group.size(), i).size();
       receive_sizes[i] = c10::multiply_integers(shapes[i]);
       send_sizes[i] = sent[i].numel();
-      sent[i] = sent[i].reshape(-1);
     }
-    Tensors received =
-        group.AllToAll(at::cat(sent), send_sizes, receive_sizes).split_with_sizes(receive_sizes);
-    for (int i = 0; i < group.size(); ++i) received[i] = received[i].view(shapes[i]);
-    return at::cat(received, from_dim);
-  };
+    const at::Tensor packed = at::empty({x.numel()}, x.options());
+    for (int i = 0; const at::Tensor& place : packed.split_with_sizes(send_sizes)) {
+      place.view(sent[i].sizes()).copy_(sent[i]);
+      ++i;
+    }
+    const at::Tensor arrived = blocking ? group.AllToAll(packed, send_sizes, receive_sizes) : at::Tensor();
+    const auto work = blocking ? nullptr : std::make_shared<Work>(group.StartAllToAll(packed, send_sizes, receive_sizes));
+    return [=, dim = from_dim] {
+      Tensors parts = (work ? work->Wait() : arrived).split_with_sizes(receive_sizes);
+      for (size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i].view(shapes[i]);
+      return at::cat(parts, dim);
+    };
+  }
+
+  at::Tensor operator()(const at::Tensor& x) const { return Begin(x, /*blocking=*/true)(); }
+
+  int64_t from_dim;
+  int64_t from_size;
+  int64_t to_dim;
+  Group group;
+};
+
+// There and back. Nothing if nothing need move.
+std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
+  const int64_t from = c10::maybe_wrap_dim(from_dim, x.dim(), /*wrap_scalar=*/false);
+  const int64_t to = c10::maybe_wrap_dim(to_dim, x.dim(), /*wrap_scalar=*/false);
+  TORCH_CHECK(x.size(from) == group.LocalRange(from_size).size(), "Member ", group.rank(),
+                " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
+                " of the ", from_size, " indices of dim ", from, ", but its shape is ", x.sizes());
+  if (from == to || group.size() == 1) return std::nullopt;
+  return std::pair(Transpose{from, from_size, to, group}, Transpose{to, x.size(to), from, group});
 }
 
 }  // namespace
@@ -105,11 +129,29 @@ at::Tensor ReduceScatter(const at::Tensor& x, int64_t dim, const Group& group) {
 
 at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                     const Group& group) {
-  const int64_t from = c10::maybe_wrap_dim(from_dim, x.dim(), /*wrap_scalar=*/false);
-  const int64_t to = c10::maybe_wrap_dim(to_dim, x.dim(), /*wrap_scalar=*/false);
-  if (from == to) return x;
-  return Apply("AllToAll", x, group, Transposing(from, from_size, to, group),
-               Transposing(to, x.size(to), from, group));
+  const auto plan = PlanTranspose(x, from_dim, from_size, to_dim, group);
+  return plan ? Apply("AllToAll", x, group, plan->first, plan->second) : x;
+}
+
+at::Tensor Pending::Wait() {
+  TORCH_CHECK(finish_, "This collective was waited for already");
+  return std::exchange(finish_, nullptr)();
+}
+
+// Autograd runs the newest node first. So the node of Wait, which starts the gradient on its way, runs before those of the work in between, and that of the start after them.
+Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
+  const auto plan = PlanTranspose(x, from_dim, from_size, to_dim, group);
+  if (!plan) return Pending([x] { return x; });
+  const auto gradient = std::make_shared<std::function<at::Tensor()>>();
+  const at::Tensor link = Differentiable("StartAllToAll", {x}, {at::empty({0}, x.options())}, {}, [gradient](const Backward&) {
+    return Tensors{std::exchange(*gradient, nullptr)()};
+  })[0];
+  return Pending([=, finish = plan->first.Begin(x.detach(), /*blocking=*/false), back = plan->second] {
+    return Differentiable("WaitAllToAll", {link}, {finish()}, {}, [gradient, back](const Backward& in) {
+      *gradient = back.Begin(in.grads[0], /*blocking=*/false);
+      return Tensors{at::empty({0}, in.grads[0].options())};
+    })[0];
+  });
 }
 
 at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {

@@ -9,6 +9,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <utility>
 #include <cstdint>
 
 #include "parallel/group.h"
@@ -39,6 +41,20 @@ at::Tensor ReduceScatter(const at::Tensor& x, int64_t dim, const Group& group);
 // Turns a slice of `from_dim`, whose whole size is `from_size`, into a slice of `to_dim`.
 at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                     const Group& group);
+
+// A collective under way, whose result Wait gives, once.
+class [[nodiscard]] Pending {
+ public:
+  explicit Pending(std::function<at::Tensor()> finish) : finish_(std::move(finish)) {}
+
+  at::Tensor Wait();
+
+ private:
+  std::function<at::Tensor()> finish_;
+};
+
+// AllToAll, which overlaps whatever is computed before the Wait. Backward mirrors that: the gradient travels during the backward of the same work.
+Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group);
 
 // Gives every rank the `x` of member `root`; the others' gives only the shape. In backward the root
 // gets the sum of all ranks' gradients, and the others get zeros.

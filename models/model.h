@@ -14,6 +14,8 @@
 #include "autograd/ops/ops.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
+#include "autograd/axial.h"
+#include "autograd/random.h"
 #include "parallel/sharding.h"
 
 namespace tessera {
@@ -21,24 +23,28 @@ namespace tessera {
 // Named tensors whose dim 0 is the sample. There may be no samples.
 using Batch = std::map<std::string, at::Tensor>;
 
+using Pictures = std::map<std::string, at::Tensor>;  // By name.
+
 // How a rank computes its part of a model. None of it changes the result.
 struct ModelLayout {
   Group tensor;
   bool sequence_parallel = true;  // Whether `tensor` splits activations between its layers.
   Kernels kernels = Kernels::kFast;
+  Axial axial;
 };
 
-// One micro-batch, and its place in the run. All ranks of the tensor group have the same.
+// One micro-batch, and its place in the run. All ranks of the tensor and axial groups have the same.
 struct MicroBatch {
   Batch tensors;
   int64_t first_sample = 0;  // Within the step's global batch.
   uint64_t seed = 0;
   uint64_t step = 0;
+  bool wants_pictures = false;  // As the first of a validation does.
 
-  // Dropout of a tensor whose dim 0 is this micro-batch's samples. The mask depends on `site`, the
-  // step and the place in the global batch, and on nothing about the layout.
-  at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
-                     const std::string& site) const;
+  // For dropout of a tensor whose dim 0 is this micro-batch's samples. The mask then depends on `site`, the step and the place in the global batch, and on nothing about the layout.
+  RandomKey KeyFor(const std::string& site) const { return {seed, site, step}; }
+  Box BoxOf(const Sharding& sharding) const;
+  at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability, const std::string& site) const;
 };
 
 // The step's loss adds up weight * sum / count over the terms, where sum and count cover the whole
@@ -53,14 +59,17 @@ struct LossTerm {
 struct Stage {
   struct Output {
     std::vector<at::Tensor> activations;
-    // Scalars by the name of their term, the same on all ranks of the tensor group.
+    // Scalars by the name of their term, the same on all ranks that have this micro-batch.
     std::map<std::string, at::Tensor> loss_sums;
+    // If the micro-batch wants them: [height, width], from 0 for black to 1 for white.
+    Pictures pictures;
   };
 
   std::string name;
   std::vector<at::Tensor> parameters;
   // Gets the activations of the stage before it, and none if it is the first.
   std::function<Output(const std::vector<at::Tensor>&, const MicroBatch&)> run;
+  bool is_block = false;  // One of the model's repeated layers.
 };
 
 class Model : public ShardedModule {
@@ -69,11 +78,15 @@ class Model : public ShardedModule {
   virtual std::vector<Stage> Stages() = 0;
   virtual std::vector<LossTerm> LossTerms() const = 0;
 
+  // What `data.files` are to hold.
+  enum class Input : uint8_t { kTokens, kAlignments };
+  virtual Input input() const { return Input::kTokens; }
+
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }
 
-  // The matrix products of forward and backward for a sample of so many tokens, over all ranks.
-  virtual std::optional<double> FlopsPerSample(int64_t /*tokens*/) const { return std::nullopt; }
+  // The matrix products of forward and backward for one sample, over all ranks. The batch gives only shapes.
+  virtual std::optional<double> FlopsPerSample(const Batch&) const { return std::nullopt; }
 };
 
 }  // namespace tessera

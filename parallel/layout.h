@@ -30,6 +30,7 @@ struct LayoutOptions {
   std::optional<int> shard_degree;
 
   int tensor_degree = 1;
+  int axial_degree = 1;
 };
 
 class Layout {
@@ -37,6 +38,7 @@ class Layout {
   // The mesh's axes, from outermost to innermost.
   static constexpr const char* kReplicate = "dp_replicate";
   static constexpr const char* kShard = "dp_shard";
+  static constexpr const char* kAxial = "axial";
   static constexpr const char* kTensor = "tensor";
 
   // Errors name fields as the trainer's `parallelism` block does.
@@ -45,6 +47,7 @@ class Layout {
   const Mesh& mesh() const { return mesh_; }
   int num_replicas() const { return mesh_.Size({kReplicate}); }
   int shard_degree() const { return mesh_.Size({kShard}); }
+  int axial_degree() const { return mesh_.Size({kAxial}); }
   int tensor_degree() const { return mesh_.Size({kTensor}); }
 
   // The axes along which ranks see different samples.

@@ -57,9 +57,7 @@ int64_t Box::ElementsBefore(int64_t index) const {
 Sharding::Sharding(std::vector<int64_t> whole_shape, std::vector<Axis> axes)
     : whole_shape_(std::move(whole_shape)), axes_(std::move(axes)) {
   for (auto& [group, placement] : axes_) {
-    if (!placement.is_split()) continue;
-    placement.dim =
-        c10::maybe_wrap_dim(placement.dim, std::ssize(whole_shape_), /*wrap_scalar=*/false);
+    if (placement.is_split()) placement.dim = Wrapped(placement.dim);
   }
 }
 
@@ -77,6 +75,43 @@ Sharding Sharding::With(const Group& group, Placement placement) const {
     TORCH_CHECK(group.size() == 1, "The sharding has no axis for group ", group.name());
   }
   return Sharding(whole_shape_, std::move(axes));
+}
+
+Sharding Sharding::WithAxis(Group group, Placement placement) const {
+  std::vector<Axis> axes = axes_;
+  axes.push_back({std::move(group), placement});
+  return Sharding(whole_shape_, std::move(axes));
+}
+
+Sharding Sharding::Unsplit(int64_t dim, Placement placement) const {
+  std::vector<Axis> axes = axes_;
+  for (Axis& axis : axes) {
+    if (axis.placement == Placement::Split(Wrapped(dim))) axis.placement = placement;
+  }
+  return Sharding(whole_shape_, std::move(axes));
+}
+
+Sharding Sharding::Resized(int64_t dim, int64_t size) const {
+  Sharding resized = *this;
+  resized.whole_shape_[Wrapped(dim)] = size;
+  return resized;
+}
+
+Sharding Sharding::Transposed(int64_t first_dim, int64_t second_dim) const {
+  const int64_t first = Wrapped(first_dim);
+  const int64_t second = Wrapped(second_dim);
+  Sharding swapped = *this;
+  std::swap(swapped.whole_shape_[first], swapped.whole_shape_[second]);
+  for (auto& [group, placement] : swapped.axes_) {
+    if (placement == Placement::Split(first) || placement == Placement::Split(second)) {
+      placement.dim = first + second - placement.dim;
+    }
+  }
+  return swapped;
+}
+
+bool Sharding::Splits(int64_t dim) const {
+  return std::ranges::any_of(axes_, [&](const Axis& axis) { return axis.group.size() > 1 && axis.placement == Placement::Split(Wrapped(dim)); });
 }
 
 Box Sharding::LocalBox() const {
@@ -125,6 +160,10 @@ void Sharding::CheckLocal(const at::Tensor& local) const {
   TORCH_CHECK(local.sizes() == at::IntArrayRef(shape), "This rank's part of a tensor of shape ",
               at::IntArrayRef(whole_shape_), " should be ", at::IntArrayRef(shape), ", but is ",
               local.sizes());
+}
+
+int64_t Sharding::Wrapped(int64_t dim) const {
+  return c10::maybe_wrap_dim(dim, std::ssize(whole_shape_), /*wrap_scalar=*/false);
 }
 
 Range Sharding::RangeAt(size_t axis, int64_t dim) const {

@@ -73,6 +73,17 @@ class Sharding {
   // The same, but for the placement along `group`, which must be one of the axes.
   Sharding With(const Group& group, Placement placement) const;
 
+  // The same, with one more axis inside the others.
+  Sharding WithAxis(Group group, Placement placement) const;
+  // The same, but each axis that splits `dim` has `placement` instead.
+  Sharding Unsplit(int64_t dim, Placement placement) const;
+  // Of the tensor with another `size` along `dim`, and of the tensor with two dims swapped.
+  Sharding Resized(int64_t dim, int64_t size) const;
+  Sharding Transposed(int64_t first_dim, int64_t second_dim) const;
+
+  // Whether a group of more than one rank splits `dim`.
+  bool Splits(int64_t dim) const;
+
   Box LocalBox() const;
   std::vector<int64_t> LocalShape() const { return LocalBox().Shape(); }
 
@@ -92,6 +103,7 @@ class Sharding {
   void CheckLocal(const at::Tensor& local) const;
 
  private:
+  int64_t Wrapped(int64_t dim) const;
   Range RangeAt(size_t axis, int64_t dim) const;
 
   std::vector<int64_t> whole_shape_;

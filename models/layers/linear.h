@@ -3,6 +3,8 @@
 //
 //   y = down->forward(at::relu(up->forward(x)));                  // x and y are replicated.
 //   y = down->forward(at::relu(up->forward(x, stream)), stream);  // Both are held as `stream`.
+//
+// Other axes of a Sharding may split any dim but the last.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +21,20 @@ struct LinearOptions {
   bool bias = false;
   double init_std = 0.02;
   Kernels kernels = Kernels::kFast;
+};
+
+// Each rank has the whole weight, and gets its whole gradient.
+class Linear : public ShardedModule {
+ public:
+  Linear(int64_t in, int64_t out, LinearOptions options = {});
+
+  // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as `held`.
+  at::Tensor forward(const at::Tensor& x, const Sharding& held) const;
+
+ private:
+  Kernels kernels_;
+  at::Tensor weight_;  // [out, in]
+  at::Tensor bias_;    // [out]
 };
 
 // Each rank computes its SplitRange of the outputs.

@@ -110,8 +110,7 @@ class Llama final : public Model {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
                           return Stage::Output{{block->forward(
-                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}};
-                        }});
+                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}}; }, /*is_block=*/true});
     }
     const Tensors head = {norm_->parameters()[0],
                           (head_ ? head_->parameters() : embedding_->parameters())[0]};
@@ -131,7 +130,8 @@ class Llama final : public Model {
   std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
 
   // Only the causal half of attention counts.
-  std::optional<double> FlopsPerSample(int64_t tokens) const override {
+  std::optional<double> FlopsPerSample(const Batch& batch) const override {
+    const int64_t tokens = batch.at("tokens").size(1);
     const int64_t queries = options_.heads * options_.head_dim.value();
     const int64_t keys = options_.kv_heads.value() * options_.head_dim.value();
     const int64_t block =
@@ -191,6 +191,7 @@ class Llama final : public Model {
 
 absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
                                                  const ModelLayout& layout) {
+  if (layout.axial.size() > 1) return BadInput("axial.degree is ", layout.axial.size(), ", but a Llama has no grid to split. Use tensor.degree, or model.evoformer.");
   TESSERA_ASSIGN_OR_RETURN(const LlamaOptions resolved, options.Resolve(layout.tensor.size()));
   return std::make_shared<Llama>(resolved, layout);
 }

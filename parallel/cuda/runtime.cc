@@ -43,8 +43,12 @@ std::string NameOf(c10::Device device) {
   return properties.name;
 }
 
+// The first entry of `allocated_bytes` sums the allocator's pools.
+int64_t AllocatedBytes(c10::Device device) {
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;
+}
+
 int64_t PeakAllocatedBytes(c10::Device device) {
-  // The first entry sums the allocator's pools.
   return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].peak;
 }
 

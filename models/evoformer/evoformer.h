@@ -1,0 +1,18 @@
+// The trunk of AlphaFold2, with OpenFold's parameter names: the input embedding, the Evoformer stack, and the masked-MSA and distogram heads. It has no structure module, and so predicts distances but no coordinates. Nor has it templates, extra sequences or recycling.
+//
+// features.h describes a batch. The loss terms are "masked_msa" and "distogram", each a mean cross-entropy.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+
+#include "models/evoformer/options.h"
+#include "models/model.h"
+
+namespace tessera {
+
+// Its stages are "input_embedder", each of "evoformer.blocks.N", and "aux_heads".
+absl::StatusOr<std::shared_ptr<Model>> MakeEvoformer(const EvoformerOptions& options, const ModelLayout& layout = {});
+
+}  // namespace tessera

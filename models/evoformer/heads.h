@@ -1,0 +1,32 @@
+// The two heads that train the trunk: one fills in hidden residues, and one predicts distances.
+#pragma once
+
+#include <memory>
+
+#include "models/evoformer/block.h"
+#include "models/evoformer/options.h"
+#include "models/layers/linear.h"
+#include "models/model.h"
+
+namespace tessera {
+
+class EvoformerHeads : public ShardedModule {
+ public:
+  // The names of the loss terms.
+  static constexpr const char* kMaskedMsa = "masked_msa";
+  static constexpr const char* kDistogram = "distogram";
+
+  EvoformerHeads(const EvoformerOptions& options, Kernels kernels);
+
+  // The grids are never gathered. Its picture, "contacts", is of the first sample.
+  Stage::Output forward(const MsaAndPair& x, const Sharding& msa_held, const Sharding& pair_held, const MicroBatch& batch) const;
+
+ private:
+  at::Tensor LossSum(const at::Tensor& logits, const at::Tensor& targets, const Sharding& held) const;
+
+  Kernels kernels_;
+  std::shared_ptr<Linear> masked_msa_;
+  std::shared_ptr<Linear> distogram_;
+};
+
+}  // namespace tessera

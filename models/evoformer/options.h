@@ -1,0 +1,31 @@
+// The sizes of an Evoformer, by default AlphaFold2's. config.proto describes each.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <cstdint>
+
+namespace tessera {
+
+struct EvoformerOptions {
+  // Errors name fields as the trainer's config does.
+  absl::Status Check(int tensor_degree) const;
+
+  int64_t blocks = 48;
+  int64_t msa_dim = 256;
+  int64_t pair_dim = 128;
+  int64_t single_dim = 384;
+  int64_t msa_heads = 8;
+  int64_t msa_head_dim = 32;
+  int64_t pair_heads = 4;
+  int64_t pair_head_dim = 32;
+  int64_t multiplication_dim = 128;
+  int64_t outer_product_dim = 32;
+  int64_t transition_factor = 4;
+  double msa_dropout = 0.15;
+  double pair_dropout = 0.25;
+  double masked_msa_weight = 1;
+  double distogram_weight = 1;
+};
+
+}  // namespace tessera

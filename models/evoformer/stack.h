@@ -1,0 +1,40 @@
+// OpenFold's EvoformerStack, with its parameter names, for a model of your own.
+//
+//   auto stack = std::make_shared<EvoformerStack>(options, ModelLayout{.axial = axial});
+//   InitializeParameters(*stack, /*seed=*/1);
+//   const auto [msa_out, pair_out, single] = stack->forward({msa, pair}, {msa_mask, pair_mask}, {.seed = 1, .step = step});
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "models/evoformer/block.h"
+#include "models/evoformer/options.h"
+#include "models/layers/linear.h"
+#include "models/model.h"
+
+namespace tessera {
+
+class EvoformerStack : public ShardedModule {
+ public:
+  struct Output {
+    at::Tensor msa;
+    at::Tensor pair;
+    at::Tensor single;  // [batch, R, single_dim]
+  };
+
+  explicit EvoformerStack(const EvoformerOptions& options, const ModelLayout& layout = {});
+
+  // All tensors are whole, and the same on every rank, as are all gradients. In training mode, `batch` gives dropout its seed, step and first sample.
+  Output forward(const MsaAndPair& inputs, const MsaAndPair& masks, const MicroBatch& batch) const;
+
+  const std::vector<std::shared_ptr<EvoformerBlock>>& blocks() const { return blocks_; }
+  const Linear& single_projection() const { return *single_; }
+
+ private:
+  ModelLayout layout_;
+  std::vector<std::shared_ptr<EvoformerBlock>> blocks_;
+  std::shared_ptr<Linear> single_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,60 @@
+// Gated attention within each row, or within each column, of a grid. See grid.h.
+//
+//   auto attention = std::make_shared<AxialAttention>(AxialAttention::kRows, AxialAttentionSizes{.dim = 64, .heads = 4, .head_dim = 16});
+//   InitializeParameters(*attention, /*seed=*/1);
+//   y = attention->forward(x);                       // [batch, H, W, 64]
+//   y = attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
+//
+// The logits of the whole grid are never held at once, in backward either.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "models/layers/grid.h"
+#include "models/layers/linear.h"
+#include "models/sharded_module.h"
+
+namespace tessera {
+
+struct AxialAttentionSizes {
+  int64_t dim = 0;
+  int64_t heads = 0;  // The tensor group splits them, and must divide them.
+  int64_t head_dim = 0;
+};
+
+// Added to the logits of every row, or of every column.
+struct PairBias {
+  at::Tensor values;  // This rank's part of [batch, query, key, heads].
+  Sharding held;      // Over the same groups as the grid.
+};
+
+class AxialAttention : public ShardedModule {
+ public:
+  enum class Within : uint8_t { kRows, kColumns };
+  using enum Within;
+
+  AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor = {}, Kernels kernels = Kernels::kFast);
+
+  // The result is held as `x` is. A masked position is no key, but is still a query. If the ranks split the very lines that it attends within, it transposes the grid there and back.
+  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {}, const std::optional<PairBias>& bias = {}) const;
+
+ private:
+  at::Tensor OwnBias(const PairBias& bias, const Sharding& held) const;
+  // Swaps rows and columns if that makes dim 1 count the lines.
+  at::Tensor ByLine(const at::Tensor& grid) const;
+
+  Within within_;
+  AxialAttentionSizes sizes_;
+  Group tensor_;
+  Kernels kernels_;
+  std::shared_ptr<ColumnParallelLinear> query_;
+  std::shared_ptr<ColumnParallelLinear> key_;
+  std::shared_ptr<ColumnParallelLinear> value_;
+  std::shared_ptr<ColumnParallelLinear> gate_;
+  std::shared_ptr<RowParallelLinear> output_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,16 @@
+// Dropout with one mask for all rows of a grid, or for all its columns.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "autograd/random.h"
+#include "parallel/sharding.h"
+
+namespace tessera {
+
+// As Dropout, but all indices of `dim` share a mask, whichever ranks hold them.
+at::Tensor SharedDropout(const at::Tensor& x, int64_t dim, double probability, const RandomKey& key, Box box);
+
+}  // namespace tessera
