@@ -82,6 +82,7 @@ void* Arena::Allocate(size_t bytes) {
     return nullptr;
   }
   blocks_[offset] = bytes;
+  in_use_ += bytes;
   return base_ + offset;
 }
 
@@ -94,6 +95,7 @@ void Arena::Free(void* block) {
   const std::scoped_lock lock(mutex_);
   size_t begin = static_cast<std::byte*>(block) - base_;
   size_t end = begin + blocks_.extract(begin).mapped();
+  in_use_ -= end - begin;
   if (const auto after = gaps_.find(end); after != gaps_.end()) {
     end += after->second;
     RemoveGap(after->first);
@@ -109,6 +111,11 @@ void Arena::Free(void* block) {
   } else {
     AddGap(begin, end - begin);
   }
+}
+
+size_t Arena::bytes_in_use() const {
+  const std::scoped_lock lock(mutex_);
+  return in_use_;
 }
 
 size_t Arena::high_water() const {
@@ -136,6 +143,8 @@ void Arena::AddGap(size_t offset, size_t bytes) {
 void Arena::RemoveGap(size_t offset) {
   gaps_by_size_.erase({gaps_.extract(offset).mapped(), offset});
 }
+
+size_t TensorBytesInArena() { return TensorArena().bytes_in_use(); }
 
 void UseArenaForTensors() {
   static auto* const allocator = new ArenaAllocator;

@@ -29,6 +29,7 @@ class Arena {
   bool Holds(const void* block) const;
   void Free(void* block);
 
+  size_t bytes_in_use() const;
   // How much of the range has ever been given out.
   size_t high_water() const;
 
@@ -43,6 +44,7 @@ class Arena {
   mutable std::mutex mutex_;
   size_t top_ = 0;  // All is free from here on. No gap touches it.
   size_t high_water_ = 0;
+  size_t in_use_ = 0;
   size_t writable_ = 0;
   std::unordered_map<size_t, size_t> blocks_;  // Offset to bytes.
   std::map<size_t, size_t> gaps_;
@@ -51,5 +53,8 @@ class Arena {
 
 // Makes an arena the allocator of this process's CPU tensors, for good.
 void UseArenaForTensors();
+
+// What they take of it just now. Tensors below 16 KiB are elsewhere.
+size_t TensorBytesInArena();
 
 }  // namespace tessera

@@ -69,6 +69,8 @@ struct Job::Parts {
   std::shared_ptr<Model> model;
   std::unique_ptr<BatchSource> train;
   std::unique_ptr<BatchSource> validation;
+  std::vector<bool> recomputed;
+  std::optional<double> flops_per_step;
 };
 
 absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
@@ -84,12 +86,14 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   if (origin.stored) parts.settings.engine.seed.reset();
 
   const ModelLayout model_layout{world.GroupAlong(layout->mesh(), {Layout::kTensor}),
-                                 settings.sequence_parallel, settings.kernels};
+                                 settings.sequence_parallel, settings.kernels, Axial::Of(world, *layout)};
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
+
+  TESSERA_ASSIGN_OR_RETURN(parts.recomputed, RecomputedStages(parts.model->Stages(), settings.recompute));
 
   SourceRequest request{.data = &config.data(),
                         .seed = config.seed(),
-                        .vocab_size = parts.model->vocab_size(),
+                        .input = parts.model->input(), .vocab_size = parts.model->vocab_size(),
                         .has_tokenizer = HasTokenizer(origin.side_files)};
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
@@ -98,6 +102,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     }
     TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
                              LastStep(settings, origin, parts.train->size()));
+    TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
+    if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
   }
   request.validation = true;
   TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(request));
@@ -126,10 +132,9 @@ Job::Job(Parts parts, World& world)
       layout_(std::move(parts.layout)),
       train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
-      runner_(std::move(parts.model), world, layout_, settings_.engine),
+      runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.recomputed)),
       parameters_(ListParameters(runner_.model())),
-      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
-      diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
+      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer), flops_per_step_(parts.flops_per_step), diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
 
 absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
   const Shards state = State();
@@ -185,17 +190,12 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
                    ". A lower optimizer.learning_rate, or a warm-up, may help."));
 }
 
-absl::StatusOr<double> Job::Validate(const std::function<bool()>& gives_up) {
+absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {
   TESSERA_ASSIGN_OR_RETURN(const Losses losses, runner_.Evaluate(*validation_, gives_up));
   const double loss = losses.total;
-  if (std::isfinite(loss)) return loss;
+  if (std::isfinite(loss)) return losses;
   return absl::AbortedError(
       absl::StrCat("The validation loss is ", loss, " after ", steps_done_, " steps."));
-}
-
-std::optional<double> Job::FlopsPerStep() const {
-  const std::optional<double> flops = runner_.model().FlopsPerSample(source().tokens_per_sample());
-  return flops ? std::optional(*flops * static_cast<double>(settings_.batch.global_size)) : flops;
 }
 
 Job::StateBytes Job::MeasureState() const {
@@ -205,7 +205,7 @@ Job::StateBytes Job::MeasureState() const {
     weights.push_back(parameter.tensor);
     gradients.push_back(parameter.tensor.grad());
   }
-  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments())};
+  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments()), runner_.activation_bytes()};
 }
 
 std::string Job::Describe() const {

@@ -50,6 +50,7 @@ class Job {
     int64_t parameters = 0;
     int64_t gradients = 0;
     int64_t optimizer = 0;
+    int64_t activations = 0;  // As Runner has them.
   };
 
   static absl::StatusOr<Job> Create(const config::Config& config, const Registry& registry,
@@ -65,8 +66,8 @@ class Job {
   absl::StatusOr<Result> Read(const Step& step) const;
 
   bool validates() const { return validation_ != nullptr; }
-  // The loss, as Runner::Evaluate finds it. It is an error if that is not finite.
-  absl::StatusOr<double> Validate(const std::function<bool()>& gives_up = nullptr);
+  // As Runner::Evaluate. It is an error if the loss is not finite.
+  absl::StatusOr<Losses> Validate(const std::function<bool()>& gives_up = nullptr);
 
   // The weights, buffers and optimizer state.
   Shards State() const;
@@ -78,7 +79,7 @@ class Job {
   int64_t tokens_per_step() const {
     return settings_.batch.global_size * source().tokens_per_sample();
   }
-  std::optional<double> FlopsPerStep() const;
+  std::optional<double> FlopsPerStep() const { return flops_per_step_; }
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
@@ -100,6 +101,7 @@ class Job {
   Runner runner_;
   std::vector<Parameter> parameters_;
   AdamW optimizer_;
+  std::optional<double> flops_per_step_;
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.
   int64_t steps_done_ = 0;

@@ -15,6 +15,7 @@
 #include "trainer/hugging_face/read_config.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/report/out_folder.h"
+#include "trainer/open_fold.h"
 #include "trainer/run_notes.h"
 
 namespace tessera {
@@ -74,6 +75,7 @@ absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, c
 absl::StatusOr<StoredTensors> OpenPublished(const fs::path& path, const config::Model& model,
                                             bool checks) {
   TESSERA_ASSIGN_OR_RETURN(StoredTensors stored, OpenSafetensors(path));
+  if (model.has_evoformer()) TESSERA_RETURN_IF_ERROR(AdoptOpenFoldNames(stored));
   // Only the first rank matches names, so only it needs to compare tensors.
   if (checks && !model.has_custom())
     TESSERA_RETURN_IF_ERROR(DropDerivedTensors(stored, model.llama().tie_embeddings()));
@@ -100,6 +102,10 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
   TESSERA_RETURN_IF_ERROR(Agree(group, stored.status()));
   origin.stored = *std::move(stored);
   origin.description = path.string();
+  // A bare stack gets a new embedding and new heads.
+  if (model.has_evoformer() && std::ranges::none_of(origin.stored->tensors, [](const auto& tensor) { return IsBesideStack(tensor.first); })) {
+    origin.options.may_be_missing = [before = origin.options.may_be_missing](const std::string& name) { return IsBesideStack(name) || before(name); };
+  }
   TESSERA_ASSIGN_OR_RETURN(origin.side_files, ReadSideFiles(group, path));
   return absl::OkStatus();
 }
@@ -109,10 +115,9 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
 absl::Status AddPretrainedFields(MergedConfig& config, const Group& group) {
   const config::Model& model = config.config().model();
   if (model.pretrained().empty()) return absl::OkStatus();
-  if (model.has_custom()) {
+  if (model.has_custom() || model.has_evoformer()) {
     return config.Locate(
-        BadInput("model.pretrained is for a Llama. To start model.custom from stored weights, use "
-                 "init.from."));
+        BadInput("model.pretrained is for a Llama. To start another model from stored weights, use init.from."));
   }
   const fs::path folder = WithHome(model.pretrained());
   const absl::StatusOr<std::string> text =

@@ -31,6 +31,7 @@ struct SourceRequest {
   const config::Data* data = nullptr;
   bool validation = false;
   uint64_t seed = 0;
+  Model::Input input = Model::Input::kTokens;
   std::optional<int64_t> vocab_size;  // The model's.
   bool has_tokenizer = false;         // Whether one came with its weights.
 };

@@ -23,10 +23,10 @@ constexpr const char* kData = "data.txt";
 
 // With all that is inside them. The training files count by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>(
-    {"checkpoint", "data.files", "data.global_batch_size", "data.micro_batch_size", "data.prefetch",
+    {"checkpoint", "data.alignments.validation_draws", "data.files", "data.global_batch_size", "data.micro_batch_size", "data.prefetch",
      "data.sources", "data.token_dtype", "data.validation_files", "device", "epochs",
      "init.allow_missing", "kernels", "max_seconds", "optimizer.learning_rate",
-     "optimizer.schedule", "parallelism", "peak_flops_per_rank", "steps", "validate_every_steps"});
+     "optimizer.schedule", "parallelism", "peak_flops_per_rank", "recompute", "steps", "validate_every_steps"});
 
 bool IsWithin(std::string_view path, std::string_view field) {
   return path.starts_with(field) &&
@@ -126,7 +126,7 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
   const std::string differences =
       ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
-        return IsWithin(path, "model") && path != "model.llama.dropout";
+        return IsWithin(path, "model") && !path.ends_with("dropout");
       });
   if (differences.empty()) return config;
   return BadInput(checkpoint.folder().string(), " is of another model:", differences,

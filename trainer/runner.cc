@@ -7,6 +7,8 @@
 
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
+#include "autograd/recompute.h"
+#include "trainer/arena.h"
 #include "trainer/transfer.h"
 
 namespace tessera {
@@ -32,6 +34,28 @@ class MultithreadingOff {
   bool was_on_ = State().get_multithreading_enabled();
 };
 
+int64_t BytesInUse(at::Device device) { return device.is_cuda() ? cuda::AllocatedBytes(device) : static_cast<int64_t>(TensorBytesInArena()); }
+
+// One run of a stage, as a function of tensors: it returns the activations and then the loss sums. Recomputation calls it again in backward.
+struct StageCall {
+  Tensors operator()(const Tensors& inputs) {
+    Stage::Output output = stage.run(inputs, batch);
+    terms.clear();
+    for (const auto& [name, sum] : output.loss_sums) {
+      TORCH_CHECK(sum.dim() == 0, "Stage ", stage.name, " emits \"", name, "\", which must be a scalar");
+      terms.push_back(name);
+      output.activations.push_back(sum);
+    }
+    pictures = std::move(output.pictures);
+    return output.activations;
+  }
+
+  const Stage& stage;
+  MicroBatch batch;
+  std::vector<std::string> terms;
+  Pictures pictures;
+};
+
 DataParallelOptions On(at::Device device, DataParallelOptions options) {
   options.device = device;
   return options;
@@ -40,14 +64,15 @@ DataParallelOptions On(at::Device device, DataParallelOptions options) {
 }  // namespace
 
 Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-               const DataParallelOptions& options)
-    : model_(std::move(model)),
+               const DataParallelOptions& options, std::vector<bool> recomputed) : model_(std::move(model)),
       stages_(model_->Stages()),
-      terms_(model_->LossTerms()),
+      recomputed_(std::move(recomputed)),
+ terms_(model_->LossTerms()),
       data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
       engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout),
               On(world.device(), options)) {
   TORCH_CHECK(!stages_.empty() && !terms_.empty(), "A model needs a stage and a loss term");
+  recomputed_.resize(stages_.size());
 }
 
 at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
@@ -58,8 +83,11 @@ at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
   data_.AllReduce(counts);
   const at::Tensor factors = Upload(Factors(counts), engine_.device());
   const at::Tensor sums = at::zeros_like(factors);
+  activation_bytes_ = 0;
   for (const MicroBatch& batch : batches) {
+    const int64_t before = BytesInUse(engine_.device());
     const at::Tensor own = Forward(batch, /*sync=*/&batch == &batches.back());
+    activation_bytes_ = std::max(activation_bytes_, BytesInUse(engine_.device()) - before);
     const cuda::NvtxRange range("backward");
     own.backward(factors);
     sums.add_(own.detach());
@@ -73,17 +101,22 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
   const at::Tensor counts = Count({});
   const at::Tensor sums = at::zeros_like(counts, engine_.device());
   const int64_t end = loader.source().size();
+  Pictures pictures;
   for (int64_t position = 0; position < end; position += loader.batch_size()) {
     if (gives_up && gives_up()) return absl::CancelledError();
     TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
                              loader.Read(position, end, /*step=*/0));
     counts.add_(Count(batches));
-    for (const MicroBatch& batch : batches) sums.add_(Forward(batch, /*sync=*/false));
+    for (const MicroBatch& batch : batches) {
+      sums.add_(Forward(batch, /*sync=*/false, position == 0 && &batch == batches.data() ? &pictures : nullptr));
+    }
   }
   data_.AllReduce(counts);
   if (counts.sum().item<double>() == 0)
     return BadInput("The validation data has no targets: all are masked or cut off.");
-  return Interpret(Means(sums, counts).cpu());
+  Losses losses = Interpret(Means(sums, counts).cpu());
+  losses.pictures = std::move(pictures);
+  return losses;
 }
 
 // [terms], in float64 on the CPU, where the batches still are.
@@ -96,31 +129,25 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
 }
 
 // The sum of each term: [terms], in float64.
-at::Tensor Runner::Forward(MicroBatch batch, bool sync) const {
+at::Tensor Runner::Forward(MicroBatch batch, bool sync, Pictures* pictures) const {
   const cuda::NvtxRange range("forward");
   for (auto& [name, tensor] : batch.tensors) tensor = Upload(tensor, engine_.device());
+  batch.wants_pictures = pictures != nullptr;
   DataParallelEngine::Pass pass = engine_.StartPass({.sync = sync});
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
   Tensors activations;
   for (size_t unit = 0; unit < stages_.size(); ++unit) {
     const cuda::NvtxRange stage_range(stages_[unit].name);
-    std::vector<size_t> emitted;
-    const auto run = [&](const Tensors& inputs) {
-      Stage::Output output = stages_[unit].run(inputs, batch);
-      for (const auto& [name, sum] : output.loss_sums) {
-        const auto term = std::ranges::find(terms_, name, &LossTerm::name);
-        TORCH_CHECK(term != terms_.end() && sum.dim() == 0, "Stage ", stages_[unit].name,
-                    " emits \"", name,
-                    "\", which must be a scalar and one of the model's LossTerms");
-        emitted.push_back(term - terms_.begin());
-        output.activations.push_back(sum);
-      }
-      return output.activations;
-    };
-    activations = pass.Run(unit, run, activations);
-    for (; !emitted.empty(); emitted.pop_back(), activations.pop_back()) {
-      sums[emitted.back()] = sums[emitted.back()] + activations.back();
+    const auto call = std::make_shared<StageCall>(stages_[unit], batch);
+    const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
+    activations = pass.Run(unit, [&](const Tensors& inputs) { return recomputed_[unit] ? Recompute(run, inputs, stages_[unit].parameters) : run(inputs); }, activations);
+    for (size_t i = call->terms.size(); i-- > 0; activations.pop_back()) {
+      const auto term = std::ranges::find(terms_, call->terms[i], &LossTerm::name);
+      TORCH_CHECK(term != terms_.end(), "Stage ", stages_[unit].name, " emits \"", call->terms[i], "\", which is none of the model's LossTerms");
+      at::Tensor& sum = sums[term - terms_.begin()];
+      sum = sum + activations.back();
     }
+    if (pictures) pictures->merge(call->pictures);
   }
   return at::stack(sums);
 }

@@ -25,14 +25,15 @@ namespace tessera {
 struct Losses {
   double total = 0;
   std::map<std::string, double> terms;  // Their means, before their weights.
+  Pictures pictures;  // Of an evaluation's first sample, on the first rank.
 };
 
 // The methods are collectives, and give every rank the same result.
 class Runner {
  public:
-  // The model goes to the world's device.
+  // The model goes to the world's device. `recomputed` is empty, or has a flag for each stage.
   Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-         const DataParallelOptions& options);
+         const DataParallelOptions& options, std::vector<bool> recomputed = {});
 
   const Model& model() const { return *model_; }
   const DataParallelEngine& engine() const { return engine_; }
@@ -40,6 +41,9 @@ class Runner {
   // Adds the gradients of one global batch to the parameters'. Returns the mean
   // of each term, in float64 on the device, and never waits for the device.
   at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
+
+  // The most memory that a forward pass of the last such call has left for its backward.
+  int64_t activation_bytes() const { return activation_bytes_; }
 
   // Over one pass of the source, with no dropout. Before each batch it asks `gives_up`, if there is
   // one, and is cancelled if that holds. It must answer alike on all ranks.
@@ -50,15 +54,17 @@ class Runner {
 
  private:
   at::Tensor Count(const std::vector<MicroBatch>& batches) const;
-  at::Tensor Forward(MicroBatch batch, bool sync) const;
+  at::Tensor Forward(MicroBatch batch, bool sync, Pictures* pictures = nullptr) const;
   at::Tensor Factors(const at::Tensor& counts) const;
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 
   std::shared_ptr<Model> model_;
   std::vector<Stage> stages_;
+  std::vector<bool> recomputed_;
   std::vector<LossTerm> terms_;
   Group data_;  // The ranks that see other samples than this one.
   DataParallelEngine engine_;
+  int64_t activation_bytes_ = 0;
 };
 
 }  // namespace tessera

@@ -72,13 +72,31 @@ _dependencies_repository = repository_rule(
     },
 )
 
+def _gemmi(ctx):
+    prefix = _install(ctx, ctx.attr._lock)
+    for name in ("gemmi", "zconf-ng.h", "zlib-ng.h", "zlib_name_mangling-ng.h"):
+        ctx.symlink(prefix + "/include/" + name, "include/" + name)
+    ctx.template("BUILD.bazel", ctx.attr._template, {"%{prefix}": prefix}, executable = False)
+
+_gemmi_repository = repository_rule(
+    implementation = _gemmi,
+    attrs = {
+        "_installer": attr.label(default = ":install_env.sh"),
+        "_lock": attr.label(default = ":locks/gemmi.lock"),
+        "_template": attr.label(default = ":gemmi.BUILD"),
+    },
+)
+
 # buildifier: disable=unnamed-macro
 def tessera_dependencies():
-    """Declares @tessera_deps. Its clang is used only by those who register its toolchain.
+    """Declares @tessera_deps, and @tessera_gemmi, which is fetched only for the trainer.
+
+    The clang of @tessera_deps is used only by those who register its toolchain.
 
     The environment variables TESSERA_CUDA (12 or 13) and LIBTORCH_ROOT choose its libtorch.
     """
     _dependencies_repository(name = "tessera_deps")
+    _gemmi_repository(name = "tessera_gemmi")
 
 def _lint_tools(ctx):
     ctx.symlink(_install(ctx, ctx.attr._lock) + "/bin/clang-tidy", "clang-tidy")

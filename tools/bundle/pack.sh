@@ -32,9 +32,9 @@ for program in "${programs[@]}"; do
   cp "$wrapper" "$bundle/bin/${program##*/}"
   "$strip" --strip-debug -o "$bundle/libexec/${program##*/}" "$program"
 done
-# What the programs take from our environment. The CUDA runtime must be the wheel's own.
+# What the programs take from our environments. The CUDA runtime must be the wheel's own.
 while read -r name _ path _; do
-  if [[ $path == "$prefix"/* && $name != libcudart* && ! -e $bundle/lib/$name ]]; then
+  if [[ $path == "${prefix%/*}"/* && $name != libcudart* && ! -e $bundle/lib/$name ]]; then
     "$strip" --strip-debug -o "$bundle/lib/$name" "$path"
   fi
 done < <(ldd "${programs[@]}")

@@ -38,6 +38,8 @@ auto FirstMatch(const TensorRules& rules, const std::string& name) {
 
 }  // namespace
 
+bool Matches(const std::string& pattern, const std::string& name) { return Match(pattern, name).has_value(); }
+
 Ruling Apply(const TensorRules& rules, const std::string& name) {
   const auto rule = FirstMatch(rules, name);
   if (rule == rules.end()) return {name};

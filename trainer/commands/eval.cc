@@ -6,6 +6,8 @@
 
 #include "parallel/status.h"
 #include "trainer/origin.h"
+#include "trainer/report/pictures.h"
+#include "trainer/agree.h"
 #include "trainer/run_notes.h"
 
 namespace tessera {
@@ -28,9 +30,13 @@ absl::Status Eval(const Invocation& call) {
   if (call.line.out && !checkpoint)
     call.console.Say(absl::StrCat("There is no checkpoint in ", *call.line.out, "."));
   call.Introduce(job);
-  TESSERA_ASSIGN_OR_RETURN(const double loss, job.Validate());
-  call.console.Say(absl::StrFormat("validation loss %.6f", loss));
-  return absl::OkStatus();
+  TESSERA_ASSIGN_OR_RETURN(const Losses losses, job.Validate());
+  if (losses.terms.size() > 1) {
+    for (const auto& [name, mean] : losses.terms) call.console.Say(absl::StrFormat("%s %.6f", name, mean));
+  }
+  call.console.Say(absl::StrFormat("validation loss %.6f", losses.total));
+  const bool writes = call.line.out && call.world.rank() == 0;
+  return Agree(call.world.Everyone(), writes ? WritePictures(*call.line.out, job.steps_done(), losses.pictures) : absl::OkStatus());
 }
 
 }  // namespace tessera

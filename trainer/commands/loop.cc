@@ -108,13 +108,14 @@ class Loop {
         at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer,
                     device.is_cuda() ? cuda::PeakAllocatedBytes(device) : 0,
                     static_cast<int64_t>(PendingStop(job_.settings().max_seconds)),
-                    int64_t{recorder_.has_outcome()}});
+                    int64_t{recorder_.has_outcome()}, state.activations});
     call_.world.Everyone().AllReduce(numbers, ReduceOp::kMax);
     const auto* const most = numbers.data_ptr<int64_t>();
     metrics.peak_rss_bytes = most[0];
     metrics.parameter_bytes = most[1];
     metrics.gradient_bytes = most[2];
     metrics.optimizer_bytes = most[3];
+    metrics.activation_bytes = most[7];
     if (device.is_cuda()) metrics.peak_device_bytes = most[4];
     stop_ = static_cast<StopRequest>(most[5]);
     return most[6] != 0 ? recorder_.Wait() : absl::OkStatus();
@@ -149,13 +150,19 @@ class Loop {
       metrics.mfu = *flops / metrics.seconds / *peak_flops_;
     }
     absl::Status validated;
+    Pictures pictures;
     if (IsMilestone(step) && job_.validates()) {
-      const absl::StatusOr<double> loss = job_.Validate([this] { return IsSignalled(); });
-      if (loss.ok()) metrics.validation_loss = *loss;
-      if (!absl::IsCancelled(loss.status())) validated = loss.status();
+      const absl::StatusOr<Losses> losses = job_.Validate([this] { return IsSignalled(); });
+      if (losses.ok()) {
+        metrics.validation_loss = losses->total;
+        metrics.validation_terms = losses->terms;
+        pictures = losses->pictures;
+      } else if (!absl::IsCancelled(losses.status())) {
+        validated = losses.status();
+      }
       watch_.Lap();
     }
-    TESSERA_RETURN_IF_ERROR(recorder_.Add(metrics));
+    TESSERA_RETURN_IF_ERROR(recorder_.Add(metrics, pictures));
     call_.console.Progress(progress_.Next(metrics),
                            /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
     only_validation_failed_ = !validated.ok();

@@ -8,6 +8,7 @@
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/config/messages.h"
+#include "trainer/report/pictures.h"
 #include "trainer/report/log.h"
 
 namespace tessera {
@@ -31,7 +32,7 @@ absl::StatusOr<Recorder> Recorder::Start(const Invocation& call, const std::stri
     }
   }
   Recorder recorder(call, job, std::move(checkpoints), std::move(notes));
-  recorder.shelf_ = CheckpointsIn(folder);
+  recorder.folder_ = folder;
   absl::Status started;
   if (call.world.rank() == 0) {
     absl::StatusOr<RunRecord> record =
@@ -43,8 +44,10 @@ absl::StatusOr<Recorder> Recorder::Start(const Invocation& call, const std::stri
   return recorder;
 }
 
-absl::Status Recorder::Add(const StepMetrics& metrics) {
-  return Agree(call_.world.Everyone(), record_ ? record_->Add(metrics) : absl::OkStatus());
+absl::Status Recorder::Add(const StepMetrics& metrics, const Pictures& pictures) {
+  absl::Status status = record_ ? record_->Add(metrics) : absl::OkStatus();
+  if (record_ && status.ok()) status = WritePictures(folder_, metrics.step, pictures);
+  return Agree(call_.world.Everyone(), status);
 }
 
 absl::Status Recorder::Save(bool background) {
@@ -69,7 +72,7 @@ absl::Status Recorder::Save(bool background) {
 absl::Status Recorder::Wait() { return saving_.empty() ? failure_ : Conclude(checkpoints_.Wait()); }
 
 absl::Status Recorder::Conclude(const absl::Status& saved) {
-  const std::string folder = shelf_ / std::exchange(saving_, "");
+  const std::string folder = CheckpointsIn(folder_) / std::exchange(saving_, "");
   if (saved.ok()) {
     call_.console.Say("Saved " + folder);
   } else {

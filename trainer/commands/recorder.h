@@ -23,7 +23,7 @@ class Recorder {
   static absl::StatusOr<Recorder> Start(const Invocation& call, const std::string& folder,
                                         const Job& job, Checkpoints checkpoints, RunNotes notes);
 
-  absl::Status Add(const StepMetrics& metrics);
+  absl::Status Add(const StepMetrics& metrics, const Pictures& pictures);
 
   // Saves the job as it is, unless that step is saved or checkpoints are off. The metrics must have
   // caught up with it.
@@ -43,7 +43,7 @@ class Recorder {
   Checkpoints checkpoints_;
   RunNotes notes_;                   // Of the latest save.
   std::optional<RunRecord> record_;  // On the first rank.
-  std::filesystem::path shelf_;
+  std::filesystem::path folder_;
   std::string saving_;  // The name of the checkpoint that is under way.
   absl::Status failure_;
 };

@@ -13,6 +13,7 @@
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/options.h"
 #include "trainer/optimizer/adamw.h"
+#include "trainer/recomputed_stages.h"
 #include "trainer/optimizer/schedule.h"
 
 namespace tessera {
@@ -28,6 +29,7 @@ struct Settings {
   DataParallelOptions engine;
   bool sequence_parallel = true;
   Kernels kernels = Kernels::kFast;
+  RecomputeOptions recompute;
   BatchOptions batch;
   AdamWOptions optimizer;
   Schedule schedule;

@@ -144,7 +144,7 @@ absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& 
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> FindTokenFiles(const std::vector<std::string>& patterns) {
+absl::StatusOr<std::vector<std::string>> FindDataFiles(const std::vector<std::string>& patterns) {
   std::vector<std::string> all;
   for (const std::string& pattern : patterns) {
     TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, Expand(pattern));
@@ -155,7 +155,7 @@ absl::StatusOr<std::vector<std::string>> FindTokenFiles(const std::vector<std::s
 
 absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,
                                                       const TokenFileOptions& options) {
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FindTokenFiles(patterns));
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FindDataFiles(patterns));
   std::vector<TokenFile> files;
   for (const std::string& name : names) {
     TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), Open(name, options));

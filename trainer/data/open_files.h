@@ -13,7 +13,7 @@ namespace tessera {
 
 // The files that the patterns name, in their order and by name within each. A pattern is a file's
 // name or a glob, may begin with ~, and must match something. A glob passes over masks and indices.
-absl::StatusOr<std::vector<std::string>> FindTokenFiles(const std::vector<std::string>& patterns);
+absl::StatusOr<std::vector<std::string>> FindDataFiles(const std::vector<std::string>& patterns);
 
 absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,
                                                       const TokenFileOptions& options = {});

@@ -18,11 +18,14 @@ struct DataParallelGroups {
   Group shard;      // Splits one copy of the weights, gradients and optimizer state.
   Group replicate;  // Holds the same shard of different copies.
   Group model;      // Works on the same samples. Every parameter's own Sharding lies within it.
+  Group axial;      // The part of `model` that splits no parameter.
 
   static DataParallelGroups Of(World& world, const Layout& layout) {
-    return {.shard = world.GroupAlong(layout.mesh(), {Layout::kShard}),
-            .replicate = world.GroupAlong(layout.mesh(), {Layout::kReplicate}),
-            .model = world.GroupAlong(layout.mesh(), {Layout::kTensor})};
+    const Mesh& mesh = layout.mesh();
+    return {.shard = world.GroupAlong(mesh, {Layout::kShard}),
+            .replicate = world.GroupAlong(mesh, {Layout::kReplicate}),
+            .model = layout.axial_degree() == 1 ? world.GroupAlong(mesh, {Layout::kTensor}) : world.GroupAlong(mesh, {Layout::kAxial, Layout::kTensor}),
+            .axial = world.GroupAlong(mesh, {Layout::kAxial})};
   }
 };
 

@@ -156,7 +156,7 @@ void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(bucket_->master().dtype());
   // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
   // good.
-  if (mirrored_) groups_.model.Broadcast(sum, 0);
+  (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);
   if (scale != 1) sum.mul_(scale);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const Bucket::Slot& slot = bucket_->slots()[i];

@@ -26,9 +26,11 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   line["parameter_bytes"] = parameter_bytes;
   line["gradient_bytes"] = gradient_bytes;
   line["optimizer_bytes"] = optimizer_bytes;
+  line["activation_bytes"] = activation_bytes;
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
   if (validation_loss) line["validation_loss"] = *validation_loss;
+  for (const auto& [name, value] : validation_terms) line.emplace("validation_" + name, value);
   return line;
 }
 

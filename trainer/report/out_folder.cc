@@ -37,7 +37,7 @@ absl::StatusOr<std::string> CreateFirstFree(const Name& name) {
 absl::Status MoveEarlierRunAside(const fs::path& folder) {
   fs::path earlier;
   std::vector<std::string> files = EventFile::NamesIn(folder);
-  files.insert(files.end(), {kConfig, kMetrics});
+  files.insert(files.end(), {kConfig, kMetrics, kPicturesFolder});
   for (const std::string& file : files) {
     std::error_code error;
     if (!fs::exists(folder / file, error)) continue;

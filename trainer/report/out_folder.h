@@ -13,6 +13,8 @@
 
 namespace tessera {
 
+inline constexpr const char* kPicturesFolder = "pictures";
+
 // Such as "runs/20260131-235959", and no other run's.
 absl::StatusOr<std::string> NewOutFolder();
 

@@ -1,0 +1,18 @@
+# The template of @tessera_gemmi. Only the trainer needs it, so it is apart from @tessera_deps.
+
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//visibility:public"])
+
+[cc_library(
+    name = name,
+    includes = ["include"],
+    linkopts = [
+        "%{prefix}/lib/" + library,
+        "-Wl,-rpath,%{prefix}/lib",
+    ],
+    textual_hdrs = glob([headers]),
+) for name, library, headers in [
+    ("gemmi", "libgemmi_cpp.so", "include/gemmi/**"),
+    ("zlib", "libz-ng.so", "include/*.h"),
+]]

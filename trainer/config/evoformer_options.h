@@ -1,0 +1,10 @@
+#pragma once
+
+#include "configs/config.pb.h"
+#include "models/evoformer/options.h"
+
+namespace tessera {
+
+EvoformerOptions EvoformerOptionsFrom(const config::Evoformer& evoformer);
+
+}  // namespace tessera

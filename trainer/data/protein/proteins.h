@@ -1,0 +1,32 @@
+// The proteins of a data set, each of which is read only when it is wanted.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <string>
+#include <cstdint>
+#include <vector>
+
+#include "trainer/data/protein/alignment.h"
+#include "trainer/data/protein/structure.h"
+
+namespace tessera {
+
+struct Protein {
+  Alignment alignment;
+  Positions positions;  // Empty if it has no structure.
+};
+
+struct Proteins {
+  std::vector<std::function<absl::StatusOr<Protein>()>> readers;
+  std::string description;
+  uint32_t checksum = 0;  // It stays if the files move.
+};
+
+// Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find mistakes early, it reads the first protein of each.
+absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files);
+
+
+
+}  // namespace tessera

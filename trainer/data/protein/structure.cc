@@ -1,0 +1,137 @@
+#include "trainer/data/protein/structure.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <cmath>
+#include <exception>
+#include <gemmi/align.hpp>
+#include <gemmi/mmcif.hpp>
+#include <gemmi/pdb.hpp>
+#include <gemmi/polyheur.hpp>
+#include <gemmi/read_cif.hpp>
+#include <gemmi/resinfo.hpp>
+#include <cctype>
+#include <utility>
+
+#include "models/evoformer/features.h"
+#include "parallel/status.h"
+#include "trainer/data/protein/alignment.h"
+#include "trainer/data/protein/lines.h"
+
+namespace tessera {
+namespace {
+
+constexpr size_t kMostBytes = size_t{1} << 30;
+
+// For each column of the query, its residue in the chain, or null.
+using Matches = std::vector<const gemmi::Residue*>;
+
+// A modified residue counts as the one that it derives from.
+char CodeOf(const std::string& name) {
+  const auto letter = static_cast<char>(std::toupper(gemmi::find_tabulated_residue(name).one_letter_code));
+  return static_cast<char>(ResidueOf(letter).value_or(kUnknownResidue));
+}
+
+absl::StatusOr<gemmi::Structure> Parse(const std::string& file) {
+  std::string text;
+  std::optional<bool> is_cif;
+  TESSERA_RETURN_IF_ERROR(ForEachLine(file, [&](const Line& line) {
+    if (!is_cif && !line.text.empty() && !line.text.starts_with('#')) is_cif = absl::StartsWithIgnoreCase(line.text, "data_");
+    absl::StrAppend(&text, line.text, "\n");
+    return text.size() <= kMostBytes ? absl::OkStatus() : BadInput(file, " has more than 1 GiB.");
+  }));
+  gemmi::Structure structure = is_cif.value_or(false) ? gemmi::make_structure(gemmi::read_cif_from_memory(text.data(), text.size(), file.c_str())) : gemmi::read_pdb_string(text, file);
+  gemmi::setup_entities(structure);
+  gemmi::assign_label_seq_id(structure, /*force=*/false);
+  return structure;
+}
+
+absl::StatusOr<gemmi::ConstResidueSpan> FindChain(const gemmi::Structure& structure, const std::string& file, const std::string& name) {
+  std::vector<std::string> names;
+  std::vector<gemmi::ConstResidueSpan> found;
+  if (structure.models.empty()) return BadInput(file, " has no atoms.");
+  for (const gemmi::Chain& chain : structure.models[0].chains) {
+    const gemmi::ConstResidueSpan polymer = chain.get_polymer();
+    if (!gemmi::is_polypeptide(gemmi::check_polymer_type(polymer))) continue;
+    names.push_back(chain.name);
+    if (name.empty() || chain.name == name) found.push_back(polymer);
+  }
+  if (names.empty()) return BadInput(file, " has no protein chain.");
+  if (found.size() == 1 || (!found.empty() && !name.empty())) return found[0];
+  return BadInput(file, name.empty() ? " needs a \"chain\"" : " has no protein chain " + name, ". By their authors' names, it has ", absl::StrJoin(names, ", "), ".");
+}
+
+// If the query is a stretch of the whole sequence that the file declares, its numbering is exact.
+std::optional<Matches> MatchByNumber(const gemmi::Entity* entity, const gemmi::ConstResidueSpan& polymer, const std::string& query) {
+  if (entity == nullptr) return std::nullopt;
+  std::string declared;
+  for (const std::string& names : entity->full_sequence) declared += CodeOf(gemmi::Entity::first_mon(names));
+  const size_t start = declared.find(query);
+  if (start == std::string::npos) return std::nullopt;
+  Matches matches(query.size());
+  for (const gemmi::Residue& residue : polymer.first_conformer()) {
+    if (!residue.label_seq) continue;
+    const int64_t column = *residue.label_seq - 1 - static_cast<int64_t>(start);
+    if (column >= 0 && column < std::ssize(query)) matches[column] = &residue;
+  }
+  return matches;
+}
+
+Matches MatchByAligning(const gemmi::ConstResidueSpan& polymer, const std::string& query) {
+  std::vector<std::string> names;
+  for (const char residue : query) names.emplace_back(gemmi::expand_one_letter(kResidueLetters[std::min<size_t>(residue, kUnknownResidue)], gemmi::ResidueKind::AA));
+  const gemmi::AlignmentResult result = gemmi::align_sequence_to_polymer(names, polymer, gemmi::PolymerType::PeptideL, gemmi::AlignmentScoring::blosum62());
+  Matches matches;
+  auto residue = polymer.first_conformer().begin();
+  for (const gemmi::AlignmentResult::Item item : result.cigar) {
+    for (uint32_t i = 0; i < item.len(); ++i) {
+      if (item.op() != 'D') matches.push_back(item.op() == 'M' ? &*residue : nullptr);
+      if (item.op() != 'I') ++residue;
+    }
+  }
+  matches.resize(query.size());
+  return matches;
+}
+
+// Unrelated sequences align too, but with few residues alike.
+bool IsConvincing(const Matches& matches, const std::string& query, int64_t resolved) {
+  int64_t aligned = 0;
+  int64_t alike = 0;
+  for (size_t i = 0; i < query.size(); ++i) {
+    if (matches[i] == nullptr) continue;
+    ++aligned;
+    if (CodeOf(matches[i]->name) == query[i]) ++alike;
+  }
+  return 5 * alike >= 4 * aligned && 2 * alike >= std::min(std::ssize(query), resolved);
+}
+
+absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain, const std::string& query) {
+  TESSERA_ASSIGN_OR_RETURN(const gemmi::Structure structure, Parse(file));
+  TESSERA_ASSIGN_OR_RETURN(const gemmi::ConstResidueSpan polymer, FindChain(structure, file, chain));
+  std::optional<Matches> matches = MatchByNumber(structure.get_entity_of(polymer), polymer, query);
+  if (!matches) {
+    matches = MatchByAligning(polymer, query);
+    if (!IsConvincing(*matches, query, polymer.length())) return BadInput(file, chain.empty() ? "" : ", chain " + chain + ",", " has another sequence than the alignment's query.");
+  }
+  Positions positions(query.size());
+  for (size_t i = 0; const gemmi::Residue* const residue : *matches) {
+    const gemmi::Atom* const atom = residue ? residue->find_atom(residue->name == "GLY" ? "CA" : "CB", '*') : nullptr;
+    if (atom && std::isfinite(atom->pos.length_sq())) positions[i] = {atom->pos.x, atom->pos.y, atom->pos.z};
+    ++i;
+  }
+  return positions;
+}
+
+}  // namespace
+
+absl::StatusOr<Positions> ReadPositions(const std::string& file, const std::string& chain, const std::string& query) {
+  try {
+    return Read(file, chain, query);
+  } catch (const std::exception& error) {
+    return BadInput("Cannot read the structure ", file, ": ", error.what());
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,16 @@
+// Writes what a model draws as PNG files.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <cstdint>
+#include <filesystem>
+
+#include "models/model.h"
+
+namespace tessera {
+
+// Each becomes pictures/NAME-STEP.png in the folder of a run. A small one is enlarged by a whole factor.
+absl::Status WritePictures(const std::filesystem::path& out, int64_t step, const Pictures& pictures);
+
+}  // namespace tessera
