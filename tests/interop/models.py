@@ -82,17 +82,14 @@ ONE_STEP = """steps: 1 optimizer { beta1: 0 max_grad_norm: 0 }
     parallelism { fsdp { state_dict_type: 'full' } }"""
 
 
-def check_gradients(out, model, bound=1e-4):
-    """Those of a ONE_STEP run against the model's. It returns the largest error."""
+def gradients_of(out):
+    """Those of a ONE_STEP run."""
     [path] = Path(out).glob("checkpoints/*/state.safetensors")
     prefix = "optimizer/exp_avg/"
-    ours = {
-        name.removeprefix(prefix): value
-        for name, value in load_file(path).items()
-        if name.startswith(prefix)
-    }
-    wanted = dict(model.named_parameters())
-    assert ours.keys() == wanted.keys()
-    errors = {name: relative_error(ours[name], wanted[name].grad) for name in ours}
-    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=bound)
-    return max(errors.values())
+    tensors = load_file(path)
+    return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+
+
+def largest_error(tensors, wanted):
+    assert tensors.keys() == wanted.keys()
+    return torch.tensor([relative_error(tensors[name], wanted[name]) for name in wanted]).max().item()

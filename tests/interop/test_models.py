@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from models import (
     ONE_STEP,
     batches_of,
-    check_gradients,
+    gradients_of, largest_error,
     edit_config,
     load_model,
     loss_of,
@@ -70,55 +70,54 @@ def save_tokens():
     return tokens
 
 
-def check_against_transformers(tokens, layouts, rate):
-    batches = batches_of(tokens, LENGTH, BATCH)
-    model = load_model("model")
-    loss = loss_of(model, batches[0])
-    loss.backward()
-    for ranks, degree in layouts:
-        train(
-            "first",
-            PRETRAINED,
-            ONE_STEP,
-            f"parallelism {{ tensor {{ degree: {degree} }} }}",
-            ranks=ranks,
-        )
-        assert column("first", "loss") == pytest.approx([loss.item()], abs=1e-4)
-        print(
-            f"{ranks} ranks: loss {abs(column('first', 'loss')[0] - loss.item()):.1e},",
-            f"gradients {check_gradients('first', model):.1e}",
-        )
-        shutil.rmtree("first")
-
+def train_in_transformers(batches, rate, dtype):
+    """The losses of 3 steps, the first gradients, the change in the weights, and the model."""
+    model = load_model("model", dtype)
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     optimizer = optimizer_for(model, rate)
-    wanted = []
+    steps, gradients = [], None
     for batch in batches[:3]:
         optimizer.zero_grad()
         loss = loss_of(model, batch)
         loss.backward()
+        gradients = gradients or {name: w.grad.clone() for name, w in model.named_parameters()}
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
-        wanted.append(loss.item())
-    ranks, degree = layouts[-1]
-    train(
-        "out",
-        PRETRAINED,
-        f"steps: 3 optimizer {{ learning_rate: {rate} }}",
-        f"parallelism {{ tensor {{ degree: {degree} }} }}",
-        ranks=ranks,
-    )
+        steps.append(loss.item())
+    optimizer.zero_grad()
+    changes = {name: weight.detach() - before[name] for name, weight in model.named_parameters()}
+    return steps, gradients, changes, model
+
+
+def check_against_transformers(tokens, layouts, rate):
+    """The oracle is in float64. On a real model, its own float32 may be off by 1e-3."""
+    batches = batches_of(tokens, LENGTH, BATCH)
+    wanted, gradients, changes, model = train_in_transformers(batches, rate, torch.float64)
+    rounded = train_in_transformers(batches, rate, torch.float32)[1:3]
+    own = [largest_error(rounded[0], gradients), largest_error(rounded[1], changes)]
+    print(f"transformers in float32: gradients {own[0]:.1e}, updates {own[1]:.1e}")
+    for ranks, degree in layouts:
+        layout = f"parallelism {{ tensor {{ degree: {degree} }} }}"
+        for dtype, bound in (("FLOAT64", 1e-4), ("FLOAT32", max(1e-4, 3 * own[0]))):
+            precision = f"parallelism {{ data {{ param_dtype: {dtype} }} }}"
+            train("first", PRETRAINED, ONE_STEP, layout, precision, ranks=ranks)
+            miss = abs(column("first", "loss")[0] - wanted[0])
+            error = largest_error(gradients_of("first"), gradients)
+            print(f"{ranks} ranks in {dtype}: loss {miss:.1e}, gradients {error:.1e}")
+            assert miss < 1e-4
+            assert error < bound
+            shutil.rmtree("first")
+
+    length = f"steps: 3 optimizer {{ learning_rate: {rate} }}"
+    train("out", PRETRAINED, length, layout, ranks=ranks)
     assert column("out", "loss") == pytest.approx(wanted, abs=1e-4)
     trainer("export", "--out=out", "--to=exported")
-    exported = load_model("exported")
+    exported, start = load_model("exported"), load_model("model")
     assert type(exported) is type(model)
     # The change in the weights, as any 3 steps at all leave the weights themselves close.
-    errors = {
-        name: relative_error(weight - before[name], model.get_parameter(name) - before[name])
-        for name, weight in exported.named_parameters()
-    }
-    print(f"Updates: {max(errors.values()):.1e}")
-    assert errors == pytest.approx(dict.fromkeys(before, 0), abs=5e-3)
+    ours = {name: w - start.get_parameter(name) for name, w in exported.named_parameters()}
+    print(f"Updates: {largest_error(ours, changes):.1e}")
+    assert largest_error(ours, changes) < max(5e-3, 3 * own[1])
     assert loss_of(exported, batches[0]).item() == pytest.approx(
         loss_of(model, batches[0]).item(), abs=1e-4
     )
@@ -135,7 +134,7 @@ def test_a_tiny_model_trains_as_in_transformers(kind):
 def test_smollm2_trains_as_in_transformers(smollm2):
     Path("model").symlink_to(smollm2)
     tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-    tokens = tokenizer.encode((RUNFILES / "tests/interop/test_models.py").read_text())
+    tokens = tokenizer.encode(json.__doc__)
     np.save("tokens.npy", tokens)
     check_against_transformers(tokens, [(1, 1), (6, 3)], rate=1e-4)
     chat = [{"role": "user", "content": "Grüß dich"}]

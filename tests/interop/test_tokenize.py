@@ -11,7 +11,7 @@ import torch
 import transformers
 from programs import RUNFILES, column, tokenize, train
 
-from models import ONE_STEP, check_gradients, load_model, save_model
+from models import ONE_STEP, gradients_of, largest_error, load_model, save_model
 
 TEXT = (RUNFILES / "tests/interop/test_tokenize.py").read_text()
 TEXTS = ["Ça va ?\nOui.", "  two  spaces", "日本語 \u2028 and a line separator"]
@@ -200,7 +200,8 @@ def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
         )
         assert ", 2 samples of" in said
         assert column(f"out{ranks}", "loss") == pytest.approx([loss.item()], abs=1e-5)
-        check_gradients(f"out{ranks}", model)
+        wanted = {name: weight.grad for name, weight in model.named_parameters()}
+        assert largest_error(gradients_of(f"out{ranks}"), wanted) < 1e-4
 
 
 @pytest.mark.parametrize(
