@@ -1,4 +1,4 @@
-// The promise that a layout never changes the result, on a Llama in which no size divides evenly.
+// The promise that a layout never changes the result, on a Llama and an Evoformer in which no size divides evenly.
 #include <ATen/ATen.h>
 #include <absl/cleanup/cleanup.h>
 #include <gmock/gmock.h>
@@ -8,6 +8,8 @@
 #include <functional>
 #include <string>
 #include <tuple>
+#include <algorithm>
+#include <map>
 #include <vector>
 
 #include "tests/platform.h"
@@ -16,6 +18,8 @@
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/comparison.h"
 #include "trainer/config/merged_config.h"
+#include "trainer/data/protein/made_up.h"
+#include "trainer/data/protein/protein_source.h"
 #include "trainer/job.h"
 
 namespace tessera {
@@ -23,7 +27,7 @@ namespace {
 
 using Quantity = DataParallelEngine::Quantity;
 
-constexpr const char* kModel = R"pb(
+constexpr const char* kLlama = R"pb(
   model {
     llama {
       vocab_size: 259
@@ -44,13 +48,40 @@ constexpr const char* kModel = R"pb(
   seed: 7
 )pb";
 
+constexpr const char* kEvoformer = R"pb(
+  model {
+    evoformer { blocks: 2 msa_dim: 10 pair_dim: 7 single_dim: 3 msa_heads: 4 msa_head_dim: 3 pair_heads: 2 pair_head_dim: 5 multiplication_dim: 6 outer_product_dim: 3 transition_factor: 3 distogram_weight: 0.3 }
+  }
+  data {
+    sequence_length: 7 global_batch_size: 3
+    alignments { sequences: 5 hidden_fraction: 0.4 }
+  }
+  optimizer { learning_rate: 1e-2 }
+  seed: 7
+)pb";
+
+// One is cropped, one is padded both ways, and one has no structure.
+Proteins ThreeProteins() {
+  const Protein large = MadeUpProtein(/*held_out=*/false).readers[0]().value();
+  Protein small{{large.alignment.begin(), large.alignment.begin() + 3}, {large.positions.begin(), large.positions.begin() + 4}};
+  small.positions[1].reset();
+  for (AlignedRow& row : small.alignment) {
+    row.residues.resize(4);
+    row.deletions = {0, 2, 0, 7};
+  }
+  return {{[=] { return large; }, [=] { return small; }, [=] { return Protein{large.alignment}; }}};
+}
+
 struct Case {
   int replicas;
   int shards;
   int tensor;
   bool sequence_parallel = false;
 
-  int ranks() const { return replicas * shards * tensor; }
+  int axial = 0;  // The degree of an Evoformer, and 0 for a Llama.
+
+  bool is_llama() const { return axial == 0; }
+  int ranks() const { return replicas * shards * tensor * std::max(axial, 1); }
   std::string kind() const {
     if (replicas == 1) return "FSDP";
     return shards == 1 ? "DDP" : "HSDP";
@@ -60,7 +91,7 @@ struct Case {
     return absl::StrCat("parallelism { data { name: ", kind(), " num_replicas: ", replicas,
                         " } tensor { degree: ", tensor,
                         " sequence_parallel: ", sequence_parallel ? "true" : "false",
-                        " } } data { micro_batch_size: 2 }");
+                        " } axial { degree: ", std::max(axial, 1), " } } data { micro_batch_size: 2 }");
   }
 };
 
@@ -80,18 +111,19 @@ std::vector<Case> Cases() {
       cases.push_back(layout);
     }
   }
+  cases.insert(cases.end(), {{1, 1, 1, false, 1}, {1, 1, 1, false, 2}, {1, 1, 1, false, 4}, {2, 1, 1, false, 2}, {1, 2, 1, false, 3}, {2, 2, 1, false, 2}, {1, 1, 2, false, 2}, {1, 1, 2, true, 3}, {1, 2, 2, true, 2}});
   return cases;
 }
 
 using Place = std::tuple<Platform, Case>;
 
-std::vector<Place> Places(const std::function<bool(const Platform&)>& suits) {
+std::vector<Place> Places(const std::function<bool(const Platform&, const Case&)>& suits) {
   std::vector<Place> places;
   for (const Platform& platform : Platforms()) {
     for (const Case& layout : Cases()) {
       const bool fits =
           layout.ranks() >= platform.fewest_ranks_in_sweep && layout.ranks() <= platform.most_ranks;
-      if (fits && suits(platform)) places.emplace_back(platform, layout);
+      if (fits && suits(platform, layout)) places.emplace_back(platform, layout);
     }
   }
   return places;
@@ -100,17 +132,22 @@ std::vector<Place> Places(const std::function<bool(const Platform&)>& suits) {
 std::string NameOf(const testing::TestParamInfo<Place>& test) {
   const auto& [platform, layout] = test.param;
   return absl::StrCat(platform.name, "_", layout.kind(), layout.replicas, "x", layout.shards, "_TP",
-                      layout.tensor, layout.sequence_parallel ? "_SP" : "");
+                      layout.tensor, layout.sequence_parallel ? "_SP" : "", layout.is_llama() ? "" : absl::StrCat("_Axial", layout.axial));
 }
 
 Job MakeJob(World& world, const std::vector<std::string>& texts, const Origin& origin = {}) {
   MergedConfig config;
-  EXPECT_TRUE(config.MergeText(kModel, "the model").ok());
+  
   for (const std::string& text : texts) {
     EXPECT_EQ(config.MergeText(text, "a case"), absl::OkStatus());
   }
   Registry registry;
   AddBuiltIns(registry);
+  if (config.config().model().has_evoformer()) {
+    registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
+      return MakeProteinSource(ThreeProteins(), {.sequences = data.alignments().sequences(), .residues = data.sequence_length(), .hidden_fraction = data.alignments().hidden_fraction(), .seed = request.seed});
+    });
+  }
   return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, origin).value();
 }
 
@@ -155,13 +192,12 @@ void ExpectAllNear(const WholeTensors& actual, const WholeTensors& expected, dou
   }
 }
 
-std::string InDtype(const std::string& dtype) {
-  return "parallelism { data { param_dtype: " + dtype + " } }";
-}
-
 class Sweep : public testing::TestWithParam<Place> {
  protected:
   static const Platform& Where() { return std::get<0>(GetParam()); }
+  static bool IsLlama() { return std::get<1>(GetParam()).is_llama(); }
+  static std::string Model() { return IsLlama() ? kLlama : kEvoformer; }
+  static std::string InDtype(const std::string& dtype) { return Model() + "parallelism { data { param_dtype: " + dtype + " } }"; }
   static std::string Layout() { return std::get<1>(GetParam()).Config(); }
   static void OnRanks(const RankBody& body) { Where().Run(std::get<1>(GetParam()).ranks(), body); }
 };
@@ -170,10 +206,12 @@ class Sweep : public testing::TestWithParam<Place> {
 // too.
 TEST_P(Sweep, Float64) {
   OnRanks([](World& world) {
-    for (const bool tied : {true, false}) {
-      if (!tied && Where().is_slow) continue;
-      const std::string variant = tied ? "model { llama { tie_embeddings: true } }" : "";
-      const Trace actual = Train(world, {InDtype("FLOAT64"), variant, Layout()}, 3);
+    for (const bool varied : {true, false}) {
+      if (!varied && Where().is_slow) continue;
+      const std::string variant = varied && IsLlama() ? "model { llama { tie_embeddings: true } }" : "";
+      // With tied weights too, and for stages with no inputs or no activations.
+      const std::string recompute = varied == (world.size() % 4 == 0) ? "recompute { stages: '*' }" : "";
+      const Trace actual = Train(world, {InDtype("FLOAT64"), variant, recompute, Layout()}, 3);
       if (world.rank() > 0) continue;
       const Trace expected = Train(World(), {InDtype("FLOAT64"), variant}, 3);
       ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
@@ -202,9 +240,11 @@ TEST_P(Sweep, TheFastPathIsWithinThreeTimesTheErrorOfAten) {
   });
 }
 
-TEST_P(Sweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
+class LlamaSweep : public Sweep {};
+
+TEST_P(LlamaSweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
   OnRanks([](World& world) {
-    Job job = MakeJob(world, {Layout(), "model { llama { init_std: 3e38 layers: 1 } }"});
+    Job job = MakeJob(world, {Model(), Layout(), "model { llama { init_std: 3e38 layers: 1 } }"});
     const WholeTensors before = CollectWhole(job.engine(), Quantity::kWeights);
     const Job::Step step = job.Backpropagate().value();
     job.Update();
@@ -215,7 +255,8 @@ TEST_P(Sweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
 
 TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
   OnRanks([](World& world) {
-    const std::string model = InDtype("FLOAT64") + "model { llama { layers: 1 } }";
+    const std::string model = InDtype("FLOAT64");
+    const std::string small = IsLlama() ? "model { llama { layers: 1 } }" : "model { evoformer { blocks: 1 } }";
     const auto step = [](Job& job) {
       EXPECT_TRUE(job.Backpropagate().ok());
       job.Update();
@@ -225,7 +266,7 @@ TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
     const std::string folder =
         BroadcastText(world.Everyone(), absl::StrCat(testing::TempDir(), "sweep-", getpid()), 0);
     Checkpoints checkpoints = Checkpoints::Open(world, folder, {.one_file = one_file}).value();
-    Job job = MakeJob(world, {model, Layout()});
+    Job job = MakeJob(world, {model, small, Layout()});
     step(job);
     Origin origin{.options = {.first_rank_reads = one_file},
                   .resumes = true,
@@ -235,11 +276,11 @@ TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
     const WholeTensors unbroken = step(job);
 
     origin.stored = checkpoints.Newest().value().value().stored();
-    Job again = MakeJob(world, {model, Layout()}, origin);
+    Job again = MakeJob(world, {model, small, Layout()}, origin);
     ExpectAllNear(step(again), unbroken, 1e-10);
     if (world.rank() > 0) return;
     World cpu;
-    Job alone = MakeJob(cpu, {model}, origin);
+    Job alone = MakeJob(cpu, {model, small}, origin);
     ExpectAllNear(step(alone), unbroken, 1e-10);
     std::filesystem::remove_all(folder);
   });
@@ -249,12 +290,14 @@ class LongSweep : public Sweep {};
 
 TEST_P(LongSweep, Float32Over20Steps) {
   OnRanks([](World& world) {
-    const Trace actual = Train(world, {Layout()}, 20);
+    const Trace actual = Train(world, {Model(), Layout()}, 20);
     if (world.rank() > 0) return;
-    static const Trace expected = Train(World(), {}, 20);
+    static std::map<std::string, Trace> by_model;
+    if (!by_model.contains(Model())) by_model[Model()] = Train(World(), {Model()}, 20);
+    const Trace& expected = by_model[Model()];
     ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
     EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-4));
-    EXPECT_LT(actual.losses[-1].item<double>(), actual.losses[0].item<double>() - 1);
+    EXPECT_LT(actual.losses[-1].item<double>(), actual.losses[0].item<double>() - (IsLlama() ? 1 : 0.5));
   });
 }
 
@@ -263,8 +306,8 @@ class DeviceSweep : public Sweep {};
 TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
   OnRanks([](World& world) {
     // Only CUDA draws its own random numbers.
-    Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(),
-                              world.device().is_cuda() ? "" : "model { llama { dropout: 0 } }"});
+    const char* const no_dropout = IsLlama() ? "model { llama { dropout: 0 } }" : "model { evoformer { msa_dropout: 0 pair_dropout: 0 } }";
+    Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(), world.device().is_cuda() ? "" : no_dropout});
     EXPECT_TRUE(job.Backpropagate().ok());  // It uploads the rotary tables.
     job.Update();
     Where().forbid_waits(true);
@@ -276,17 +319,15 @@ TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Layouts, Sweep,
-                         testing::ValuesIn(Places([](const Platform&) { return true; })), NameOf);
-INSTANTIATE_TEST_SUITE_P(Layouts, LongSweep, testing::ValuesIn(Places([](const Platform& platform) {
-                           return !platform.is_slow;
-                         })),
-                         NameOf);
-INSTANTIATE_TEST_SUITE_P(Layouts, DeviceSweep,
-                         testing::ValuesIn(Places([](const Platform& platform) {
-                           return platform.forbid_waits != nullptr;
-                         })),
-                         NameOf);
+bool Always(const Platform&, const Case&) { return true; }
+bool IsOfLlama(const Platform&, const Case& layout) { return layout.is_llama(); }
+bool IsFast(const Platform& platform, const Case&) { return !platform.is_slow; }
+bool HasDevice(const Platform& platform, const Case&) { return platform.forbid_waits != nullptr; }
+
+INSTANTIATE_TEST_SUITE_P(Layouts, Sweep, testing::ValuesIn(Places(Always)), NameOf);
+INSTANTIATE_TEST_SUITE_P(Layouts, LlamaSweep, testing::ValuesIn(Places(IsOfLlama)), NameOf);
+INSTANTIATE_TEST_SUITE_P(Layouts, LongSweep, testing::ValuesIn(Places(IsFast)), NameOf);
+INSTANTIATE_TEST_SUITE_P(Layouts, DeviceSweep, testing::ValuesIn(Places(HasDevice)), NameOf);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(DeviceSweep);
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Trains configs/shakespeare.textproto in full, on real text.
-#include <cstdlib>
+
 #include <iostream>
 
+#include "tests/test_data.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {
@@ -10,11 +11,8 @@ namespace {
 class ShakespeareTest : public TrainerFixture {};
 
 TEST_F(ShakespeareTest, ReachesAValidationLossOf170) {
-  const char* const data = std::getenv("TESSERA_TEST_DATA");
-  if (data == nullptr) {
-    GTEST_SKIP() << "Set TESSERA_TEST_DATA to a folder that holds text/tinyshakespeare.txt.";
-  }
-  const std::string text = ReadText(std::filesystem::path(data) / "text/tinyshakespeare.txt");
+  TESSERA_SKIP_WITHOUT("text/tinyshakespeare.txt");
+  const std::string text = ReadText(TestData("text/tinyshakespeare.txt"));
   ASSERT_EQ(text.size(), 1'115'394);
   std::filesystem::create_directory(folder() / "data");
   Write("data/shakespeare-train.txt", text.substr(0, 1'003'854));

@@ -14,6 +14,7 @@ from pathlib import Path
 from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
 from table import heading, row
+from trunk import report_evoformer
 from workloads import DTYPES, LAYOUTS, WORKLOADS
 
 PEERS = ("eager", "compiled")
@@ -110,18 +111,21 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
-        choices=("speed", "throughput", "memory", "checkpoints", "start"),
-        default="speed",
+        choices=("speed", "throughput", "memory", "checkpoints", "start", "evoformer"), default="speed",
         help="step times; tokens/s, MFU and memory; or, for Tessera alone, FSDP's memory on 1, 2 "
-        "and 4 CPU ranks, the cost of saving and loading, or the time to a first step by corpus",
+        "and 4 CPU ranks, the cost of saving and loading, or the time to a first step by corpus; "
+"or the speed and memory of an Evoformer block",
     )
     args = parser.parse_args()
     if args.device == "cpu":
         use_cores(args.ranks)
         print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
+    if args.report in ("memory", "evoformer") and args.device != "cpu":
+        parser.error(f"--report={args.report} runs on the CPU")
+    if args.report == "evoformer":
+        report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
+        return
     if args.report == "memory":
-        if args.device != "cpu":
-            parser.error("--report=memory runs on the CPU")
         report_memory(args.trainer, args.dtype)
         return
     if args.report in ("checkpoints", "start"):

@@ -1,6 +1,6 @@
 """What the benchmark trains."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 LAYOUTS = ("ddp", "fsdp", "tp")
 DTYPES = ("bfloat16", "float32")
@@ -39,3 +39,27 @@ WORKLOADS = {
         2048, 16, 32, 8, ffn=8192, vocab=32000, sequence=2048, batch=4, steps=22, per_rank=True
     ),
 }
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """The fields of the trainer's model.evoformer, by default one block at AlphaFold2's widths."""
+
+    blocks: int = 1
+    msa_dim: int = 256
+    pair_dim: int = 128
+    single_dim: int = 384
+    msa_heads: int = 8
+    msa_head_dim: int = 32
+    pair_heads: int = 4
+    pair_head_dim: int = 32
+    multiplication_dim: int = 128
+    outer_product_dim: int = 32
+    transition_factor: int = 4
+
+    def config(self) -> str:
+        fields = " ".join(f"{name}: {size}" for name, size in asdict(self).items())
+        return f"model {{ evoformer {{ {fields} }} }}"
+
+
+TRUNK_SEQUENCES, TRUNK_RESIDUES, TRUNK_STEPS = 64, 128, 6
