@@ -12,7 +12,8 @@ Axial Axial::Of(World& world, const Layout& layout) {
   const int tensor = layout.tensor_degree();
   Axial axial;
   axial.group_ = world.GroupAlong(layout.mesh(), {Layout::kAxial});
-  axial.group_index_ = world.rank() / (layout.axial_degree() * tensor) * tensor + world.rank() % tensor;
+  axial.group_index_ =
+      world.rank() / (layout.axial_degree() * tensor) * tensor + world.rank() % tensor;
   return axial;
 }
 
@@ -72,7 +73,8 @@ Axial Axial::On() const {
   return on;
 }
 
-at::Tensor Axial::WhileOff(const at::Tensor& x, int64_t dim, int64_t size, const Region& region) const {
+at::Tensor Axial::WhileOff(const at::Tensor& x, int64_t dim, int64_t size,
+                           const Region& region) const {
   return Scatter(region(Gather(x, dim, size), Off()), dim);
 }
 

@@ -8,7 +8,8 @@
 //   x = column_attention->forward(x, axial.ByColumns(grid.sizes()));
 //
 // It is a value, and so is whether it is on. Backward and recomputation therefore see what forward
-// saw. The rules of autograd/collectives.h hold, and a tensor that needs no gradient leaves no graph.
+// saw. The rules of autograd/collectives.h hold, and a tensor that needs no gradient leaves no
+// graph.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -67,7 +68,8 @@ class Axial {
   using Region = std::function<at::Tensor(const at::Tensor&, const Axial&)>;
   // Runs it replicated, on the whole of an `x` that is split along `dim`, and splits the result.
   at::Tensor WhileOff(const at::Tensor& x, int64_t dim, int64_t size, const Region& region) const;
-  // Runs it on this rank's part of a replicated `x`, and joins the result. If this is on already, it is an error.
+  // Runs it on this rank's part of a replicated `x`, and joins the result. If this is on already,
+  // it is an error.
   at::Tensor WhileOn(const at::Tensor& x, int64_t dim, const Region& region) const;
 
  private:

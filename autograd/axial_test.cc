@@ -85,7 +85,8 @@ TEST(AxialTest, ItsCollectivesHaveTheirOwnBackwards) {
   RunOnRanks(2, [](World& world) {
     const Axial axial = Axial::OfConsecutive(world, 2);
     const double own = world.rank() + 1;
-    const auto check = [&](const auto& move, const std::vector<double>& input, const std::vector<double>& output, const std::vector<double>& gradient) {
+    const auto check = [&](const auto& move, const std::vector<double>& input,
+                           const std::vector<double>& output, const std::vector<double>& gradient) {
       const at::Tensor x = Values(input).requires_grad_();
       const at::Tensor y = move(x);
       EXPECT_TRUE(Equal(y, Values(output)));
@@ -112,20 +113,24 @@ TEST(AxialTest, RegionsTurnItOffAndOnInBackwardAndUnderRecomputation) {
       return now.ColToRow(mixed * AlignWith(weight, now.ByColumns({5, 3, 2})), 3);
     };
     const auto model = [=](const Tensors& x) {
-      const at::Tensor y = axial.WhileOff(layer(x[0], axial), Axial::kRows, 5, [=](const at::Tensor& all, const Axial& off) {
-        EXPECT_EQ(off.size(), 1);
-        return layer(off.WhileOn(layer(all, off), Axial::kRows, layer), off);
-      });
+      const at::Tensor y = axial.WhileOff(
+          layer(x[0], axial), Axial::kRows, 5, [=](const at::Tensor& all, const Axial& off) {
+            EXPECT_EQ(off.size(), 1);
+            return layer(off.WhileOn(layer(all, off), Axial::kRows, layer), off);
+          });
       return Tensors{layer(y, axial)};
     };
     const Tensors x = {axial.Scatter(whole, Axial::kRows)};
-    const at::Tensor y = axial.Gather((recompute ? Recompute(model, x, {weight}) : model(x))[0], Axial::kRows, 5);
+    const at::Tensor y =
+        axial.Gather((recompute ? Recompute(model, x, {weight}) : model(x))[0], Axial::kRows, 5);
     y.backward(Distinct(y.sizes(), 2));
     return at::cat({y.detach().flatten(), whole.grad().flatten(), weight.grad()});
   };
   RunOnRanks(4, [&](World& world) {
     const Axial axial = Axial::OfConsecutive(world, 4);
-    for (const bool recompute : {false, true}) EXPECT_TRUE(Near(run(axial, recompute), run({}, false)));
+    for (const bool recompute : {false, true}) {
+      EXPECT_TRUE(Near(run(axial, recompute), run({}, false)));
+    }
   });
 }
 

@@ -4,9 +4,9 @@
 #include <c10/util/accumulate.h>
 
 #include <functional>
-#include <utility>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "autograd/differentiable.h"
@@ -71,8 +71,11 @@ struct Transpose {
       place.view(sent[i].sizes()).copy_(sent[i]);
       ++i;
     }
-    const at::Tensor arrived = blocking ? group.AllToAll(packed, send_sizes, receive_sizes) : at::Tensor();
-    const auto work = blocking ? nullptr : std::make_shared<Work>(group.StartAllToAll(packed, send_sizes, receive_sizes));
+    const at::Tensor arrived =
+        blocking ? group.AllToAll(packed, send_sizes, receive_sizes) : at::Tensor();
+    const auto work =
+        blocking ? nullptr
+                 : std::make_shared<Work>(group.StartAllToAll(packed, send_sizes, receive_sizes));
     return [=, dim = from_dim] {
       Tensors parts = (work ? work->Wait() : arrived).split_with_sizes(receive_sizes);
       for (size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i].view(shapes[i]);
@@ -89,12 +92,14 @@ struct Transpose {
 };
 
 // There and back. Nothing if nothing need move.
-std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
+std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x, int64_t from_dim,
+                                                             int64_t from_size, int64_t to_dim,
+                                                             const Group& group) {
   const int64_t from = c10::maybe_wrap_dim(from_dim, x.dim(), /*wrap_scalar=*/false);
   const int64_t to = c10::maybe_wrap_dim(to_dim, x.dim(), /*wrap_scalar=*/false);
   TORCH_CHECK(x.size(from) == group.LocalRange(from_size).size(), "Member ", group.rank(),
-                " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
-                " of the ", from_size, " indices of dim ", from, ", but its shape is ", x.sizes());
+              " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
+              " of the ", from_size, " indices of dim ", from, ", but its shape is ", x.sizes());
   if (from == to || group.size() == 1) return std::nullopt;
   return std::pair(Transpose{from, from_size, to, group}, Transpose{to, x.size(to), from, group});
 }
@@ -138,20 +143,24 @@ at::Tensor Pending::Wait() {
   return std::exchange(finish_, nullptr)();
 }
 
-// Autograd runs the newest node first. So the node of Wait, which starts the gradient on its way, runs before those of the work in between, and that of the start after them.
-Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group) {
+// Autograd runs the newest node first. So the node of Wait, which starts the gradient on its way,
+// runs before those of the work in between, and that of the start after them.
+Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
+                      const Group& group) {
   const auto plan = PlanTranspose(x, from_dim, from_size, to_dim, group);
   if (!plan) return Pending([x] { return x; });
   const auto gradient = std::make_shared<std::function<at::Tensor()>>();
-  const at::Tensor link = Differentiable("StartAllToAll", {x}, {at::empty({0}, x.options())}, {}, [gradient](const Backward&) {
-    return Tensors{std::exchange(*gradient, nullptr)()};
-  })[0];
-  return Pending([=, finish = plan->first.Begin(x.detach(), /*blocking=*/false), back = plan->second] {
-    return Differentiable("WaitAllToAll", {link}, {finish()}, {}, [gradient, back](const Backward& in) {
-      *gradient = back.Begin(in.grads[0], /*blocking=*/false);
-      return Tensors{at::empty({0}, in.grads[0].options())};
-    })[0];
-  });
+  const at::Tensor link = Differentiable(
+      "StartAllToAll", {x}, {at::empty({0}, x.options())}, {},
+      [gradient](const Backward&) { return Tensors{std::exchange(*gradient, nullptr)()}; })[0];
+  return Pending(
+      [=, finish = plan->first.Begin(x.detach(), /*blocking=*/false), back = plan->second] {
+        return Differentiable("WaitAllToAll", {link}, {finish()}, {},
+                              [gradient, back](const Backward& in) {
+                                *gradient = back.Begin(in.grads[0], /*blocking=*/false);
+                                return Tensors{at::empty({0}, in.grads[0].options())};
+                              })[0];
+      });
 }
 
 at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {

@@ -9,9 +9,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <functional>
 #include <utility>
-#include <cstdint>
 
 #include "parallel/group.h"
 
@@ -53,8 +53,10 @@ class [[nodiscard]] Pending {
   std::function<at::Tensor()> finish_;
 };
 
-// AllToAll, which overlaps whatever is computed before the Wait. Backward mirrors that: the gradient travels during the backward of the same work.
-Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim, const Group& group);
+// AllToAll, which overlaps whatever is computed before the Wait. Backward mirrors that: the
+// gradient travels during the backward of the same work.
+Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
+                      const Group& group);
 
 // Gives every rank the `x` of member `root`; the others' gives only the shape. In backward the root
 // gets the sum of all ranks' gradients, and the others get zeros.

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <utility>
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace tessera {
@@ -14,16 +14,21 @@ namespace {
 std::vector<size_t> FloatingAmong(const Tensors& outputs) {
   std::vector<size_t> places;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].defined() && (outputs[i].is_floating_point() || outputs[i].is_complex())) places.push_back(i);
+    if (outputs[i].defined() && (outputs[i].is_floating_point() || outputs[i].is_complex())) {
+      places.push_back(i);
+    }
   }
   return places;
 }
 
-// The gradients are returned rather than accumulated, so each parameter gets its own once, from the outer graph.
-Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function, const Tensors& parameters, const Backward& in) {
+// The gradients are returned rather than accumulated, so each parameter gets its own once, from the
+// outer graph.
+Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function,
+                    const Tensors& parameters, const Backward& in) {
   Tensors leaves;
   for (size_t i = 0; i < in.saved.size(); ++i) {
-    leaves.push_back(in.saved[i].defined() ? in.saved[i].detach().requires_grad_(in.wanted[i]) : at::Tensor());
+    leaves.push_back(in.saved[i].defined() ? in.saved[i].detach().requires_grad_(in.wanted[i])
+                                           : at::Tensor());
   }
   Tensors roots;
   Tensors root_gradients;
@@ -44,7 +49,8 @@ Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function, cons
   for (size_t i = 0; i < leaves.size(); ++i) {
     if (in.wanted[i]) wanted.push_back(leaves[i]);
   }
-  const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true);
+  const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, /*retain_graph=*/false,
+                                              /*create_graph=*/false, /*allow_unused=*/true);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {
     if (in.wanted[i]) gradients[i] = found[next++];
   }
@@ -53,7 +59,8 @@ Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function, cons
 
 }  // namespace
 
-Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs, const Tensors& parameters) {
+Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const Tensors& parameters) {
   if (!at::GradMode::is_enabled()) return function(inputs);
   Tensors outputs;
   {
@@ -63,13 +70,19 @@ Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   Tensors sources = inputs;
   Tensors distinct;
   for (const at::Tensor& parameter : parameters) {
-    if (std::ranges::none_of(distinct, [&](const at::Tensor& other) { return other.is_same(parameter); })) distinct.push_back(parameter);
+    if (std::ranges::none_of(distinct,
+                             [&](const at::Tensor& other) { return other.is_same(parameter); })) {
+      distinct.push_back(parameter);
+    }
   }
   sources.insert(sources.end(), distinct.begin(), distinct.end());
   const std::vector<size_t> places = FloatingAmong(outputs);
   Tensors floating;
   for (const size_t place : places) floating.push_back(outputs[place]);
-  floating = Differentiable("Recompute", sources, floating, inputs, [function = std::move(function), distinct](const Backward& in) { return RunBackward(function, distinct, in); });
+  floating = Differentiable("Recompute", sources, floating, inputs,
+                            [function = std::move(function), distinct](const Backward& in) {
+                              return RunBackward(function, distinct, in);
+                            });
   for (size_t i = 0; i < places.size(); ++i) outputs[places[i]] = floating[i];
   return outputs;
 }

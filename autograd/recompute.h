@@ -1,6 +1,7 @@
 // Trades time for memory: backward runs a function again, in place of keeping what it saved.
 //
-//   y = Recompute([block](const Tensors& x) { return Tensors{block->forward(x[0])}; }, {x}, block->parameters())[0];
+//   y = Recompute([block](const Tensors& x) { return Tensors{block->forward(x[0])}; }, {x},
+//   block->parameters())[0];
 #pragma once
 
 #include <functional>
@@ -9,7 +10,10 @@
 
 namespace tessera {
 
-// Only `inputs` are kept. `function` lives until backward, and must then give the same values, as it does if its randomness comes from autograd/random.h. Gradients go to `inputs` and to `parameters`, the leaves that it uses besides, and to nothing else.
-Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs, const Tensors& parameters);
+// Only `inputs` are kept. `function` lives until backward, and must then give the same values, as
+// it does if its randomness comes from autograd/random.h. Gradients go to `inputs` and to
+// `parameters`, the leaves that it uses besides, and to nothing else.
+Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const Tensors& parameters);
 
 }  // namespace tessera

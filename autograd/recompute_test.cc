@@ -27,7 +27,9 @@ TEST(RecomputeTest, ItKeepsNoActivationAndRunsOnceMore) {
 
 TEST(RecomputeTest, DropoutDrawsTheSameMask) {
   const at::Tensor x = at::ones({64}, Here()).requires_grad_();
-  const auto drop = [](const Tensors& in) { return Tensors{Dropout(in[0], 0.5, {1, "site", 3}, Sharding({64}).LocalBox())}; };
+  const auto drop = [](const Tensors& in) {
+    return Tensors{Dropout(in[0], 0.5, {1, "site", 3}, Sharding({64}).LocalBox())};
+  };
   const at::Tensor y = Recompute(drop, {x}, {})[0];
   y.sum().backward();
   EXPECT_TRUE(Equal(x.grad(), y));
@@ -46,7 +48,9 @@ TEST(RecomputeTest, AWeightThatIsUsedTwiceGetsItsGradientOnce) {
 TEST(RecomputeTest, WhatHasNoGradientPassesThrough) {
   const at::Tensor x = Values({1, 2}).requires_grad_();
   const at::Tensor unused = Values({1}).requires_grad_();
-  const auto function = [](const Tensors& in) { return Tensors{in[1] + 1, {}, Values({7}), in[0] * in[1]}; };
+  const auto function = [](const Tensors& in) {
+    return Tensors{in[1] + 1, {}, Values({7}), in[0] * in[1]};
+  };
   const Tensors y = Recompute(function, {x, at::arange(2), {}}, {unused});
   EXPECT_TRUE(Equal(y[0], at::arange(1, 3)));
   EXPECT_FALSE(y[1].defined());

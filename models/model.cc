@@ -9,7 +9,8 @@ Box MicroBatch::BoxOf(const Sharding& sharding) const {
   return box;
 }
 
-at::Tensor MicroBatch::Dropout(const at::Tensor& x, const Sharding& sharding, double probability, const std::string& site) const {
+at::Tensor MicroBatch::Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
+                               const std::string& site) const {
   return tessera::Dropout(x, probability, KeyFor(site), BoxOf(sharding));
 }
 

@@ -11,11 +11,11 @@
 #include <string>
 #include <vector>
 
+#include "autograd/axial.h"
 #include "autograd/ops/ops.h"
+#include "autograd/random.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
-#include "autograd/axial.h"
-#include "autograd/random.h"
 #include "parallel/sharding.h"
 
 namespace tessera {
@@ -33,7 +33,8 @@ struct ModelLayout {
   Axial axial;
 };
 
-// One micro-batch, and its place in the run. All ranks of the tensor and axial groups have the same.
+// One micro-batch, and its place in the run. All ranks of the tensor and axial groups have the
+// same.
 struct MicroBatch {
   Batch tensors;
   int64_t first_sample = 0;  // Within the step's global batch.
@@ -41,10 +42,12 @@ struct MicroBatch {
   uint64_t step = 0;
   bool wants_pictures = false;  // As the first of a validation does.
 
-  // For dropout of a tensor whose dim 0 is this micro-batch's samples. The mask then depends on `site`, the step and the place in the global batch, and on nothing about the layout.
+  // For dropout of a tensor whose dim 0 is this micro-batch's samples. The mask then depends on
+  // `site`, the step and the place in the global batch, and on nothing about the layout.
   RandomKey KeyFor(const std::string& site) const { return {seed, site, step}; }
   Box BoxOf(const Sharding& sharding) const;
-  at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability, const std::string& site) const;
+  at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
+                     const std::string& site) const;
 };
 
 // The step's loss adds up weight * sum / count over the terms, where sum and count cover the whole
@@ -85,7 +88,8 @@ class Model : public ShardedModule {
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }
 
-  // The matrix products of forward and backward for one sample, over all ranks. The batch gives only shapes.
+  // The matrix products of forward and backward for one sample, over all ranks. The batch gives
+  // only shapes.
   virtual std::optional<double> FlopsPerSample(const Batch&) const { return std::nullopt; }
 };
 

@@ -48,8 +48,9 @@ std::vector<Parameter> ListParameters(const torch::nn::Module& module) {
 
 Shards BufferShards(const torch::nn::Module& module) {
   Shards shards;
-  for (const auto& buffer : module.named_buffers())
+  for (const auto& buffer : module.named_buffers()) {
     shards.push_back(Shard::Whole(buffer.key(), buffer.value()));
+  }
   return shards;
 }
 

@@ -80,13 +80,16 @@ absl::StatusOr<Layout> Layout::Create(const LayoutOptions& options, int world_si
       CheckDivides("tensor.degree", options.tensor_degree, world_size,
                    absl::StrCat("the job's ", world_size, " rank", world_size == 1 ? "" : "s")));
   const int rest = world_size / options.tensor_degree;
-  TESSERA_RETURN_IF_ERROR(CheckDivides("axial.degree", options.axial_degree, rest,
-      absl::StrCat(rest == world_size ? "the job's " : "the ", rest, " rank", rest == 1 ? "" : "s", rest == world_size ? "" : " that tensor.degree leaves")));
+  TESSERA_RETURN_IF_ERROR(CheckDivides(
+      "axial.degree", options.axial_degree, rest,
+      absl::StrCat(rest == world_size ? "the job's " : "the ", rest, " rank", rest == 1 ? "" : "s",
+                   rest == world_size ? "" : " that tensor.degree leaves")));
   const int data_ranks = rest / options.axial_degree;
   TESSERA_ASSIGN_OR_RETURN(const int replicas, ResolveReplicas(options, data_ranks, hosts));
   TESSERA_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create({{kReplicate, replicas},
                                                     {kShard, data_ranks / replicas},
-                                                    {kAxial, options.axial_degree}, {kTensor, options.tensor_degree}}));
+                                                    {kAxial, options.axial_degree},
+                                                    {kTensor, options.tensor_degree}}));
   return Layout(std::move(mesh));
 }
 

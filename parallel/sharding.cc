@@ -111,7 +111,9 @@ Sharding Sharding::Transposed(int64_t first_dim, int64_t second_dim) const {
 }
 
 bool Sharding::Splits(int64_t dim) const {
-  return std::ranges::any_of(axes_, [&](const Axis& axis) { return axis.group.size() > 1 && axis.placement == Placement::Split(Wrapped(dim)); });
+  return std::ranges::any_of(axes_, [&](const Axis& axis) {
+    return axis.group.size() > 1 && axis.placement == Placement::Split(Wrapped(dim));
+  });
 }
 
 Box Sharding::LocalBox() const {

@@ -1,15 +1,16 @@
-// The promise that a layout never changes the result, on a Llama and an Evoformer in which no size divides evenly.
+// The promise that a layout never changes the result, on a Llama and an Evoformer in which no size
+// divides evenly.
 #include <ATen/ATen.h>
 #include <absl/cleanup/cleanup.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <string>
 #include <tuple>
-#include <algorithm>
-#include <map>
 #include <vector>
 
 #include "tests/platform.h"
@@ -50,10 +51,24 @@ constexpr const char* kLlama = R"pb(
 
 constexpr const char* kEvoformer = R"pb(
   model {
-    evoformer { blocks: 2 msa_dim: 10 pair_dim: 7 single_dim: 3 msa_heads: 4 msa_head_dim: 3 pair_heads: 2 pair_head_dim: 5 multiplication_dim: 6 outer_product_dim: 3 transition_factor: 3 distogram_weight: 0.3 }
+    evoformer {
+      blocks: 2
+      msa_dim: 10
+      pair_dim: 7
+      single_dim: 3
+      msa_heads: 4
+      msa_head_dim: 3
+      pair_heads: 2
+      pair_head_dim: 5
+      multiplication_dim: 6
+      outer_product_dim: 3
+      transition_factor: 3
+      distogram_weight: 0.3
+    }
   }
   data {
-    sequence_length: 7 global_batch_size: 3
+    sequence_length: 7
+    global_batch_size: 3
     alignments { sequences: 5 hidden_fraction: 0.4 }
   }
   optimizer { learning_rate: 1e-2 }
@@ -63,7 +78,8 @@ constexpr const char* kEvoformer = R"pb(
 // One is cropped, one is padded both ways, and one has no structure.
 Proteins ThreeProteins() {
   const Protein large = MadeUpProtein(/*held_out=*/false).readers[0]().value();
-  Protein small{{large.alignment.begin(), large.alignment.begin() + 3}, {large.positions.begin(), large.positions.begin() + 4}};
+  Protein small{{large.alignment.begin(), large.alignment.begin() + 3},
+                {large.positions.begin(), large.positions.begin() + 4}};
   small.positions[1].reset();
   for (AlignedRow& row : small.alignment) {
     row.residues.resize(4);
@@ -91,7 +107,8 @@ struct Case {
     return absl::StrCat("parallelism { data { name: ", kind(), " num_replicas: ", replicas,
                         " } tensor { degree: ", tensor,
                         " sequence_parallel: ", sequence_parallel ? "true" : "false",
-                        " } axial { degree: ", std::max(axial, 1), " } } data { micro_batch_size: 2 }");
+                        " } axial { degree: ", std::max(axial, 1),
+                        " } } data { micro_batch_size: 2 }");
   }
 };
 
@@ -111,7 +128,15 @@ std::vector<Case> Cases() {
       cases.push_back(layout);
     }
   }
-  cases.insert(cases.end(), {{1, 1, 1, false, 1}, {1, 1, 1, false, 2}, {1, 1, 1, false, 4}, {2, 1, 1, false, 2}, {1, 2, 1, false, 3}, {2, 2, 1, false, 2}, {1, 1, 2, false, 2}, {1, 1, 2, true, 3}, {1, 2, 2, true, 2}});
+  cases.insert(cases.end(), {{1, 1, 1, false, 1},
+                             {1, 1, 1, false, 2},
+                             {1, 1, 1, false, 4},
+                             {2, 1, 1, false, 2},
+                             {1, 2, 1, false, 3},
+                             {2, 2, 1, false, 2},
+                             {1, 1, 2, false, 2},
+                             {1, 1, 2, true, 3},
+                             {1, 2, 2, true, 2}});
   return cases;
 }
 
@@ -132,12 +157,13 @@ std::vector<Place> Places(const std::function<bool(const Platform&, const Case&)
 std::string NameOf(const testing::TestParamInfo<Place>& test) {
   const auto& [platform, layout] = test.param;
   return absl::StrCat(platform.name, "_", layout.kind(), layout.replicas, "x", layout.shards, "_TP",
-                      layout.tensor, layout.sequence_parallel ? "_SP" : "", layout.is_llama() ? "" : absl::StrCat("_Axial", layout.axial));
+                      layout.tensor, layout.sequence_parallel ? "_SP" : "",
+                      layout.is_llama() ? "" : absl::StrCat("_Axial", layout.axial));
 }
 
 Job MakeJob(World& world, const std::vector<std::string>& texts, const Origin& origin = {}) {
   MergedConfig config;
-  
+
   for (const std::string& text : texts) {
     EXPECT_EQ(config.MergeText(text, "a case"), absl::OkStatus());
   }
@@ -145,7 +171,11 @@ Job MakeJob(World& world, const std::vector<std::string>& texts, const Origin& o
   AddBuiltIns(registry);
   if (config.config().model().has_evoformer()) {
     registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
-      return MakeProteinSource(ThreeProteins(), {.sequences = data.alignments().sequences(), .residues = data.sequence_length(), .hidden_fraction = data.alignments().hidden_fraction(), .seed = request.seed});
+      return MakeProteinSource(ThreeProteins(),
+                               {.sequences = data.alignments().sequences(),
+                                .residues = data.sequence_length(),
+                                .hidden_fraction = data.alignments().hidden_fraction(),
+                                .seed = request.seed});
     });
   }
   return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, origin).value();
@@ -197,7 +227,9 @@ class Sweep : public testing::TestWithParam<Place> {
   static const Platform& Where() { return std::get<0>(GetParam()); }
   static bool IsLlama() { return std::get<1>(GetParam()).is_llama(); }
   static std::string Model() { return IsLlama() ? kLlama : kEvoformer; }
-  static std::string InDtype(const std::string& dtype) { return Model() + "parallelism { data { param_dtype: " + dtype + " } }"; }
+  static std::string InDtype(const std::string& dtype) {
+    return Model() + "parallelism { data { param_dtype: " + dtype + " } }";
+  }
   static std::string Layout() { return std::get<1>(GetParam()).Config(); }
   static void OnRanks(const RankBody& body) { Where().Run(std::get<1>(GetParam()).ranks(), body); }
 };
@@ -208,9 +240,11 @@ TEST_P(Sweep, Float64) {
   OnRanks([](World& world) {
     for (const bool varied : {true, false}) {
       if (!varied && Where().is_slow) continue;
-      const std::string variant = varied && IsLlama() ? "model { llama { tie_embeddings: true } }" : "";
+      const std::string variant =
+          varied && IsLlama() ? "model { llama { tie_embeddings: true } }" : "";
       // With tied weights too, and for stages with no inputs or no activations.
-      const std::string recompute = varied == (world.size() % 4 == 0) ? "recompute { stages: '*' }" : "";
+      const std::string recompute =
+          varied == (world.size() % 4 == 0) ? "recompute { stages: '*' }" : "";
       const Trace actual = Train(world, {InDtype("FLOAT64"), variant, recompute, Layout()}, 3);
       if (world.rank() > 0) continue;
       const Trace expected = Train(World(), {InDtype("FLOAT64"), variant}, 3);
@@ -256,7 +290,8 @@ TEST_P(LlamaSweep, AStepThatIsNotFiniteChangesNoWeightEvenIfItIsReadLate) {
 TEST_P(Sweep, ItsCheckpointResumesOnItselfAndOnOneRank) {
   OnRanks([](World& world) {
     const std::string model = InDtype("FLOAT64");
-    const std::string small = IsLlama() ? "model { llama { layers: 1 } }" : "model { evoformer { blocks: 1 } }";
+    const std::string small =
+        IsLlama() ? "model { llama { layers: 1 } }" : "model { evoformer { blocks: 1 } }";
     const auto step = [](Job& job) {
       EXPECT_TRUE(job.Backpropagate().ok());
       job.Update();
@@ -297,7 +332,8 @@ TEST_P(LongSweep, Float32Over20Steps) {
     const Trace& expected = by_model[Model()];
     ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
     EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-4));
-    EXPECT_LT(actual.losses[-1].item<double>(), actual.losses[0].item<double>() - (IsLlama() ? 1 : 0.5));
+    EXPECT_LT(actual.losses[-1].item<double>(),
+              actual.losses[0].item<double>() - (IsLlama() ? 1 : 0.5));
   });
 }
 
@@ -306,8 +342,11 @@ class DeviceSweep : public Sweep {};
 TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
   OnRanks([](World& world) {
     // Only CUDA draws its own random numbers.
-    const char* const no_dropout = IsLlama() ? "model { llama { dropout: 0 } }" : "model { evoformer { msa_dropout: 0 pair_dropout: 0 } }";
-    Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(), world.device().is_cuda() ? "" : no_dropout});
+    const char* const no_dropout = IsLlama()
+                                       ? "model { llama { dropout: 0 } }"
+                                       : "model { evoformer { msa_dropout: 0 pair_dropout: 0 } }";
+    Job job =
+        MakeJob(world, {InDtype("BFLOAT16"), Layout(), world.device().is_cuda() ? "" : no_dropout});
     EXPECT_TRUE(job.Backpropagate().ok());  // It uploads the rotary tables.
     job.Update();
     Where().forbid_waits(true);

@@ -15,6 +15,7 @@ inline std::string TestData(const std::string& name) {
 }
 
 #define TESSERA_SKIP_WITHOUT(name) \
-  if (TestData(name).empty()) GTEST_SKIP() << "Set TESSERA_TEST_DATA to a folder that holds " << (name)
+  if (TestData(name).empty())      \
+  GTEST_SKIP() << "Set TESSERA_TEST_DATA to a folder that holds " << (name)
 
 }  // namespace tessera

@@ -86,14 +86,17 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   if (origin.stored) parts.settings.engine.seed.reset();
 
   const ModelLayout model_layout{world.GroupAlong(layout->mesh(), {Layout::kTensor}),
-                                 settings.sequence_parallel, settings.kernels, Axial::Of(world, *layout)};
+                                 settings.sequence_parallel, settings.kernels,
+                                 Axial::Of(world, *layout)};
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
 
-  TESSERA_ASSIGN_OR_RETURN(parts.recomputed, RecomputedStages(parts.model->Stages(), settings.recompute));
+  TESSERA_ASSIGN_OR_RETURN(parts.recomputed,
+                           RecomputedStages(parts.model->Stages(), settings.recompute));
 
   SourceRequest request{.data = &config.data(),
                         .seed = config.seed(),
-                        .input = parts.model->input(), .vocab_size = parts.model->vocab_size(),
+                        .input = parts.model->input(),
+                        .vocab_size = parts.model->vocab_size(),
                         .has_tokenizer = HasTokenizer(origin.side_files)};
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
@@ -103,7 +106,9 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
                              LastStep(settings, origin, parts.train->size()));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
-    if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
+    if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) {
+      parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
+    }
   }
   request.validation = true;
   TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(request));
@@ -132,9 +137,12 @@ Job::Job(Parts parts, World& world)
       layout_(std::move(parts.layout)),
       train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
-      runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.recomputed)),
+      runner_(std::move(parts.model), world, layout_, settings_.engine,
+              std::move(parts.recomputed)),
       parameters_(ListParameters(runner_.model())),
-      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer), flops_per_step_(parts.flops_per_step), diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
+      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
+      flops_per_step_(parts.flops_per_step),
+      diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
 
 absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
   const Shards state = State();
@@ -205,7 +213,8 @@ Job::StateBytes Job::MeasureState() const {
     weights.push_back(parameter.tensor);
     gradients.push_back(parameter.tensor.grad());
   }
-  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments()), runner_.activation_bytes()};
+  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments()),
+          runner_.activation_bytes()};
 }
 
 std::string Job::Describe() const {

@@ -33,8 +33,9 @@ bool IsTooDeep(std::string_view text) {
 }  // namespace
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text, std::string_view name) {
-  if (absl::StrContains(text, '\0'))
+  if (absl::StrContains(text, '\0')) {
     return BadInput(name, " is not JSON in UTF-8: it is binary, or UTF-16.");
+  }
   if (IsTooDeep(text)) return BadInput(name, " is nested more than ", kDeepest, " deep.");
   try {
     Json json = Json::parse(text);

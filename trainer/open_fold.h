@@ -10,7 +10,8 @@
 
 namespace tessera {
 
-// Gives the tensors of a whole model or of a bare stack, with today's names or the older core.* ones, the names of ours. It drops the parts of AlphaFold2 that are not the trunk.
+// Gives the tensors of a whole model or of a bare stack, with today's names or the older core.*
+// ones, the names of ours. It drops the parts of AlphaFold2 that are not the trunk.
 absl::Status AdoptOpenFoldNames(StoredTensors& stored);
 
 // Whether a weight is of the input embedding or the heads.

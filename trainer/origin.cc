@@ -13,9 +13,9 @@
 #include "trainer/config/checkpoint_settings.h"
 #include "trainer/files.h"
 #include "trainer/hugging_face/read_config.h"
+#include "trainer/open_fold.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/report/out_folder.h"
-#include "trainer/open_fold.h"
 #include "trainer/run_notes.h"
 
 namespace tessera {
@@ -42,9 +42,10 @@ absl::StatusOr<std::string> ReadModelConfig(const fs::path& folder) {
                     ". To get a model from the Hub, use //tools:hf.");
   }
   if (fs::exists(folder / kManifestFile, error) || fs::exists(CheckpointsIn(folder), error)) {
-    if (!fs::exists(folder / kModelConfig, error))
+    if (!fs::exists(folder / kModelConfig, error)) {
       return BadInput(folder.string(),
                       " is Tessera's own. Export it first, or name it in init.from.");
+    }
   }
   TESSERA_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(folder / kModelConfig));
   return json.dump();
@@ -57,8 +58,9 @@ absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, c
                              std::error_code error;
                              if (!fs::is_directory(path, error) ||
                                  fs::exists(path / kWeightsFile, error) ||
-                                 fs::exists(path / kWeightsIndex, error))
+                                 fs::exists(path / kWeightsIndex, error)) {
                                return "other";
+                             }
                              if (fs::exists(path / kManifestFile, error)) return "checkpoint";
                              return fs::exists(CheckpointsIn(path), error) ? "run" : "shelf";
                            }));
@@ -67,8 +69,9 @@ absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, c
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> newest,
       Checkpoint::Find(group, kind == "run" ? CheckpointsIn(path) : path, first_rank_reads));
-  if (!newest && kind == "run")
+  if (!newest && kind == "run") {
     return BadInput("There is no checkpoint in ", CheckpointsIn(path).string(), ".");
+  }
   return newest;
 }
 
@@ -77,8 +80,9 @@ absl::StatusOr<StoredTensors> OpenPublished(const fs::path& path, const config::
   TESSERA_ASSIGN_OR_RETURN(StoredTensors stored, OpenSafetensors(path));
   if (model.has_evoformer()) TESSERA_RETURN_IF_ERROR(AdoptOpenFoldNames(stored));
   // Only the first rank matches names, so only it needs to compare tensors.
-  if (checks && !model.has_custom())
+  if (checks && !model.has_custom()) {
     TESSERA_RETURN_IF_ERROR(DropDerivedTensors(stored, model.llama().tie_embeddings()));
+  }
   return WithoutOptimizer(std::move(stored));
 }
 
@@ -103,8 +107,13 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
   origin.stored = *std::move(stored);
   origin.description = path.string();
   // A bare stack gets a new embedding and new heads.
-  if (model.has_evoformer() && std::ranges::none_of(origin.stored->tensors, [](const auto& tensor) { return IsBesideStack(tensor.first); })) {
-    origin.options.may_be_missing = [before = origin.options.may_be_missing](const std::string& name) { return IsBesideStack(name) || before(name); };
+  if (model.has_evoformer() && std::ranges::none_of(origin.stored->tensors, [](const auto& tensor) {
+        return IsBesideStack(tensor.first);
+      })) {
+    origin.options.may_be_missing = [before =
+                                         origin.options.may_be_missing](const std::string& name) {
+      return IsBesideStack(name) || before(name);
+    };
   }
   TESSERA_ASSIGN_OR_RETURN(origin.side_files, ReadSideFiles(group, path));
   return absl::OkStatus();
@@ -117,7 +126,8 @@ absl::Status AddPretrainedFields(MergedConfig& config, const Group& group) {
   if (model.pretrained().empty()) return absl::OkStatus();
   if (model.has_custom() || model.has_evoformer()) {
     return config.Locate(
-        BadInput("model.pretrained is for a Llama. To start another model from stored weights, use init.from."));
+        BadInput("model.pretrained is for a Llama. To start another model from stored weights, use "
+                 "init.from."));
   }
   const fs::path folder = WithHome(model.pretrained());
   const absl::StatusOr<std::string> text =

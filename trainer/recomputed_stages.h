@@ -17,6 +17,7 @@ struct RecomputeOptions {
 };
 
 // A flag for each stage. It is an error if an option chooses nothing.
-absl::StatusOr<std::vector<bool>> RecomputedStages(const std::vector<Stage>& stages, const RecomputeOptions& options);
+absl::StatusOr<std::vector<bool>> RecomputedStages(const std::vector<Stage>& stages,
+                                                   const RecomputeOptions& options);
 
 }  // namespace tessera

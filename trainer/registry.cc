@@ -31,8 +31,11 @@ auto Make(const Makers& makers, std::string_view field, const google::protobuf::
 
 Registry::ModelOrError Registry::MakeModel(const config::Model& model,
                                            const ModelLayout& layout) const {
-  const google::protobuf::Message& built_in = model.has_evoformer() ? static_cast<const google::protobuf::Message&>(model.evoformer()) : model.llama();
-  return Make(models_, "model.custom", model.has_custom() ? &model.custom() : nullptr, built_in, layout);
+  const google::protobuf::Message& built_in =
+      model.has_evoformer() ? static_cast<const google::protobuf::Message&>(model.evoformer())
+                            : model.llama();
+  return Make(models_, "model.custom", model.has_custom() ? &model.custom() : nullptr, built_in,
+              layout);
 }
 
 Registry::SourceOrError Registry::MakeSource(const SourceRequest& request) const {

@@ -22,11 +22,27 @@ constexpr const char* kConfig = "config.textproto";
 constexpr const char* kData = "data.txt";
 
 // With all that is inside them. The training files count by their content, and not by these fields.
-constexpr auto kMayChange = std::to_array<std::string_view>(
-    {"checkpoint", "data.alignments.validation_draws", "data.files", "data.global_batch_size", "data.micro_batch_size", "data.prefetch",
-     "data.sources", "data.token_dtype", "data.validation_files", "device", "epochs",
-     "init.allow_missing", "kernels", "max_seconds", "optimizer.learning_rate",
-     "optimizer.schedule", "parallelism", "peak_flops_per_rank", "recompute", "steps", "validate_every_steps"});
+constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
+                                                             "data.alignments.validation_draws",
+                                                             "data.files",
+                                                             "data.global_batch_size",
+                                                             "data.micro_batch_size",
+                                                             "data.prefetch",
+                                                             "data.sources",
+                                                             "data.token_dtype",
+                                                             "data.validation_files",
+                                                             "device",
+                                                             "epochs",
+                                                             "init.allow_missing",
+                                                             "kernels",
+                                                             "max_seconds",
+                                                             "optimizer.learning_rate",
+                                                             "optimizer.schedule",
+                                                             "parallelism",
+                                                             "peak_flops_per_rank",
+                                                             "recompute",
+                                                             "steps",
+                                                             "validate_every_steps"});
 
 bool IsWithin(std::string_view path, std::string_view field) {
   return path.starts_with(field) &&
@@ -40,8 +56,9 @@ std::string ConfigFileOf(const Checkpoint& checkpoint) {
 // Where the run got its first weights may be left out, or spelt otherwise.
 void ForgiveSpelling(const std::string& before, std::string& now) {
   std::error_code error;
-  if (now.empty() || std::filesystem::equivalent(WithHome(before), WithHome(now), error))
+  if (now.empty() || std::filesystem::equivalent(WithHome(before), WithHome(now), error)) {
     now = before;
+  }
 }
 
 // A line for each field that `counts` and differs.

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "autograd/recompute.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
-#include "autograd/recompute.h"
 #include "trainer/arena.h"
 #include "trainer/transfer.h"
 
@@ -34,15 +34,20 @@ class MultithreadingOff {
   bool was_on_ = State().get_multithreading_enabled();
 };
 
-int64_t BytesInUse(at::Device device) { return device.is_cuda() ? cuda::AllocatedBytes(device) : static_cast<int64_t>(TensorBytesInArena()); }
+int64_t BytesInUse(at::Device device) {
+  return device.is_cuda() ? cuda::AllocatedBytes(device)
+                          : static_cast<int64_t>(TensorBytesInArena());
+}
 
-// One run of a stage, as a function of tensors: it returns the activations and then the loss sums. Recomputation calls it again in backward.
+// One run of a stage, as a function of tensors: it returns the activations and then the loss sums.
+// Recomputation calls it again in backward.
 struct StageCall {
   Tensors operator()(const Tensors& inputs) {
     Stage::Output output = stage.run(inputs, batch);
     terms.clear();
     for (const auto& [name, sum] : output.loss_sums) {
-      TORCH_CHECK(sum.dim() == 0, "Stage ", stage.name, " emits \"", name, "\", which must be a scalar");
+      TORCH_CHECK(sum.dim() == 0, "Stage ", stage.name, " emits \"", name,
+                  "\", which must be a scalar");
       terms.push_back(name);
       output.activations.push_back(sum);
     }
@@ -64,10 +69,11 @@ DataParallelOptions On(at::Device device, DataParallelOptions options) {
 }  // namespace
 
 Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-               const DataParallelOptions& options, std::vector<bool> recomputed) : model_(std::move(model)),
+               const DataParallelOptions& options, std::vector<bool> recomputed)
+    : model_(std::move(model)),
       stages_(model_->Stages()),
       recomputed_(std::move(recomputed)),
- terms_(model_->LossTerms()),
+      terms_(model_->LossTerms()),
       data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
       engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout),
               On(world.device(), options)) {
@@ -108,12 +114,14 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
                              loader.Read(position, end, /*step=*/0));
     counts.add_(Count(batches));
     for (const MicroBatch& batch : batches) {
-      sums.add_(Forward(batch, /*sync=*/false, position == 0 && &batch == batches.data() ? &pictures : nullptr));
+      sums.add_(Forward(batch, /*sync=*/false,
+                        position == 0 && &batch == batches.data() ? &pictures : nullptr));
     }
   }
   data_.AllReduce(counts);
-  if (counts.sum().item<double>() == 0)
+  if (counts.sum().item<double>() == 0) {
     return BadInput("The validation data has no targets: all are masked or cut off.");
+  }
   Losses losses = Interpret(Means(sums, counts).cpu());
   losses.pictures = std::move(pictures);
   return losses;
@@ -140,10 +148,16 @@ at::Tensor Runner::Forward(MicroBatch batch, bool sync, Pictures* pictures) cons
     const cuda::NvtxRange stage_range(stages_[unit].name);
     const auto call = std::make_shared<StageCall>(stages_[unit], batch);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
-    activations = pass.Run(unit, [&](const Tensors& inputs) { return recomputed_[unit] ? Recompute(run, inputs, stages_[unit].parameters) : run(inputs); }, activations);
+    activations = pass.Run(
+        unit,
+        [&](const Tensors& inputs) {
+          return recomputed_[unit] ? Recompute(run, inputs, stages_[unit].parameters) : run(inputs);
+        },
+        activations);
     for (size_t i = call->terms.size(); i-- > 0; activations.pop_back()) {
       const auto term = std::ranges::find(terms_, call->terms[i], &LossTerm::name);
-      TORCH_CHECK(term != terms_.end(), "Stage ", stages_[unit].name, " emits \"", call->terms[i], "\", which is none of the model's LossTerms");
+      TORCH_CHECK(term != terms_.end(), "Stage ", stages_[unit].name, " emits \"", call->terms[i],
+                  "\", which is none of the model's LossTerms");
       at::Tensor& sum = sums[term - terms_.begin()];
       sum = sum + activations.back();
     }

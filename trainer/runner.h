@@ -25,7 +25,7 @@ namespace tessera {
 struct Losses {
   double total = 0;
   std::map<std::string, double> terms;  // Their means, before their weights.
-  Pictures pictures;  // Of an evaluation's first sample, on the first rank.
+  Pictures pictures;                    // Of an evaluation's first sample, on the first rank.
 };
 
 // The methods are collectives, and give every rank the same result.

@@ -1,9 +1,9 @@
-#include <ATen/Parallel.h>
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <vector>
 #include <cmath>
+#include <vector>
 
 #include "autograd/differentiable.h"
 #include "autograd/ops/dispatch.h"
@@ -17,12 +17,16 @@ namespace {
 constexpr int64_t kCpuChunk = 1 << 17;
 constexpr int64_t kDeviceChunk = 1 << 25;
 
-double ScaleOf(const at::Tensor& query) { return 1 / std::sqrt(static_cast<double>(query.size(-1))); }
+double ScaleOf(const at::Tensor& query) {
+  return 1 / std::sqrt(static_cast<double>(query.size(-1)));
+}
 
 // Some lines of one sample.
 struct Chunk {
   // A view, [lines, heads, length, head_dim].
-  at::Tensor In(const at::Tensor& x) const { return x[sample].slice(0, lines.begin, lines.end).transpose(1, 2); }
+  at::Tensor In(const at::Tensor& x) const {
+    return x[sample].slice(0, lines.begin, lines.end).transpose(1, 2);
+  }
 
   // A dense copy in at least float32, [lines * heads, length, head_dim].
   at::Tensor Take(const at::Tensor& x) const { return Widened(In(x)).contiguous().flatten(0, 1); }
@@ -33,11 +37,14 @@ struct Chunk {
   }
 
   // [lines * heads, query, key]
-  at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key, const at::Tensor& key_bias, const at::Tensor& bias) const {
+  at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key,
+                           const at::Tensor& key_bias, const at::Tensor& bias) const {
     at::Tensor logits = at::empty({query.size(0), query.size(1), key.size(1)}, query.options());
     logits.baddbmm_(query, key.mT(), /*beta=*/0, ScaleOf(query));
     const at::Tensor by_line = logits.unflatten(0, {lines.size(), -1});
-    if (key_bias.defined()) by_line.add_(key_bias[sample].slice(0, lines.begin, lines.end).unsqueeze(1).unsqueeze(1));
+    if (key_bias.defined()) {
+      by_line.add_(key_bias[sample].slice(0, lines.begin, lines.end).unsqueeze(1).unsqueeze(1));
+    }
     if (bias.defined()) by_line.add_(bias[sample]);
     return logits.softmax(-1);
   }
@@ -50,26 +57,33 @@ std::vector<Chunk> ChunksOf(const at::Tensor& query) {
   std::vector<Chunk> chunks;
   if (query.numel() == 0) return chunks;
   const int64_t a_line = query.size(3) * query.size(2) * query.size(2);
-  const int64_t lines = std::max<int64_t>(1, (query.is_cpu() ? kCpuChunk * at::get_num_threads() : kDeviceChunk) / a_line);
+  const int64_t lines = std::max<int64_t>(
+      1, (query.is_cpu() ? kCpuChunk * at::get_num_threads() : kDeviceChunk) / a_line);
   for (int64_t sample = 0; sample < query.size(0); ++sample) {
     for (const Range part : Chunks({0, query.size(1)}, lines)) chunks.push_back({sample, part});
   }
   return chunks;
 }
 
-at::Tensor DenseAndWide(const at::Tensor& bias) { return bias.defined() ? Widened(Dense(bias)) : bias; }
+at::Tensor DenseAndWide(const at::Tensor& bias) {
+  return bias.defined() ? Widened(Dense(bias)) : bias;
+}
 
-// The softmax is taken anew. A saved log-sum-exp would be lost to rounding in a line whose keys are all masked.
+// The softmax is taken anew. A saved log-sum-exp would be lost to rounding in a line whose keys are
+// all masked.
 Tensors ChunkedBackward(const Backward& in) {
   const at::Tensor& key_bias = in.saved[3];
   const at::Tensor bias = DenseAndWide(in.saved[4]);
-  Tensors gradients = {at::empty_like(in.saved[0]), at::empty_like(in.saved[1]), at::empty_like(in.saved[2]), in.wanted[3] ? at::zeros_like(bias) : at::Tensor()};
+  Tensors gradients = {at::empty_like(in.saved[0]), at::empty_like(in.saved[1]),
+                       at::empty_like(in.saved[2]),
+                       in.wanted[3] ? at::zeros_like(bias) : at::Tensor()};
   for (const Chunk& chunk : ChunksOf(in.saved[0])) {
     const at::Tensor query = chunk.Take(in.saved[0]);
     const at::Tensor key = chunk.Take(in.saved[1]);
     const at::Tensor dy = chunk.Take(in.grads[0]);
     const at::Tensor weights = chunk.Probabilities(query, key, key_bias, bias);
-    const at::Tensor dlogits = at::_softmax_backward_data(dy.bmm(chunk.Take(in.saved[2]).mT()), weights, -1, weights.scalar_type());
+    const at::Tensor dlogits = at::_softmax_backward_data(dy.bmm(chunk.Take(in.saved[2]).mT()),
+                                                          weights, -1, weights.scalar_type());
     chunk.Put(dlogits.bmm(key).mul_(ScaleOf(query)), gradients[0]);
     chunk.Put(dlogits.mT().bmm(query).mul_(ScaleOf(query)), gradients[1]);
     chunk.Put(weights.mT().bmm(dy), gradients[2]);
@@ -82,10 +96,16 @@ Tensors ChunkedBackward(const Backward& in) {
 
 }  // namespace
 
-at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels) {
-  TORCH_CHECK(query.dim() == 5 && key.sizes() == query.sizes() && value.sizes() == query.sizes(), "Attention cannot use queries ", query.sizes(), " with keys ", key.sizes(), " and values ", value.sizes());
-  TORCH_CHECK(!key_bias.defined() || key_bias.sizes() == query.sizes().slice(0, 3), "Queries ", query.sizes(), " cannot use a mask of shape ", key_bias.sizes());
-  TORCH_CHECK(!bias.defined() || bias.sizes() == at::IntArrayRef({query.size(0), query.size(3), query.size(2), query.size(2)}), "Queries ", query.sizes(), " cannot use a bias of shape ", bias.sizes());
+at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels) {
+  TORCH_CHECK(query.dim() == 5 && key.sizes() == query.sizes() && value.sizes() == query.sizes(),
+              "Attention cannot use queries ", query.sizes(), " with keys ", key.sizes(),
+              " and values ", value.sizes());
+  TORCH_CHECK(!key_bias.defined() || key_bias.sizes() == query.sizes().slice(0, 3), "Queries ",
+              query.sizes(), " cannot use a mask of shape ", key_bias.sizes());
+  TORCH_CHECK(!bias.defined() || bias.sizes() == at::IntArrayRef({query.size(0), query.size(3),
+                                                                  query.size(2), query.size(2)}),
+              "Queries ", query.sizes(), " cannot use a bias of shape ", bias.sizes());
   if (kernels == Kernels::kAten) {
     at::Tensor logits = query.transpose(2, 3).matmul(key.permute({0, 1, 3, 4, 2})) * ScaleOf(query);
     if (key_bias.defined()) logits = logits + key_bias.detach().unsqueeze(2).unsqueeze(2);
@@ -97,10 +117,13 @@ at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const a
     const at::NoGradGuard no_grad;
     const at::Tensor wide_bias = DenseAndWide(bias);
     for (const Chunk& chunk : ChunksOf(query)) {
-      chunk.Put(chunk.Probabilities(chunk.Take(query), chunk.Take(key), key_bias, wide_bias).bmm(chunk.Take(value)), y);
+      chunk.Put(chunk.Probabilities(chunk.Take(query), chunk.Take(key), key_bias, wide_bias)
+                    .bmm(chunk.Take(value)),
+                y);
     }
   }
-  return Differentiable("LineAttention", {query, key, value, bias}, {y}, {query, key, value, key_bias, bias}, ChunkedBackward)[0];
+  return Differentiable("LineAttention", {query, key, value, bias}, {y},
+                        {query, key, value, key_bias, bias}, ChunkedBackward)[0];
 }
 
 }  // namespace tessera::ops

@@ -47,8 +47,13 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
 // for queries of the dtype and device of `like`, and may serve any number of calls.
 at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels);
 
-// Attention within each line of [batch, lines, length, heads, head_dim], which may have any strides. Either of these may be undefined: `key_bias` [batch, lines, length], which gets no gradient, is added to the logits of each key, and `bias` [batch, heads, query, key] to those of each line. The fast form serves every device and dtype, and holds the logits of only a few lines at a time, in backward too.
-at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels);
+// Attention within each line of [batch, lines, length, heads, head_dim], which may have any
+// strides. Either of these may be undefined: `key_bias` [batch, lines, length], which gets no
+// gradient, is added to the logits of each key, and `bias` [batch, heads, query, key] to those of
+// each line. The fast form serves every device and dtype, and holds the logits of only a few lines
+// at a time, in backward too.
+at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels);
 
 // What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log
 // of the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of

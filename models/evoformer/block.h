@@ -1,4 +1,5 @@
-// One block of the Evoformer, on the schedule of Dynamic Axial Parallelism: 6 gathers and 6 transposes.
+// One block of the Evoformer, on the schedule of Dynamic Axial Parallelism: 6 gathers and 6
+// transposes.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,8 @@ struct MsaAndPair {
   at::Tensor pair;
 };
 
-// How a grid with this mask is held between blocks: the axial group splits its rows, and with sequence parallelism the tensor group splits them again.
+// How a grid with this mask is held between blocks: the axial group splits its rows, and with
+// sequence parallelism the tensor group splits them again.
 Sharding HeldByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels);
 
 class EvoformerBlock : public ShardedModule {
@@ -30,12 +32,14 @@ class EvoformerBlock : public ShardedModule {
 
   const std::string& path() const { return path_; }
 
-  // The activations are HeldByRows, and the masks whole. Of `batch` it takes only what dropout needs.
+  // The activations are HeldByRows, and the masks whole. Of `batch` it takes only what dropout
+  // needs.
   MsaAndPair forward(MsaAndPair x, const MsaAndPair& masks, const MicroBatch& batch) const;
 
  private:
   at::Tensor UpdatePair(at::Tensor pair, const at::Tensor& mask, const MicroBatch& batch) const;
-  at::Tensor Drop(const at::Tensor& update, const Sharding& held, int64_t shared_dim, double probability, const char* site, const MicroBatch& batch) const;
+  at::Tensor Drop(const at::Tensor& update, const Sharding& held, int64_t shared_dim,
+                  double probability, const char* site, const MicroBatch& batch) const;
 
   std::string path_;
   EvoformerOptions options_;

@@ -35,7 +35,9 @@ at::Tensor MsaFeatures(const at::Tensor& msa, const at::Tensor& deletions, at::S
 InputEmbedder::InputEmbedder(const EvoformerOptions& options, Kernels kernels) {
   // Few inputs are not 0, however many there are, and three terms add up.
   const LinearOptions start{.bias = true, .init_std = 0.5, .kernels = kernels};
-  const auto add = [&](const char* name, int64_t in, int64_t out) { return register_module(name, std::make_shared<Linear>(in, out, start)); };
+  const auto add = [&](const char* name, int64_t in, int64_t out) {
+    return register_module(name, std::make_shared<Linear>(in, out, start));
+  };
   query_to_rows_ = add("linear_tf_z_i", kQueryFeatures, options.pair_dim);
   query_to_columns_ = add("linear_tf_z_j", kQueryFeatures, options.pair_dim);
   query_to_msa_ = add("linear_tf_m", kQueryFeatures, options.msa_dim);
@@ -43,21 +45,26 @@ InputEmbedder::InputEmbedder(const EvoformerOptions& options, Kernels kernels) {
   offsets_ = add("linear_relpos", kOffsets, options.pair_dim);
 }
 
-MsaAndPair InputEmbedder::forward(const Batch& batch, const Sharding& msa_held, const Sharding& pair_held) const {
+MsaAndPair InputEmbedder::forward(const Batch& batch, const Sharding& msa_held,
+                                  const Sharding& pair_held) const {
   const at::ScalarType dtype = msa_->parameters()[0].scalar_type();
   const auto own = [](const at::Tensor& x, const Sharding& held) {
     const Range rows = held.LocalBox().ranges[kRowDim];
     return x.slice(kRowDim, rows.begin, rows.end);
   };
   const at::Tensor& residues = batch.at("msa");
-  const at::Tensor query = OneHot(residues.select(kRowDim, 0).clamp_max(kUnknownResidue) + 1, kQueryFeatures, dtype);  // [batch, R, features]
+  const at::Tensor query = OneHot(residues.select(kRowDim, 0).clamp_max(kUnknownResidue) + 1,
+                                  kQueryFeatures, dtype);  // [batch, R, features]
 
-  at::Tensor msa = msa_->forward(MsaFeatures(own(residues, msa_held), own(batch.at("deletions"), msa_held), dtype), msa_held);
+  at::Tensor msa = msa_->forward(
+      MsaFeatures(own(residues, msa_held), own(batch.at("deletions"), msa_held), dtype), msa_held);
   msa = msa + query_to_msa_->forward(query, msa_held).unsqueeze(kRowDim);
 
   const at::Tensor index = at::arange(residues.size(kColumnDim), residues.options());
   const at::Tensor offset = own(index.view({1, -1, 1}), pair_held) - index;
-  at::Tensor pair = offsets_->forward(OneHot(offset.clamp(-kFarthestOffset, kFarthestOffset) + kFarthestOffset, kOffsets, dtype), pair_held);
+  at::Tensor pair = offsets_->forward(
+      OneHot(offset.clamp(-kFarthestOffset, kFarthestOffset) + kFarthestOffset, kOffsets, dtype),
+      pair_held);
   pair = pair + query_to_rows_->forward(own(query, pair_held), pair_held).unsqueeze(kColumnDim);
   return {msa, pair + query_to_columns_->forward(query, pair_held).unsqueeze(kRowDim)};
 }

@@ -22,42 +22,58 @@ MsaAndPair MasksOf(const MicroBatch& batch) {
 }
 
 LossTerm TermOf(const char* name, double weight, const char* targets) {
-  return {name, weight, [targets](const Batch& batch) { return batch.at(targets).ne(kIgnoredTarget).sum().item<int64_t>(); }};
+  return {name, weight, [targets](const Batch& batch) {
+            return batch.at(targets).ne(kIgnoredTarget).sum().item<int64_t>();
+          }};
 }
 
 class Evoformer final : public Model {
  public:
   Evoformer(const EvoformerOptions& options, const ModelLayout& layout)
-      : options_(options), layout_(layout),
-        embedder_(register_module("input_embedder", std::make_shared<InputEmbedder>(options, layout.kernels))),
+      : options_(options),
+        layout_(layout),
+        embedder_(register_module("input_embedder",
+                                  std::make_shared<InputEmbedder>(options, layout.kernels))),
         stack_(register_module("evoformer", std::make_shared<EvoformerStack>(options, layout))),
-        heads_(register_module("aux_heads", std::make_shared<EvoformerHeads>(options, layout.kernels))) {
+        heads_(register_module("aux_heads",
+                               std::make_shared<EvoformerHeads>(options, layout.kernels))) {
     // Only a structure module would train it. Frozen, it is safe from weight decay.
-    for (const at::Tensor& parameter : stack_->single_projection().parameters()) parameter.requires_grad_(false);
+    for (const at::Tensor& parameter : stack_->single_projection().parameters()) {
+      parameter.requires_grad_(false);
+    }
   }
 
   std::vector<Stage> Stages() override {
     std::vector<Stage> stages;
-    stages.push_back({"input_embedder", embedder_->parameters(), [this](const Tensors&, const MicroBatch& batch) {
-      const auto [msa, pair] = embedder_->forward(batch.tensors, MsaHeld(batch), PairHeld(batch));
-      return Stage::Output{{msa, pair}};
-    }});
+    stages.push_back({"input_embedder", embedder_->parameters(),
+                      [this](const Tensors&, const MicroBatch& batch) {
+                        const auto [msa, pair] =
+                            embedder_->forward(batch.tensors, MsaHeld(batch), PairHeld(batch));
+                        return Stage::Output{{msa, pair}};
+                      }});
     for (const auto& block : stack_->blocks()) {
-      stages.push_back({block->path(), block->parameters(), [block](const Tensors& x, const MicroBatch& batch) {
-        const auto [msa, pair] = block->forward({x[0], x[1]}, MasksOf(batch), batch);
-        return Stage::Output{{msa, pair}};
-      }, /*is_block=*/true});
+      stages.push_back({block->path(), block->parameters(),
+                        [block](const Tensors& x, const MicroBatch& batch) {
+                          const auto [msa, pair] =
+                              block->forward({x[0], x[1]}, MasksOf(batch), batch);
+                          return Stage::Output{{msa, pair}};
+                        },
+                        /*is_block=*/true});
     }
     Tensors last = heads_->parameters();
-    for (const at::Tensor& parameter : stack_->single_projection().parameters()) last.push_back(parameter);
+    for (const at::Tensor& parameter : stack_->single_projection().parameters()) {
+      last.push_back(parameter);
+    }
     stages.push_back({"aux_heads", last, [this](const Tensors& x, const MicroBatch& batch) {
-      return heads_->forward({x[0], x[1]}, MsaHeld(batch), PairHeld(batch), batch);
-    }});
+                        return heads_->forward({x[0], x[1]}, MsaHeld(batch), PairHeld(batch),
+                                               batch);
+                      }});
     return stages;
   }
 
   std::vector<LossTerm> LossTerms() const override {
-    return {TermOf(EvoformerHeads::kMaskedMsa, options_.masked_msa_weight, "msa_targets"), TermOf(EvoformerHeads::kDistogram, options_.distogram_weight, "distance_bins")};
+    return {TermOf(EvoformerHeads::kMaskedMsa, options_.masked_msa_weight, "msa_targets"),
+            TermOf(EvoformerHeads::kDistogram, options_.distogram_weight, "distance_bins")};
   }
 
   Input input() const override { return Input::kAlignments; }
@@ -70,15 +86,26 @@ class Evoformer final : public Model {
     const int64_t msa_width = o.msa_heads * o.msa_head_dim;
     const int64_t pair_width = o.pair_heads * o.pair_head_dim;
     const int64_t outer = o.outer_product_dim * o.outer_product_dim;
-    const int64_t for_msa_entry = 2 * o.msa_dim * (5 * msa_width + o.transition_factor * o.msa_dim + o.outer_product_dim) + 2 * msa_width * (sequences + residues);
-    const int64_t for_pair_entry = o.pair_dim * (o.msa_heads + outer + 2 * (5 * o.multiplication_dim + o.pair_dim + 5 * pair_width + o.pair_heads + o.transition_factor * o.pair_dim)) + outer * sequences + 2 * residues * (o.multiplication_dim + 2 * pair_width);
+    const int64_t for_msa_entry =
+        2 * o.msa_dim * (5 * msa_width + o.transition_factor * o.msa_dim + o.outer_product_dim) +
+        2 * msa_width * (sequences + residues);
+    const int64_t for_pair_entry =
+        o.pair_dim * (o.msa_heads + outer +
+                      2 * (5 * o.multiplication_dim + o.pair_dim + 5 * pair_width + o.pair_heads +
+                           o.transition_factor * o.pair_dim)) +
+        outer * sequences + 2 * residues * (o.multiplication_dim + 2 * pair_width);
     const auto real = [](int64_t count) { return static_cast<double>(count); };
-    return 6 * real(o.blocks * residues) * (real(sequences) * real(for_msa_entry) + real(residues) * real(for_pair_entry));
+    return 6 * real(o.blocks * residues) *
+           (real(sequences) * real(for_msa_entry) + real(residues) * real(for_pair_entry));
   }
 
  private:
-  Sharding MsaHeld(const MicroBatch& batch) const { return HeldByRows(layout_, batch.tensors.at("msa_mask"), options_.msa_dim); }
-  Sharding PairHeld(const MicroBatch& batch) const { return HeldByRows(layout_, batch.tensors.at("distance_bins"), options_.pair_dim); }
+  Sharding MsaHeld(const MicroBatch& batch) const {
+    return HeldByRows(layout_, batch.tensors.at("msa_mask"), options_.msa_dim);
+  }
+  Sharding PairHeld(const MicroBatch& batch) const {
+    return HeldByRows(layout_, batch.tensors.at("distance_bins"), options_.pair_dim);
+  }
 
   EvoformerOptions options_;
   ModelLayout layout_;
@@ -89,7 +116,8 @@ class Evoformer final : public Model {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Model>> MakeEvoformer(const EvoformerOptions& options, const ModelLayout& layout) {
+absl::StatusOr<std::shared_ptr<Model>> MakeEvoformer(const EvoformerOptions& options,
+                                                     const ModelLayout& layout) {
   TESSERA_RETURN_IF_ERROR(options.Check(layout.tensor.size()));
   return std::make_shared<Evoformer>(options, layout);
 }

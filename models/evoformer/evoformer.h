@@ -1,6 +1,9 @@
-// The trunk of AlphaFold2, with OpenFold's parameter names: the input embedding, the Evoformer stack, and the masked-MSA and distogram heads. It has no structure module, and so predicts distances but no coordinates. Nor has it templates, extra sequences or recycling.
+// The trunk of AlphaFold2, with OpenFold's parameter names: the input embedding, the Evoformer
+// stack, and the masked-MSA and distogram heads. It has no structure module, and so predicts
+// distances but no coordinates. Nor has it templates, extra sequences or recycling.
 //
-// features.h describes a batch. The loss terms are "masked_msa" and "distogram", each a mean cross-entropy.
+// features.h describes a batch. The loss terms are "masked_msa" and "distogram", each a mean
+// cross-entropy.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -13,6 +16,7 @@
 namespace tessera {
 
 // Its stages are "input_embedder", each of "evoformer.blocks.N", and "aux_heads".
-absl::StatusOr<std::shared_ptr<Model>> MakeEvoformer(const EvoformerOptions& options, const ModelLayout& layout = {});
+absl::StatusOr<std::shared_ptr<Model>> MakeEvoformer(const EvoformerOptions& options,
+                                                     const ModelLayout& layout = {});
 
 }  // namespace tessera

@@ -13,9 +13,20 @@
 namespace tessera {
 namespace {
 
-constexpr EvoformerOptions kSmall{.blocks = 2, .msa_dim = 8, .pair_dim = 6, .single_dim = 2, .msa_heads = 2, .msa_head_dim = 3, .pair_heads = 2, .pair_head_dim = 2, .multiplication_dim = 4, .outer_product_dim = 2};
+constexpr EvoformerOptions kSmall{.blocks = 2,
+                                  .msa_dim = 8,
+                                  .pair_dim = 6,
+                                  .single_dim = 2,
+                                  .msa_heads = 2,
+                                  .msa_head_dim = 3,
+                                  .pair_heads = 2,
+                                  .pair_head_dim = 2,
+                                  .multiplication_dim = 4,
+                                  .outer_product_dim = 2};
 
-at::Tensor Ids(at::IntArrayRef shape, int64_t count, int seed) { return (Distinct(shape, seed).abs() * 1000).to(at::kLong) % count; }
+at::Tensor Ids(at::IntArrayRef shape, int64_t count, int seed) {
+  return (Distinct(shape, seed).abs() * 1000).to(at::kLong) % count;
+}
 
 // 3 sequences of 5 residues, in a grid of this size whose padding holds anything.
 Batch Padded(int64_t sequences, int64_t residues) {
@@ -28,7 +39,8 @@ Batch Padded(int64_t sequences, int64_t residues) {
           {"deletions", pad(Ids({1, 3, 5}, 3, 3), Ids(grid, 9, 4))},
           {"msa_mask", pad(at::ones({1, 3, 5}), at::zeros(grid, at::kBool))},
           {"msa_targets", pad(Ids({1, 3, 5}, kGap, 5), at::full(grid, kIgnoredTarget, at::kLong))},
-          {"distance_bins", pad(Ids({1, 5, 5}, kDistanceBins, 6), at::full({1, residues, residues}, kIgnoredTarget, at::kLong))}};
+          {"distance_bins", pad(Ids({1, 5, 5}, kDistanceBins, 6),
+                                at::full({1, residues, residues}, kIgnoredTarget, at::kLong))}};
 }
 
 Stage::Output RunAll(Model& model, const MicroBatch& batch) {
@@ -43,7 +55,8 @@ at::Tensor Outcome(const Batch& batch, const EvoformerOptions& options, bool tra
   InitializeParameters(*model, 1, Here());
   model->train(training);
   const Stage::Output output = RunAll(*model, {batch});
-  const at::Tensor losses = at::stack({output.loss_sums.at("masked_msa"), output.loss_sums.at("distogram")});
+  const at::Tensor losses =
+      at::stack({output.loss_sums.at("masked_msa"), output.loss_sums.at("distogram")});
   losses.sum().backward();
   std::vector<at::Tensor> all = {losses.detach()};
   for (const at::Tensor& parameter : model->parameters()) {
@@ -53,14 +66,16 @@ at::Tensor Outcome(const Batch& batch, const EvoformerOptions& options, bool tra
 }
 
 TEST(EvoformerTest, PaddingReachesNoLossAndNoGradient) {
-  EXPECT_TRUE(Near(Outcome(Padded(4, 9), kSmall, false), Outcome(Padded(3, 5), kSmall, false), 1e-10));
+  EXPECT_TRUE(
+      Near(Outcome(Padded(4, 9), kSmall, false), Outcome(Padded(3, 5), kSmall, false), 1e-10));
 }
 
 TEST(EvoformerTest, EachDropoutActsInTrainingOnly) {
   EvoformerOptions none = kSmall;
   none.msa_dropout = none.pair_dropout = 0;
   const at::Tensor plain = Outcome(Padded(3, 5), none, true);
-  for (double EvoformerOptions::* const dropout : {&EvoformerOptions::msa_dropout, &EvoformerOptions::pair_dropout}) {
+  for (double EvoformerOptions::* const dropout :
+       {&EvoformerOptions::msa_dropout, &EvoformerOptions::pair_dropout}) {
     EvoformerOptions one = none;
     one.*dropout = 0.2;
     EXPECT_TRUE(Equal(Outcome(Padded(3, 5), one, false), plain));
@@ -72,16 +87,22 @@ TEST(EvoformerTest, ThePictureIsSymmetricAndLeavesPaddingOut) {
   const std::shared_ptr<Model> model = MakeEvoformer(kSmall).value();
   InitializeParameters(*model, 1, Here());
   const Batch batch = Padded(4, 9);
-  const at::Tensor picture = RunAll(*model, {.tensors = batch, .wants_pictures = true}).pictures.at("contacts");
+  const at::Tensor picture =
+      RunAll(*model, {.tensors = batch, .wants_pictures = true}).pictures.at("contacts");
   ASSERT_THAT(picture.sizes(), testing::ElementsAre(5, 11));
   EXPECT_TRUE(Equal(picture.narrow(1, 0, 5), picture.narrow(1, 0, 5).t()));
-  EXPECT_TRUE(Equal(picture.narrow(1, 6, 5).eq(0), batch.at("distance_bins")[0].narrow(0, 0, 5).narrow(1, 0, 5).lt(kContactBins)));
+  EXPECT_TRUE(Equal(picture.narrow(1, 6, 5).eq(0),
+                    batch.at("distance_bins")[0].narrow(0, 0, 5).narrow(1, 0, 5).lt(kContactBins)));
 }
 
 TEST(EvoformerTest, BadOptionsNameTheirFix) {
-  EXPECT_THAT(EvoformerOptions().Check(8).message(), testing::HasSubstr("evoformer.pair_heads (4) is not a multiple of it.\nUse a degree of 1, 2 or 4."));
-  EXPECT_THAT(MakeEvoformer({.pair_dim = 0}).status().message(), testing::HasSubstr("evoformer.pair_dim is 0"));
-  EXPECT_THAT(MakeEvoformer({.pair_dropout = 1}).status().message(), testing::HasSubstr("evoformer.pair_dropout is 1"));
+  EXPECT_THAT(EvoformerOptions().Check(8).message(),
+              testing::HasSubstr(
+                  "evoformer.pair_heads (4) is not a multiple of it.\nUse a degree of 1, 2 or 4."));
+  EXPECT_THAT(MakeEvoformer({.pair_dim = 0}).status().message(),
+              testing::HasSubstr("evoformer.pair_dim is 0"));
+  EXPECT_THAT(MakeEvoformer({.pair_dropout = 1}).status().message(),
+              testing::HasSubstr("evoformer.pair_dropout is 1"));
 }
 
 }  // namespace

@@ -11,45 +11,61 @@
 namespace tessera {
 namespace {
 
-// The predicted chance of a contact on the left and the truth on the right, with black for a contact.
+// The predicted chance of a contact on the left and the truth on the right, with black for a
+// contact.
 at::Tensor DrawContacts(const at::Tensor& logits, const Sharding& held, const Batch& batch) {
   constexpr double kUnknownShade = 0.8;
   constexpr double kDividerShade = 0.5;
-  const at::Tensor own = logits.to(at::kFloat).softmax(-1).narrow(-1, 0, kContactBins).sum(-1, /*keepdim=*/true);
+  const at::Tensor own =
+      logits.to(at::kFloat).softmax(-1).narrow(-1, 0, kContactBins).sum(-1, /*keepdim=*/true);
   const auto length = batch.at("msa_mask")[0][0].sum().item<int64_t>();
-  const auto first = [&](const at::Tensor& maps) { return maps[0].narrow(0, 0, length).narrow(1, 0, length).cpu(); };
+  const auto first = [&](const at::Tensor& maps) {
+    return maps[0].narrow(0, 0, length).narrow(1, 0, length).cpu();
+  };
   const at::Tensor predicted = first(held.Resized(-1, 1).Whole(own).squeeze(-1));
   const at::Tensor bins = first(batch.at("distance_bins"));
-  const at::Tensor truth = bins.ge(kContactBins).to(at::kFloat).masked_fill(bins.eq(kIgnoredTarget), kUnknownShade);
+  const at::Tensor truth =
+      bins.ge(kContactBins).to(at::kFloat).masked_fill(bins.eq(kIgnoredTarget), kUnknownShade);
   return at::cat({1 - predicted, at::full({length, 1}, kDividerShade, at::kFloat), truth}, 1);
 }
 
 }  // namespace
 
-EvoformerHeads::EvoformerHeads(const EvoformerOptions& options, Kernels kernels) : kernels_(kernels) {
+EvoformerHeads::EvoformerHeads(const EvoformerOptions& options, Kernels kernels)
+    : kernels_(kernels) {
   const auto add = [&](const char* name, int64_t in, int64_t classes) {
-    return register_module(name, std::make_shared<Module>())->register_module("linear", std::make_shared<Linear>(in, classes, grid::Output(in, kernels)));
+    return register_module(name, std::make_shared<Module>())
+        ->register_module("linear",
+                          std::make_shared<Linear>(in, classes, grid::Output(in, kernels)));
   };
   masked_msa_ = add(kMaskedMsa, options.msa_dim, kMsaClasses);
   distogram_ = add(kDistogram, options.pair_dim, kDistanceBins);
 }
 
-Stage::Output EvoformerHeads::forward(const MsaAndPair& x, const Sharding& msa_held, const Sharding& pair_held, const MicroBatch& batch) const {
+Stage::Output EvoformerHeads::forward(const MsaAndPair& x, const Sharding& msa_held,
+                                      const Sharding& pair_held, const MicroBatch& batch) const {
   Stage::Output output;
-  output.loss_sums[kMaskedMsa] = LossSum(masked_msa_->forward(x.msa, msa_held), batch.tensors.at("msa_targets"), msa_held);
+  output.loss_sums[kMaskedMsa] =
+      LossSum(masked_msa_->forward(x.msa, msa_held), batch.tensors.at("msa_targets"), msa_held);
 
   // A distance is symmetric. This rank's columns are its rows of the transpose.
   const Sharding rows = pair_held.Resized(-1, kDistanceBins);
   const at::Tensor half = distogram_->forward(x.pair, pair_held);
-  const at::Tensor logits = half + Redistribute(half, rows, rows.Transposed(kRowDim, kColumnDim)).transpose(kRowDim, kColumnDim);
+  const at::Tensor logits =
+      half +
+      Redistribute(half, rows, rows.Transposed(kRowDim, kColumnDim)).transpose(kRowDim, kColumnDim);
   output.loss_sums[kDistogram] = LossSum(logits, batch.tensors.at("distance_bins"), pair_held);
-  if (batch.wants_pictures && logits.size(0) > 0) output.pictures["contacts"] = DrawContacts(logits, rows, batch.tensors);
+  if (batch.wants_pictures && logits.size(0) > 0) {
+    output.pictures["contacts"] = DrawContacts(logits, rows, batch.tensors);
+  }
   return output;
 }
 
-at::Tensor EvoformerHeads::LossSum(const at::Tensor& logits, const at::Tensor& targets, const Sharding& held) const {
+at::Tensor EvoformerHeads::LossSum(const at::Tensor& logits, const at::Tensor& targets,
+                                   const Sharding& held) const {
   const at::Tensor own_targets = grid::LocalMask(targets, held, targets.options()).squeeze(-1);
-  at::Tensor sum = VocabParallelCrossEntropy(logits, own_targets, logits.size(-1), Group(), kernels_).sum();
+  at::Tensor sum =
+      VocabParallelCrossEntropy(logits, own_targets, logits.size(-1), Group(), kernels_).sum();
   for (const auto& [group, placement] : held.axes()) {
     if (placement.is_split()) sum = Reduce(sum, group);
   }

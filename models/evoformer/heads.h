@@ -19,10 +19,12 @@ class EvoformerHeads : public ShardedModule {
   EvoformerHeads(const EvoformerOptions& options, Kernels kernels);
 
   // The grids are never gathered. Its picture, "contacts", is of the first sample.
-  Stage::Output forward(const MsaAndPair& x, const Sharding& msa_held, const Sharding& pair_held, const MicroBatch& batch) const;
+  Stage::Output forward(const MsaAndPair& x, const Sharding& msa_held, const Sharding& pair_held,
+                        const MicroBatch& batch) const;
 
  private:
-  at::Tensor LossSum(const at::Tensor& logits, const at::Tensor& targets, const Sharding& held) const;
+  at::Tensor LossSum(const at::Tensor& logits, const at::Tensor& targets,
+                     const Sharding& held) const;
 
   Kernels kernels_;
   std::shared_ptr<Linear> masked_msa_;

@@ -2,7 +2,8 @@
 //
 //   auto stack = std::make_shared<EvoformerStack>(options, ModelLayout{.axial = axial});
 //   InitializeParameters(*stack, /*seed=*/1);
-//   const auto [msa_out, pair_out, single] = stack->forward({msa, pair}, {msa_mask, pair_mask}, {.seed = 1, .step = step});
+//   const auto [msa_out, pair_out, single] = stack->forward({msa, pair}, {msa_mask, pair_mask},
+//   {.seed = 1, .step = step});
 #pragma once
 
 #include <memory>
@@ -25,7 +26,8 @@ class EvoformerStack : public ShardedModule {
 
   explicit EvoformerStack(const EvoformerOptions& options, const ModelLayout& layout = {});
 
-  // All tensors are whole, and the same on every rank, as are all gradients. In training mode, `batch` gives dropout its seed, step and first sample.
+  // All tensors are whole, and the same on every rank, as are all gradients. In training mode,
+  // `batch` gives dropout its seed, step and first sample.
   Output forward(const MsaAndPair& inputs, const MsaAndPair& masks, const MicroBatch& batch) const;
 
   const std::vector<std::shared_ptr<EvoformerBlock>>& blocks() const { return blocks_; }

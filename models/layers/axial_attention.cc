@@ -15,25 +15,35 @@ constexpr double kMaskedLogit = -1e9;
 
 }  // namespace
 
-AxialAttention::AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor, Kernels kernels)
+AxialAttention::AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor,
+                               Kernels kernels)
     : within_(within), sizes_(sizes), tensor_(std::move(tensor)), kernels_(kernels) {
-  TORCH_CHECK(sizes.dim > 0 && sizes.heads > 0 && sizes.head_dim > 0 && sizes.heads % tensor_.size() == 0, "Axial attention needs sizes above 0, and heads that the ", tensor_.size(), " tensor ranks divide, but has ", sizes.heads, " heads");
+  TORCH_CHECK(
+      sizes.dim > 0 && sizes.heads > 0 && sizes.head_dim > 0 && sizes.heads % tensor_.size() == 0,
+      "Axial attention needs sizes above 0, and heads that the ", tensor_.size(),
+      " tensor ranks divide, but has ", sizes.heads, " heads");
   const int64_t width = sizes.heads * sizes.head_dim;
   const auto project = [&](const char* name, bool bias) {
-    return register_module(name, std::make_shared<ColumnParallelLinear>(sizes.dim, width, tensor_, grid::Projection(sizes.dim, kernels, bias)));
+    return register_module(
+        name, std::make_shared<ColumnParallelLinear>(sizes.dim, width, tensor_,
+                                                     grid::Projection(sizes.dim, kernels, bias)));
   };
   query_ = project("linear_q", false);
   key_ = project("linear_k", false);
   value_ = project("linear_v", false);
   gate_ = project("linear_g", true);
-  output_ = register_module("linear_o", std::make_shared<RowParallelLinear>(width, sizes.dim, tensor_, grid::Output(width, kernels)));
+  output_ = register_module(
+      "linear_o",
+      std::make_shared<RowParallelLinear>(width, sizes.dim, tensor_, grid::Output(width, kernels)));
 }
 
 at::Tensor AxialAttention::forward(const at::Tensor& x) const {
   return forward(x, Sharding(x.sizes().vec(), tensor_, Placement::Replicated()));
 }
 
-at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask, const std::optional<PairBias>& bias) const {
+at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held,
+                                   const at::Tensor& mask,
+                                   const std::optional<PairBias>& bias) const {
   const int64_t along = within_ == kRows ? kColumnDim : kRowDim;
   if (x.dim() == 4 && held.Splits(along)) {
     const Sharding across = held.Unsplit(along, Placement::Split(kRowDim + kColumnDim - along));
@@ -43,24 +53,30 @@ at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held, co
   const Sharding copied = held.With(tensor_, Placement::Copied());
   const at::Tensor input = Redistribute(x, held, copied);
   const auto heads_of = [&](const ColumnParallelLinear& projection) {
-    return ByLine(projection.forward(input, copied).unflatten(-1, {sizes_.heads / tensor_.size(), sizes_.head_dim}));
+    return ByLine(projection.forward(input, copied)
+                      .unflatten(-1, {sizes_.heads / tensor_.size(), sizes_.head_dim}));
   };
   const at::Tensor query = heads_of(*query_);
   const at::Tensor key = heads_of(*key_);
   const at::Tensor value = heads_of(*value_);
   at::Tensor key_bias;
   if (mask.defined()) {
-    const at::Tensor own = grid::LocalMask(mask, copied, x.options().dtype(at::toOpMathType(x.scalar_type())));
+    const at::Tensor own =
+        grid::LocalMask(mask, copied, x.options().dtype(at::toOpMathType(x.scalar_type())));
     key_bias = ByLine((1 - own.squeeze(-1)) * kMaskedLogit).contiguous();
   }
-  const at::Tensor mixed = ops::LineAttention(query, key, value, key_bias, bias ? OwnBias(*bias, held) : at::Tensor(), kernels_);
-  return output_->forward(gate_->forward(input, copied).sigmoid() * ByLine(mixed).flatten(-2), held);
+  const at::Tensor mixed = ops::LineAttention(query, key, value, key_bias,
+                                              bias ? OwnBias(*bias, held) : at::Tensor(), kernels_);
+  return output_->forward(gate_->forward(input, copied).sigmoid() * ByLine(mixed).flatten(-2),
+                          held);
 }
 
 // [batch, heads / tp, query, key]
 at::Tensor AxialAttention::OwnBias(const PairBias& bias, const Sharding& held) const {
-  const Sharding shared = held.Unsplit(kRowDim, Placement::Copied()).Unsplit(kColumnDim, Placement::Copied());
-  const Sharding wanted = Sharding(bias.held.whole_shape(), shared.axes()).With(tensor_, Placement::Split(-1));
+  const Sharding shared =
+      held.Unsplit(kRowDim, Placement::Copied()).Unsplit(kColumnDim, Placement::Copied());
+  const Sharding wanted =
+      Sharding(bias.held.whole_shape(), shared.axes()).With(tensor_, Placement::Split(-1));
   return Redistribute(bias.values, bias.held, wanted).permute({0, 3, 1, 2});
 }
 

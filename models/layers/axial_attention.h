@@ -1,9 +1,9 @@
 // Gated attention within each row, or within each column, of a grid. See grid.h.
 //
-//   auto attention = std::make_shared<AxialAttention>(AxialAttention::kRows, AxialAttentionSizes{.dim = 64, .heads = 4, .head_dim = 16});
-//   InitializeParameters(*attention, /*seed=*/1);
-//   y = attention->forward(x);                       // [batch, H, W, 64]
-//   y = attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
+//   auto attention = std::make_shared<AxialAttention>(AxialAttention::kRows,
+//   AxialAttentionSizes{.dim = 64, .heads = 4, .head_dim = 16}); InitializeParameters(*attention,
+//   /*seed=*/1); y = attention->forward(x);                       // [batch, H, W, 64] y =
+//   attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
 //
 // The logits of the whole grid are never held at once, in backward either.
 #pragma once
@@ -35,11 +35,14 @@ class AxialAttention : public ShardedModule {
   enum class Within : uint8_t { kRows, kColumns };
   using enum Within;
 
-  AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor = {}, Kernels kernels = Kernels::kFast);
+  AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor = {},
+                 Kernels kernels = Kernels::kFast);
 
-  // The result is held as `x` is. A masked position is no key, but is still a query. If the ranks split the very lines that it attends within, it transposes the grid there and back.
+  // The result is held as `x` is. A masked position is no key, but is still a query. If the ranks
+  // split the very lines that it attends within, it transposes the grid there and back.
   at::Tensor forward(const at::Tensor& x) const;
-  at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {}, const std::optional<PairBias>& bias = {}) const;
+  at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {},
+                     const std::optional<PairBias>& bias = {}) const;
 
  private:
   at::Tensor OwnBias(const PairBias& bias, const Sharding& held) const;

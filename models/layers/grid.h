@@ -1,6 +1,9 @@
 // What the layers over grids, [batch, rows, columns, channels], have in common.
 //
-// Each gets this rank's part of a grid, and the Sharding that says how it is held. That must have an axis for the layer's tensor group, if that has more than one rank. A mask is whole on every rank, [batch, rows, columns], and is 0 or false where the grid is padded; an undefined one hides nothing. Every rank gets the whole gradient of each weight. Modules have OpenFold's names.
+// Each gets this rank's part of a grid, and the Sharding that says how it is held. That must have
+// an axis for the layer's tensor group, if that has more than one rank. A mask is whole on every
+// rank, [batch, rows, columns], and is 0 or false where the grid is padded; an undefined one hides
+// nothing. Every rank gets the whole gradient of each weight. Modules have OpenFold's names.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,11 +25,13 @@ namespace grid {
 void CheckWholeAlong(int64_t dim, const at::Tensor& x, const Sharding& held, const char* layer);
 
 // This rank's part of a mask, as [batch, rows, columns, 1] with these options.
-at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held, const at::TensorOptions& options);
+at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held,
+                     const at::TensorOptions& options);
 
 // For a layer with a bias, whose outputs start out as large as its `inputs` inputs.
 LinearOptions Projection(int64_t inputs, Kernels kernels, bool bias = true);
-// For the last layer of a residual branch. It starts out small, but not at 0, which would leave the layers before it without a gradient to check.
+// For the last layer of a residual branch. It starts out small, but not at 0, which would leave the
+// layers before it without a gradient to check.
 LinearOptions Output(int64_t inputs, Kernels kernels);
 
 }  // namespace grid

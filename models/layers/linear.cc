@@ -16,7 +16,8 @@ at::Tensor SharedBy(const Sharding& held, const at::Tensor& parameter) {
 }
 
 // Each is named in turn, so that the order of their collectives does not depend on the compiler.
-at::Tensor Apply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias, const Sharding& held, Kernels kernels) {
+at::Tensor Apply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                 const Sharding& held, Kernels kernels) {
   const at::Tensor shared_weight = SharedBy(held, weight);
   const at::Tensor shared_bias = SharedBy(held, bias);
   return ops::Linear(x, shared_weight, shared_bias, kernels);
@@ -25,7 +26,8 @@ at::Tensor Apply(const at::Tensor& x, const at::Tensor& weight, const at::Tensor
 }  // namespace
 
 Linear::Linear(int64_t in, int64_t out, LinearOptions options)
-    : kernels_(options.kernels), weight_(AddParameter("weight", Sharding({out, in}), {.deviation = options.init_std})) {
+    : kernels_(options.kernels),
+      weight_(AddParameter("weight", Sharding({out, in}), {.deviation = options.init_std})) {
   if (options.bias) bias_ = AddParameter("bias", Sharding({out}), {});
 }
 
@@ -75,7 +77,8 @@ at::Tensor RowParallelLinear::forward(const at::Tensor& x) const {
 
 at::Tensor RowParallelLinear::forward(const at::Tensor& x, const Sharding& to) const {
   CheckReady();
-  const at::Tensor part = Apply(x, weight_, /*bias=*/{}, to.With(group_, Placement::Replicated()), kernels_);
+  const at::Tensor part =
+      Apply(x, weight_, /*bias=*/{}, to.With(group_, Placement::Replicated()), kernels_);
   const at::Tensor y = Redistribute(part, to.With(group_, Placement::Partial()), to);
   return bias_.defined() ? y + AlignWith(bias_, to) : y;
 }

@@ -28,7 +28,8 @@ class Linear : public ShardedModule {
  public:
   Linear(int64_t in, int64_t out, LinearOptions options = {});
 
-  // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as `held`.
+  // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as
+  // `held`.
   at::Tensor forward(const at::Tensor& x, const Sharding& held) const;
 
  private:

@@ -13,13 +13,22 @@ constexpr double kCountEpsilon = 1e-3;
 
 }  // namespace
 
-OuterProductMean::OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim, Kernels kernels)
+OuterProductMean::OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim,
+                                   Kernels kernels)
     : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(msa_dim))),
-      left_(register_module("linear_1", std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
-      right_(register_module("linear_2", std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
-      output_(register_module("linear_out", std::make_shared<Linear>(hidden_dim * hidden_dim, pair_dim, grid::Output(hidden_dim * hidden_dim, kernels)))) {}
+      left_(register_module(
+          "linear_1",
+          std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
+      right_(register_module(
+          "linear_2",
+          std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
+      output_(register_module(
+          "linear_out", std::make_shared<Linear>(hidden_dim * hidden_dim, pair_dim,
+                                                 grid::Output(hidden_dim * hidden_dim, kernels)))) {
+}
 
-at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held, const at::Tensor& mask) const {
+at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held,
+                                     const at::Tensor& mask) const {
   grid::CheckWholeAlong(kRowDim, msa, held, "The outer product mean");
   const at::Tensor x = norm_->forward(msa, held);
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
@@ -28,10 +37,18 @@ at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held
   const Sharding gathered = hidden.Unsplit(kColumnDim, Placement::Copied());
   const at::Tensor right = Redistribute(right_->forward(x, held) * own_mask, hidden, gathered);
 
-  const at::Tensor sums = left.flatten(2).mT().bmm(right.flatten(2)).view({left.size(0), left.size(2), left.size(3), right.size(2), right.size(3)}).transpose(2, 3).flatten(3);  // [batch, I / ranks, J, hidden * hidden]
+  const at::Tensor sums =
+      left.flatten(2)
+          .mT()
+          .bmm(right.flatten(2))
+          .view({left.size(0), left.size(2), left.size(3), right.size(2), right.size(3)})
+          .transpose(2, 3)
+          .flatten(3);  // [batch, I / ranks, J, hidden * hidden]
   const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
-  const at::Tensor counts = own_mask.to(wide).squeeze(-1).mT().bmm(grid::LocalMask(mask, gathered, wide).squeeze(-1));
-  return output_->forward(sums, held) * (counts + kCountEpsilon).reciprocal().unsqueeze(-1).to(x.dtype());
+  const at::Tensor counts =
+      own_mask.to(wide).squeeze(-1).mT().bmm(grid::LocalMask(mask, gathered, wide).squeeze(-1));
+  return output_->forward(sums, held) *
+         (counts + kCountEpsilon).reciprocal().unsqueeze(-1).to(x.dtype());
 }
 
 }  // namespace tessera

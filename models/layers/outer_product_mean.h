@@ -1,4 +1,5 @@
-// Turns an alignment, [batch, sequences, residues, channels], into an update of its pair grid. See grid.h.
+// Turns an alignment, [batch, sequences, residues, channels], into an update of its pair grid. See
+// grid.h.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +13,14 @@ namespace tessera {
 
 class OuterProductMean : public ShardedModule {
  public:
-  OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim, Kernels kernels = Kernels::kFast);
+  OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim,
+                   Kernels kernels = Kernels::kFast);
 
-  // The ranks may split the residues, and then split the rows of the result, [batch, residues, residues, pair_dim]. As in AlphaFold2's code, though not its paper, the sum over sequences goes through the output layer, bias and all, before it is divided by their number.
-  at::Tensor forward(const at::Tensor& msa, const Sharding& held, const at::Tensor& mask = {}) const;
+  // The ranks may split the residues, and then split the rows of the result, [batch, residues,
+  // residues, pair_dim]. As in AlphaFold2's code, though not its paper, the sum over sequences goes
+  // through the output layer, bias and all, before it is divided by their number.
+  at::Tensor forward(const at::Tensor& msa, const Sharding& held,
+                     const at::Tensor& mask = {}) const;
 
  private:
   std::shared_ptr<LayerNorm> norm_;

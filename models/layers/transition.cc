@@ -8,10 +8,15 @@ namespace tessera {
 
 Transition::Transition(int64_t dim, int64_t hidden_dim, const Group& tensor, Kernels kernels)
     : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(dim))),
-      up_(register_module("linear_1", std::make_shared<ColumnParallelLinear>(dim, hidden_dim, tensor, grid::Projection(dim, kernels)))),
-      down_(register_module("linear_2", std::make_shared<RowParallelLinear>(hidden_dim, dim, tensor, grid::Output(hidden_dim, kernels)))) {}
+      up_(register_module("linear_1",
+                          std::make_shared<ColumnParallelLinear>(dim, hidden_dim, tensor,
+                                                                 grid::Projection(dim, kernels)))),
+      down_(register_module(
+          "linear_2", std::make_shared<RowParallelLinear>(hidden_dim, dim, tensor,
+                                                          grid::Output(hidden_dim, kernels)))) {}
 
-at::Tensor Transition::forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const {
+at::Tensor Transition::forward(const at::Tensor& x, const Sharding& held,
+                               const at::Tensor& mask) const {
   const at::Tensor hidden = up_->forward(norm_->forward(x, held), held).relu();
   return down_->forward(hidden, held) * grid::LocalMask(mask, held, x.options());
 }

@@ -13,7 +13,8 @@ namespace tessera {
 class Transition : public ShardedModule {
  public:
   // The tensor group splits the hidden features, and need not divide them.
-  Transition(int64_t dim, int64_t hidden_dim, const Group& tensor = {}, Kernels kernels = Kernels::kFast);
+  Transition(int64_t dim, int64_t hidden_dim, const Group& tensor = {},
+             Kernels kernels = Kernels::kFast);
 
   // What to add to `x`, held in the same way. It is 0 where the mask is.
   at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {}) const;

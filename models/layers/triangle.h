@@ -1,6 +1,8 @@
 // AlphaFold2's triangle updates of a pair grid, [batch, I, J, channels]. See grid.h.
 //
-// Each normalises its input, and returns what to add to it, held in the same way. Through kRows, edge ij looks at the edges ik that leave i, and the ranks may split the rows. Through kColumns it looks at the edges kj that enter j, and they may split the columns.
+// Each normalises its input, and returns what to add to it, held in the same way. Through kRows,
+// edge ij looks at the edges ik that leave i, and the ranks may split the rows. Through kColumns it
+// looks at the edges kj that enter j, and they may split the columns.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +16,17 @@
 namespace tessera {
 
 // The sum over k of a[i, k] * b[j, k] through kRows, and of a[k, i] * b[k, j] through kColumns.
-at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, const at::Tensor& b, const Sharding& held);
+at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, const at::Tensor& b,
+                           const Sharding& held);
 
 // "Outgoing" through kRows, and "incoming" through kColumns.
 class TriangleMultiplication : public ShardedModule {
  public:
-  TriangleMultiplication(AxialAttention::Within through, int64_t dim, int64_t hidden_dim, Kernels kernels = Kernels::kFast);
+  TriangleMultiplication(AxialAttention::Within through, int64_t dim, int64_t hidden_dim,
+                         Kernels kernels = Kernels::kFast);
 
-  at::Tensor forward(const at::Tensor& pair, const Sharding& held, const at::Tensor& mask = {}) const;
+  at::Tensor forward(const at::Tensor& pair, const Sharding& held,
+                     const at::Tensor& mask = {}) const;
 
  private:
   AxialAttention::Within through_;
@@ -38,9 +43,11 @@ class TriangleMultiplication : public ShardedModule {
 // Around the "starting" node through kRows, and the "ending" node through kColumns.
 class TriangleAttention : public ShardedModule {
  public:
-  TriangleAttention(AxialAttention::Within through, AxialAttentionSizes sizes, Group tensor = {}, Kernels kernels = Kernels::kFast);
+  TriangleAttention(AxialAttention::Within through, AxialAttentionSizes sizes, Group tensor = {},
+                    Kernels kernels = Kernels::kFast);
 
-  at::Tensor forward(const at::Tensor& pair, const Sharding& held, const at::Tensor& mask = {}) const;
+  at::Tensor forward(const at::Tensor& pair, const Sharding& held,
+                     const at::Tensor& mask = {}) const;
 
  private:
   AxialAttention::Within through_;

@@ -110,7 +110,9 @@ class Llama final : public Model {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
                           return Stage::Output{{block->forward(
-                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}}; }, /*is_block=*/true});
+                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}};
+                        },
+                        /*is_block=*/true});
     }
     const Tensors head = {norm_->parameters()[0],
                           (head_ ? head_->parameters() : embedding_->parameters())[0]};
@@ -191,7 +193,10 @@ class Llama final : public Model {
 
 absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
                                                  const ModelLayout& layout) {
-  if (layout.axial.size() > 1) return BadInput("axial.degree is ", layout.axial.size(), ", but a Llama has no grid to split. Use tensor.degree, or model.evoformer.");
+  if (layout.axial.size() > 1) {
+    return BadInput("axial.degree is ", layout.axial.size(),
+                    ", but a Llama has no grid to split. Use tensor.degree, or model.evoformer.");
+  }
   TESSERA_ASSIGN_OR_RETURN(const LlamaOptions resolved, options.Resolve(layout.tensor.size()));
   return std::make_shared<Llama>(resolved, layout);
 }

@@ -6,7 +6,6 @@ import logging.handlers
 import warnings
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -92,4 +91,6 @@ def gradients_of(out):
 
 def largest_error(tensors, wanted):
     assert tensors.keys() == wanted.keys()
-    return torch.tensor([relative_error(tensors[name], wanted[name]) for name in wanted]).max().item()
+    return (
+        torch.tensor([relative_error(tensors[name], wanted[name]) for name in wanted]).max().item()
+    )

@@ -47,11 +47,13 @@ def test_the_whole_trunk_matches_the_peer():
     query, other = ("".join("ARNDCQE"[residue] for residue in row) for row in rows)
     Path("a.a3m").write_text(f">\n{query[:3]}kk{query[3:]}\n>\n{other}\n")
     names = ["ALA", "ARG", "ASN", "ASP", "CYS", "GLN", "GLU"]
-    Path("a.pdb").write_text("".join(
-        f"ATOM  {i:5}  {atom}  {names[residue]} A{i + 1:4}    {x:8.3f}{y:8.3f}{z:8.3f}\n"
-        for i, (residue, (x, y, z)) in enumerate(zip(rows[0], points.tolist(), strict=True))
-        for atom in ("CA", "CB")
-    ))
+    Path("a.pdb").write_text(
+        "".join(
+            f"ATOM  {i:5}  {atom}  {names[residue]} A{i + 1:4}    {x:8.3f}{y:8.3f}{z:8.3f}\n"
+            for i, (residue, (x, y, z)) in enumerate(zip(rows[0], points.tolist(), strict=True))
+            for atom in ("CA", "CB")
+        )
+    )
     Path("set.jsonl").write_text('{"alignments": ["a.a3m"], "structure": "a.pdb"}')
     deletions = torch.zeros_like(rows)
     deletions[0, 3] = 2

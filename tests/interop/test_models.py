@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from programs import RUNFILES, column, losses, train, trainer
+from programs import column, losses, train, trainer
 from safetensors.torch import load_file, save_file
 
 from models import (
     ONE_STEP,
     batches_of,
-    gradients_of, largest_error,
     edit_config,
+    gradients_of,
+    largest_error,
     load_model,
     loss_of,
     optimizer_for,
-    relative_error,
     save_model,
 )
 

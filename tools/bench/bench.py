@@ -11,11 +11,12 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
 from table import heading, row
 from trunk import report_evoformer
 from workloads import DTYPES, LAYOUTS, WORKLOADS
+
+from runs import Cell, Run, run_peer, run_tessera
 
 PEERS = ("eager", "compiled")
 
@@ -111,10 +112,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
-        choices=("speed", "throughput", "memory", "checkpoints", "start", "evoformer"), default="speed",
+        choices=("speed", "throughput", "memory", "checkpoints", "start", "evoformer"),
+        default="speed",
         help="step times; tokens/s, MFU and memory; or, for Tessera alone, FSDP's memory on 1, 2 "
         "and 4 CPU ranks, the cost of saving and loading, or the time to a first step by corpus; "
-"or the speed and memory of an Evoformer block",
+        "or the speed and memory of an Evoformer block",
     )
     args = parser.parse_args()
     if args.device == "cpu":

@@ -138,7 +138,9 @@ class Block(nn.Module):
     def drop(self, update: Tensor, probability: float) -> Tensor:
         return update * F.dropout(torch.ones_like(update[:, :1]), probability, self.training)
 
-    def forward(self, m: Tensor, z: Tensor, m_mask: Tensor, z_mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, m: Tensor, z: Tensor, m_mask: Tensor, z_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
         row, stack = self.msa_att_row, self.pair_stack
         bias = row["linear_z"](row["layer_norm_z"](z))
         m = m + self.drop(row["mha"](row["layer_norm_m"](m), m_mask, bias), 0.15)

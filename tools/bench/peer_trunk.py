@@ -29,7 +29,9 @@ def train(dtype: torch.dtype, compiled: bool, recompute: bool) -> list[float]:
     if compiled:
         for block in model.evoformer.blocks:
             block.compile(fullgraph=True)
-    pairs = [p for p in zip(master.parameters(), model.parameters(), strict=True) if p[0].requires_grad]
+    pairs = [
+        p for p in zip(master.parameters(), model.parameters(), strict=True) if p[0].requires_grad
+    ]
     weights = [weight for weight, _ in pairs]
     optimizer = torch.optim.AdamW(weights, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     seconds = []

@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import TUNED_MALLOC, output_of
 from table import heading, row
 from workloads import TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, WARM_UP_STEPS, Trunk
+
+from runs import TUNED_MALLOC, output_of
 
 
 @contextmanager
@@ -27,7 +28,9 @@ def on_cores(count: int) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def run_tessera(trainer: Path, dtype: str, degree: int, recompute: bool, steps: int) -> list[dict[str, Any]]:
+def run_tessera(
+    trainer: Path, dtype: str, degree: int, recompute: bool, steps: int
+) -> list[dict[str, Any]]:
     draw = random.Random(1)
     rows = ["".join(draw.choices("ARNDCQEGHILKMFPSTWYV", k=TRUNK_RESIDUES)) for _ in range(256)]
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +65,9 @@ def report_evoformer(trainer: Path, dtype: str, peers: list[str], rounds: int) -
         print(f"Round {number} of {rounds}", file=sys.stderr, flush=True)
         for side in sides:
             for recompute, cores in cells:
-                seconds[recompute, cores, side] += time_steps(trainer, dtype, side, cores, recompute)
+                seconds[recompute, cores, side] += time_steps(
+                    trainer, dtype, side, cores, recompute
+                )
     names = [f"{side.title()}, ms" for side in sides]
     print(heading("Recomputation", "Cores", *names, "Against one core", "Against PyTorch"))
     for recompute, cores in cells:

@@ -34,11 +34,13 @@ bool IsMissing(const fs::path& path) {
 absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Range part,
                                           bool is_first_rank) {
   const absl::StatusOr<InputFile> opened = InputFile::Open(path);
-  if (!opened.ok())
+  if (!opened.ok()) {
     return is_first_rank && IsMissing(path) ? opened.status() : NoDamage(opened.status());
+  }
   const InputFile& file = *opened;
-  if (file.size() != size)
+  if (file.size() != size) {
     return BadInput(path.string(), " has ", file.size(), " bytes, but was saved with ", size, ".");
+  }
   absl::crc32c_t checksum{0};
   std::string block;
   for (const Range chunk : Chunks(part, kChunkElements)) {
@@ -80,8 +82,9 @@ absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
                                     absl::crc32c_t(all.data_ptr<int64_t>()[rank * own.size() + i]),
                                     part(rank, i).size());
     }
-    if (checksum != file.crc32c)
+    if (checksum != file.crc32c) {
       return BadInput((manifest.stored.folder / name).string(), " does not match its checksum.");
+    }
     ++i;
   }
   return absl::OkStatus();
@@ -159,8 +162,9 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoint::Find(const Group& group,
       return std::string(fs::exists(parent / name, error) || error ? "" : "gone");
     };
     // Its run has pruned it since the listing, so there is a newer one.
-    if (!FromFirstRank(group, is_gone).value().empty())
+    if (!FromFirstRank(group, is_gone).value().empty()) {
       return Find(group, parent, first_rank_reads, step);
+    }
     damaged.push_back({parent / name, std::string(checkpoint.status().message())});
     absl::StrAppend(&list, "\n  ", damaged.back().damage);
   }

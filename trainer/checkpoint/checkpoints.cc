@@ -37,8 +37,9 @@ absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
   }
   for (const auto& [note, content] : notes.files) {
     const std::string name = absl::StrCat(kNotesPrefix, note);
-    if (!IsPlainFileName(name))
+    if (!IsPlainFileName(name)) {
       return BadInput("A checkpoint's note cannot be named \"", note, "\".");
+    }
     TESSERA_ASSIGN_OR_RETURN(manifest.files[name], WriteNew(folder / name, content));
   }
   return WriteNew(folder / kManifestFile, manifest.ToText()).status();
@@ -95,8 +96,9 @@ struct Checkpoints::Background {
 
 absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesystem::path& folder,
                                               const CheckpointOptions& options) {
-  if (options.keep_last < 0 || options.keep_every_steps < 0)
+  if (options.keep_last < 0 || options.keep_every_steps < 0) {
     return BadInput("keep_last and keep_every_steps must be 0 or more.");
+  }
   const Group everyone = world.Everyone();
   const auto tag = static_cast<uint32_t>(absl::ComputeCrc32c(BroadcastText(everyone, folder, 0)));
   const auto writer = std::make_shared<Writer>(

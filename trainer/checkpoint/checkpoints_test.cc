@@ -50,8 +50,9 @@ Shards StateOf(World& world, Cut cut, bool blank = false) {
 }
 
 void ExpectEqual(const Shards& actual, const Shards& expected) {
-  for (size_t i = 0; i < expected.size(); ++i)
+  for (size_t i = 0; i < expected.size(); ++i) {
     EXPECT_TRUE(Equal(actual[i].values, expected[i].values)) << expected[i].name;
+  }
 }
 
 class CheckpointsTest : public InTempFolder {};

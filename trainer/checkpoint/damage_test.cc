@@ -73,8 +73,9 @@ TEST_F(DamageTest, EveryFlippedByteOfEveryFileIsFoundOnAllRanks) {
       for (const fs::path& file : files) {
         const std::string good = Read(file);
         std::vector<std::string> bad = {"", good.substr(0, good.size() - 1), good + " "};
-        for (size_t i = 0; i < good.size(); ++i)
+        for (size_t i = 0; i < good.size(); ++i) {
           bad.emplace_back(good)[i] ^= static_cast<char>(1 << i % 8);
+        }
         for (const std::string& bytes : bad) {
           on_first([&] { Write(file, bytes); });
           ExpectStep2AfterDamageTo(everyone, file);

@@ -69,8 +69,9 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Hol
   std::vector<std::string> misfits;
   for (const auto& [name, holding] : wanted) {
     if (sources.contains(name)) {
-      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), holding))
+      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), holding)) {
         misfits.push_back(name + *misfit);
+      }
     } else if (Apply(options.rules, name).skip) {
       names.insert(name);
     } else if (!options.may_be_missing || !options.may_be_missing(name)) {
@@ -143,8 +144,9 @@ absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const Store
         return Json(found).dump();
       }));
   const Sources sources = Json::parse(matched);
-  for (int rank = 1; options.first_rank_reads && rank < std::ssize(held); ++rank)
+  for (int rank = 1; options.first_rank_reads && rank < std::ssize(held); ++rank) {
     served[rank] = held[rank];
+  }
 
   Reader reader(stored, sources, options.rules);
   for (const auto& [name, place] : InOrder(served, sources)) {

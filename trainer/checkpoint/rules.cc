@@ -38,7 +38,9 @@ auto FirstMatch(const TensorRules& rules, const std::string& name) {
 
 }  // namespace
 
-bool Matches(const std::string& pattern, const std::string& name) { return Match(pattern, name).has_value(); }
+bool Matches(const std::string& pattern, const std::string& name) {
+  return Match(pattern, name).has_value();
+}
 
 Ruling Apply(const TensorRules& rules, const std::string& name) {
   const auto rule = FirstMatch(rules, name);
@@ -60,13 +62,15 @@ absl::Status CheckRules(const TensorRules& rules, const std::set<std::string>& n
     const auto error = [&](const auto&... what) {
       return BadInput("The rule for \"", rule.pattern, "\" ", what...);
     };
-    if (rule.skip == (!rule.rename.empty() || rule.cast))
+    if (rule.skip == (!rule.rename.empty() || rule.cast)) {
       return error("must either skip, or rename or cast.");
+    }
     if (std::ranges::count(rule.rename, '*') > std::ranges::count(rule.pattern, '*')) {
       return error("has more * in its new name than in its pattern.");
     }
-    if (rule.cast && !at::isFloatingType(*rule.cast))
+    if (rule.cast && !at::isFloatingType(*rule.cast)) {
       return error("must cast to a floating-point type.");
+    }
     if (!used[i]) {
       return error("applies to no tensor.",
                    names.empty() ? "" : " One of them is " + *names.begin() + ".");

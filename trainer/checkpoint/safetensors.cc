@@ -117,8 +117,9 @@ absl::Status AddIndexedFiles(StoredTensors& stored) {
   std::set<std::string> added;
   for (const auto& [key, place] : places.items()) {
     const std::string file = place.is_string() ? place.get<std::string>() : "";
-    if (!IsPlainFileName(file))
+    if (!IsPlainFileName(file)) {
       return BadInput(path, " must give ", key, " a file in its own folder.");
+    }
     if (added.insert(file).second) TESSERA_RETURN_IF_ERROR(AddFile(file, stored));
     const auto tensor = stored.tensors.find(key);
     if (tensor == stored.tensors.end() || tensor->second.pieces[0].file != file) {

@@ -43,8 +43,9 @@ TEST_F(SafetensorsTest, ReadsOnlyTheRegionOfAnUnpaddedFile) {
 TEST_F(SafetensorsTest, AFileThatIsCutAnywhereIsRefused) {
   const std::string whole = SafetensorsHeader({{"a", at::kFloat, {2}}}) + "12345678";
   EXPECT_THAT(Open(whole), IsOk());
-  for (size_t size = 0; size < whole.size(); ++size)
+  for (size_t size = 0; size < whole.size(); ++size) {
     EXPECT_THAT(Open(whole.substr(0, size)), IsBadInput("model.safetensors is cut short"));
+  }
   EXPECT_THAT(Open(whole + "9"), IsBadInput("is too long"));
 }
 

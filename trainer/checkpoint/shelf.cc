@@ -74,9 +74,10 @@ absl::StatusOr<Descriptor> Lock(const fs::path& folder) {
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
   // Any other error is from a file system without locks, which must not stop a run.
   while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (absl::Now() > deadline)
+    if (absl::Now() > deadline) {
       return BadInput("Another run is using ", folder.string(),
                       ". Stop it, or use another folder.");
+    }
     absl::SleepFor(absl::Milliseconds(20));
   }
   return lock;
@@ -187,8 +188,9 @@ absl::Status Shelf::Prune(int64_t step, int64_t keep_last, int64_t keep_every_st
   for (int64_t seen = 0; const Shelved& entry : shelved_) {
     std::error_code error;
     if (!entry.step || entry.renamed || !fs::exists(folder_ / entry.name, error) ||
-        *entry.step > step)
+        *entry.step > step) {
       continue;
+    }
     const bool is_milestone = keep_every_steps > 0 && *entry.step % keep_every_steps == 0;
     if (++seen > keep_last && *entry.step < step && !is_milestone) old.push_back(entry.name);
   }

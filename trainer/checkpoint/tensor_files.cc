@@ -61,10 +61,12 @@ void Record(const std::string& file, FileSummary summary, const Holdings& pieces
 }
 
 void RecordShapes(const WritePlan& plan, Manifest& manifest) {
-  for (const auto& [name, dtype, shape] : plan.tensors)
+  for (const auto& [name, dtype, shape] : plan.tensors) {
     manifest.stored.tensors[name] = {dtype, shape};
-  for (const auto& [name, old] : plan.renamed_from)
+  }
+  for (const auto& [name, old] : plan.renamed_from) {
     manifest.stored.tensors[name].renamed_from = old;
+  }
 }
 
 // Of a whole tensor, in flat indices.
@@ -85,8 +87,9 @@ void SendPieces(const Group& group, const Holdings& pieces, const std::vector<at
     while (end < pieces.size() && pieces[end].name == pieces[first].name) ++end;
     for (const Range chunk : ChunksOf(pieces[first].region.whole_shape())) {
       for (size_t i = first; i < end; ++i) {
-        if (pieces[i].region.Within(chunk).size() > 0)
+        if (pieces[i].region.Within(chunk).size() > 0) {
           group.Send(InChunk(pieces[i], values[i], chunk), 0);
+        }
       }
     }
   }
@@ -117,8 +120,9 @@ absl::Status WriteWholeTensors(const Group& group, const WritePlan& plan,
                                const std::vector<at::Tensor>& values, Manifest& manifest) {
   std::map<std::string, Places> places;
   for (int rank = 0; rank < group.size(); ++rank) {
-    for (size_t i = 0; const Holding& piece : plan.by_rank[rank])
+    for (size_t i = 0; const Holding& piece : plan.by_rank[rank]) {
       places[piece.name].emplace_back(rank, i++);
+    }
   }
   const std::string name = absl::StrCat("state", kTensorsSuffix);
   OutputFile file(manifest.stored.folder / name);

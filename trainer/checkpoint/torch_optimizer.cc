@@ -89,9 +89,10 @@ Shards WithOptimizer(Shards model, const optim::Optimizer& optimizer) {
     for (const auto& [field, tensor] : fields.tensors) {
       if (tensor->defined()) model.push_back({NameOf(field, parameter), parameter.region, *tensor});
     }
-    if (fields.step)
+    if (fields.step) {
       model.push_back(
           Shard::Whole(NameOf("step", parameter), at::scalar_tensor(*fields.step, at::kLong)));
+    }
   }
   return model;
 }

@@ -17,8 +17,9 @@ using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(const Tens
 torch::nn::Sequential Net() {
   torch::nn::Sequential net(torch::nn::Linear(3, 5), torch::nn::Tanh(), torch::nn::Linear(5, 1));
   net->to(at::kDouble);
-  for (int seed = 0; const at::Tensor& parameter : net->parameters())
+  for (int seed = 0; const at::Tensor& parameter : net->parameters()) {
     parameter.set_data(Distinct(parameter.sizes(), ++seed));
+  }
   net->register_buffer("calls", at::zeros({}, at::kLong));
   return net;
 }
@@ -77,8 +78,9 @@ TEST_F(TorchOptimizerTest, EachResumesExactlyAndOnAnotherLayoutToRounding) {
         return std::make_unique<optim::Adagrad>(w, optim::AdagradOptions(0.1).lr_decay(0.5));
       }};
   for (const MakeOptimizer& make : makers) {
-    for (const char* const folder : {"unbroken", "same", "other"})
+    for (const char* const folder : {"unbroken", "same", "other"}) {
       std::filesystem::remove_all(folder);
+    }
     Train("unbroken", 4, DataParallelKind::kFsdp, make, 4);
     Train("same", 4, DataParallelKind::kFsdp, make, 2);
     std::filesystem::copy("same", "other", std::filesystem::copy_options::recursive);

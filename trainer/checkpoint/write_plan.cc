@@ -45,8 +45,9 @@ class Divider {
                  std::vector<Region>& pieces) {
     std::set<int64_t> cuts;
     for (const auto& [rank, holding] : holders) {
-      if (holding->region.size() > 0)
+      if (holding->region.size() > 0) {
         cuts.insert({holding->region.elements.begin, holding->region.elements.end});
+      }
     }
     for (int64_t begin = 0; const int64_t end : cuts) {
       const Range between{std::exchange(begin, end), end};
@@ -84,10 +85,12 @@ absl::StatusOr<std::vector<std::pair<SafetensorsEntry, std::string>>> ListTensor
     if (ruling.skip) continue;
     const at::ScalarType dtype =
         at::isFloatingType(holding.dtype) ? ruling.cast.value_or(holding.dtype) : holding.dtype;
-    if (!SafetensorsName(dtype))
+    if (!SafetensorsName(dtype)) {
       return BadInput(name, " cannot be stored as ", toString(dtype), ".");
-    if (!taken.insert(ruling.name).second)
+    }
+    if (!taken.insert(ruling.name).second) {
       return BadInput("Two tensors would be saved as ", ruling.name, ".");
+    }
     tensors.push_back({{ruling.name, dtype, holding.region.whole_shape()}, name});
   }
   std::ranges::sort(tensors, {}, [](const auto& tensor) {
@@ -104,8 +107,9 @@ absl::Status Divide(const std::vector<Holdings>& held, const TensorRules& rules,
   }
   Divider divider(held.size());
   for (const auto& [tensor, name] : tensors) {
-    if (!divider.Divide(tensor, holders[name]))
+    if (!divider.Divide(tensor, holders[name])) {
       return BadInput("The ranks' shards do not make up ", name, ".");
+    }
     plan.tensors.push_back(tensor);
     if (name != tensor.name) plan.renamed_from[tensor.name] = name;
   }

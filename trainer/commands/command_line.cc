@@ -48,12 +48,15 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
   if (!line.againsts.empty() && line.command != Command::kVerify) {
     return BadInput("--against belongs to the command verify.");
   }
-  if ((line.to || line.dtype) && !exports)
+  if ((line.to || line.dtype) && !exports) {
     return BadInput(line.to ? "--to" : "--dtype", " belongs to the command export.");
-  if (line.step && !exports && line.command != Command::kEval)
+  }
+  if (line.step && !exports && line.command != Command::kEval) {
     return BadInput("--step belongs to the commands eval and export.");
-  if ((exports || line.step) && !line.out)
+  }
+  if ((exports || line.step) && !line.out) {
     return BadInput(exports ? "export" : "--step", " needs --out=DIR, the folder of a run.");
+  }
   if (exports && !line.to) return BadInput("export needs --to=DIR, the folder to write.");
   return absl::OkStatus();
 }

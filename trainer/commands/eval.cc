@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "parallel/status.h"
+#include "trainer/agree.h"
 #include "trainer/origin.h"
 #include "trainer/report/pictures.h"
-#include "trainer/agree.h"
 #include "trainer/run_notes.h"
 
 namespace tessera {
@@ -27,16 +27,21 @@ absl::Status Eval(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(
       Job job, CreateJob(config, call.registry, call.world, origin, Job::Purpose::kEvaluate));
   if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out, "eval"));
-  if (call.line.out && !checkpoint)
+  if (call.line.out && !checkpoint) {
     call.console.Say(absl::StrCat("There is no checkpoint in ", *call.line.out, "."));
+  }
   call.Introduce(job);
   TESSERA_ASSIGN_OR_RETURN(const Losses losses, job.Validate());
   if (losses.terms.size() > 1) {
-    for (const auto& [name, mean] : losses.terms) call.console.Say(absl::StrFormat("%s %.6f", name, mean));
+    for (const auto& [name, mean] : losses.terms) {
+      call.console.Say(absl::StrFormat("%s %.6f", name, mean));
+    }
   }
   call.console.Say(absl::StrFormat("validation loss %.6f", losses.total));
   const bool writes = call.line.out && call.world.rank() == 0;
-  return Agree(call.world.Everyone(), writes ? WritePictures(*call.line.out, job.steps_done(), losses.pictures) : absl::OkStatus());
+  return Agree(
+      call.world.Everyone(),
+      writes ? WritePictures(*call.line.out, job.steps_done(), losses.pictures) : absl::OkStatus());
 }
 
 }  // namespace tessera

@@ -35,8 +35,9 @@ absl::StatusOr<std::optional<Checkpoint>> Invocation::FindCheckpoint() const {
       Checkpoint::Find(world.Everyone(), CheckpointsIn(*line.out),
                        config.config().parallelism().fsdp().load_monolith_rank0_only(), line.step));
   if (found) ReportPassedOver(*found);
-  if (!found && (line.step || line.to))
+  if (!found && (line.step || line.to)) {
     return BadInput("There is no checkpoint in ", CheckpointsIn(*line.out).string(), ".");
+  }
   return found;
 }
 

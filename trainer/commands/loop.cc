@@ -190,8 +190,9 @@ absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder&
       ran.ok() || absl::IsInvalidArgument(ran) || loop.only_validation_failed()
           ? recorder.Save(/*background=*/false)
           : recorder.Wait();
-  if (!ran.ok() && !saved.ok() && ran != saved)
+  if (!ran.ok() && !saved.ok() && ran != saved) {
     return absl::Status(ran.code(), absl::StrCat(ran.message(), "\n", saved.message()));
+  }
   TESSERA_RETURN_IF_ERROR(ran);
   TESSERA_RETURN_IF_ERROR(saved);
   return loop.stop();

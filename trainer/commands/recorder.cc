@@ -8,8 +8,8 @@
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/config/messages.h"
-#include "trainer/report/pictures.h"
 #include "trainer/report/log.h"
+#include "trainer/report/pictures.h"
 
 namespace tessera {
 

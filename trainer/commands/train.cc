@@ -54,8 +54,9 @@ absl::Status Conclude(const Invocation& call, const Job& job, const std::string&
   const std::string stopped =
       absl::StrCat("Stopped ", stop == StopRequest::kSignal ? "by a signal" : "at max_seconds",
                    " after step ", job.steps_done(), " of ", job.last_step(), ".");
-  if (!job.settings().checkpoint.enabled)
+  if (!job.settings().checkpoint.enabled) {
     return absl::AbortedError(stopped + " Nothing was saved, as checkpoint.enabled is false.");
+  }
   return absl::CancelledError(absl::StrCat(stopped, " To resume, run the same command",
                                            call.line.out ? "" : " with --out=" + folder, "."));
 }
@@ -82,15 +83,17 @@ absl::Status Train(const Invocation& call) {
                            newest ? Origin::OfOwnRun(*newest, config.config(), /*resumes=*/true)
                                   : Origin::OfNewRun(config, call.world.Everyone()));
   TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(config, call.registry, call.world, origin));
-  if (newest)
+  if (newest) {
     TESSERA_RETURN_IF_ERROR(
         Agree(call.world.Everyone(), CheckSameData(*newest, job.source().Identity())));
+  }
   if (!out) {
     TESSERA_ASSIGN_OR_RETURN(Out taken, TakeOut(call));
     TESSERA_ASSIGN_OR_RETURN(newest, out.emplace(std::move(taken)).checkpoints.Newest());
-    if (newest)
+    if (newest) {
       return BadInput("Another run has used ", out->folder,
                       " while this one was starting. To resume it, start again.");
+    }
     TESSERA_RETURN_IF_ERROR(call.LogInto(out->folder));
   }
   TESSERA_ASSIGN_OR_RETURN(

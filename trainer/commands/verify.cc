@@ -48,7 +48,9 @@ absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
 absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfig config) {
   if (call.line.againsts.empty()) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(
-        "parallelism { data { num_replicas: 1 shard_degree: 1 } tensor { degree: 1 } " "axial { degree: 1 } }", "verify"));
+        "parallelism { data { num_replicas: 1 shard_degree: 1 } tensor { degree: 1 } "
+        "axial { degree: 1 } }",
+        "verify"));
   }
   for (const std::string& text : call.line.againsts) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));

@@ -175,7 +175,9 @@ absl::Status MergedConfig::Locate(const absl::Status& status) const {
 
 config::Config MergedConfig::WithDefaults() const {
   config::Config resolved = config_;
-  if (resolved.model().kind_case() == config::Model::KIND_NOT_SET) resolved.mutable_model()->mutable_llama();
+  if (resolved.model().kind_case() == config::Model::KIND_NOT_SET) {
+    resolved.mutable_model()->mutable_llama();
+  }
   WriteOutDefaults(resolved);
   return resolved;
 }

@@ -64,8 +64,9 @@ void Flatten(const Message& message, const std::string& prefix,
   const Reflection& access = *message.GetReflection();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const FieldDescriptor* const field = message.GetDescriptor()->field(i);
-    if (field->has_default_value() && field->real_containing_oneof() == nullptr)
+    if (field->has_default_value() && field->real_containing_oneof() == nullptr) {
       WriteOutDefault(*whole, field);
+    }
   }
   std::vector<const FieldDescriptor*> fields;
   access.ListFields(*whole, &fields);
@@ -136,8 +137,9 @@ void WriteOutDefaults(Message& message) {
   for (int i = 0; i < type.field_count(); ++i) {
     const FieldDescriptor* const field = type.field(i);
     const auto* const choice = field->real_containing_oneof();
-    if (field->has_default_value() && (choice == nullptr || !access.HasOneof(message, choice)))
+    if (field->has_default_value() && (choice == nullptr || !access.HasOneof(message, choice))) {
       WriteOutDefault(message, field);
+    }
     if (field->is_repeated() || field->message_type() == nullptr ||
         field->message_type()->file() != type.file()) {
       continue;

@@ -24,7 +24,7 @@ absl::Status CheckCounts(const config::Config& config) {
            std::tuple{"steps", config.steps(), 1, kMostSteps},
            {"validate_every_steps", config.validate_every_steps(), 0, kMostSteps},
            {"recompute.every", config.recompute().every(), 0, kMostSteps},
-{"data.sequence_length", data.sequence_length(), 1, kMostTokens},
+           {"data.sequence_length", data.sequence_length(), 1, kMostTokens},
            {"data.global_batch_size", data.global_batch_size(), 1, kMostSamples},
            {"data.micro_batch_size", micro, 1, kMostSamples},
            {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
@@ -93,7 +93,8 @@ absl::StatusOr<WorldOptions> WorldFrom(const config::Config& config) {
 
 LayoutOptions LayoutFrom(const config::Parallelism& parallelism) {
   const config::DataParallel& data = parallelism.data();
-  LayoutOptions options{.tensor_degree = parallelism.tensor().degree(), .axial_degree = parallelism.axial().degree()};
+  LayoutOptions options{.tensor_degree = parallelism.tensor().degree(),
+                        .axial_degree = parallelism.axial().degree()};
   if (data.name() == config::DataParallel::HSDP) options.data = DataParallelKind::kHsdp;
   if (data.name() == config::DataParallel::DDP) options.data = DataParallelKind::kDdp;
   if (data.has_num_replicas()) options.num_replicas = data.num_replicas();
@@ -152,8 +153,9 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
       .engine = EngineFrom(config),
       .sequence_parallel = config.parallelism().tensor().sequence_parallel(),
       .kernels = kernels,
-.recompute = {config.recompute().every(), {config.recompute().stages().begin(), config.recompute().stages().end()}},
-.batch = {data.global_batch_size(),
+      .recompute = {config.recompute().every(),
+                    {config.recompute().stages().begin(), config.recompute().stages().end()}},
+      .batch = {data.global_batch_size(),
                 data.has_micro_batch_size() ? std::optional(data.micro_batch_size()) : std::nullopt,
                 config.seed(), data.prefetch()},
       .optimizer = {.beta1 = optimizer.beta1(),

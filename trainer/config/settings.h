@@ -13,8 +13,8 @@
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/options.h"
 #include "trainer/optimizer/adamw.h"
-#include "trainer/recomputed_stages.h"
 #include "trainer/optimizer/schedule.h"
+#include "trainer/recomputed_stages.h"
 
 namespace tessera {
 

@@ -54,15 +54,22 @@ std::string WarnOfLeaks(const std::vector<std::string>& held_out, const config::
   };
   std::set<decltype(identity(""))> trained;
   for (const config::Source& source : TrainingSources(data)) {
-    for (const std::string& name : FilesOf(source).value_or(std::vector<std::string>())) trained.insert(identity(name));
+    for (const std::string& name : FilesOf(source).value_or(std::vector<std::string>())) {
+      trained.insert(identity(name));
+    }
   }
   for (const std::string& name : held_out) {
-    if (trained.contains(identity(name))) return absl::StrCat("WARNING: ", name, " is in data.", data.files().empty() ? "sources" : "files", " too");
+    if (trained.contains(identity(name))) {
+      return absl::StrCat("WARNING: ", name, " is in data.",
+                          data.files().empty() ? "sources" : "files", " too");
+    }
   }
   return "";
 }
 
-Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources, const SourceRequest& request, const std::function<Registry::SourceOrError(const FileLists&)>& open) {
+Registry::SourceOrError OpenAll(
+    const std::vector<config::Source>& sources, const SourceRequest& request,
+    const std::function<Registry::SourceOrError(const FileLists&)>& open) {
   std::vector<WeightedSource> mixed;
   FileLists part{.seed = request.seed};
   for (const config::Source& source : sources) {
@@ -79,7 +86,9 @@ Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources, cons
 
 }  // namespace
 
-Registry::SourceOrError MixSources(const SourceRequest& request, const std::function<Registry::SourceOrError(const FileLists&)>& open) {
+Registry::SourceOrError MixSources(
+    const SourceRequest& request,
+    const std::function<Registry::SourceOrError(const FileLists&)>& open) {
   const config::Data& data = *request.data;
   if (!request.validation) TESSERA_RETURN_IF_ERROR(CheckSources(data));
   std::vector<config::Source> sources = TrainingSources(data);
@@ -93,7 +102,8 @@ Registry::SourceOrError MixSources(const SourceRequest& request, const std::func
   Registry::SourceOrError source = OpenAll(sources, request, open);
   if (source.ok()) return source;
   const char* const training_field = data.files().empty() ? "data.sources: " : "data.files: ";
-  return BadInput(request.validation ? "data.validation_files: " : training_field, source.status().message());
+  return BadInput(request.validation ? "data.validation_files: " : training_field,
+                  source.status().message());
 }
 
 }  // namespace tessera

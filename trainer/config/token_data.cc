@@ -26,14 +26,21 @@ absl::StatusOr<std::vector<TokenFile>> Open(const config::Source& source, const 
   return OpenTokenFiles({source.files().begin(), source.files().end()}, options);
 }
 
-Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data, const SourceRequest& request) {
-  TokenSourceOptions options{.sequence_length = data.sequence_length(), .vocab_size = request.vocab_size, .pack = data.pack(), .truncate = data.truncate()};
+Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data,
+                                 const SourceRequest& request) {
+  TokenSourceOptions options{.sequence_length = data.sequence_length(),
+                             .vocab_size = request.vocab_size,
+                             .pack = data.pack(),
+                             .truncate = data.truncate()};
   options.remark = part.warning;
   if (data.shuffle() && !request.validation) options.shuffle_seed = part.seed;
   if (part.lists.empty() && request.has_tokenizer) {
-    return BadInput(request.validation ? "data.validation_files" : "data.files", " is empty, and the built-in text", kNeedsTokens);
+    return BadInput(request.validation ? "data.validation_files" : "data.files",
+                    " is empty, and the built-in text", kNeedsTokens);
   }
-  if (part.lists.empty()) return MakeTokenSource({BuiltInText(/*held_out=*/request.validation)}, options);
+  if (part.lists.empty()) {
+    return MakeTokenSource({BuiltInText(/*held_out=*/request.validation)}, options);
+  }
   std::vector<TokenFile> files;
   for (const config::Source& source : part.lists) {
     TESSERA_ASSIGN_OR_RETURN(std::vector<TokenFile> more, Open(source, data, request));
@@ -45,8 +52,12 @@ Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data
 }  // namespace
 
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request) {
-  if (data.truncate() && !data.pack()) return BadInput("data.truncate is true, but only applies with data.pack.");
-  if (Flatten(data.alignments()) != Flatten(config::Alignments())) return BadInput("data.alignments is for an Evoformer, but this model reads tokens.");
+  if (data.truncate() && !data.pack()) {
+    return BadInput("data.truncate is true, but only applies with data.pack.");
+  }
+  if (Flatten(data.alignments()) != Flatten(config::Alignments())) {
+    return BadInput("data.alignments is for an Evoformer, but this model reads tokens.");
+  }
   return MixSources(request, [&](const FileLists& part) { return OpenPart(part, data, request); });
 }
 

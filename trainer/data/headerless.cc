@@ -95,8 +95,9 @@ bool Alternates(const TokenArray& bytes) {
     for (int64_t i = spot.begin; i < spot.end; ++i, ++total) ++counts[bytes[i]][i % 2];
   }
   double score = 0;
-  for (const auto& [even, odd] : counts)
+  for (const auto& [even, odd] : counts) {
     score += (even - odd) * (even - odd) / std::max(even + odd, 1.0);
+  }
   return score > std::max(500.0, total / 20);
 }
 
@@ -113,15 +114,18 @@ absl::StatusOr<TokenFile> Check(const MappedFile& file, int64_t width,
     return BadInput(file.name, " cannot be ", NameOf(width),
                     ", as data.token_dtype says: ", what...);
   };
-  if (std::ssize(file.bytes) % width != 0)
+  if (std::ssize(file.bytes) % width != 0) {
     return error("its ", file.bytes.size(), " bytes are no multiple of ", width, ".");
-  if (vocab_size && !Holds(width, *vocab_size))
+  }
+  if (vocab_size && !Holds(width, *vocab_size)) {
     return error("that does not hold a vocabulary of ", *vocab_size, ".");
+  }
   int64_t likely = width;
   while (LooksWider(As(file, likely))) likely *= 2;
-  if (likely > width)
+  if (likely > width) {
     return error("every second id would be unlike its neighbours. It looks like ", NameOf(likely),
                  ".");
+  }
   return TokenFile{As(file, width), "no header"};
 }
 
@@ -135,8 +139,9 @@ absl::StatusOr<TokenFile> Infer(const MappedFile& file, std::optional<int64_t> v
   while (!Holds(width, *vocab_size) || LooksWider(As(file, width))) width *= 2;
   const TokenArray tokens = As(file, width);
   const uint64_t largest = std::ranges::max(Largest(tokens));
-  if (tokens.size() < kFewestToJudge || largest == 0)
+  if (tokens.size() < kFewestToJudge || largest == 0) {
     return error("too few tokens to tell their width by");
+  }
   if (std::ssize(file.bytes) % width != 0) {
     return error("its ", file.bytes.size(), " bytes are no whole number of ",
                  tokens.type().ToString());

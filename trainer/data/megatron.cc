@@ -29,16 +29,18 @@ bool IsMegatronIndex(const MappedFile& file) { return file.bytes.starts_with(kMa
 
 absl::StatusOr<TokenFile> ParseMegatron(const MappedFile& tokens, const MappedFile& index) {
   const int64_t index_bytes = std::ssize(index.bytes);
-  if (!IsMegatronIndex(index))
+  if (!IsMegatronIndex(index)) {
     return BadInput(index.name, " is beside ", tokens.name, ", but is no Megatron index.");
+  }
   if (index_bytes < kHeaderBytes) return BadInput(index.name, " is cut short within its header.");
   if (const int64_t version = TokenArray(index, kVersionAt, 1, kInt64)[0]; version != 1) {
     return BadInput(index.name, " has version ", version, ", and only 1 is known.");
   }
   const int code = static_cast<uint8_t>(index.bytes[kTypeAt]);
   const std::optional<TokenType> type = TypeOf(code);
-  if (!type)
+  if (!type) {
     return BadInput(index.name, " has the dtype code ", code, ", which is not that of an integer.");
+  }
   const TokenArray counts(index, kCountsAt, 2, kInt64);
   const int64_t sequences = counts[0];
   const int64_t boundaries = counts[1];

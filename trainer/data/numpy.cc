@@ -31,8 +31,9 @@ std::optional<TokenType> ParseType(std::string_view descr) {
   TokenType type{.is_big_endian = descr.starts_with('>')};
   if (descr.size() == 3 && descr.find_first_of("<>|=") == 0) descr.remove_prefix(1);
   if (descr == "b1") return TokenType{.is_bool = true};
-  if (descr.size() != 2 || descr.find_first_of("iu") != 0 || descr.find_first_of("1248") != 1)
+  if (descr.size() != 2 || descr.find_first_of("iu") != 0 || descr.find_first_of("1248") != 1) {
     return std::nullopt;
+  }
   type.is_signed = descr[0] == 'i';
   type.width = descr[1] - '0';
   return type;
@@ -84,8 +85,9 @@ absl::StatusOr<TokenArray> ParseNumpy(const MappedFile& file) {
   const auto cut_short = [&] { return BadInput(file.name, " is cut short within its header."); };
   if (std::ssize(file.bytes) < kLengthAt + 4) return cut_short();
   const int version = static_cast<uint8_t>(file.bytes[kMagic.size()]);
-  if (version < 1 || version > 3)
+  if (version < 1 || version > 3) {
     return BadInput(file.name, " has NumPy's format ", version, ", and only 1 to 3 are known.");
+  }
   const TokenArray length(file, kLengthAt, 1, {.width = version == 1 ? 2 : 4});
   if (length[0] > kMostHeaderBytes) {
     return BadInput(file.name, " has a header of ", length[0], " bytes, and the limit is ",

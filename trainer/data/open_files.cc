@@ -71,8 +71,9 @@ absl::StatusOr<TokenFile> ParseLlmC(const MappedFile& file) {
   if (bytes < 0) return BadInput(file.name, " is cut short within its header.");
   const TokenArray header(file, 0, 3, {.width = 4});
   const bool is_gpt2 = header[0] == kGpt2Magic;
-  if (header[1] != (is_gpt2 ? 1 : 7))
+  if (header[1] != (is_gpt2 ? 1 : 7)) {
     return BadInput(file.name, " has the unknown llm.c version ", header[1], ".");
+  }
   const TokenType type{.width = is_gpt2 ? 2 : 4};
   if (const int64_t stated = header[2] * type.width; bytes != stated) {
     return BadInput(file.name, bytes < stated ? " is cut short" : " is too long", ": it has ",
@@ -84,10 +85,11 @@ absl::StatusOr<TokenFile> ParseLlmC(const MappedFile& file) {
 absl::StatusOr<TokenFile> Parse(const MappedFile& file, const TokenFileOptions& options) {
   if (IsNumpy(file)) {
     TESSERA_ASSIGN_OR_RETURN(const TokenArray tokens, ParseNumpy(file));
-    if (tokens.type().is_bool)
+    if (tokens.type().is_bool) {
       return BadInput(file.name,
                       " holds booleans, and not tokens. The label mask of NAME.npy goes into NAME",
                       kMask, ".");
+    }
     return TokenFile{tokens, "NumPy"};
   }
   if (IsLlmC(file)) return ParseLlmC(file);
@@ -116,8 +118,9 @@ absl::Status AddCompanions(TokenFile& file) {
   }
   if (const std::optional<std::string> name = Beside(file.name(), kStarts)) {
     TESSERA_ASSIGN_OR_RETURN(const TokenArray starts, OpenNumpy(*name));
-    if (starts.size() == 0 || starts[starts.size() - 1] != file.tokens.size())
+    if (starts.size() == 0 || starts[starts.size() - 1] != file.tokens.size()) {
       return mismatch(*name);
+    }
     file.examples = {*name, starts.size() - 1,
                      [starts](int64_t example) { return starts[example]; }};
   }

@@ -15,8 +15,9 @@ using Ids = std::vector<int64_t>;
 std::string Bytes(const Ids& ids, int width, bool big_endian = false) {
   std::string bytes;
   for (const int64_t id : ids) {
-    for (int i = 0; i < width; ++i)
+    for (int i = 0; i < width; ++i) {
       bytes += static_cast<char>(id >> 8 * (big_endian ? width - 1 - i : i));
+    }
   }
   return bytes;
 }
@@ -139,8 +140,9 @@ TEST_F(OpenFilesTest, TextAndArchivesAreNotTakenForTokens) {
 TEST_F(OpenFilesTest, AFileThatIsCutAnywhereIsRefused) {
   for (const std::string& whole :
        {Npy(Header("<u2", "200,"), Bytes(ids_, 2)), LlmC({20240520, 1, 200}, Bytes(ids_, 2))}) {
-    for (size_t size = 1; size < whole.size(); ++size)
+    for (size_t size = 1; size < whole.size(); ++size) {
       EXPECT_THAT(Open(whole.substr(0, size)), IsBadInput("a.bin")) << size;
+    }
     EXPECT_THAT(Open(whole + "xx"), IsBadInput("is too long"));
   }
   const std::string index = Index(8, 2, {150, 50});

@@ -142,8 +142,9 @@ class TokenSource final : public BatchSource {
     for (int64_t i = example.begin; i < example.end; ++i) {
       const int64_t token = file.tokens[i];
       if (!IsInVocabulary(token)) return Outside(file, i);
-      if (i > example.begin && (!file.mask || (*file.mask)[i] != 0))
+      if (i > example.begin && (!file.mask || (*file.mask)[i] != 0)) {
         rows.targets[rows.next - 1] = token;
+      }
       if (i + 1 == example.end) break;
       rows.tokens[rows.next] = token;
       rows.positions[rows.next++] = i - example.begin;

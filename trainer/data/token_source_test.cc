@@ -134,8 +134,9 @@ TEST_F(TokenSourceTest, PacksWholeExamplesWithTheirOwnPositions) {
 
 TEST_F(TokenSourceTest, EveryExampleOfManyIsPackedOnce) {
   std::string text = "ab";
-  for (int i = 0; i < 1000; ++i)
+  for (int i = 0; i < 1000; ++i) {
     text += " " + std::string(2 + i * i % 7, static_cast<char>('a' + i % 26));
+  }
   const auto source = MakeTokenSource({Words(text)}, {.sequence_length = 9, .pack = true}).value();
   std::string seen;
   for (const std::string& row : Targets(source->Read({0, source->size()}).value())) seen += row;
@@ -182,8 +183,9 @@ TEST_F(TokenSourceTest, AMixtureKeepsItsSharesAndEachSourcesOrder) {
       std::erase_if(own, [&](char letter) { return letters.find(letter) == std::string::npos; });
       EXPECT_NEAR(own.size(), share, 1);
       const size_t first = start == 0 ? 0 : letters.find(own[0]);
-      for (size_t i = 0; i < own.size(); ++i)
+      for (size_t i = 0; i < own.size(); ++i) {
         ASSERT_EQ(own[i], letters[(first + i) % letters.size()]);
+      }
     }
   }
 }

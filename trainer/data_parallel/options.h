@@ -24,7 +24,9 @@ struct DataParallelGroups {
     const Mesh& mesh = layout.mesh();
     return {.shard = world.GroupAlong(mesh, {Layout::kShard}),
             .replicate = world.GroupAlong(mesh, {Layout::kReplicate}),
-            .model = layout.axial_degree() == 1 ? world.GroupAlong(mesh, {Layout::kTensor}) : world.GroupAlong(mesh, {Layout::kAxial, Layout::kTensor}),
+            .model = layout.axial_degree() == 1
+                         ? world.GroupAlong(mesh, {Layout::kTensor})
+                         : world.GroupAlong(mesh, {Layout::kAxial, Layout::kTensor}),
             .axial = world.GroupAlong(mesh, {Layout::kAxial})};
   }
 };

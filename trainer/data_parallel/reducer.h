@@ -25,7 +25,8 @@ namespace tessera {
 
 class Reducer : public std::enable_shared_from_this<Reducer> {
  public:
-  // All ranks of the model group hold the same `mirrored` bucket, and those of the axial group any bucket.
+  // All ranks of the model group hold the same `mirrored` bucket, and those of the axial group any
+  // bucket.
   Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
           std::optional<at::ScalarType> reduce_dtype, bool mirrored);
 

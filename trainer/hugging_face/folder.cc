@@ -138,8 +138,9 @@ absl::Status DropDerivedTensors(StoredTensors& stored, bool tied) {
                 [](const auto& tensor) { return tensor.first.ends_with(".rotary_emb.inv_freq"); });
   const std::string head = "lm_head.weight";
   const std::string embedding = "model.embed_tokens.weight";
-  if (!tied || !stored.tensors.contains(head) || !stored.tensors.contains(embedding))
+  if (!tied || !stored.tensors.contains(head) || !stored.tensors.contains(embedding)) {
     return absl::OkStatus();
+  }
   TESSERA_ASSIGN_OR_RETURN(const bool equal, AreEqual(stored, head, embedding));
   if (equal) stored.tensors.erase(head);
   return absl::OkStatus();
@@ -150,8 +151,9 @@ absl::Status WriteModelFolder(const fs::path& folder, const StoredTensors& weigh
                               int64_t most_file_bytes) {
   std::error_code error;
   const bool created = fs::create_directories(folder, error);
-  if (error)
+  if (error) {
     return BadInput("Cannot create the folder ", folder.string(), ": ", error.message(), ".");
+  }
   if (!fs::is_empty(folder, error)) {
     return BadInput(folder.string(),
                     " is not empty, and nothing in it is replaced. Name a new folder.");

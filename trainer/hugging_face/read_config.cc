@@ -105,8 +105,9 @@ void RefuseOtherMaths(const Keys& keys, const std::string& architecture) {
   keys.Expect("is_causal", true);
   keys.Expect("quantization_config", nullptr);
   keys.Expect("dual_chunk_attention_config", nullptr);
-  if (keys["auto_map"].contains("AutoModelForCausalLM"))
+  if (keys["auto_map"].contains("AutoModelForCausalLM")) {
     keys.Refuse("auto_map", "a model with code of its own is not supported");
+  }
   const auto is_full = [](const Json& type) { return type == "full_attention"; };
   if (!std::ranges::all_of(keys["layer_types"], is_full) ||
       (architecture == "MistralForCausalLM" && !keys["layer_types"].is_null())) {
@@ -148,8 +149,9 @@ absl::StatusOr<config::Llama> ReadLlamaConfig(const Json& json, const std::strin
   llama.set_layers(keys.Require<int64_t>("num_hidden_layers"));
   llama.set_heads(keys.Require<int64_t>("num_attention_heads"));
   llama.set_ffn_dim(keys.Require<int64_t>("intermediate_size"));
-  if (keys.has("num_key_value_heads"))
+  if (keys.has("num_key_value_heads")) {
     llama.set_kv_heads(keys.Find<int64_t>("num_key_value_heads").value_or(llama.heads()));
+  }
   if (const auto head_dim = keys.Find<int64_t>("head_dim")) llama.set_head_dim(*head_dim);
   llama.set_norm_epsilon(keys.Find<double>("rms_norm_eps").value_or(1e-6));
   llama.set_init_std(keys.Find<double>("initializer_range").value_or(0.02));

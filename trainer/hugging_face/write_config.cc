@@ -12,8 +12,9 @@ namespace {
 
 Json ScalingJson(const RopeScaling& scaling) {
   if (scaling.kind == RopeScaling::Kind::kNone) return nullptr;
-  if (scaling.kind == RopeScaling::Kind::kLinear)
+  if (scaling.kind == RopeScaling::Kind::kLinear) {
     return {{"rope_type", "linear"}, {"factor", scaling.factor}};
+  }
   return {{"rope_type", "llama3"},
           {"factor", scaling.factor},
           {"low_freq_factor", scaling.low_freq_factor},
@@ -31,8 +32,9 @@ absl::StatusOr<Json> FamilyJson(const LlamaOptions& llama, bool was_mistral) {
   if (llama.sliding_window > 0 && has_bias) {
     return BadInput("No model of transformers has both llama.sliding_window and biases.");
   }
-  if (only_qkv && llama.mlp_bias)
+  if (only_qkv && llama.mlp_bias) {
     return BadInput("No model of transformers has llama.qkv_bias with llama.mlp_bias.");
+  }
   if (only_qkv) return family("qwen2", "Qwen2ForCausalLM", {{"use_sliding_window", false}});
   // LlamaConfig insists that the heads divide the width, and MistralConfig does not.
   const bool heads_divide = llama.dim % llama.heads == 0;
@@ -41,8 +43,9 @@ absl::StatusOr<Json> FamilyJson(const LlamaOptions& llama, bool was_mistral) {
         "mistral", "MistralForCausalLM",
         {{"sliding_window", llama.sliding_window > 0 ? Json(llama.sliding_window) : Json()}});
   }
-  if (!heads_divide)
+  if (!heads_divide) {
     return BadInput("With biases, transformers needs llama.heads to divide llama.dim.");
+  }
   return family("llama", "LlamaForCausalLM",
                 {{"attention_bias", llama.attention_bias}, {"mlp_bias", llama.mlp_bias}});
 }

@@ -47,8 +47,9 @@ absl::StatusOr<EventFile> EventFile::Create(const std::filesystem::path& folder,
   // Readers go by name, so ours must be the last even if another host's clock was ahead.
   int64_t seconds = absl::ToUnixSeconds(absl::Now());
   for (const std::string& name : NamesIn(folder)) {
-    if (int64_t earlier = 0; absl::SimpleAtoi(name.substr(kPrefix.size(), 10), &earlier))
+    if (int64_t earlier = 0; absl::SimpleAtoi(name.substr(kPrefix.size(), 10), &earlier)) {
       seconds = std::max(seconds, earlier + 1);
+    }
   }
   EventFile file;
   file.path_ = folder / absl::StrFormat("%s%010d%s", kPrefix, seconds, kSuffix);
@@ -80,8 +81,9 @@ absl::Status EventFile::Write(report::Event& event) {
   event.set_wall_time(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   const std::string payload = event.SerializeAsString();
   if (stream_ << WithChecksum(BytesOf(uint64_t{payload.size()})) + WithChecksum(payload)
-              << std::flush)
+              << std::flush) {
     return absl::OkStatus();
+  }
   return absl::UnavailableError(DescribeFileError("write", path_));
 }
 

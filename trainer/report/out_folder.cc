@@ -63,8 +63,9 @@ absl::Status DropLaterSteps(const fs::path& file, int64_t last_kept) {
     if (metrics.is_object() && metrics["step"].is_number() && metrics["step"] > last_kept) break;
     if (line.starts_with('\0')) break;  // What a crash of the host can leave at the end.
   }
-  if (lines.bad() || truncate(file.c_str(), static_cast<off_t>(kept)) != 0)
+  if (lines.bad() || truncate(file.c_str(), static_cast<off_t>(kept)) != 0) {
     return BadInput(DescribeFileError("shorten", file));
+  }
   return absl::OkStatus();
 }
 

@@ -16,34 +16,50 @@ namespace {
 constexpr int64_t kLeastHeight = 384;
 
 std::string BigEndian(uint32_t value) {
-  return {static_cast<char>(value >> 24), static_cast<char>(value >> 16), static_cast<char>(value >> 8), static_cast<char>(value)};
+  return {static_cast<char>(value >> 24), static_cast<char>(value >> 16),
+          static_cast<char>(value >> 8), static_cast<char>(value)};
 }
 
 std::string Section(const std::string& type, const std::string& content) {
   const std::string checked = type + content;
-  return BigEndian(content.size()) + checked + BigEndian(zng_crc32_z(0, reinterpret_cast<const uint8_t*>(checked.data()), checked.size()));
+  return BigEndian(content.size()) + checked +
+         BigEndian(
+             zng_crc32_z(0, reinterpret_cast<const uint8_t*>(checked.data()), checked.size()));
 }
 
 std::string GreyPng(const at::Tensor& picture) {
-  TORCH_CHECK(picture.dim() == 2 && picture.numel() > 0, "A picture is [height, width], not ", picture.sizes());
+  TORCH_CHECK(picture.dim() == 2 && picture.numel() > 0, "A picture is [height, width], not ",
+              picture.sizes());
   const int64_t zoom = CeilDiv(kLeastHeight, picture.size(0));
-  const at::Tensor pixels = (picture.cpu().to(at::kFloat).nan_to_num().clamp(0, 1) * 255).round().to(at::kByte).repeat_interleave(zoom, 0).repeat_interleave(zoom, 1);
-  const at::Tensor rows = at::constant_pad_nd(pixels, {1, 0}).contiguous();  // Each begins with its filter: none.
+  const at::Tensor pixels = (picture.cpu().to(at::kFloat).nan_to_num().clamp(0, 1) * 255)
+                                .round()
+                                .to(at::kByte)
+                                .repeat_interleave(zoom, 0)
+                                .repeat_interleave(zoom, 1);
+  const at::Tensor rows =
+      at::constant_pad_nd(pixels, {1, 0}).contiguous();  // Each begins with its filter: none.
   size_t bytes = zng_compressBound(rows.nbytes());
   std::string packed(bytes, '\0');
-  TORCH_CHECK(zng_compress(reinterpret_cast<uint8_t*>(packed.data()), &bytes, rows.data_ptr<uint8_t>(), rows.nbytes()) == Z_OK, "Cannot compress a picture");
+  TORCH_CHECK(zng_compress(reinterpret_cast<uint8_t*>(packed.data()), &bytes,
+                           rows.data_ptr<uint8_t>(), rows.nbytes()) == Z_OK,
+              "Cannot compress a picture");
   packed.resize(bytes);
   const std::string eight_bit_grey = {8, 0, 0, 0, 0};
-  return "\x89PNG\r\n\x1A\n" + Section("IHDR", BigEndian(pixels.size(1)) + BigEndian(pixels.size(0)) + eight_bit_grey) + Section("IDAT", packed) + Section("IEND", "");
+  return "\x89PNG\r\n\x1A\n" +
+         Section("IHDR", BigEndian(pixels.size(1)) + BigEndian(pixels.size(0)) + eight_bit_grey) +
+         Section("IDAT", packed) + Section("IEND", "");
 }
 
 }  // namespace
 
-absl::Status WritePictures(const std::filesystem::path& out, int64_t step, const Pictures& pictures) {
+absl::Status WritePictures(const std::filesystem::path& out, int64_t step,
+                           const Pictures& pictures) {
   const std::filesystem::path folder = out / kPicturesFolder;
   for (const auto& [name, picture] : pictures) {
     TESSERA_RETURN_IF_ERROR(CreateFolder(folder));
-    TESSERA_RETURN_IF_ERROR(WriteFileWhole(folder / absl::StrCat(name, "-", step, ".png"), [&](std::ostream& stream) { stream << GreyPng(picture); }));
+    TESSERA_RETURN_IF_ERROR(
+        WriteFileWhole(folder / absl::StrCat(name, "-", step, ".png"),
+                       [&](std::ostream& stream) { stream << GreyPng(picture); }));
   }
   return absl::OkStatus();
 }

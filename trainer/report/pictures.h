@@ -10,7 +10,9 @@
 
 namespace tessera {
 
-// Each becomes pictures/NAME-STEP.png in the folder of a run. A small one is enlarged by a whole factor.
-absl::Status WritePictures(const std::filesystem::path& out, int64_t step, const Pictures& pictures);
+// Each becomes pictures/NAME-STEP.png in the folder of a run. A small one is enlarged by a whole
+// factor.
+absl::Status WritePictures(const std::filesystem::path& out, int64_t step,
+                           const Pictures& pictures);
 
 }  // namespace tessera

@@ -18,7 +18,8 @@ struct AlignedRow {
 
 using Alignment = std::vector<AlignedRow>;  // The query comes first.
 
-// The place in kResidueLetters of an upper-case letter or '-'. B is D, Z is E, U is C, and J and O are X.
+// The place in kResidueLetters of an upper-case letter or '-'. B is D, Z is E, U is C, and J and O
+// are X.
 std::optional<uint8_t> ResidueOf(char letter);
 
 // A3M or Stockholm, which it tells by their content. It has a query of at least one column.

@@ -47,14 +47,22 @@ class AlignmentTest : public InTempFolder {
   }
 };
 
-constexpr const char* kA3m = "#5\t1\n>ss_pred\nCCHHH\n>ss_conf\n98765\n>query a name\nARN\nDC\n\n>one\nAkl-N..DvCyy\n# A remark\n>two\nBZUJO\n";
-constexpr const char* kStockholm = "# STOCKHOLM 1.0\n#=GF ID x\n\n#=GS one DE a name\nquery A..RN-\n#=GR query PP 9..99.\none   Akl.N.\ntwo\tB--ZU.\n#=GC RF x..xx.\n\nquery D.C..\none   DvCyy\ntwo   j~O..\n//\n";
+constexpr const char* kA3m =
+    "#5\t1\n>ss_pred\nCCHHH\n>ss_conf\n98765\n>query a name\nARN\nDC\n\n>one\nAkl-N..DvCyy\n# A "
+    "remark\n>two\nBZUJO\n";
+constexpr const char* kStockholm =
+    "# STOCKHOLM 1.0\n#=GF ID x\n\n#=GS one DE a name\nquery A..RN-\n#=GR query PP 9..99.\none   "
+    "Akl.N.\ntwo\tB--ZU.\n#=GC RF x..xx.\n\nquery D.C..\none   DvCyy\ntwo   j~O..\n//\n";
 
 TEST_F(AlignmentTest, BothFormatsReadAsTheToolsWriteThem) {
   for (const std::string text : {kA3m, kStockholm}) {
     const size_t half = text.size() / 2;
-    for (const std::string& form : {text, "\xEF\xBB\xBF" + text, absl::StrReplaceAll(text, {{"\n", " \r\n"}}), absl::StrReplaceAll(text, {{"\n", "\r"}}), text.substr(0, text.size() - 1), text + std::string(3, '\0'),
-             absl::StrReplaceAll(text, {{">two", std::string("\0>two", 5)}}), Zipped(text), Zipped(text.substr(0, half)) + Zipped(text.substr(half))}) {
+    for (const std::string& form :
+         {text, "\xEF\xBB\xBF" + text, absl::StrReplaceAll(text, {{"\n", " \r\n"}}),
+          absl::StrReplaceAll(text, {{"\n", "\r"}}), text.substr(0, text.size() - 1),
+          text + std::string(3, '\0'),
+          absl::StrReplaceAll(text, {{">two", std::string("\0>two", 5)}}), Zipped(text),
+          Zipped(text.substr(0, half)) + Zipped(text.substr(half))}) {
       EXPECT_THAT(Shown(Parse(form)), ElementsAre("ARNDC", "A2-ND1C", "DECXX"));
     }
   }
@@ -74,7 +82,8 @@ TEST_F(AlignmentTest, AMistakeNamesTheFileAndLine) {
            {"\xFF\xFE>", "a is in UTF-16"},
            {Zipped(kA3m).substr(0, 40), "a is a gzip file that is cut short."},
            {sto + "q ARN\na AR\n//", "a:3: This piece is 2 wide, but the query's is 3."},
-           {sto + "q ARN\na ARN\n\nq DC\n//", "a:3: This sequence has 3 columns, but the query has 5."},
+           {sto + "q ARN\na ARN\n\nq DC\n//",
+            "a:3: This sequence has 3 columns, but the query has 5."},
            {sto + "q A.N\na A1N\n//", "a:3: '1' is no residue"},
            {sto + "q ARN\n", "a:2: The file ends without //"},
            {sto + "q ARN\n//\n" + sto + "r DC\n//", "a:5: A second alignment"}}) {

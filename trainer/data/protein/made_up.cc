@@ -15,14 +15,18 @@ constexpr int64_t kLength = 32;
 constexpr int64_t kChoices = 3;  // Of residue, in each column.
 
 // Draw number `index` of those below `count`.
-int64_t Draw(int64_t index, int64_t count, uint64_t seed) { return ShuffledSample(index * count, count, seed); }
+int64_t Draw(int64_t index, int64_t count, uint64_t seed) {
+  return ShuffledSample(index * count, count, seed);
+}
 
 // A residue and the one that faces it take the same choice.
 AlignedRow Sequence(int64_t number) {
   AlignedRow row{.deletions = std::vector<uint8_t>(kLength)};
   for (int64_t column = 0; column < kLength; ++column) {
-    const int64_t choice = Draw(number * kLength + std::min(column, kLength - 1 - column), kChoices, /*seed=*/1);
-    row.residues += static_cast<char>(ShuffledSample(column * kUnknownResidue + choice, kUnknownResidue, /*seed=*/2));
+    const int64_t choice =
+        Draw(number * kLength + std::min(column, kLength - 1 - column), kChoices, /*seed=*/1);
+    row.residues += static_cast<char>(
+        ShuffledSample(column * kUnknownResidue + choice, kUnknownResidue, /*seed=*/2));
   }
   return row;
 }
@@ -37,7 +41,8 @@ Positions Hairpin() {
   for (int64_t i = 0; i < kLength; ++i) {
     const auto height = static_cast<double>(std::min(i, kLength - 1 - i));
     const double angle = kTurn * static_cast<double>(i);
-    positions.push_back({{kRadius * std::cos(angle) + (2 * i < kLength ? 0 : kSpacing), kRadius * std::sin(angle), kRise * height}});
+    positions.push_back({{kRadius * std::cos(angle) + (2 * i < kLength ? 0 : kSpacing),
+                          kRadius * std::sin(angle), kRise * height}});
   }
   return positions;
 }
@@ -48,7 +53,9 @@ Proteins MadeUpProtein(bool held_out) {
   constexpr int64_t kSequences = 512;
   const auto make = [held_out] {
     Protein protein{{Sequence(0)}, Hairpin()};
-    for (int64_t i = 1; i < kSequences; ++i) protein.alignment.push_back(Sequence(i + (held_out ? kSequences : 0)));
+    for (int64_t i = 1; i < kSequences; ++i) {
+      protein.alignment.push_back(Sequence(i + (held_out ? kSequences : 0)));
+    }
     return protein;
   };
   return {{make}, "a made-up protein"};

@@ -5,7 +5,8 @@
 
 namespace tessera {
 
-// A hairpin of two helices, whose facing residues change together. The held-out one has other sequences.
+// A hairpin of two helices, whose facing residues change together. The held-out one has other
+// sequences.
 Proteins MadeUpProtein(bool held_out);
 
 }  // namespace tessera

@@ -1,6 +1,7 @@
 // Batches for the Evoformer, as models/evoformer/features.h describes them.
 //
-// A sample is the query of one protein and some of its other sequences, cropped, with some residues hidden. All three choices depend only on the seed and the sample's position in the run.
+// A sample is the query of one protein and some of its other sequences, cropped, with some residues
+// hidden. All three choices depend only on the seed and the sample's position in the run.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +21,7 @@ struct ProteinSourceOptions {
   bool shuffle = false;
 };
 
-std::unique_ptr<BatchSource> MakeProteinSource(Proteins proteins, const ProteinSourceOptions& options);
+std::unique_ptr<BatchSource> MakeProteinSource(Proteins proteins,
+                                               const ProteinSourceOptions& options);
 
 }  // namespace tessera

@@ -19,7 +19,8 @@ struct Entry {
     Protein protein;
     TESSERA_ASSIGN_OR_RETURN(protein.alignment, ReadMerged(alignments));
     if (!structure.empty()) {
-      TESSERA_ASSIGN_OR_RETURN(protein.positions, ReadPositions(structure, chain, protein.alignment[0].residues));
+      TESSERA_ASSIGN_OR_RETURN(protein.positions,
+                               ReadPositions(structure, chain, protein.alignment[0].residues));
     }
     return protein;
   }
@@ -35,19 +36,26 @@ struct Entry {
   std::string place;  // In its manifest, to begin an error with.
 };
 
-bool IsText(const Json& value) { return value.is_string() && !value.get_ref<const std::string&>().empty(); }
+bool IsText(const Json& value) {
+  return value.is_string() && !value.get_ref<const std::string&>().empty();
+}
 
 absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json) {
-  const auto path_of = [&](const Json& name) { return (std::filesystem::path(line.file).parent_path() / WithHome(name)).string(); };
+  const auto path_of = [&](const Json& name) {
+    return (std::filesystem::path(line.file).parent_path() / WithHome(name)).string();
+  };
   Entry entry{.place = std::string(line.Error().message())};
   for (const auto& [key, value] : json.items()) {
     if (value.is_null() || key == "name") continue;
     if (key == "alignments") {
       const Json names = value.is_array() ? value : Json::array({value});
-      if (!std::ranges::all_of(names, IsText)) return line.Error("\"alignments\" must list the names of files.");
+      if (!std::ranges::all_of(names, IsText)) {
+        return line.Error("\"alignments\" must list the names of files.");
+      }
       for (const Json& name : names) entry.alignments.push_back(path_of(name));
     } else if (key != "structure" && key != "chain") {
-      return line.Error("There is no key \"", key, "\". Use \"alignments\", \"structure\", \"chain\" and \"name\".");
+      return line.Error("There is no key \"", key,
+                        "\". Use \"alignments\", \"structure\", \"chain\" and \"name\".");
     } else if (!IsText(value)) {
       return line.Error("\"", key, "\" must be a string that is not empty.");
     } else if (key == "chain") {
@@ -57,20 +65,26 @@ absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json) {
     }
   }
   if (entry.alignments.empty()) return line.Error("This sample has no \"alignments\".");
-  if (entry.structure.empty() && !entry.chain.empty()) return line.Error("This sample has a \"chain\", but no \"structure\".");
+  if (entry.structure.empty() && !entry.chain.empty()) {
+    return line.Error("This sample has a \"chain\", but no \"structure\".");
+  }
   return entry;
 }
 
 }  // namespace
 
 absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
-  Proteins proteins{.description = files.size() == 1 ? files[0] : absl::StrCat(files.size(), " files")};
+  Proteins proteins{.description =
+                        files.size() == 1 ? files[0] : absl::StrCat(files.size(), " files")};
   absl::crc32c_t checksum{0};
   const auto add_entry = [&](const Line& line) -> absl::Status {
     if (line.text.empty()) return absl::OkStatus();
-    TESSERA_ASSIGN_OR_RETURN(const Json json, ParseJsonObject(line.text, absl::StrCat(line.file, ":", line.number)));
+    TESSERA_ASSIGN_OR_RETURN(const Json json,
+                             ParseJsonObject(line.text, absl::StrCat(line.file, ":", line.number)));
     TESSERA_ASSIGN_OR_RETURN(const Entry entry, ParseEntry(line, json));
-    for (const std::filesystem::path name : entry.alignments) checksum = absl::ExtendCrc32c(checksum, name.filename().string());
+    for (const std::filesystem::path name : entry.alignments) {
+      checksum = absl::ExtendCrc32c(checksum, name.filename().string());
+    }
     proteins.readers.emplace_back(entry);
     return absl::OkStatus();
   };
@@ -83,7 +97,9 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
       proteins.readers.emplace_back(Entry{{file}});
     }
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
-    for (const AlignedRow& row : protein.alignment) checksum = absl::ExtendCrc32c(checksum, row.residues);
+    for (const AlignedRow& row : protein.alignment) {
+      checksum = absl::ExtendCrc32c(checksum, row.residues);
+    }
   }
   proteins.checksum = static_cast<uint32_t>(checksum);
   return proteins;

@@ -3,9 +3,9 @@
 
 #include <absl/status/statusor.h>
 
+#include <cstdint>
 #include <functional>
 #include <string>
-#include <cstdint>
 #include <vector>
 
 #include "trainer/data/protein/alignment.h"
@@ -24,9 +24,8 @@ struct Proteins {
   uint32_t checksum = 0;  // It stays if the files move.
 };
 
-// Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find mistakes early, it reads the first protein of each.
+// Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find
+// mistakes early, it reads the first protein of each.
 absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files);
-
-
 
 }  // namespace tessera

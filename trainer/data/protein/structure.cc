@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <exception>
 #include <gemmi/align.hpp>
@@ -12,7 +13,6 @@
 #include <gemmi/polyheur.hpp>
 #include <gemmi/read_cif.hpp>
 #include <gemmi/resinfo.hpp>
-#include <cctype>
 #include <utility>
 
 #include "models/evoformer/features.h"
@@ -30,7 +30,8 @@ using Matches = std::vector<const gemmi::Residue*>;
 
 // A modified residue counts as the one that it derives from.
 char CodeOf(const std::string& name) {
-  const auto letter = static_cast<char>(std::toupper(gemmi::find_tabulated_residue(name).one_letter_code));
+  const auto letter =
+      static_cast<char>(std::toupper(gemmi::find_tabulated_residue(name).one_letter_code));
   return static_cast<char>(ResidueOf(letter).value_or(kUnknownResidue));
 }
 
@@ -38,17 +39,24 @@ absl::StatusOr<gemmi::Structure> Parse(const std::string& file) {
   std::string text;
   std::optional<bool> is_cif;
   TESSERA_RETURN_IF_ERROR(ForEachLine(file, [&](const Line& line) {
-    if (!is_cif && !line.text.empty() && !line.text.starts_with('#')) is_cif = absl::StartsWithIgnoreCase(line.text, "data_");
+    if (!is_cif && !line.text.empty() && !line.text.starts_with('#')) {
+      is_cif = absl::StartsWithIgnoreCase(line.text, "data_");
+    }
     absl::StrAppend(&text, line.text, "\n");
     return text.size() <= kMostBytes ? absl::OkStatus() : BadInput(file, " has more than 1 GiB.");
   }));
-  gemmi::Structure structure = is_cif.value_or(false) ? gemmi::make_structure(gemmi::read_cif_from_memory(text.data(), text.size(), file.c_str())) : gemmi::read_pdb_string(text, file);
+  gemmi::Structure structure = is_cif.value_or(false)
+                                   ? gemmi::make_structure(gemmi::read_cif_from_memory(
+                                         text.data(), text.size(), file.c_str()))
+                                   : gemmi::read_pdb_string(text, file);
   gemmi::setup_entities(structure);
   gemmi::assign_label_seq_id(structure, /*force=*/false);
   return structure;
 }
 
-absl::StatusOr<gemmi::ConstResidueSpan> FindChain(const gemmi::Structure& structure, const std::string& file, const std::string& name) {
+absl::StatusOr<gemmi::ConstResidueSpan> FindChain(const gemmi::Structure& structure,
+                                                  const std::string& file,
+                                                  const std::string& name) {
   std::vector<std::string> names;
   std::vector<gemmi::ConstResidueSpan> found;
   if (structure.models.empty()) return BadInput(file, " has no atoms.");
@@ -60,14 +68,19 @@ absl::StatusOr<gemmi::ConstResidueSpan> FindChain(const gemmi::Structure& struct
   }
   if (names.empty()) return BadInput(file, " has no protein chain.");
   if (found.size() == 1 || (!found.empty() && !name.empty())) return found[0];
-  return BadInput(file, name.empty() ? " needs a \"chain\"" : " has no protein chain " + name, ". By their authors' names, it has ", absl::StrJoin(names, ", "), ".");
+  return BadInput(file, name.empty() ? " needs a \"chain\"" : " has no protein chain " + name,
+                  ". By their authors' names, it has ", absl::StrJoin(names, ", "), ".");
 }
 
 // If the query is a stretch of the whole sequence that the file declares, its numbering is exact.
-std::optional<Matches> MatchByNumber(const gemmi::Entity* entity, const gemmi::ConstResidueSpan& polymer, const std::string& query) {
+std::optional<Matches> MatchByNumber(const gemmi::Entity* entity,
+                                     const gemmi::ConstResidueSpan& polymer,
+                                     const std::string& query) {
   if (entity == nullptr) return std::nullopt;
   std::string declared;
-  for (const std::string& names : entity->full_sequence) declared += CodeOf(gemmi::Entity::first_mon(names));
+  for (const std::string& names : entity->full_sequence) {
+    declared += CodeOf(gemmi::Entity::first_mon(names));
+  }
   const size_t start = declared.find(query);
   if (start == std::string::npos) return std::nullopt;
   Matches matches(query.size());
@@ -81,8 +94,12 @@ std::optional<Matches> MatchByNumber(const gemmi::Entity* entity, const gemmi::C
 
 Matches MatchByAligning(const gemmi::ConstResidueSpan& polymer, const std::string& query) {
   std::vector<std::string> names;
-  for (const char residue : query) names.emplace_back(gemmi::expand_one_letter(kResidueLetters[std::min<size_t>(residue, kUnknownResidue)], gemmi::ResidueKind::AA));
-  const gemmi::AlignmentResult result = gemmi::align_sequence_to_polymer(names, polymer, gemmi::PolymerType::PeptideL, gemmi::AlignmentScoring::blosum62());
+  for (const char residue : query) {
+    names.emplace_back(gemmi::expand_one_letter(
+        kResidueLetters[std::min<size_t>(residue, kUnknownResidue)], gemmi::ResidueKind::AA));
+  }
+  const gemmi::AlignmentResult result = gemmi::align_sequence_to_polymer(
+      names, polymer, gemmi::PolymerType::PeptideL, gemmi::AlignmentScoring::blosum62());
   Matches matches;
   auto residue = polymer.first_conformer().begin();
   for (const gemmi::AlignmentResult::Item item : result.cigar) {
@@ -107,18 +124,26 @@ bool IsConvincing(const Matches& matches, const std::string& query, int64_t reso
   return 5 * alike >= 4 * aligned && 2 * alike >= std::min(std::ssize(query), resolved);
 }
 
-absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain, const std::string& query) {
+absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain,
+                               const std::string& query) {
   TESSERA_ASSIGN_OR_RETURN(const gemmi::Structure structure, Parse(file));
-  TESSERA_ASSIGN_OR_RETURN(const gemmi::ConstResidueSpan polymer, FindChain(structure, file, chain));
+  TESSERA_ASSIGN_OR_RETURN(const gemmi::ConstResidueSpan polymer,
+                           FindChain(structure, file, chain));
   std::optional<Matches> matches = MatchByNumber(structure.get_entity_of(polymer), polymer, query);
   if (!matches) {
     matches = MatchByAligning(polymer, query);
-    if (!IsConvincing(*matches, query, polymer.length())) return BadInput(file, chain.empty() ? "" : ", chain " + chain + ",", " has another sequence than the alignment's query.");
+    if (!IsConvincing(*matches, query, polymer.length())) {
+      return BadInput(file, chain.empty() ? "" : ", chain " + chain + ",",
+                      " has another sequence than the alignment's query.");
+    }
   }
   Positions positions(query.size());
   for (size_t i = 0; const gemmi::Residue* const residue : *matches) {
-    const gemmi::Atom* const atom = residue ? residue->find_atom(residue->name == "GLY" ? "CA" : "CB", '*') : nullptr;
-    if (atom && std::isfinite(atom->pos.length_sq())) positions[i] = {atom->pos.x, atom->pos.y, atom->pos.z};
+    const gemmi::Atom* const atom =
+        residue ? residue->find_atom(residue->name == "GLY" ? "CA" : "CB", '*') : nullptr;
+    if (atom && std::isfinite(atom->pos.length_sq())) {
+      positions[i] = {atom->pos.x, atom->pos.y, atom->pos.z};
+    }
     ++i;
   }
   return positions;
@@ -126,7 +151,8 @@ absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain
 
 }  // namespace
 
-absl::StatusOr<Positions> ReadPositions(const std::string& file, const std::string& chain, const std::string& query) {
+absl::StatusOr<Positions> ReadPositions(const std::string& file, const std::string& chain,
+                                        const std::string& query) {
   try {
     return Read(file, chain, query);
   } catch (const std::exception& error) {
