@@ -6,6 +6,7 @@ package(default_visibility = ["//visibility:public"])
 
 [cc_library(
     name = name,
+    defines = ["WITH_GZFILEOP"],
     includes = ["include"],
     linkopts = [
         "%{prefix}/lib/" + library,

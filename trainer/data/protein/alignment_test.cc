@@ -87,9 +87,9 @@ TEST_F(AlignmentTest, AMistakeNamesTheFileAndLine) {
            {sto + "q A.N\na A1N\n//", "a:3: '1' is no residue"},
            {sto + "q ARN\n", "a:2: The file ends without //"},
            {sto + "q ARN\n//\n" + sto + "r DC\n//", "a:5: A second alignment"}}) {
-    EXPECT_THAT(Parse(text), IsBadInput(message));
+    EXPECT_THAT(Parse(text).status(), IsBadInput(message));
   }
-  EXPECT_THAT(ReadAlignment("none"), IsBadInput("Cannot read none"));
+  EXPECT_THAT(ReadAlignment("none").status(), IsBadInput("Cannot read none"));
 }
 
 TEST_F(AlignmentTest, MergingKeepsEachSequenceOnce) {
@@ -97,7 +97,7 @@ TEST_F(AlignmentTest, MergingKeepsEachSequenceOnce) {
   Write("b", ">q\nARNDC\n>new\nWWWWW\n>again\nA-NDC\n");
   Write("c", ">q\nARNDD\n");
   EXPECT_THAT(Shown(ReadMerged({"a", "b"})), ElementsAre("ARNDC", "A2-ND1C", "DECXX", "WWWWW"));
-  EXPECT_THAT(ReadMerged({"a", "c"}), IsBadInput("c has another query than a"));
+  EXPECT_THAT(ReadMerged({"a", "c"}).status(), IsBadInput("c has another query than a"));
 }
 
 TEST_F(AlignmentTest, RealFilesHaveTheirKnownCounts) {

@@ -164,7 +164,7 @@ TEST_F(ProteinSourceTest, ARealStructureHasItsKnownDistances) {
     EXPECT_NEAR(distance(30, 49), 18.787, 5e-4);
   }
   const std::string unrelated = ReadAlignment(TestData("protein/deep_1024x73.a3m"))->at(0).residues;
-  EXPECT_THAT(ReadPositions(TestData("protein/2q2k.cif"), "A", unrelated),
+  EXPECT_THAT(ReadPositions(TestData("protein/2q2k.cif"), "A", unrelated).status(),
               IsBadInput("has another sequence"));
 }
 
