@@ -2,8 +2,10 @@
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/function_hook.h>
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -20,6 +22,28 @@ std::vector<size_t> FloatingAmong(const Tensors& outputs) {
   }
   return places;
 }
+
+// Autograd runs a tensor's hooks also on a gradient that it only returns. They are to see just the
+// sum that the outer graph delivers.
+class HooksOff {
+ public:
+  explicit HooksOff(Tensors tensors) : tensors_(std::move(tensors)), hooks_(tensors_.size()) {
+    Swap();
+  }
+  HooksOff(const HooksOff&) = delete;
+  HooksOff& operator=(const HooksOff&) = delete;
+  ~HooksOff() { Swap(); }
+
+ private:
+  void Swap() {
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      hooks_[i].swap(torch::autograd::impl::hooks(tensors_[i]));
+    }
+  }
+
+  Tensors tensors_;
+  std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks_;
+};
 
 // The gradients are returned rather than accumulated, so each parameter gets its own once, from the
 // outer graph.
@@ -49,6 +73,7 @@ Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function,
   for (size_t i = 0; i < leaves.size(); ++i) {
     if (in.wanted[i]) wanted.push_back(leaves[i]);
   }
+  const HooksOff unseen(wanted);
   const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, /*retain_graph=*/false,
                                               /*create_graph=*/false, /*allow_unused=*/true);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {

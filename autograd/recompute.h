@@ -1,7 +1,7 @@
 // Trades time for memory: backward runs a function again, in place of keeping what it saved.
 //
-//   y = Recompute([block](const Tensors& x) { return Tensors{block->forward(x[0])}; }, {x},
-//   block->parameters())[0];
+//   const auto run = [block](const Tensors& x) { return Tensors{block->forward(x[0])}; };
+//   y = Recompute(run, {x}, block->parameters())[0];
 #pragma once
 
 #include <functional>

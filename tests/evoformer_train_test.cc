@@ -43,7 +43,7 @@ TEST_F(EvoformerTrainTest, TheShippedConfigLearnsBothTasksAndDrawsThem) {
   ASSERT_THAT(outcome, Succeeds());
   EXPECT_THAT(outcome.out, AllOf(HasSubstr("2 ranks as axial 2"), HasSubstr("a made-up protein")));
   // A column's profile gives ln 3, and a guess at the distance ln 64.
-  EXPECT_LT(Column("out", "validation_masked_msa").back(), 1.15);
+  EXPECT_LT(Column("out", "validation_masked_msa").back(), 0.5);
   EXPECT_LT(Column("out", "validation_distogram").back(), 1);
   EXPECT_THAT(ReadText(folder() / "out/pictures/contacts-300.png"), testing::StartsWith("\x89PNG"));
 }

@@ -6,6 +6,7 @@ from the file.
 
 import argparse
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,24 @@ from safetensors.torch import save_file
 
 class BadInput(Exception):
     pass
+
+
+class Ignored:
+    """Stands in for any object but tensors and plain data, such as a training run's config."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def load(source: Path) -> Any:
+    others = []
+    if zipfile.is_zipfile(source):
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(source)
+    with torch.serialization.safe_globals([(Ignored, name) for name in others]):
+        return torch.load(source, map_location="cpu", weights_only=True)
 
 
 def find_weights(stored: Any) -> dict[str, torch.Tensor]:
@@ -35,11 +54,11 @@ def convert(source: Path, target: Path) -> int:
     if target.exists():
         raise BadInput(f"{target} exists, and is not replaced.")
     try:
-        stored = torch.load(source, map_location="cpu", weights_only=True)
+        stored = load(source)
     except OSError:
         raise
     except Exception as error:  # Unpickling raises nothing more exact.
-        raise BadInput("it is no file of PyTorch's, or holds more than plain data.") from error
+        raise BadInput("it is no file of PyTorch's that can be read safely.") from error
     weights = find_weights(stored)
     partial = target.with_name(target.name + ".partial")
     partial.touch()

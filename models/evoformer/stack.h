@@ -2,8 +2,8 @@
 //
 //   auto stack = std::make_shared<EvoformerStack>(options, ModelLayout{.axial = axial});
 //   InitializeParameters(*stack, /*seed=*/1);
-//   const auto [msa_out, pair_out, single] = stack->forward({msa, pair}, {msa_mask, pair_mask},
-//   {.seed = 1, .step = step});
+//   const MicroBatch place{.seed = 1, .step = step};
+//   const EvoformerStack::Output y = stack->forward({msa, pair}, {msa_mask, pair_mask}, place);
 #pragma once
 
 #include <memory>

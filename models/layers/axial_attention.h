@@ -1,11 +1,12 @@
 // Gated attention within each row, or within each column, of a grid. See grid.h.
 //
-//   auto attention = std::make_shared<AxialAttention>(AxialAttention::kRows,
-//   AxialAttentionSizes{.dim = 64, .heads = 4, .head_dim = 16}); InitializeParameters(*attention,
-//   /*seed=*/1); y = attention->forward(x);                       // [batch, H, W, 64] y =
-//   attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
+//   const AxialAttentionSizes sizes{.dim = 64, .heads = 4, .head_dim = 16};
+//   auto attention = std::make_shared<AxialAttention>(AxialAttention::kRows, sizes);
+//   InitializeParameters(*attention, /*seed=*/1);
+//   y = attention->forward(x);                       // [batch, H, W, 64]
+//   y = attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
 //
-// The logits of the whole grid are never held at once, in backward either.
+// Except with Kernels::kAten, the logits of the whole grid are never held, in backward either.
 #pragma once
 
 #include <cstdint>

@@ -58,6 +58,9 @@ class ComparingTransport final : public Transport {
 };
 
 at::Tensor CopyOnHost(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kBool) {
+    return CopyOnHost(tensor.view(at::kByte)).view(at::kBool);  // Or the poison would become 1.
+  }
   return tensor.is_cpu() ? tensor.clone() : tensor.cpu();
 }
 
@@ -73,7 +76,8 @@ struct Watched {
     const size_t end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes();
     TORCH_CHECK(tensor.storage().nbytes() >= end, "A tensor of the ", call,
                 " was freed before its Wait.");
-    TORCH_CHECK(std::memcmp(tensor.cpu().data_ptr(), expected.data_ptr(), tensor.nbytes()) == 0,
+    TORCH_CHECK(std::memcmp((tensor.is_cpu() ? tensor : CopyOnHost(tensor)).data_ptr(),
+                            expected.data_ptr(), tensor.nbytes()) == 0,
                 "A tensor of the ", call, " was changed before its Wait.");
   }
 };

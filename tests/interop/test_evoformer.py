@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -97,7 +98,11 @@ def test_openfolds_files_load_and_export_under_todays_names(kind):
     stored = {
         "bare stack": model.evoformer.state_dict(),
         "older names": {older(name): value for name, value in whole.items()},
-        "training checkpoint": {"epoch": 3, "state_dict": {}, "ema": {"params": whole}},
+        "training checkpoint": {
+            "config": Namespace(sizes=SIZES),
+            "state_dict": {},
+            "ema": {"params": whole},
+        },
     }
     assert "evoformer.blocks.1.core.tri_mul_in.linear_g.bias" in stored["older names"]
     torch.save(stored[kind], "é 1.pt")

@@ -44,5 +44,6 @@ case "$*" in
 esac
 on '*.sh .ci/* tools/bazel' shellcheck --external-sources
 on '.github/workflows/*' actionlint
+on '*.md' tools/lint/links.sh
 on '*.py :!tests/' mypy --no-error-summary
 exit "$status"

@@ -58,7 +58,10 @@ Proteins MadeUpProtein(bool held_out) {
     }
     return protein;
   };
-  return {{make}, "a made-up protein"};
+  return {.readers = {make},
+          .description = "a made-up protein",
+          .has_structures = true,
+          .may_have_relatives = true};
 }
 
 }  // namespace tessera

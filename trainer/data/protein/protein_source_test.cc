@@ -34,6 +34,7 @@ class ProteinSourceTest : public InTempFolder {
       for (int number = 0;
            const std::string name : {"", "ARG", "GLY", "", "ASP", "MSE", "CYS", "GLN"}) {
         ++number;
+        if (number == 4 && chain == 'A') pdb += "TER\r\n";
         for (const std::string atom : {"CA", "CB"}) {
           if (name.empty() || (atom == "CB" && (name == "GLY" || name == "GLN"))) continue;
           absl::StrAppendFormat(
@@ -42,7 +43,7 @@ class ProteinSourceTest : public InTempFolder {
               (chain == 'A' ? 3.8 : 3.0) * number, atom == "CB" ? 1.5 : 0, 0.0);
         }
       }
-      pdb += "TER\r\n";
+      if (chain == 'B') pdb += "TER\r\n";
     }
     Write("set é/a.pdb", pdb);
   }
@@ -82,6 +83,15 @@ TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
   EXPECT_EQ(source->size(), 2);
   EXPECT_THAT(source->Read({0, 1}), IsOk());
   EXPECT_THAT(source->Read({1, 2}), IsBadInput("m.jsonl:3: Cannot read set é/later.a3m"));
+
+  const auto skipping = MakeProteinSource(
+      Manifest("{\"alignments\": \"a.a3m\"}\n{\"alignments\": [\"later.a3m\"], \"skip\": true}")
+          .value(),
+      {.sequences = 2, .hidden_fraction = 1});
+  EXPECT_EQ(skipping->Identity(), source->Identity());
+  EXPECT_EQ(skipping->Read({1, 2})->at("msa_targets").max().item<int64_t>(), kIgnoredTarget);
+  EXPECT_NE(Manifest(R"({"alignments": "a.a3m", "structure": "a.pdb", "chain": "A"})")->checksum,
+            Manifest(R"({"alignments": "a.a3m", "structure": "a.pdb", "chain": "B"})")->checksum);
 
   Write("set é/other.a3m", ">q\nWYVWYVWY\n");
   Write("set é/bad.cif", "data_x\nloop_\n_a.b\n_a.c\n1\n");
@@ -163,6 +173,12 @@ TEST_F(ProteinSourceTest, ARealStructureHasItsKnownDistances) {
     EXPECT_NEAR(distance(28, 60), 19.570, 5e-4);
     EXPECT_NEAR(distance(30, 49), 18.787, 5e-4);
   }
+  // Here the chain's first 8 residues are a tag, which is no part of the query.
+  std::string untagged = query;
+  untagged.replace(22, 8, std::string(8, static_cast<char>(kResidueLetters.find('W'))));
+  const Positions rest = ReadPositions(TestData("protein/2q2k.cif"), "A", untagged).value();
+  for (int i = 0; i < 70; ++i) EXPECT_EQ(rest[i].has_value(), i >= 30 && i < 67) << i;
+
   const std::string unrelated = ReadAlignment(TestData("protein/deep_1024x73.a3m"))->at(0).residues;
   EXPECT_THAT(ReadPositions(TestData("protein/2q2k.cif"), "A", unrelated).status(),
               IsBadInput("has another sequence"));

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "models/evoformer/features.h"
 #include "parallel/status.h"
 #include "trainer/data/protein/lines.h"
 #include "trainer/files.h"
@@ -16,6 +17,7 @@ namespace {
 
 struct Entry {
   absl::StatusOr<Protein> Read() const {
+    if (skip) return Protein{{{std::string(1, kUnknownResidue), {0}}}};  // It has no targets.
     Protein protein;
     TESSERA_ASSIGN_OR_RETURN(protein.alignment, ReadMerged(alignments));
     if (!structure.empty()) {
@@ -27,12 +29,17 @@ struct Entry {
 
   absl::StatusOr<Protein> operator()() const {
     absl::StatusOr<Protein> protein = Read();
-    return protein.ok() ? std::move(protein) : BadInput(place, protein.status().message());
+    return protein.ok() ? std::move(protein)
+                        : BadInput(place, protein.status().message(),
+                                   place.empty()
+                                       ? ""
+                                       : "\nTo go on without this sample, give it \"skip\": true.");
   }
 
   std::vector<std::string> alignments;
   std::string structure;
   std::string chain;
+  bool skip = false;
   std::string place;  // In its manifest, to begin an error with.
 };
 
@@ -53,9 +60,12 @@ absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json) {
         return line.Error("\"alignments\" must list the names of files.");
       }
       for (const Json& name : names) entry.alignments.push_back(path_of(name));
+    } else if (key == "skip") {
+      if (!value.is_boolean()) return line.Error("\"skip\" must be true or false.");
+      entry.skip = value;
     } else if (key != "structure" && key != "chain") {
       return line.Error("There is no key \"", key,
-                        "\". Use \"alignments\", \"structure\", \"chain\" and \"name\".");
+                        "\". Use alignments, structure, chain, name and skip.");
     } else if (!IsText(value)) {
       return line.Error("\"", key, "\" must be a string that is not empty.");
     } else if (key == "chain") {
@@ -82,9 +92,10 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     TESSERA_ASSIGN_OR_RETURN(const Json json,
                              ParseJsonObject(line.text, absl::StrCat(line.file, ":", line.number)));
     TESSERA_ASSIGN_OR_RETURN(const Entry entry, ParseEntry(line, json));
-    for (const std::filesystem::path name : entry.alignments) {
-      checksum = absl::ExtendCrc32c(checksum, name.filename().string());
+    for (const char* const key : {"alignments", "structure", "chain"}) {
+      checksum = absl::ExtendCrc32c(checksum, json.value(key, Json()).dump());
     }
+    proteins.has_structures |= !entry.structure.empty();
     proteins.readers.emplace_back(entry);
     return absl::OkStatus();
   };
@@ -97,6 +108,8 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
       proteins.readers.emplace_back(Entry{{file}});
     }
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
+    proteins.may_have_relatives |= opening == '{' || protein.alignment.size() > 1;
+    if (opening == '{') continue;
     for (const AlignedRow& row : protein.alignment) {
       checksum = absl::ExtendCrc32c(checksum, row.residues);
     }

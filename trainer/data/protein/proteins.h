@@ -21,7 +21,9 @@ struct Protein {
 struct Proteins {
   std::vector<std::function<absl::StatusOr<Protein>()>> readers;
   std::string description;
-  uint32_t checksum = 0;  // It stays if the files move.
+  bool has_structures = false;
+  bool may_have_relatives = false;  // Sequences beside the query.
+  uint32_t checksum = 0;            // Of the alignments, or of the paths as a manifest spells them.
 };
 
 // Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find

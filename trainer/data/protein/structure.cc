@@ -49,6 +49,11 @@ absl::StatusOr<gemmi::Structure> Parse(const std::string& file) {
                                    ? gemmi::make_structure(gemmi::read_cif_from_memory(
                                          text.data(), text.size(), file.c_str()))
                                    : gemmi::read_pdb_string(text, file);
+  // A TER at a break in the chain would make ligands of all that follows it.
+  if (!is_cif.value_or(false)) {
+    gemmi::add_entity_types(structure, /*overwrite=*/true);
+    gemmi::assign_subchains(structure, /*force=*/true);
+  }
   gemmi::setup_entities(structure);
   gemmi::assign_label_seq_id(structure, /*force=*/false);
   return structure;
@@ -87,7 +92,9 @@ std::optional<Matches> MatchByNumber(const gemmi::Entity* entity,
   for (const gemmi::Residue& residue : polymer.first_conformer()) {
     if (!residue.label_seq) continue;
     const int64_t column = *residue.label_seq - 1 - static_cast<int64_t>(start);
-    if (column >= 0 && column < std::ssize(query)) matches[column] = &residue;
+    if (column < 0 || column >= std::ssize(query)) continue;
+    if (CodeOf(residue.name) != query[column]) return std::nullopt;
+    matches[column] = &residue;
   }
   return matches;
 }
@@ -112,16 +119,30 @@ Matches MatchByAligning(const gemmi::ConstResidueSpan& polymer, const std::strin
   return matches;
 }
 
-// Unrelated sequences align too, but with few residues alike.
-bool IsConvincing(const Matches& matches, const std::string& query, int64_t resolved) {
-  int64_t aligned = 0;
-  int64_t alike = 0;
-  for (size_t i = 0; i < query.size(); ++i) {
-    if (matches[i] == nullptr) continue;
-    ++aligned;
-    if (CodeOf(matches[i]->name) == query[i]) ++alike;
+// Unrelated residues align too, as those of a tag do. This keeps runs of like ones, and single
+// mutations between them, and returns how many it has kept.
+int64_t KeepConvincing(Matches& matches, const std::string& query) {
+  constexpr size_t kShortestRun = 4;
+  std::vector<size_t> aligned;
+  for (size_t column = 0; column < query.size(); ++column) {
+    if (matches[column] != nullptr) aligned.push_back(column);
   }
-  return 5 * alike >= 4 * aligned && 2 * alike >= std::min(std::ssize(query), resolved);
+  std::vector<bool> in_run(aligned.size());
+  for (size_t i = 0, run = 0; i < aligned.size(); ++i) {
+    run = CodeOf(matches[aligned[i]]->name) == query[aligned[i]] ? run + 1 : 0;
+    if (run >= kShortestRun) {
+      std::fill_n(in_run.begin() + (i + 1 - kShortestRun), kShortestRun, true);
+    }
+  }
+  int64_t kept = 0;
+  for (size_t i = 0; i < aligned.size(); ++i) {
+    if (in_run[i] || (i > 0 && i + 1 < aligned.size() && in_run[i - 1] && in_run[i + 1])) {
+      ++kept;
+    } else {
+      matches[aligned[i]] = nullptr;
+    }
+  }
+  return kept;
 }
 
 absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain,
@@ -132,7 +153,8 @@ absl::StatusOr<Positions> Read(const std::string& file, const std::string& chain
   std::optional<Matches> matches = MatchByNumber(structure.get_entity_of(polymer), polymer, query);
   if (!matches) {
     matches = MatchByAligning(polymer, query);
-    if (!IsConvincing(*matches, query, polymer.length())) {
+    if (2 * KeepConvincing(*matches, query) <
+        std::min<int64_t>(std::ssize(query), polymer.length())) {
       return BadInput(file, chain.empty() ? "" : ", chain " + chain + ",",
                       " has another sequence than the alignment's query.");
     }

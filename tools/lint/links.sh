@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Fails if one of these Markdown files links to a file that is not there.
+set -uo pipefail
+
+status=0
+for page in "$@"; do
+  while read -r target; do
+    if [[ ! -e $(dirname "$page")/$target ]]; then
+      echo "$page links to $target, which does not exist." >&2
+      status=1
+    fi
+  done < <(grep -oP '\]\((?!https?:)\K[^)#]+' "$page")
+done
+exit "$status"
