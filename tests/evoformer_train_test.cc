@@ -83,6 +83,8 @@ TEST_F(EvoformerTrainTest, RecomputationAndAxialRanksEachSaveMemory) {
 }
 
 TEST_F(EvoformerTrainTest, WhatDoesNotApplyIsRefused) {
+  Write("alone.fasta", ">q\nARN\n");
+  EXPECT_THAT(Run("out", 2, {"data { files: '*.fasta' }"}), FailsWith(2, "nothing to predict"));
   Write("ragged.a3m", ">q\nARN\n>a\nAR\n");
   EXPECT_THAT(Run("out", 2, {"data { files: '*.a3m' }"}),
               FailsWith(2, "data.files: ragged.a3m:4: This sequence has 2 columns"));

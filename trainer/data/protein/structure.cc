@@ -127,8 +127,14 @@ int64_t KeepConvincing(Matches& matches, const std::string& query) {
   for (size_t column = 0; column < query.size(); ++column) {
     if (matches[column] != nullptr) aligned.push_back(column);
   }
+  // A run goes on over unresolved residues only if the chain's numbers skip as many.
+  const auto follows = [&](size_t i) {
+    const int skipped = *matches[aligned[i]]->seqid.num - *matches[aligned[i - 1]]->seqid.num;
+    return aligned[i] - aligned[i - 1] == 1 || std::cmp_equal(aligned[i] - aligned[i - 1], skipped);
+  };
   std::vector<bool> in_run(aligned.size());
   for (size_t i = 0, run = 0; i < aligned.size(); ++i) {
+    if (i > 0 && !follows(i)) run = 0;
     run = CodeOf(matches[aligned[i]]->name) == query[aligned[i]] ? run + 1 : 0;
     if (run >= kShortestRun) {
       std::fill_n(in_run.begin() + (i + 1 - kShortestRun), kShortestRun, true);
@@ -136,7 +142,7 @@ int64_t KeepConvincing(Matches& matches, const std::string& query) {
   }
   int64_t kept = 0;
   for (size_t i = 0; i < aligned.size(); ++i) {
-    if (in_run[i] || (i > 0 && i + 1 < aligned.size() && in_run[i - 1] && in_run[i + 1])) {
+    if (in_run[i] || (i > 0 && i + 1 < aligned.size() && in_run[i - 1] && in_run[i + 1] && aligned[i + 1] - aligned[i - 1] == 2)) {
       ++kept;
     } else {
       matches[aligned[i]] = nullptr;
