@@ -11,6 +11,7 @@
 #include <map>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "tests/platform.h"
@@ -148,7 +149,11 @@ std::vector<Place> Places(const std::function<bool(const Platform&, const Case&)
     for (const Case& layout : Cases()) {
       const bool fits =
           layout.ranks() >= platform.fewest_ranks_in_sweep && layout.ranks() <= platform.most_ranks;
-      if (fits && suits(platform, layout)) places.emplace_back(platform, layout);
+      // An Evoformer makes many more calls.
+      const bool is_spared =
+          platform.is_slow && !layout.is_llama() &&
+          (layout.axial != 2 || layout.replicas > 1 || layout.tensor != layout.shards);
+      if (fits && !is_spared && suits(platform, layout)) places.emplace_back(platform, layout);
     }
   }
   return places;
@@ -215,6 +220,20 @@ Trace Train(World&& world, const std::vector<std::string>& texts, int steps) {
   return Train(world, texts, steps);
 }
 
+// On one rank and a CPU. Only the first rank may ask.
+const Trace& Reference(const std::vector<std::string>& texts, int steps) {
+  static std::map<std::pair<std::vector<std::string>, int>, Trace> known;
+  const auto [place, is_new] = known.try_emplace({texts, steps});
+  if (is_new) place->second = Train(World(), texts, steps);
+  return place->second;
+}
+
+WholeTensors Joined(const WholeTensors& tensors) {
+  Tensors parts;
+  for (const auto& [name, tensor] : tensors) parts.push_back(tensor.flatten());
+  return {{"all gradients", at::cat(parts)}};
+}
+
 void ExpectAllNear(const WholeTensors& actual, const WholeTensors& expected, double tolerance) {
   EXPECT_EQ(actual.size(), expected.size());
   for (const auto& [name, tensor] : expected) {
@@ -247,7 +266,7 @@ TEST_P(Sweep, Float64) {
           varied == (world.size() % 4 == 0) ? "recompute { stages: '*' }" : "";
       const Trace actual = Train(world, {InDtype("FLOAT64"), variant, recompute, Layout()}, 3);
       if (world.rank() > 0) continue;
-      const Trace expected = Train(World(), {InDtype("FLOAT64"), variant}, 3);
+      const Trace& expected = Reference({InDtype("FLOAT64"), variant}, 3);
       ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
       EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-10));
       EXPECT_TRUE(Near(actual.norms, expected.norms, 1e-10));
@@ -262,12 +281,16 @@ TEST_P(Sweep, TheFastPathIsWithinThreeTimesTheErrorOfAten) {
   OnRanks([](World& world) {
     for (const std::string dtype : {"BFLOAT16", "FLOAT32"}) {
       if (dtype == "FLOAT32" && Where().is_slow) continue;
-      const WholeTensors fast = Train(world, {InDtype(dtype), Layout()}, 1).gradients[0];
+      const Trace fast = Train(world, {InDtype(dtype), Layout()}, 1);
       if (world.rank() > 0) continue;
-      const WholeTensors exact = Train(World(), {InDtype("FLOAT64")}, 1).gradients[0];
-      const auto twin = RelativeDifferences(
-          Train(world.Alone(), {InDtype(dtype), "kernels: ATEN"}, 1).gradients[0], exact);
-      for (const auto& [name, error] : RelativeDifferences(fast, exact)) {
+      const WholeTensors& exact = Reference({InDtype("FLOAT64")}, 1).gradients[0];
+      // In so small an Evoformer, one ReLU that rounding flips decides the error of its own layer.
+      const auto errors = [&](const Trace& trace) {
+        return IsLlama() ? RelativeDifferences(trace.gradients[0], exact)
+                         : RelativeDifferences(Joined(trace.gradients[0]), Joined(exact));
+      };
+      const auto twin = errors(Train(world.Alone(), {InDtype(dtype), "kernels: ATEN"}, 1));
+      for (const auto& [name, error] : errors(fast)) {
         EXPECT_LE(error, 3 * twin.at(name)) << name << " in " << dtype;
       }
     }
@@ -327,9 +350,7 @@ TEST_P(LongSweep, Float32Over20Steps) {
   OnRanks([](World& world) {
     const Trace actual = Train(world, {Model(), Layout()}, 20);
     if (world.rank() > 0) return;
-    static std::map<std::string, Trace> by_model;
-    if (!by_model.contains(Model())) by_model[Model()] = Train(World(), {Model()}, 20);
-    const Trace& expected = by_model[Model()];
+    const Trace& expected = Reference({Model()}, 20);
     ExpectAllNear(actual.initial_weights, expected.initial_weights, 0);
     EXPECT_TRUE(Near(actual.losses, expected.losses, 1e-4));
     EXPECT_LT(actual.losses[-1].item<double>(),

@@ -142,7 +142,8 @@ int64_t KeepConvincing(Matches& matches, const std::string& query) {
   }
   int64_t kept = 0;
   for (size_t i = 0; i < aligned.size(); ++i) {
-    if (in_run[i] || (i > 0 && i + 1 < aligned.size() && in_run[i - 1] && in_run[i + 1] && aligned[i + 1] - aligned[i - 1] == 2)) {
+    if (in_run[i] || (i > 0 && i + 1 < aligned.size() && in_run[i - 1] && in_run[i + 1] &&
+                      aligned[i + 1] - aligned[i - 1] == 2)) {
       ++kept;
     } else {
       matches[aligned[i]] = nullptr;
