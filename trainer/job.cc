@@ -32,7 +32,7 @@ int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
 }
 
 std::string DescribeSource(const BatchSource& source) {
-  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()), " samples of ",
+  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()), source.size() == 1 ? " sample of " : " samples of ",
                       source.tokens_per_sample(), " tokens");
 }
 
@@ -199,7 +199,7 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
 }
 
 absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {
-  TESSERA_ASSIGN_OR_RETURN(const Losses losses, runner_.Evaluate(*validation_, gives_up));
+  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, gives_up));
   const double loss = losses.total;
   if (std::isfinite(loss)) return losses;
   return absl::AbortedError(

@@ -18,6 +18,16 @@
 namespace tessera {
 namespace {
 
+// Their file if there is just one, and otherwise their folder.
+std::string PlaceOf(const StoredTensors& stored) {
+  std::set<std::string> files;
+  for (const auto& [name, tensor] : stored.tensors) {
+    for (const StoredTensor::Piece& piece : tensor.pieces) files.insert(piece.file);
+  }
+  if (files.size() == 1) return stored.folder / *files.begin();
+  return stored.folder.empty() ? "." : stored.folder;
+}
+
 // By name in the state, the stored name.
 using Sources = std::map<std::string, std::string>;
 
@@ -80,7 +90,7 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Hol
   }
   TESSERA_RETURN_IF_ERROR(CheckRules(options.rules, names));
   if (missing.empty() && extra.empty() && misfits.empty()) return sources;
-  return BadInput("The tensors in ", stored.folder.empty() ? "." : stored.folder.string(),
+  return BadInput("The tensors in ", PlaceOf(stored),
                   " do not fit.", Listed("Missing", missing), Listed("Extra", extra),
                   Listed("Misshapen", misfits));
 }

@@ -130,7 +130,7 @@ Commands:
   eval     Prints the validation loss of the checkpoint in --out, or of the initial weights.
   verify   Runs a few steps on the layout and on one rank, and compares each parameter's gradient.
            It works in float64, unless --set names a dtype.
-  export   Writes the checkpoint in --out as a Hugging Face folder.
+  export   Writes the checkpoint in --out as a Hugging Face folder, or for OpenFold.
 
 Flags:
   --config=FILE          A textproto, as configs/config.proto describes. Later ones win.

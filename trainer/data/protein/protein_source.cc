@@ -74,7 +74,7 @@ class ProteinSource final : public BatchSource {
   }
 
   std::string Identity() const override {
-    return absl::StrFormat("%d proteins, checksum %08x", proteins_.readers.size(),
+    return absl::StrFormat("a list of %d, checksum %08x", proteins_.readers.size(),
                            proteins_.checksum);
   }
 

@@ -91,7 +91,7 @@ TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
   EXPECT_EQ(skipping->Identity(), source->Identity());
   EXPECT_EQ(skipping->Read({1, 2})->at("msa_targets").max().item<int64_t>(), kIgnoredTarget);
   EXPECT_NE(Manifest(R"({"alignments": "a.a3m", "structure": "a.pdb", "chain": "A"})")->checksum,
-            Manifest(R"({"alignments": "a.a3m", "structure": "a.pdb", "chain": "B"})")->checksum);
+            Manifest(R"({"alignments": "./a.a3m", "structure": "a.pdb", "chain": "A"})")->checksum);
 
   Write("set é/other.a3m", ">q\nWYVWYVWY\n");
   Write("set é/bad.cif", "data_x\nloop_\n_a.b\n_a.c\n1\n");

@@ -92,9 +92,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     TESSERA_ASSIGN_OR_RETURN(const Json json,
                              ParseJsonObject(line.text, absl::StrCat(line.file, ":", line.number)));
     TESSERA_ASSIGN_OR_RETURN(const Entry entry, ParseEntry(line, json));
-    for (const char* const key : {"alignments", "structure", "chain"}) {
-      checksum = absl::ExtendCrc32c(checksum, json.value(key, Json()).dump());
-    }
+    checksum = absl::ExtendCrc32c(checksum, json["alignments"].dump());
     proteins.has_structures |= !entry.structure.empty();
     proteins.readers.emplace_back(entry);
     return absl::OkStatus();
@@ -109,7 +107,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     }
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
     proteins.may_have_relatives |= opening == '{' || protein.alignment.size() > 1;
-    if (opening == '{') continue;
+    
     for (const AlignedRow& row : protein.alignment) {
       checksum = absl::ExtendCrc32c(checksum, row.residues);
     }
