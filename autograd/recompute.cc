@@ -105,7 +105,11 @@ Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   Tensors floating;
   for (const size_t place : places) floating.push_back(outputs[place]);
   const Tensors& saved = inputs;
-  const Tensors linked = Differentiable("Recompute", sources, floating, saved, [function = std::move(function), distinct](const Backward& in) { return RunBackward(function, distinct, in); });
+  const Tensors linked =
+      Differentiable("Recompute", sources, floating, saved,
+                     [function = std::move(function), distinct](const Backward& in) {
+                       return RunBackward(function, distinct, in);
+                     });
   for (size_t i = 0; i < places.size(); ++i) outputs[places[i]] = linked[i];
   return outputs;
 }

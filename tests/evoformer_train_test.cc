@@ -53,7 +53,8 @@ TEST_F(EvoformerTrainTest, ItVerifiesResumesAndEvaluatesOnOtherLayouts) {
   const std::string mixed = "parallelism { tensor { degree: 2 } } recompute { every: 2 }";
   EXPECT_THAT(Run("checked", 8, {kShort, mixed}, "verify").out,
               AllOf(HasSubstr("FSDP 2, axial 2, tensor 2"), HasSubstr("agree within 1e-09")));
-  EXPECT_THAT(Run("checked", 2, {"parallelism { data { param_dtype: BFLOAT16 } }"}, "verify"), Succeeds());
+  EXPECT_THAT(Run("checked", 2, {"parallelism { data { param_dtype: BFLOAT16 } }"}, "verify"),
+              Succeeds());
   ASSERT_THAT(Run("whole", 1, {kShort, wide, Degree(1)}), Succeeds());
   ASSERT_THAT(Run("out", 4, {kShort, wide, mixed, "steps: 2"}), Succeeds());
   ASSERT_THAT(Run("out", 3, {kShort, wide, Degree(3)}), Succeeds());

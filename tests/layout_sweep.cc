@@ -78,7 +78,7 @@ constexpr const char* kEvoformer = R"pb(
 
 // One is cropped, one is padded both ways, and one has no structure.
 Proteins ThreeProteins() {
-  const Protein large = MadeUpProtein(/*held_out=*/false).readers[0]().value();
+  Protein large = MadeUpProtein(/*held_out=*/false).readers[0]().value();
   Protein small{{large.alignment.begin(), large.alignment.begin() + 3},
                 {large.positions.begin(), large.positions.begin() + 4}};
   small.positions[1].reset();

@@ -30,7 +30,7 @@ class ResumeTest : public TrainerFixture {
         steps: 12)");
   }
 
-  std::vector<std::string> Flags(const std::string& out, int ranks, const std::string& set) const {
+  static std::vector<std::string> Flags(const std::string& out, int ranks, const std::string& set) {
     return {"--config=run.textproto", "--out=" + out, absl::StrCat("--ranks=", ranks),
             "--set=" + set};
   }

@@ -32,7 +32,8 @@ int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
 }
 
 std::string DescribeSource(const BatchSource& source) {
-  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()), source.size() == 1 ? " sample of " : " samples of ",
+  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()),
+                      source.size() == 1 ? " sample of " : " samples of ",
                       source.tokens_per_sample(), " tokens");
 }
 

@@ -39,7 +39,8 @@ struct Chunk {
   // [lines * heads, query, key]
   at::Tensor Probabilities(const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& key_bias, const at::Tensor& bias) const {
-    const at::Tensor logits = at::empty({query.size(0), query.size(1), key.size(1)}, query.options());
+    const at::Tensor logits =
+        at::empty({query.size(0), query.size(1), key.size(1)}, query.options());
     logits.baddbmm_(query, key.mT(), /*beta=*/0, ScaleOf(query));
     const at::Tensor by_line = logits.unflatten(0, {lines.size(), -1});
     if (key_bias.defined()) {

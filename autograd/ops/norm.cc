@@ -33,10 +33,13 @@ Tensors RmsNormBackward(const Backward& in) {
   return {dx, dweights.sum(0)};
 }
 
-// On a CPU, libtorch's own sums the gradients of the weight and bias in 16 bits, where a long sum stops growing.
+// On a CPU, libtorch's own sums the gradients of the weight and bias in 16 bits, where a long sum
+// stops growing.
 Tensors WideLayerNormBackward(const Backward& in) {
   const at::Tensor weight = Widened(in.saved[3]);
-  const auto [dx, dweight, dbias] = at::native_layer_norm_backward(Widened(in.grads[0]), Widened(in.saved[0]), weight.sizes(), in.saved[1], in.saved[2], weight, /*bias=*/weight, {true, true, true});
+  const auto [dx, dweight, dbias] = at::native_layer_norm_backward(
+      Widened(in.grads[0]), Widened(in.saved[0]), weight.sizes(), in.saved[1], in.saved[2], weight,
+      /*bias=*/weight, {true, true, true});
   return {dx, dweight, dbias};
 }
 
@@ -64,9 +67,13 @@ at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon
 
 at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                      double epsilon) {
-  if (!x.is_cpu() || !at::isReducedFloatingType(x.scalar_type())) return at::layer_norm(x, {x.size(-1)}, weight, bias, epsilon);
-  const auto [y, mean, scale] = at::native_layer_norm(x.detach(), {x.size(-1)}, Widened(weight.detach()), Widened(bias.detach()), epsilon);
-  return Differentiable("LayerNorm", {x, weight, bias}, {y}, {x, mean, scale, weight}, WideLayerNormBackward)[0];
+  if (!x.is_cpu() || !at::isReducedFloatingType(x.scalar_type())) {
+    return at::layer_norm(x, {x.size(-1)}, weight, bias, epsilon);
+  }
+  const auto [y, mean, scale] = at::native_layer_norm(
+      x.detach(), {x.size(-1)}, Widened(weight.detach()), Widened(bias.detach()), epsilon);
+  return Differentiable("LayerNorm", {x, weight, bias}, {y}, {x, mean, scale, weight},
+                        WideLayerNormBackward)[0];
 }
 
 }  // namespace tessera::ops

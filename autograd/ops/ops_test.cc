@@ -155,10 +155,13 @@ TEST_P(OpsTest, SoftmaxStatistics) {
 
 TEST_P(OpsTest, LayerNormSumsItsGradientsOverManyRows) {
   const auto run = [](at::ScalarType dtype) {
-    const Tensors in = {Values({1, 2, 4}).repeat({8192, 1}).to(dtype).requires_grad_(), Values({1, 2, 3}).to(dtype).requires_grad_(), Values({4, 5, 6}).to(dtype).requires_grad_()};
+    const Tensors in = {Values({1, 2, 4}).repeat({8192, 1}).to(dtype).requires_grad_(),
+                        Values({1, 2, 3}).to(dtype).requires_grad_(),
+                        Values({4, 5, 6}).to(dtype).requires_grad_()};
     const at::Tensor y = ops::LayerNorm(in[0], in[1], in[2], 1e-5);
     y.backward(Values({1, -2, 3}).to(dtype).expand_as(y));
-    return at::cat({y[0] / 8, in[0].grad()[0], in[1].grad() / 8192, in[2].grad() / 8192}).to(at::kDouble);
+    return at::cat({y[0] / 8, in[0].grad()[0], in[1].grad() / 8192, in[2].grad() / 8192})
+        .to(at::kDouble);
   };
   EXPECT_TRUE(Near(run(Dtype()), run(at::kDouble), 0.02));
 }

@@ -55,6 +55,20 @@ void ExpectEqual(const Shards& actual, const Shards& expected) {
   }
 }
 
+std::pair<size_t, int> BytesAndFilesIn(const fs::path& checkpoint) {
+  size_t bytes = 0;
+  int files = 0;
+  for (const auto& entry : fs::directory_iterator(checkpoint)) {
+    if (entry.path().extension() != ".safetensors") continue;
+    ++files;
+    const StoredTensors stored = OpenSafetensors(entry).value();
+    for (const auto& [name, tensor] : stored.tensors) {
+      bytes += SafetensorsEntry{name, tensor.dtype, tensor.shape}.bytes();
+    }
+  }
+  return {bytes, files};
+}
+
 class CheckpointsTest : public InTempFolder {};
 
 TEST_F(CheckpointsTest, AnyLayoutLoadsAnyOthersAndEachByteIsWrittenOnce) {
@@ -75,16 +89,7 @@ TEST_F(CheckpointsTest, AnyLayoutLoadsAnyOthersAndEachByteIsWrittenOnce) {
         for (const Shard& shard : state) shard.values.zero_();  // Training goes on.
         EXPECT_THAT(checkpoints.Wait(), IsOk());
       });
-      size_t written = 0;
-      int files = 0;
-      for (const auto& entry : fs::directory_iterator(folder + "/step-3")) {
-        if (entry.path().extension() != ".safetensors") continue;
-        ++files;
-        const StoredTensors stored = OpenSafetensors(entry).value();
-        for (const auto& [name, tensor] : stored.tensors) {
-          written += SafetensorsEntry{name, tensor.dtype, tensor.shape}.bytes();
-        }
-      }
+      const auto [written, files] = BytesAndFilesIn(folder + "/step-3");
       EXPECT_EQ(written, bytes);
       EXPECT_EQ(files > 1, !one_file && cut.ranks() > 1);
     }

@@ -90,9 +90,8 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Hol
   }
   TESSERA_RETURN_IF_ERROR(CheckRules(options.rules, names));
   if (missing.empty() && extra.empty() && misfits.empty()) return sources;
-  return BadInput("The tensors in ", PlaceOf(stored),
-                  " do not fit.", Listed("Missing", missing), Listed("Extra", extra),
-                  Listed("Misshapen", misfits));
+  return BadInput("The tensors in ", PlaceOf(stored), " do not fit.", Listed("Missing", missing),
+                  Listed("Extra", extra), Listed("Misshapen", misfits));
 }
 
 // After an error it gives zeros, so that ranks that wait for it stay in step.

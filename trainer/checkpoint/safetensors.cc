@@ -45,7 +45,10 @@ absl::StatusOr<std::string> ReadHeader(const InputFile& file, const std::string&
   }
   if (length > kMostHeaderBytes) {
     return BadInput(name, " is no safetensors file: its header would have ", length,
-                    " bytes, and the limit is ", kMostHeaderBytes, ".", name.ends_with(".pt") || name.ends_with(".ckpt") ? " For OpenFold's files there is //tools:convert_openfold." : "");
+                    " bytes, and the limit is ", kMostHeaderBytes, ".",
+                    name.ends_with(".pt") || name.ends_with(".ckpt")
+                        ? " For OpenFold's files there is //tools:convert_openfold."
+                        : "");
   }
   if (std::cmp_greater(length + kLengthBytes, file.size())) {
     return BadInput(name, " is cut short at ", file.size(), " bytes, within its header.");

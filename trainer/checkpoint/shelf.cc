@@ -68,7 +68,7 @@ absl::Status Delete(const fs::path& path) {
 }
 
 absl::StatusOr<Descriptor> Lock(const fs::path& folder) {
-  const Descriptor lock(open((folder / kLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  Descriptor lock(open((folder / kLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (lock.get() < 0) return BadInput(DescribeFileError("write", folder / kLock));
   // A run that was killed a moment ago may not have let go yet.
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
@@ -117,7 +117,7 @@ bool IsCheckpointName(const std::string& name) {
 }
 
 Descriptor Borrow(const fs::path& checkpoint) {
-  const Descriptor manifest(
+  Descriptor manifest(
       open((checkpoint / kManifestFile).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   flock(manifest.get(), LOCK_SH);
   return manifest;

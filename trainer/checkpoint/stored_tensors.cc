@@ -45,7 +45,7 @@ absl::StatusOr<at::Tensor> StoredTensors::Read(const std::string& name,
                                                const Region& region) const {
   const StoredTensor& tensor = tensors.at(name);
   TORCH_CHECK(region.whole_shape() == tensor.shape, name, " has another shape");
-  const at::Tensor values = at::empty({region.size()}, tensor.dtype);
+  at::Tensor values = at::empty({region.size()}, tensor.dtype);
   const int64_t width = values.element_size();
   for (const StoredTensor::Piece& piece : tensor.pieces) {
     const std::vector<Stretch> stretches = Shared(piece.region, region);

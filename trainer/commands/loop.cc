@@ -52,7 +52,7 @@ class Loop {
     const bool reports_late = !call_.world.device().is_cpu() || job_.settings().world.checked;
     const CheckpointSettings& checkpoint = job_.settings().checkpoint;
     while (GoesOn()) {
-      if (const absl::Status launched = Launch(); !launched.ok()) {
+      if (absl::Status launched = Launch(); !launched.ok()) {
         TESSERA_RETURN_IF_ERROR(ReportAllBut(0));
         return launched;
       }

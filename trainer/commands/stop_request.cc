@@ -10,7 +10,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 std::atomic<bool> signalled = false;
-Clock::time_point start;
+std::optional<Clock::time_point> start;
 
 }  // namespace
 
@@ -26,8 +26,9 @@ std::vector<int> CatchStopSignals() {
 
 StopRequest PendingStop(std::optional<double> max_seconds) {
   if (signalled) return StopRequest::kSignal;
-  const std::chrono::duration<double> elapsed = Clock::now() - start;
-  return max_seconds && elapsed.count() >= *max_seconds ? StopRequest::kTime : StopRequest::kNone;
+  if (!max_seconds || !start) return StopRequest::kNone;
+  const std::chrono::duration<double> elapsed = Clock::now() - *start;
+  return elapsed.count() >= *max_seconds ? StopRequest::kTime : StopRequest::kNone;
 }
 
 }  // namespace tessera

@@ -103,7 +103,9 @@ absl::Status Train(const Invocation& call) {
   call.Introduce(job);
   call.console.Say("Output:     " + std::filesystem::absolute(out->folder).string());
   if (job.steps_done() == job.last_step()) {
-    call.console.Say("The run has taken all its steps. To go on, raise steps or epochs. To validate it, use eval.");
+    call.console.Say(
+        "The run has taken all its steps. To go on, raise steps or epochs. To validate it, use "
+        "eval.");
     return absl::OkStatus();
   }
 

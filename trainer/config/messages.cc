@@ -51,6 +51,18 @@ void WriteOutDefault(Message& message, const FieldDescriptor* field) {
   }
 }
 
+std::unique_ptr<Message> WithOwnDefaults(const Message& message) {
+  std::unique_ptr<Message> whole(message.New());
+  whole->CopyFrom(message);
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor* const field = message.GetDescriptor()->field(i);
+    if (field->has_default_value() && field->real_containing_oneof() == nullptr) {
+      WriteOutDefault(*whole, field);
+    }
+  }
+  return whole;
+}
+
 void Flatten(const Message& message, const std::string& prefix,
              std::map<std::string, std::string>& values) {
   const auto* const any = google::protobuf::DynamicCastMessage<Any>(&message);
@@ -59,15 +71,8 @@ void Flatten(const Message& message, const std::string& prefix,
     Flatten(*inner, prefix, values);
     return;
   }
-  const std::unique_ptr<Message> whole(message.New());
-  whole->CopyFrom(message);
+  const std::unique_ptr<Message> whole = WithOwnDefaults(message);
   const Reflection& access = *message.GetReflection();
-  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-    const FieldDescriptor* const field = message.GetDescriptor()->field(i);
-    if (field->has_default_value() && field->real_containing_oneof() == nullptr) {
-      WriteOutDefault(*whole, field);
-    }
-  }
   std::vector<const FieldDescriptor*> fields;
   access.ListFields(*whole, &fields);
   for (const FieldDescriptor* const field : fields) {

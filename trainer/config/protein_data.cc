@@ -50,8 +50,9 @@ Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data
                            files.empty() ? MadeUpProtein(validation) : OpenProteins(files));
   if (!part.warning.empty()) absl::StrAppend(&proteins.description, " (", part.warning, ")");
   const config::Alignments& alignments = data.alignments();
-  if (!proteins.has_structures && !(proteins.may_have_relatives && alignments.sequences() > 1 &&
-                                    alignments.hidden_fraction() > 0)) {
+  const bool hides =
+      proteins.may_have_relatives && alignments.sequences() > 1 && alignments.hidden_fraction() > 0;
+  if (!proteins.has_structures && !hides) {
     return BadInput("There is nothing to predict in ", proteins.description,
                     ": no structure, and no residue to hide outside the query.");
   }

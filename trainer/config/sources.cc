@@ -36,7 +36,7 @@ absl::Status CheckSources(const config::Data& data) {
     if (source.has_weight() != data.sources(0).has_weight()) {
       return BadInput("data.sources must all have a weight, or none.");
     }
-    if (source.has_weight() && !(std::isfinite(source.weight()) && source.weight() > 0)) {
+    if (source.has_weight() && (!std::isfinite(source.weight()) || source.weight() <= 0)) {
       return BadInput("sources.weight is ", source.weight(), ", but must be a number above 0.");
     }
   }

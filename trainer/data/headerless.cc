@@ -72,7 +72,10 @@ absl::Status RefuseOtherContent(const MappedFile& file, bool may_be_text) {
   if (may_be_text || !LooksLikeText(file.bytes)) return absl::OkStatus();
   return BadInput(file.name,
                   " is text, and not tokens. Give it to //tools:tokenize. To train on its bytes, "
-                  "end its name with .txt or set data.token_dtype to UINT8.", file.bytes.find_first_of(">#{") == 0 ? " Alignments and their manifests need model.evoformer." : "");
+                  "end its name with .txt or set data.token_dtype to UINT8.",
+                  file.bytes.find_first_of(">#{") == 0
+                      ? " Alignments and their manifests need model.evoformer."
+                      : "");
 }
 
 // The largest values at even and at odd places.

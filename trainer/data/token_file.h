@@ -19,6 +19,7 @@ struct TokenFile {
   };
 
   const std::string& name() const { return tokens.name(); }
+  bool IsTarget(int64_t index) const { return !mask || (*mask)[index] != 0; }
 
   TokenArray tokens;
   std::string format;              // Empty for the bytes of a text.

@@ -47,7 +47,7 @@ class TokenSource final : public BatchSource {
       for (const Range spot : SpotChecks(file.tokens.size(), length)) {
         for (int64_t i = spot.begin; i < spot.end; ++i) {
           if (!IsInVocabulary(file.tokens[i])) return Outside(file, i);
-          seen.push_back(file.mask && (*file.mask)[i] == 0 ? ~file.tokens[i] : file.tokens[i]);
+          seen.push_back(file.IsTarget(i) ? file.tokens[i] : ~file.tokens[i]);
         }
       }
       checksum_ = absl::ExtendCrc32c(
@@ -142,7 +142,7 @@ class TokenSource final : public BatchSource {
     for (int64_t i = example.begin; i < example.end; ++i) {
       const int64_t token = file.tokens[i];
       if (!IsInVocabulary(token)) return Outside(file, i);
-      if (i > example.begin && (!file.mask || (*file.mask)[i] != 0)) {
+      if (i > example.begin && file.IsTarget(i)) {
         rows.targets[rows.next - 1] = token;
       }
       if (i + 1 == example.end) break;

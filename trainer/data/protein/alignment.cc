@@ -59,7 +59,9 @@ class A3mReader {
     }
     if (in_annotation_) return absl::OkStatus();
     if (!record_) {
-      return line.Error("An A3M file begins with >, a Stockholm file with # STOCKHOLM, and a manifest, which also names structures, with {.");
+      return line.Error(
+          "An A3M file begins with >, a Stockholm file with # STOCKHOLM, and a manifest, which "
+          "also names structures, with {.");
     }
     record_->last.number = line.number;
     for (const char symbol : line.text) {

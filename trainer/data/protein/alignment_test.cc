@@ -86,7 +86,7 @@ TEST_F(AlignmentTest, AMistakeNamesTheFileAndLine) {
             "a:3: This sequence has 3 columns, but the query has 5."},
            {sto + "q A.N\na A1N\n//", "a:3: '1' is no residue"},
            {sto + "q ARN\n", "a:2: The file ends without //"},
-           {sto + "q ARN\n//\n" + sto + "r DC\n//", "a:5: A second alignment"}}) {
+           {absl::StrCat(sto, "q ARN\n//\n", sto, "r DC\n//"), "a:5: A second alignment"}}) {
     EXPECT_THAT(Parse(text).status(), IsBadInput(message));
   }
   EXPECT_THAT(ReadAlignment("none").status(), IsBadInput("Cannot read none"));

@@ -82,7 +82,7 @@ class ProteinSource final : public BatchSource {
   absl::StatusOr<std::shared_ptr<const Protein>> Get(int64_t number) const {
     if (const auto known = cache_.find(number); known != cache_.end()) return known->second;
     TESSERA_ASSIGN_OR_RETURN(Protein read, proteins_.readers[number]());
-    const auto protein = std::make_shared<const Protein>(std::move(read));
+    auto protein = std::make_shared<const Protein>(std::move(read));
     if (cached_bytes_ < kCacheBytes) {
       cached_bytes_ += BytesOf(*protein);
       cache_[number] = protein;

@@ -29,23 +29,24 @@ class ProteinSourceTest : public InTempFolder {
     std::filesystem::create_directory("set é");
     Write("set é/a.a3m", ">q\nARGNDMCQ\n>a\nAR-NkkDMCQ\n");
     Write("set é/b.a3m", ">q\nARGNDMCQ\n>b\nWWWWWWWW\n");
+    Write("set é/a.pdb", Chain('A', 3.8) + Chain('B', 3.0));
+  }
+
+  // It has a TER at its break, and none at its end.
+  static std::string Chain(char chain, double spacing) {
     std::string pdb;
-    for (const char chain : {'A', 'B'}) {
-      for (int number = 0;
-           const std::string name : {"", "ARG", "GLY", "", "ASP", "MSE", "CYS", "GLN"}) {
-        ++number;
-        if (number == 4 && chain == 'A') pdb += "TER\r\n";
-        for (const std::string atom : {"CA", "CB"}) {
-          if (name.empty() || (atom == "CB" && (name == "GLY" || name == "GLN"))) continue;
-          absl::StrAppendFormat(
-              &pdb, "%-6s%5d  %-3s %s %c%4d    %8.3f%8.3f%8.3f  1.00  0.00           C\r\n",
-              name == "MSE" ? "HETATM" : "ATOM", number, atom, name, chain, 100 + number,
-              (chain == 'A' ? 3.8 : 3.0) * number, atom == "CB" ? 1.5 : 0, 0.0);
-        }
+    for (int number = 0;
+         const std::string name : {"", "ARG", "GLY", "", "ASP", "MSE", "CYS", "GLN"}) {
+      if (++number == 4) pdb += "TER\r\n";
+      for (const std::string atom : {"CA", "CB"}) {
+        if (name.empty() || (atom == "CB" && (name == "GLY" || name == "GLN"))) continue;
+        absl::StrAppendFormat(
+            &pdb, "%-6s%5d  %-3s %s %c%4d    %8.3f%8.3f%8.3f  1.00  0.00           C\r\n",
+            name == "MSE" ? "HETATM" : "ATOM", number, atom, name, chain, 100 + number,
+            spacing * number, atom == "CB" ? 1.5 : 0, 0.0);
       }
-      if (chain == 'B') pdb += "TER\r\n";
     }
-    Write("set é/a.pdb", pdb);
+    return pdb;
   }
 
   static absl::StatusOr<Proteins> Manifest(const std::string& text) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <iterator>
 #include <utility>
 
 #include "models/evoformer/features.h"
@@ -47,36 +48,42 @@ bool IsText(const Json& value) {
   return value.is_string() && !value.get_ref<const std::string&>().empty();
 }
 
+Json AsList(const Json& value) { return value.is_array() ? value : Json::array({value}); }
+
+absl::Status CheckKey(const Line& line, const std::string& key, const Json& value) {
+  const auto unless = [&](bool fits, const char* what) {
+    return fits ? absl::OkStatus() : line.Error("\"", key, "\" must ", what, ".");
+  };
+  if (key == "name") return absl::OkStatus();
+  if (key == "alignments") {
+    return unless(std::ranges::all_of(AsList(value), IsText), "list the names of files");
+  }
+  if (key == "structure" || key == "chain") {
+    return unless(IsText(value), "be a string that is not empty");
+  }
+  if (key == "skip") return unless(value.is_boolean(), "be true or false");
+  return line.Error("There is no key \"", key,
+                    "\". Use alignments, structure, chain, name and skip.");
+}
+
 absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json) {
   const auto path_of = [&](const Json& name) {
     return (std::filesystem::path(line.file).parent_path() / WithHome(name)).string();
   };
   Entry entry{.place = std::string(line.Error().message())};
   for (const auto& [key, value] : json.items()) {
-    if (value.is_null() || key == "name") continue;
+    if (value.is_null()) continue;
+    TESSERA_RETURN_IF_ERROR(CheckKey(line, key, value));
+    if (key == "skip") entry.skip = value;
+    if (key == "chain") entry.chain = value;
+    if (key == "structure") entry.structure = path_of(value);
     if (key == "alignments") {
-      const Json names = value.is_array() ? value : Json::array({value});
-      if (!std::ranges::all_of(names, IsText)) {
-        return line.Error("\"alignments\" must list the names of files.");
-      }
-      for (const Json& name : names) entry.alignments.push_back(path_of(name));
-    } else if (key == "skip") {
-      if (!value.is_boolean()) return line.Error("\"skip\" must be true or false.");
-      entry.skip = value;
-    } else if (key != "structure" && key != "chain") {
-      return line.Error("There is no key \"", key,
-                        "\". Use alignments, structure, chain, name and skip.");
-    } else if (!IsText(value)) {
-      return line.Error("\"", key, "\" must be a string that is not empty.");
-    } else if (key == "chain") {
-      entry.chain = value;
-    } else {
-      entry.structure = path_of(value);
+      std::ranges::transform(AsList(value), std::back_inserter(entry.alignments), path_of);
     }
   }
-  if (entry.alignments.empty()) return line.Error("This sample has no \"alignments\".");
+  if (entry.alignments.empty()) return line.Error(R"(This sample has no "alignments".)");
   if (entry.structure.empty() && !entry.chain.empty()) {
-    return line.Error("This sample has a \"chain\", but no \"structure\".");
+    return line.Error(R"(This sample has a "chain", but no "structure".)");
   }
   return entry;
 }
@@ -107,7 +114,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     }
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
     proteins.may_have_relatives |= opening == '{' || protein.alignment.size() > 1;
-    
+
     for (const AlignedRow& row : protein.alignment) {
       checksum = absl::ExtendCrc32c(checksum, row.residues);
     }

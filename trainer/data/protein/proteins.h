@@ -23,7 +23,8 @@ struct Proteins {
   std::string description;
   bool has_structures = false;
   bool may_have_relatives = false;  // Sequences beside the query.
-  uint32_t checksum = 0;            // Of each file's first protein, and of the alignments that manifests list.
+  uint32_t checksum =
+      0;  // Of each file's first protein, and of the alignments that manifests list.
 };
 
 // Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find
