@@ -34,7 +34,8 @@ for program in "${programs[@]}"; do
 done
 # What the programs take from our environments. The CUDA runtime must be the wheel's own.
 while read -r name _ path _; do
-  if [[ $path == "${prefix%/*}"/* && $name != libcudart* && ! -e $bundle/lib/$name ]]; then
+  if [[ $path == "$prefix"/* || $path == "${prefix%/*}"/gemmi-* ]] &&
+    [[ $name != libcudart* && ! -e $bundle/lib/$name ]]; then
     "$strip" --strip-debug -o "$bundle/lib/$name" "$path"
   fi
 done < <(ldd "${programs[@]}")
