@@ -39,6 +39,9 @@ part() {
 most=1
 while ((most < 8 && 2 * most <= gpus)); do most=$((2 * most)); done
 short=--gtest_filter='-*LongSweep*:*NotFinite*Shared*'
+# Resuming and the Evoformer get a few layouts each.
+short+=':*Resumes*DDP*:*Resumes*HSDP*:*Resumes*TP4*:*Resumes*Axial*:*FastPath*Axial*'
+short+=':*DDP*Axial*:*HSDP*Axial*:*Axial3:*Axial4'
 # A communicator takes seconds to make, so several GPUs get only a few of their layouts.
 few=--gtest_filter='*Conformance*:*HSDP*_TP2_SP:*FSDP*_TP1:*FSDP1x1_*_SP-*LongSweep*:*NotFinite*:*FastPath*'
 bench=("$python" "$bundle/bench/bench.py" "$bundle/bin/trainer" --report=throughput --layouts=fsdp --rounds=1)
