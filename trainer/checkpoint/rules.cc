@@ -32,8 +32,8 @@ std::optional<Texts> Match(std::string_view pattern, std::string_view name) {
 }
 
 auto FirstMatch(const TensorRules& rules, const std::string& name) {
-  return std::ranges::find_if(
-      rules, [&](const TensorRule& rule) { return Match(rule.pattern, name).has_value(); });
+  return std::ranges::find_if(rules,
+                              [&](const TensorRule& rule) { return Matches(rule.pattern, name); });
 }
 
 }  // namespace

@@ -66,9 +66,11 @@ absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
   TESSERA_ASSIGN_OR_RETURN(text, ModelConfigFor(notes.config, text, dtype));
   TESSERA_RETURN_IF_ERROR(
       WriteModelFolder(call.line.to.value(), origin.stored.value(), dtype, origin.side_files));
-  call.console.Say(absl::StrCat("Exported ", origin.description, ", to ", call.line.to.value(),
-                                " in ", FormatDtype(dtype),
-                                HasTokenizer(origin.side_files) ? ", with its tokenizer." : "."));
+  const char* const no_tokenizer =
+      notes.config.model().has_evoformer() ? "." : ". It has no tokenizer.";
+  call.console.Say(absl::StrCat(
+      "Exported ", origin.description, ", to ", call.line.to.value(), " in ", FormatDtype(dtype),
+      HasTokenizer(origin.side_files) ? ", with its tokenizer." : no_tokenizer));
   return absl::OkStatus();
 }
 
