@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from models import ONE_STEP, gradients_of
 from PIL import Image
 from programs import RUNFILES, column, run, train, trainer
 from safetensors.torch import load_file, save_file
-
-from models import ONE_STEP, gradients_of
 
 sys.path.append(str(RUNFILES / "tools/bench"))
 from peer_evoformer import Evoformer, Stack

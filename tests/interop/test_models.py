@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from programs import column, losses, train, trainer
-from safetensors.torch import load_file, save_file
-
 from models import (
     ONE_STEP,
     batches_of,
@@ -22,6 +19,8 @@ from models import (
     optimizer_for,
     save_model,
 )
+from programs import column, losses, train, trainer
+from safetensors.torch import load_file, save_file
 
 LENGTH, BATCH = 19, 3
 SAMPLES = f"""data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH}

@@ -9,9 +9,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from programs import RUNFILES, column, tokenize, train
-
 from models import ONE_STEP, gradients_of, largest_error, load_model, save_model
+from programs import RUNFILES, column, tokenize, train
 
 TEXT = (RUNFILES / "tests/interop/test_tokenize.py").read_text()
 TEXTS = ["Ça va ?\nOui.", "  two  spaces", "日本語 \u2028 and a line separator"]

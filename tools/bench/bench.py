@@ -11,12 +11,11 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
 from table import heading, row
 from trunk import report_evoformer
 from workloads import DTYPES, LAYOUTS, WORKLOADS
-
-from runs import Cell, Run, run_peer, run_tessera
 
 PEERS = ("eager", "compiled")
 

@@ -12,10 +12,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from runs import TUNED_MALLOC, output_of
 from table import heading, row
 from workloads import TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, WARM_UP_STEPS, Trunk
-
-from runs import TUNED_MALLOC, output_of
 
 
 @contextmanager
