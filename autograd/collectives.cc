@@ -10,17 +10,24 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
+#include "autograd/replay.h"
 
 namespace tessera {
 namespace {
 
 using Move = std::function<at::Tensor(const at::Tensor&)>;
 
+enum class Traffic : uint8_t { kBoth, kBackwardOnly };
+
 // Every collective is linear, so its backward needs nothing but the gradient.
 at::Tensor Apply(const char* name, const at::Tensor& x, const Group& group, const Move& forward,
-                 Move backward) {
-  const at::Tensor y = forward(x.detach());  // It checks the arguments, also on one rank.
-  if (group.size() == 1) return x;
+                 Move backward, Traffic traffic = Traffic::kBoth) {
+  if (group.size() == 1) {
+    forward(x.detach());  // It checks the arguments.
+    return x;
+  }
+  const auto move = [&] { return forward(x.detach()); };
+  const at::Tensor y = traffic == Traffic::kBoth ? Replay::Costly(move) : move();
   return Differentiable(name, {x}, {y}, {}, [backward = std::move(backward)](const Backward& in) {
     return Tensors{backward(in.grads[0])};
   })[0];
@@ -107,7 +114,7 @@ std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x
 }  // namespace
 
 at::Tensor Copy(const at::Tensor& x, const Group& group) {
-  return Apply("Copy", x, group, Unchanged, Summing(group));
+  return Apply("Copy", x, group, Unchanged, Summing(group), Traffic::kBackwardOnly);
 }
 
 at::Tensor Reduce(const at::Tensor& x, const Group& group) {
@@ -115,7 +122,8 @@ at::Tensor Reduce(const at::Tensor& x, const Group& group) {
 }
 
 at::Tensor Scatter(const at::Tensor& x, int64_t dim, const Group& group) {
-  return Apply("Scatter", x, group, Slicing(dim, group), Gathering(dim, x.size(dim), group));
+  return Apply("Scatter", x, group, Slicing(dim, group), Gathering(dim, x.size(dim), group),
+               Traffic::kBackwardOnly);
 }
 
 at::Tensor Gather(const at::Tensor& x, int64_t dim, int64_t size, const Group& group) {
@@ -153,14 +161,16 @@ Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, 
   const at::Tensor link = Differentiable(
       "StartAllToAll", {x}, {at::empty({0}, x.options())}, {},
       [gradient](const Backward&) { return Tensors{std::exchange(*gradient, nullptr)()}; })[0];
-  return Pending(
-      [=, finish = plan->first.Begin(x.detach(), /*blocking=*/false), back = plan->second] {
-        return Differentiable("WaitAllToAll", {link}, {finish()}, {},
-                              [gradient, back](const Backward& in) {
-                                *gradient = back.Begin(in.grads[0], /*blocking=*/false);
-                                return Tensors{at::empty({0}, in.grads[0].options())};
-                              })[0];
-      });
+  const auto finish = Replay::Plays(Replay::Kind::kResult)
+                          ? nullptr
+                          : plan->first.Begin(x.detach(), /*blocking=*/false);
+  return Pending([=, back = plan->second] {
+    return Differentiable("WaitAllToAll", {link}, {Replay::Costly(finish)}, {},
+                          [gradient, back](const Backward& in) {
+                            *gradient = back.Begin(in.grads[0], /*blocking=*/false);
+                            return Tensors{at::empty({0}, in.grads[0].options())};
+                          })[0];
+  });
 }
 
 at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {

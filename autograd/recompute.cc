@@ -7,22 +7,72 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
+
+#include "autograd/replay.h"
+#include "autograd/saved_tensors.h"
 
 namespace tessera {
 namespace {
 
-// Those of `outputs` that have a gradient, by their places.
-std::vector<size_t> FloatingAmong(const Tensors& outputs) {
-  std::vector<size_t> places;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].defined() && (outputs[i].is_floating_point() || outputs[i].is_complex())) {
-      places.push_back(i);
-    }
-  }
-  return places;
+bool IsFloating(const at::Tensor& x) {
+  return x.defined() && (x.is_floating_point() || x.is_complex());
 }
+
+Tensors FloatingAmong(Tensors outputs) {
+  std::erase_if(outputs, std::not_fn(IsFloating));
+  return outputs;
+}
+
+Tensors WithFloatingReplaced(Tensors outputs, const Tensors& floating) {
+  for (auto next = floating.begin(); at::Tensor& output : outputs) {
+    if (IsFloating(output)) output = *next++;
+  }
+  return outputs;
+}
+
+// The two runs of a function.
+class Runs {
+ public:
+  Runs(std::function<Tensors(const Tensors&)> function, RecomputeMode mode)
+      : function_(std::move(function)) {
+    if (mode.selective) kinds_.insert(Replay::Kind::kResult);
+    if (mode.selective || mode.keeps_fp8_scales) kinds_.insert(Replay::Kind::kFp8Scale);
+  }
+
+  // `kept` gets all that the second needs.
+  Tensors First(const Tensors& inputs, Tensors& kept) {
+    for (const at::Tensor& input : inputs) {
+      needs_gradient_.push_back(input.defined() && input.requires_grad());
+    }
+    const Replay replay(kinds_);
+    Tensors outputs = function_(inputs);
+    kept = inputs;
+    kept.insert(kept.end(), replay.Recorded().begin(), replay.Recorded().end());
+    return outputs;
+  }
+
+  // `leaves` gets what stands for the inputs in its graph.
+  Tensors Second(const Tensors& kept, Tensors& leaves) const {
+    for (size_t i = 0; i < needs_gradient_.size(); ++i) {
+      leaves.push_back(kept[i].defined() ? kept[i].detach().requires_grad_(needs_gradient_[i])
+                                         : at::Tensor());
+    }
+    const at::AutoGradMode with_gradients(true);
+    const Replay replay(kinds_, Tensors(kept.begin() + std::ssize(leaves), kept.end()));
+    Tensors outputs = function_(leaves);
+    TORCH_CHECK(replay.has_played_all(),
+                "A recomputed function does less than it did the first time");
+    return outputs;
+  }
+
+ private:
+  std::function<Tensors(const Tensors&)> function_;
+  std::set<Replay::Kind> kinds_;  // What the second takes from the first.
+  std::vector<bool> needs_gradient_;
+};
 
 // Autograd runs a tensor's hooks also on a gradient that it only returns. They are to see just the
 // sum that the outer graph delivers.
@@ -48,24 +98,15 @@ class HooksOff {
 
 // The gradients are returned rather than accumulated, so each parameter gets its own once, from the
 // outer graph.
-Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function,
-                    const Tensors& parameters, const Backward& in) {
+Tensors NestedBackward(const Runs& runs, const Tensors& parameters, const Backward& in) {
   Tensors leaves;
-  for (size_t i = 0; i < in.saved.size(); ++i) {
-    leaves.push_back(in.saved[i].defined() ? in.saved[i].detach().requires_grad_(in.wanted[i])
-                                           : at::Tensor());
-  }
   Tensors roots;
   Tensors root_gradients;
-  {
-    const at::AutoGradMode with_gradients(true);
-    const Tensors outputs = function(leaves);
-    for (size_t i = 0; const size_t place : FloatingAmong(outputs)) {
-      const at::Tensor& gradient = in.grads.at(i++);
-      if (!outputs[place].requires_grad()) continue;
-      roots.push_back(outputs[place]);
-      root_gradients.push_back(gradient);
-    }
+  for (size_t i = 0; const at::Tensor& output : FloatingAmong(runs.Second(in.saved, leaves))) {
+    const at::Tensor& gradient = in.grads.at(i++);
+    if (!output.requires_grad()) continue;
+    roots.push_back(output);
+    root_gradients.push_back(gradient);
   }
   leaves.insert(leaves.end(), parameters.begin(), parameters.end());
   Tensors gradients(leaves.size());
@@ -83,17 +124,13 @@ Tensors RunBackward(const std::function<Tensors(const Tensors&)>& function,
   return gradients;
 }
 
-}  // namespace
-
-Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
-                  const Tensors& parameters) {
-  if (!at::GradMode::is_enabled()) return function(inputs);
+Tensors Reentrant(Runs runs, const Tensors& inputs, const Tensors& parameters) {
+  Tensors kept;
   Tensors outputs;
   {
     const at::NoGradGuard no_grad;
-    outputs = function(inputs);
+    outputs = runs.First(inputs, kept);
   }
-  Tensors sources = inputs;
   Tensors distinct;
   for (const at::Tensor& parameter : parameters) {
     if (std::ranges::none_of(distinct,
@@ -101,18 +138,77 @@ Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors
       distinct.push_back(parameter);
     }
   }
+  Tensors sources = inputs;
   sources.insert(sources.end(), distinct.begin(), distinct.end());
-  const std::vector<size_t> places = FloatingAmong(outputs);
-  Tensors floating;
-  for (const size_t place : places) floating.push_back(outputs[place]);
-  const Tensors& saved = inputs;
-  const Tensors linked =
-      Differentiable("Recompute", sources, floating, saved,
-                     [function = std::move(function), distinct](const Backward& in) {
-                       return RunBackward(function, distinct, in);
-                     });
-  for (size_t i = 0; i < places.size(); ++i) outputs[places[i]] = linked[i];
-  return outputs;
+  const auto backward = [runs = std::move(runs), distinct](const Backward& in) {
+    return NestedBackward(runs, distinct, in);
+  };
+  return WithFloatingReplaced(
+      outputs, Differentiable("Recompute", sources, FloatingAmong(outputs), kept, backward));
+}
+
+// A saved tensor, which its node owns, and which is there only from the second run on.
+struct Slot {
+  std::vector<int64_t> shape;
+  at::Tensor value;
+};
+using Slots = std::vector<std::weak_ptr<Slot>>;
+
+void Refill(const Runs& runs, const Tensors& kept, const Slots& slots) {
+  constexpr const char* kDiffers =
+      "A recomputed function saves other tensors than it did the first time";
+  size_t next = 0;
+  const SavedTensorScope scope([&](const at::Tensor& x) {
+    TORCH_CHECK(next < slots.size(), kDiffers);
+    if (const std::shared_ptr<Slot> slot = slots[next++].lock()) {
+      TORCH_CHECK(x.sizes() == at::IntArrayRef(slot->shape), kDiffers);
+      slot->value = x.detach();
+    }
+    return [value = x.detach()] { return value; };
+  });
+  Tensors leaves;
+  runs.Second(kept, leaves);
+  TORCH_CHECK(next == slots.size(), kDiffers);
+}
+
+// The second run has a node of its own, ahead of all of the function's. Were it left to the first
+// node that wants a tensor, ranks could differ in when they make its collectives.
+Tensors ByHooks(Runs runs, const Tensors& inputs) {
+  Slots slots;
+  Tensors kept;
+  Tensors outputs;
+  {
+    const SavedTensorScope scope([&slots](const at::Tensor& x) {
+      const auto slot = std::make_shared<Slot>(x.sizes().vec());
+      slots.push_back(slot);
+      return [slot] {
+        TORCH_CHECK(slot->value.defined(),
+                    "A gradient did not come through the outputs of a recomputed function");
+        return slot->value;
+      };
+    });
+    outputs = runs.First(inputs, kept);
+  }
+  const Tensors floating = FloatingAmong(outputs);
+  const auto backward = [runs = std::move(runs), slots = std::move(slots)](const Backward& in) {
+    Refill(runs, in.saved, slots);
+    return in.grads;
+  };
+  return WithFloatingReplaced(outputs,
+                              Differentiable("Recompute", floating, floating, kept, backward));
+}
+
+}  // namespace
+
+Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
+                  const Tensors& parameters, RecomputeMode mode) {
+  if (!at::GradMode::is_enabled()) {
+    const Replay nothing({});  // An outer Recompute's second run will not see into this one.
+    return function(inputs);
+  }
+  Runs runs(std::move(function), mode);
+  return mode.reentrant ? Reentrant(std::move(runs), inputs, parameters)
+                        : ByHooks(std::move(runs), inputs);
 }
 
 }  // namespace tessera

@@ -2,13 +2,63 @@
 
 #include <ATen/ATen.h>
 
+#include "autograd/collectives.h"
+#include "autograd/ops/ops.h"
 #include "autograd/random.h"
+#include "autograd/saved_tensors.h"
 #include "tests/ranks.h"
 
 namespace tessera {
 namespace {
 
-TEST(RecomputeTest, ItKeepsNoActivationAndRunsOnceMore) {
+class RecomputeTest : public testing::TestWithParam<RecomputeMode> {
+ protected:
+  RecomputeTest() { EnableSavedTensorHooks(); }
+
+  static Tensors Recompute(const std::function<Tensors(const Tensors&)>& function,
+                           const Tensors& inputs, const Tensors& parameters) {
+    return tessera::Recompute(function, inputs, parameters, GetParam());
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Modes, RecomputeTest,
+                         testing::Values(RecomputeMode{true, false}, RecomputeMode{true, true},
+                                         RecomputeMode{false, false}, RecomputeMode{false, true}));
+
+TEST_P(RecomputeTest, OnlyTheSelectiveModeRepeatsNoProductAndNoCollective) {
+  RunOnRanks(2, [](World& world) {
+    const at::Tensor x = Values({1, 2}).requires_grad_();
+    const at::Tensor weight = Values({3, 4}).view({1, 2}).requires_grad_();
+    double factor = 1;
+    Tensors seen;
+    const auto function = [&](const Tensors& in) {
+      seen.push_back(ops::Linear(in[0] * factor, weight, {}, Kernels::kFast));
+      seen.push_back(Reduce(in[0] * factor, world.Everyone()));
+      return Tensors{seen[seen.size() - 2].sin() + seen.back().sin()};
+    };
+    const at::Tensor y = Recompute(function, {x}, {weight})[0];
+    factor = 2;
+    y.sum().backward();
+    ASSERT_EQ(seen.size(), 4);
+    const double growth = GetParam().selective ? 1 : 2;
+    EXPECT_TRUE(Equal(seen[2], seen[0] * growth));
+    EXPECT_TRUE(Equal(seen[3], seen[1] * growth));
+  });
+}
+
+TEST_P(RecomputeTest, ItMayBeNested) {
+  const at::Tensor weight = Distinct({3, 3}).requires_grad_();
+  const auto layer = [&](const Tensors& x) {
+    return Tensors{ops::Linear(x[0], weight, {}, Kernels::kFast).sin()};
+  };
+  layer(layer({Distinct({2, 3}, 1)}))[0].sum().backward();
+  const at::Tensor wanted = std::exchange(weight.mutable_grad(), {});
+  const auto both = [&](const Tensors& x) { return layer(Recompute(layer, x, {weight})); };
+  Recompute(both, {Distinct({2, 3}, 1)}, {weight})[0].sum().backward();
+  EXPECT_TRUE(Near(weight.grad(), wanted));
+}
+
+TEST_P(RecomputeTest, ItKeepsNoActivationAndRunsOnceMore) {
   const at::Tensor x = Distinct({4}).requires_grad_();
   int runs = 0;
   c10::weak_intrusive_ptr<c10::StorageImpl> inner(c10::intrusive_ptr<c10::StorageImpl>{});
@@ -25,7 +75,7 @@ TEST(RecomputeTest, ItKeepsNoActivationAndRunsOnceMore) {
   EXPECT_TRUE(Equal(x.grad(), 2 * (2 * x).cos()));
 }
 
-TEST(RecomputeTest, DropoutDrawsTheSameMask) {
+TEST_P(RecomputeTest, DropoutDrawsTheSameMask) {
   const at::Tensor x = at::ones({64}, Here()).requires_grad_();
   const auto drop = [](const Tensors& in) {
     return Tensors{Dropout(in[0], 0.5, {1, "site", 3}, Sharding({64}).LocalBox())};
@@ -35,7 +85,7 @@ TEST(RecomputeTest, DropoutDrawsTheSameMask) {
   EXPECT_TRUE(Equal(x.grad(), y));
 }
 
-TEST(RecomputeTest, AWeightThatIsUsedTwiceGetsItsGradientOnce) {
+TEST_P(RecomputeTest, AWeightThatIsUsedTwiceGetsItsGradientOnce) {
   const at::Tensor weight = Values({3}).requires_grad_();
   int arrivals = 0;
   weight.register_hook([&](const at::Tensor&) { ++arrivals; });
@@ -45,7 +95,7 @@ TEST(RecomputeTest, AWeightThatIsUsedTwiceGetsItsGradientOnce) {
   EXPECT_EQ(arrivals, 1);
 }
 
-TEST(RecomputeTest, WhatHasNoGradientPassesThrough) {
+TEST_P(RecomputeTest, WhatHasNoGradientPassesThrough) {
   const at::Tensor x = Values({1, 2}).requires_grad_();
   const at::Tensor unused = Values({1}).requires_grad_();
   const auto function = [](const Tensors& in) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -75,6 +76,14 @@ void InitializeParameters(torch::nn::Module& module, uint64_t seed, at::TensorOp
 at::Tensor ShardedModule::AddParameter(const std::string& name, Sharding sharding, Init init) {
   added_.push_back({name, register_parameter(name, at::empty({0})), std::move(sharding), init});
   return added_.back().tensor;
+}
+
+void ShardedModule::Reshard(const at::Tensor& parameter, Sharding sharding) {
+  const auto added = std::ranges::find_if(
+      added_, [&](const Parameter& other) { return other.tensor.is_same(parameter); });
+  TORCH_CHECK(added != added_.end() && parameter.numel() == 0,
+              "A layer's style must be set before it gets its values");
+  added->sharding = std::move(sharding);
 }
 
 void ShardedModule::CheckReady() const {

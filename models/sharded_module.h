@@ -53,6 +53,9 @@ class ShardedModule : public torch::nn::Module {
  protected:
   at::Tensor AddParameter(const std::string& name, Sharding sharding, Init init);
 
+  // Of one that it has added, and that has no values yet.
+  void Reshard(const at::Tensor& parameter, Sharding sharding);
+
   // Throws a helpful error unless this module's own parameters have their local shapes.
   void CheckReady() const;
 

@@ -86,6 +86,9 @@ class Backend {
   // The same as Start(call)(), which a backend may be able to do faster.
   virtual void Run(Call call) { Start(std::move(call))(); }
 
+  // See Group.
+  virtual std::vector<at::Tensor> SharedBuffers(int64_t /*bytes*/) { return {}; }
+
   // The orderly end, on all members together. It may wait for them, and no call may follow.
   virtual void Close() {}
 };

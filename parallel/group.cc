@@ -12,12 +12,6 @@ namespace {
 // The elements in order, outside autograd. It is a view if the tensor is contiguous.
 at::Tensor Flat(const at::Tensor& tensor) { return tensor.detach().contiguous().view(-1); }
 
-std::vector<int64_t> Resized(at::IntArrayRef shape, int64_t dim, int64_t size) {
-  std::vector<int64_t> resized = shape.vec();
-  resized[dim] = size;
-  return resized;
-}
-
 int64_t WrapDim(int64_t dim, const at::Tensor& tensor) {
   return c10::maybe_wrap_dim(dim, tensor.dim(), /*wrap_scalar=*/false);
 }
@@ -138,6 +132,16 @@ Work Group::StartExchange(std::vector<Message> sends, std::vector<Message> recei
 
 void Group::Barrier() const {
   if (backend_) backend_->Run({.kind = Call::Kind::kBarrier});
+}
+
+Work Group::StartBarrier() const {
+  Plan plan = Plan::Done({});
+  if (backend_) plan.call = {.kind = Call::Kind::kBarrier};
+  return Start(std::move(plan));
+}
+
+std::vector<at::Tensor> Group::SharedBuffers(int64_t bytes) const {
+  return backend_ ? backend_->SharedBuffers(bytes) : std::vector<at::Tensor>();
 }
 
 Group::Plan Group::PlanInPlace(Call call, const at::Tensor& tensor) const {

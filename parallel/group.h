@@ -108,6 +108,12 @@ class Group {
   }
 
   void Barrier() const;
+  Work StartBarrier() const;
+
+  // A flat CPU tensor of `bytes` bytes for each member, or none unless the members share memory.
+  // Each writes its own, and after a barrier may read the others' in place, until it asks again.
+  // All must ask for the same size, and have that barrier.
+  std::vector<at::Tensor> SharedBuffers(int64_t bytes) const;
 
  private:
   struct Plan;

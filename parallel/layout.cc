@@ -55,7 +55,7 @@ absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int
 
   if (options.data == DataParallelKind::kHsdp) {
     if (asked) return *asked;
-    if (ranks % hosts == 0) return hosts;
+    if (ranks % hosts == 0) return options.shards_outermost ? ranks / hosts : hosts;
     return BadInput("data.name is HSDP, which has one replica a host by default, but ", hosts,
                     " hosts do not divide ", what, ". ", ListFactorings(ranks));
   }
@@ -86,10 +86,12 @@ absl::StatusOr<Layout> Layout::Create(const LayoutOptions& options, int world_si
                    rest == world_size ? "" : " that tensor.degree leaves")));
   const int data_ranks = rest / options.axial_degree;
   TESSERA_ASSIGN_OR_RETURN(const int replicas, ResolveReplicas(options, data_ranks, hosts));
-  TESSERA_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create({{kReplicate, replicas},
-                                                    {kShard, data_ranks / replicas},
-                                                    {kAxial, options.axial_degree},
-                                                    {kTensor, options.tensor_degree}}));
+  std::vector<Mesh::Axis> axes = {{kReplicate, replicas},
+                                  {kShard, data_ranks / replicas},
+                                  {kAxial, options.axial_degree},
+                                  {kTensor, options.tensor_degree}};
+  if (options.shards_outermost) std::swap(axes[0], axes[1]);
+  TESSERA_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(std::move(axes)));
   return Layout(std::move(mesh));
 }
 

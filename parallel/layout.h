@@ -31,11 +31,15 @@ struct LayoutOptions {
 
   int tensor_degree = 1;
   int axial_degree = 1;
+
+  // Puts the shards outside the replicas, so that neighbours hold the same shard. With neither
+  // degree, HSDP then has one shard a host.
+  bool shards_outermost = false;
 };
 
 class Layout {
  public:
-  // The mesh's axes, from outermost to innermost.
+  // The mesh's axes, by default from outermost to innermost.
   static constexpr const char* kReplicate = "dp_replicate";
   static constexpr const char* kShard = "dp_shard";
   static constexpr const char* kAxial = "axial";

@@ -26,6 +26,13 @@ inline Range SplitRange(int64_t size, int64_t parts, int64_t part) {
   return {std::min(size, part * length), std::min(size, (part + 1) * length)};
 }
 
+// `shape`, with another `size` along `dim`.
+inline std::vector<int64_t> Resized(const auto& shape, int64_t dim, int64_t size) {
+  std::vector<int64_t> resized(shape.begin(), shape.end());
+  resized[dim] = size;
+  return resized;
+}
+
 // The size of each SplitRange.
 inline std::vector<int64_t> SplitSizes(int64_t size, int64_t parts) {
   std::vector<int64_t> sizes(parts);

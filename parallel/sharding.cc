@@ -7,6 +7,15 @@
 #include <utility>
 
 namespace tessera {
+namespace {
+
+auto FindAxis(auto& axes, const Group& group) {
+  return std::ranges::find_if(axes, [&](const Sharding::Axis& axis) {
+    return axis.group.world_ranks() == group.world_ranks();
+  });
+}
+
+}  // namespace
 
 std::vector<int64_t> Box::Shape() const {
   std::vector<int64_t> shape(ranges.size());
@@ -66,15 +75,23 @@ Sharding::Sharding(std::vector<int64_t> whole_shape, Group group, Placement plac
 
 Sharding Sharding::With(const Group& group, Placement placement) const {
   std::vector<Axis> axes = axes_;
-  const auto axis = std::ranges::find_if(axes, [&](const Axis& candidate) {
-    return candidate.group.world_ranks() == group.world_ranks();
-  });
+  const auto axis = FindAxis(axes, group);
   if (axis != axes.end()) {
     axis->placement = placement;
   } else {
     TORCH_CHECK(group.size() == 1, "The sharding has no axis for group ", group.name());
   }
   return Sharding(whole_shape_, std::move(axes));
+}
+
+Placement Sharding::Along(const Group& group) const {
+  const auto axis = FindAxis(axes_, group);
+  return axis == axes_.end() ? Placement::Replicated() : axis->placement;
+}
+
+Sharding Sharding::Spanning(const Group& group) const {
+  const bool spans = group.size() == 1 || FindAxis(axes_, group) != axes_.end();
+  return spans ? *this : WithAxis(group, Placement::Replicated());
 }
 
 Sharding Sharding::WithAxis(Group group, Placement placement) const {

@@ -73,6 +73,11 @@ class Sharding {
   // The same, but for the placement along `group`, which must be one of the axes.
   Sharding With(const Group& group, Placement placement) const;
 
+  // Replicated, if `group` is none of the axes.
+  Placement Along(const Group& group) const;
+  // The same, with `group` among the axes. If it was not, it is the innermost.
+  Sharding Spanning(const Group& group) const;
+
   // The same, with one more axis inside the others.
   Sharding WithAxis(Group group, Placement placement) const;
   // The same, but each axis that splits `dim` has `placement` instead.

@@ -14,6 +14,11 @@ Platform Slow(Platform platform, int most_ranks = 16) {
   return platform;
 }
 
+Platform Drawing(int draws, Platform platform) {
+  platform.option_draws = draws;
+  return platform;
+}
+
 void RunOnStrictNccl(int ranks, std::chrono::milliseconds timeout, const RankBody& body) {
   StrictNccl nccl;
   RunOnRanks(ranks, {.timeout = timeout}, body, /*host_of=*/nullptr,
@@ -25,12 +30,14 @@ void RunOnStrictNccl(int ranks, std::chrono::milliseconds timeout, const RankBod
 
 std::vector<Platform> Platforms() {
   return {
-      Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory}),
-      Platform::OfThreads("Checked", {.backend = BackendKind::kSharedMemory, .checked = true}),
+      Drawing(40, Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory})),
+      Drawing(120, Platform::OfThreads("Checked",
+                                       {.backend = BackendKind::kSharedMemory, .checked = true})),
       Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo})),
       {.name = "FakeGpuNccl",
        .run = RunOnStrictNccl,
        .is_slow = true,
+       .option_draws = 24,
        .forbid_waits = fake_gpu::ForbidWaits},
       Slow(Platform::OfThreads("FakeGpuThroughHost", {}, {fake_gpu::Device()}), /*most_ranks=*/5),
       Slow(Platform::OfThreads("FakeGpuCheckedGloo",

@@ -69,6 +69,14 @@ TEST_F(EvoformerTrainTest, ItVerifiesResumesAndEvaluatesOnOtherLayouts) {
   EXPECT_TRUE(picture == ReadText(folder() / "out/pictures/contacts-4.png"));
 }
 
+TEST_F(EvoformerTrainTest, TheLossWeighsItsTerms) {
+  ASSERT_THAT(
+      Run("out", 2, {kShort, "model { evoformer { masked_msa_weight: 2 distogram_weight: 0.5 } }"}),
+      Succeeds());
+  EXPECT_NEAR(Column("out", "loss")[0],
+              2 * Column("out", "masked_msa")[0] + Column("out", "distogram")[0] / 2, 1e-6);
+}
+
 TEST_F(EvoformerTrainTest, RecomputationAndAxialRanksEachSaveMemory) {
   const auto bytes = [&](const std::string& out, int degree, const std::string& set) {
     EXPECT_THAT(Run(out, degree,
@@ -96,7 +104,7 @@ TEST_F(EvoformerTrainTest, WhatDoesNotApplyIsRefused) {
   EXPECT_THAT(Run("out", 2, {"data { pack: true }"}), FailsWith(2, "data.pack is for tokens"));
   EXPECT_THAT(Run("out", 2, {"model { pretrained: 'x' }"}), FailsWith(2, "use init.from"));
   EXPECT_THAT(Run("out", 2, {"recompute { stages: 'blocks.*' }"}),
-              FailsWith(2, "matches none of input_embedder, evoformer.blocks.0"));
+              FailsWith(2, "matches none of the stages: input_embedder, evoformer.blocks.0"));
   EXPECT_THAT(Trainer({"--set=" + Degree(2)}), FailsWith(2, "a Llama has no grid to split"));
   EXPECT_THAT(Trainer({"--set=data { alignments { sequences: 3 } }"}),
               FailsWith(2, "is for an Evoformer"));

@@ -366,8 +366,9 @@ TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
     const char* const no_dropout = IsLlama()
                                        ? "model { llama { dropout: 0 } }"
                                        : "model { evoformer { msa_dropout: 0 pair_dropout: 0 } }";
-    Job job =
-        MakeJob(world, {InDtype("BFLOAT16"), Layout(), world.device().is_cuda() ? "" : no_dropout});
+    Job job = MakeJob(
+        world, {InDtype("BFLOAT16"), Layout(), "parallelism { fsdp { limit_all_gathers: false } }",
+                world.device().is_cuda() ? "" : no_dropout});
     EXPECT_TRUE(job.Backpropagate().ok());  // It uploads the rotary tables.
     job.Update();
     Where().forbid_waits(true);

@@ -24,6 +24,7 @@ struct Platform {
   int fewest_ranks_in_sweep = 1;  // Smaller layouts are another target's.
   bool shares_memory = true;      // Whether ranks see the test's variables.
   bool is_slow = false;           // It is spared the longest tests.
+  int option_draws = 8;           // Random combinations of options.
   // Set where a step must not wait for the device. While it is on, doing so throws.
   std::function<void(bool)> forbid_waits;
 };

@@ -283,6 +283,30 @@ TEST_F(ResumeTest, PlannersApplyOnceAndNeverSpoilAResume) {
       FailsWith(2, "applies to no tensor"));
 }
 
+TEST_F(ResumeTest, ASavePlannerCanCast) {
+  ASSERT_THAT(Run("out", 1,
+                  "steps: 1 parallelism { fsdp { save_planner { rules { pattern: 'lm_head.*' cast: "
+                  "BFLOAT16 } } } }"),
+              Succeeds());
+  EXPECT_THAT(ReadText(folder() / "out/checkpoints/ep0-ba1/manifest.json"), HasSubstr("BF16"));
+}
+
+TEST_F(ResumeTest, AnyOptionsResumeARunAndEvalKeepsItsFp8) {
+  const std::string fp8 = "fp8 { enabled: true } ";
+  const std::string wide = "data { param_dtype: FLOAT64 } ";
+  ASSERT_THAT(Run("whole", 1, fp8 + "parallelism { " + wide + "}"), Succeeds());
+  ASSERT_THAT(Run("out", 4,
+                  fp8 + "steps: 5 parallelism { " + wide +
+                      "fsdp { ignored_modules: '*.mlp' cpu_offload: true te_shard_fp8_weight: true "
+                      "} tensor { degree: 2 layer_plan { pattern: '*.mlp' style: ROW_WISE } } }"),
+              Succeeds());
+  ASSERT_THAT(
+      Run("out", 2, fp8 + "parallelism { " + wide + "tensor { degree: 2 enable_async: true } }"),
+      Succeeds());
+  ExpectSameRun("out", "whole", 1e-10);
+  EXPECT_THAT(Trainer({"eval", "--out=out"}).out, HasSubstr("float64 and fp8"));
+}
+
 TEST_F(ResumeTest, NoLoadPlannerDiscardsTrainedWeightsOrGoesUnused) {
   const auto planner = [](const std::string& rules) {
     return "parallelism { fsdp { load_planner { rules [" + rules + "] } } } ";

@@ -32,8 +32,8 @@ class WaiterWork final : public c10d::Work {
   Backend::Waiter waiter_;
 };
 
-void CheckExactSum(const at::Tensor& x, const c10d::ReduceOp& op) {
-  TORCH_CHECK(op == c10d::ReduceOp::SUM && x.element_size() >= 4,
+void CheckExact(const at::Tensor& x, const c10d::ReduceOp& op) {
+  TORCH_CHECK((op == c10d::ReduceOp::SUM || !x.is_floating_point()) && x.element_size() >= 4,
               "NCCL would round each step of this reduction, or drop a NaN");
 }
 
@@ -80,8 +80,11 @@ class StrictNccl::Engine final : public c10d::Backend {
   }
 
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    CheckExactSum(tensors.at(0), options.reduceOp);
-    return Collective({.kind = Call::Kind::kAllReduce, .output = tensors[0]}, options.asyncOp);
+    CheckExact(tensors.at(0), options.reduceOp);
+    Call call{.kind = Call::Kind::kAllReduce, .output = tensors[0]};
+    if (options.reduceOp == c10d::ReduceOp::MAX) call.op = ReduceOp::kMax;
+    if (options.reduceOp == c10d::ReduceOp::MIN) call.op = ReduceOp::kMin;
+    return Collective(std::move(call), options.asyncOp);
   }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -102,7 +105,7 @@ class StrictNccl::Engine final : public c10d::Backend {
 
   WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                    const c10d::ReduceScatterOptions& options) override {
-    CheckExactSum(input, options.reduceOp);
+    CheckExact(input, options.reduceOp);
     return Collective({.kind = Call::Kind::kReduceScatter,
                        .input = input,
                        .output = output,

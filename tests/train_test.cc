@@ -171,6 +171,28 @@ TEST_F(TrainTest, TheShippedLayoutsAllGiveTheSameLosses) {
   }
 }
 
+TEST_F(TrainTest, VerifyTakesALayoutInComposersWords) {
+  EXPECT_THAT(Trainer({"verify", kTiny, "--ranks=4",
+                       "--config=" + Runfile("configs/feed_forward_plan.textproto"),
+                       "--set=parallelism { fsdp { sharding_strategy: HYBRID_SHARD "
+                       "data_parallel_replicate_degree: 2 } }"}),
+              Succeeds());
+}
+
+TEST_F(TrainTest, ItSaysWhatIsGatheredTogetherAndThatOffloadSavesNothingOnACpu) {
+  const auto output = [&](const std::string& fields) {
+    const Outcome outcome = Trainer({kTiny, "--ranks=2", "--out=out", kUnsaved,
+                                     "--set=device: CPU parallelism { fsdp { " + fields + " } }"});
+    EXPECT_THAT(outcome, Succeeds());
+    return outcome.out;
+  };
+  EXPECT_THAT(output("verbose: true"),
+              testing::AllOf(HasSubstr("model.layers.0.self_attn.q_proj.weight and 8 more"),
+                             testing::Not(HasSubstr("Offload:"))));
+  EXPECT_THAT(output("activation_cpu_offload: true"),
+              testing::AllOf(HasSubstr("saves no memory"), testing::Not(HasSubstr("Bucket"))));
+}
+
 TEST_F(TrainTest, RelativePathsMeanWhereBazelRunWasTyped) {
   Write("run.textproto", "steps: 1");
   const Outcome outcome = Process(Command({"--config=run.textproto", "--out=out"}), "/",

@@ -23,12 +23,12 @@ WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::
 }
 
 std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,
-                                                  const WholeTensors& reference) {
+                                                  const WholeTensors& reference, double floor) {
   constexpr double kInfinite = std::numeric_limits<double>::infinity();
   double least = std::numeric_limits<double>::min();
   std::map<std::string, double> differences;
   for (const auto& [name, expected] : reference) {
-    least += 1e-3 * Norm(expected) / static_cast<double>(reference.size());
+    least += floor * Norm(expected) / static_cast<double>(reference.size());
     differences[name] = kInfinite;
   }
   for (const auto& [name, tensor] : actual) {

@@ -1,6 +1,7 @@
 #include "trainer/job.h"
 
 #include <ATen/ATen.h>
+#include <absl/strings/str_join.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <iterator>
 #include <limits>
 #include <set>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -53,6 +55,16 @@ absl::StatusOr<int64_t> LastStep(const Settings& settings, const Origin& origin,
                   " steps.");
 }
 
+absl::Status CheckFp8(const Settings& settings, at::Device device) {
+  const bool is_emulated =
+      settings.kernels == Kernels::kAten || settings.engine.param_dtype == at::kDouble;
+  if (!settings.layers.fp8 || is_emulated || !device.is_cuda() || cuda::MultipliesFp8(device)) {
+    return absl::OkStatus();
+  }
+  return BadInput("fp8.enabled is true, but this ", cuda::NameOf(device),
+                  " is below compute capability 8.9. With kernels: ATEN it is emulated.");
+}
+
 std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
                                   const Layout& layout, const BatchOptions& options) {
   return source ? std::make_unique<Loader>(std::move(source), world, layout, options) : nullptr;
@@ -70,7 +82,7 @@ struct Job::Parts {
   std::shared_ptr<Model> model;
   std::unique_ptr<BatchSource> train;
   std::unique_ptr<BatchSource> validation;
-  std::vector<bool> recomputed;
+  StagePlan plan;
   std::optional<double> flops_per_step;
 };
 
@@ -78,21 +90,26 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                                               const Registry& registry, World& world,
                                               Purpose purpose, const Origin& origin) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
-  const absl::StatusOr<Layout> layout =
-      Layout::Create(settings.layout, world.size(), world.num_hosts());
-  if (!layout.ok()) {
-    return BadInput(layout.status().message(), world.size() == 1 ? " --ranks=N starts more." : "");
-  }
-  Parts parts{settings, *layout};
+  TESSERA_ASSIGN_OR_RETURN(const Layout layout,
+                           settings.layout.Create(world.size(), world.num_hosts()));
+  Parts parts{settings, layout};
   if (origin.stored) parts.settings.engine.seed.reset();
 
-  const ModelLayout model_layout{world.GroupAlong(layout->mesh(), {Layout::kTensor}),
+  const ModelLayout model_layout{world.GroupAlong(layout.mesh(), {Layout::kTensor}),
                                  settings.sequence_parallel, settings.kernels,
-                                 Axial::Of(world, *layout)};
+                                 Axial::Of(world, layout)};
+  const Group scales =
+      settings.layers.fp8 ? world.GroupOf("fp8", world.Everyone().world_ranks()) : Group();
+  TESSERA_RETURN_IF_ERROR(CheckFp8(settings, world.device()));
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
-
-  TESSERA_ASSIGN_OR_RETURN(parts.recomputed,
-                           RecomputedStages(parts.model->Stages(), settings.recompute));
+  TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
+                           settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
+  if (config.parallelism().fsdp().te_shard_fp8_weight()) {
+    parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
+      return in_fp8.contains(name);
+    };
+  }
+  TESSERA_ASSIGN_OR_RETURN(parts.plan, StagePlan::Create(*parts.model, settings.stages));
 
   SourceRequest request{.data = &config.data(),
                         .seed = config.seed(),
@@ -138,8 +155,7 @@ Job::Job(Parts parts, World& world)
       layout_(std::move(parts.layout)),
       train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
-      runner_(std::move(parts.model), world, layout_, settings_.engine,
-              std::move(parts.recomputed)),
+      runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
       parameters_(ListParameters(runner_.model())),
       optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
       flops_per_step_(parts.flops_per_step),
@@ -223,11 +239,23 @@ std::string Job::Describe() const {
   for (const Parameter& parameter : parameters_) {
     count += c10::multiply_integers(parameter.sharding.whole_shape());
   }
-  std::string text =
-      absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
-                   FormatDtype(settings_.engine.param_dtype.value()), ", reducing in ",
-                   FormatDtype(settings_.engine.reduce_dtype.value()));
+  std::string text = absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
+                                  FormatDtype(settings_.engine.param_dtype.value()),
+                                  settings_.layers.fp8 ? " and fp8" : "", ", reducing in ",
+                                  FormatDtype(settings_.engine.reduce_dtype.value()));
   absl::StrAppend(&text, "\nWeights:    ", origin_.empty() ? "initial" : origin_);
+  std::vector<std::string_view> options;
+  if (!settings_.layers.rules.empty()) options.emplace_back("a layer plan");
+  if (settings_.layers.async) options.emplace_back("asynchronous tensor parallelism");
+  if (settings_.stages.recompute_every > 0 || !settings_.stages.recomputed.empty()) {
+    options.emplace_back(settings_.stages.mode.selective ? "selective recomputation"
+                                                         : "recomputation");
+  }
+  if (!options.empty()) absl::StrAppend(&text, "\nWith:       ", absl::StrJoin(options, ", "));
+  if (engine().device().is_cpu() &&
+      (settings_.engine.cpu_offload || settings_.stages.offload_blocks)) {
+    absl::StrAppend(&text, "\nOffload:    saves no memory, as the device is the CPU");
+  }
   if (train_) {
     absl::StrAppend(&text, "\nData:       ", DescribeSource(source()), ", ",
                     settings_.batch.global_size, " a step");

@@ -33,6 +33,7 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.validation_files",
                                                              "device",
                                                              "epochs",
+                                                             "fp8",
                                                              "init.allow_missing",
                                                              "kernels",
                                                              "max_seconds",
@@ -137,7 +138,14 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   *base.mutable_model() = notes.config.model();
   *base.mutable_data() = notes.config.data();
   base.set_seed(notes.config.seed());
-  base.mutable_parallelism()->mutable_data()->set_param_dtype(parallelism.data().param_dtype());
+  if (!config.config().has_fp8()) *base.mutable_fp8() = notes.config.fp8();
+  const config::Parallelism& now = config.config().parallelism();
+  if (!now.data().has_param_dtype() && !now.fsdp().has_mixed_precision()) {
+    const bool is_mixed = parallelism.fsdp().mixed_precision() != config::Fsdp::FULL &&
+                          !parallelism.data().has_param_dtype();
+    base.mutable_parallelism()->mutable_data()->set_param_dtype(
+        is_mixed ? config::BFLOAT16 : parallelism.data().param_dtype());
+  }
   *base.mutable_parallelism()->mutable_fsdp()->mutable_load_planner() =
       parallelism.fsdp().load_planner();
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "autograd/offload.h"
 #include "autograd/recompute.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
@@ -14,11 +15,21 @@
 namespace tessera {
 namespace {
 
-std::vector<Tensors> UnitsOf(const std::vector<Stage>& stages) {
+std::vector<Tensors> UnitsOf(const StagePlan& plan) {
   std::vector<Tensors> units;
-  units.reserve(stages.size());
-  for (const Stage& stage : stages) units.push_back(stage.parameters);
+  units.reserve(plan.entries.size());
+  for (const StagePlan::Entry& entry : plan.entries) units.push_back(entry.gathered);
   return units;
+}
+
+// Runs a stage so that its activations are kept as planned.
+Tensors RunAsPlanned(const StagePlan::Entry& entry,
+                     const std::function<Tensors(const Tensors&)>& stage, const Tensors& inputs) {
+  const auto run = [&](const Tensors& x) {
+    return entry.recompute ? Recompute(stage, x, entry.stage.parameters, *entry.recompute)
+                           : stage(x);
+  };
+  return entry.offload ? Offload(run, inputs, entry.stage.parameters) : run(inputs);
 }
 
 class MultithreadingOff {
@@ -61,7 +72,11 @@ struct StageCall {
   Pictures pictures;
 };
 
-DataParallelOptions On(at::Device device, DataParallelOptions options) {
+DataParallelOptions Completed(DataParallelOptions options, at::Device device,
+                              const StagePlan& plan) {
+  options.is_unsharded = [names = plan.unsharded](const std::string& name) {
+    return names.contains(name);
+  };
   options.device = device;
   return options;
 }
@@ -69,16 +84,14 @@ DataParallelOptions On(at::Device device, DataParallelOptions options) {
 }  // namespace
 
 Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-               const DataParallelOptions& options, std::vector<bool> recomputed)
+               const DataParallelOptions& options, std::optional<StagePlan> plan)
     : model_(std::move(model)),
-      stages_(model_->Stages()),
-      recomputed_(std::move(recomputed)),
+      plan_(plan ? *std::move(plan) : StagePlan::Create(*model_).value()),
       terms_(model_->LossTerms()),
       data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
-      engine_(*model_, UnitsOf(stages_), DataParallelGroups::Of(world, layout),
-              On(world.device(), options)) {
-  TORCH_CHECK(!stages_.empty() && !terms_.empty(), "A model needs a stage and a loss term");
-  recomputed_.resize(stages_.size());
+      engine_(*model_, UnitsOf(plan_), DataParallelGroups::Of(world, layout),
+              Completed(options, world.device(), plan_)) {
+  TORCH_CHECK(!plan_.entries.empty() && !terms_.empty(), "A model needs a stage and a loss term");
 }
 
 at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
@@ -144,19 +157,16 @@ at::Tensor Runner::Forward(MicroBatch batch, bool sync, Pictures* pictures) cons
   DataParallelEngine::Pass pass = engine_.StartPass({.sync = sync});
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
   Tensors activations;
-  for (size_t unit = 0; unit < stages_.size(); ++unit) {
-    const cuda::NvtxRange stage_range(stages_[unit].name);
-    const auto call = std::make_shared<StageCall>(stages_[unit], batch);
+  for (size_t unit = 0; unit < plan_.entries.size(); ++unit) {
+    const StagePlan::Entry& entry = plan_.entries[unit];
+    const cuda::NvtxRange stage_range(entry.stage.name);
+    const auto call = std::make_shared<StageCall>(entry.stage, batch);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
     activations = pass.Run(
-        unit,
-        [&](const Tensors& inputs) {
-          return recomputed_[unit] ? Recompute(run, inputs, stages_[unit].parameters) : run(inputs);
-        },
-        activations);
+        unit, [&](const Tensors& inputs) { return RunAsPlanned(entry, run, inputs); }, activations);
     for (size_t i = call->terms.size(); i-- > 0; activations.pop_back()) {
       const auto term = std::ranges::find(terms_, call->terms[i], &LossTerm::name);
-      TORCH_CHECK(term != terms_.end(), "Stage ", stages_[unit].name, " emits \"", call->terms[i],
+      TORCH_CHECK(term != terms_.end(), "Stage ", entry.stage.name, " emits \"", call->terms[i],
                   "\", which is none of the model's LossTerms");
       at::Tensor& sum = sums[term - terms_.begin()];
       sum = sum + activations.back();

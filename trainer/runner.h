@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@
 #include "parallel/world.h"
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/engine.h"
+#include "trainer/stage_plan.h"
 
 namespace tessera {
 
@@ -31,9 +33,9 @@ struct Losses {
 // The methods are collectives, and give every rank the same result.
 class Runner {
  public:
-  // The model goes to the world's device. `recomputed` is empty, or has a flag for each stage.
+  // The model goes to the world's device. The plan must be of it, and is by default the plain one.
   Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
-         const DataParallelOptions& options, std::vector<bool> recomputed = {});
+         const DataParallelOptions& options, std::optional<StagePlan> plan = {});
 
   const Model& model() const { return *model_; }
   const DataParallelEngine& engine() const { return engine_; }
@@ -59,8 +61,7 @@ class Runner {
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 
   std::shared_ptr<Model> model_;
-  std::vector<Stage> stages_;
-  std::vector<bool> recomputed_;
+  StagePlan plan_;
   std::vector<LossTerm> terms_;
   Group data_;  // The ranks that see other samples than this one.
   DataParallelEngine engine_;

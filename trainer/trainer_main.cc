@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "autograd/saved_tensors.h"
 #include "parallel/launcher.h"
 #include "parallel/status.h"
 #include "trainer/arena.h"
@@ -125,6 +126,7 @@ int RunRank(const Request& request, const Rendezvous& place) {
     }
     at::set_num_threads(Threads(*world));
     UseArenaForTensors();
+    EnableSavedTensorHooks();
 
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());

@@ -21,6 +21,9 @@ namespace ops {
 at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   Kernels kernels);
 
+// The dtype in which Linear multiplies.
+at::ScalarType ProductType(const at::Tensor& x, Kernels kernels);
+
 // The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is no row of it.
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels);
 

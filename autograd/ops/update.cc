@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "autograd/ops/dispatch.h"
 #include "autograd/ops/kernels/adamw.h"
@@ -42,7 +43,7 @@ double RootCorrection(const AdamWStep& step) {
 }
 
 void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
-  const at::Tensor scaled = tensors.gradients[i] * step.gradient_scale;
+  const at::Tensor scaled = Widened(tensors.gradients[i]) * step.gradient_scale;
   const at::Tensor mean = tensors.means[i].lerp(scaled, 1 - step.beta1);
   const at::Tensor mean_square =
       (tensors.mean_squares[i] * step.beta2).addcmul_(scaled, scaled, 1 - step.beta2);
@@ -66,7 +67,7 @@ void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
                                       .shrink = static_cast<float>(Shrink(step)),
                                       .step_size = static_cast<float>(StepSize(step))};
   const at::Tensor& weight = tensors.weights[i];
-  const at::Tensor gradient = Dense(tensors.gradients[i]);
+  const at::Tensor gradient = Widened(Dense(tensors.gradients[i]));
   ForRows(weight.numel(), 1, [&](Range part) {
     kernels::AdamW(factors, At<float>(gradient, part.begin), part.size(),
                    At<float>(weight, part.begin), At<float>(tensors.means[i], part.begin),
@@ -100,6 +101,9 @@ at::Tensor ClipFactor(const at::Tensor& norm, double max_norm) {
 
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels) {
   const at::NoGradGuard no_grad;
+  // So many elements of low-precision gradients are widened at a time.
+  constexpr int64_t kMostWidened = int64_t{1} << 26;
+  int64_t widened = 0;
   AdamWTensors fused;
   for (size_t i = 0; i < tensors.weights.size(); ++i) {
     const at::Tensor& weight = tensors.weights[i];
@@ -115,9 +119,14 @@ void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels ker
       AdamWOnCpu(step, tensors, i);
     } else {
       fused.weights.push_back(weight);
-      fused.gradients.push_back(tensors.gradients[i].contiguous());
+      fused.gradients.push_back(Widened(Dense(tensors.gradients[i])));
       fused.means.push_back(tensors.means[i]);
       fused.mean_squares.push_back(tensors.mean_squares[i]);
+      if (tensors.gradients[i].dtype() != weight.dtype()) widened += weight.numel();
+    }
+    if (widened > kMostWidened) {
+      FusedAdamWUpdate(step, std::exchange(fused, {}));
+      widened = 0;
     }
   }
   if (!fused.weights.empty()) FusedAdamWUpdate(step, fused);

@@ -29,7 +29,7 @@ struct AdamWStep {
   at::Tensor skip;            // If it is true, nothing is updated.
 };
 
-// The four tensors at one index have one shape and dtype.
+// The four tensors at one index have one shape and dtype, but that a gradient's may be narrower.
 struct AdamWTensors {
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> gradients;

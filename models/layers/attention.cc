@@ -4,8 +4,7 @@
 
 #include <optional>
 #include <utility>
-
-#include "autograd/redistribute.h"
+#include <vector>
 
 namespace tessera {
 
@@ -36,23 +35,29 @@ Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions opt
       "o_proj", std::make_shared<RowParallelLinear>(heads * head_dim, dim, group_, options));
 }
 
-at::Tensor Attention::forward(const at::Tensor& x, const Sharding& stream,
+at::Tensor Attention::forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
                               const RotaryEmbedding::Tables& rotary, const at::Tensor& mask) const {
-  const Sharding copied = stream.With(group_, Placement::Copied());
-  const at::Tensor input = Redistribute(x, stream, copied);
-  const auto project = [&](const ColumnParallelLinear& linear, Range heads) {
-    return linear.forward(input, copied).unflatten(-1, {heads.size(), sizes_.head_dim});
-  };
+  const Projection queries = q_proj_->AsProjection();
+  const bool by_head = queries.Gives(from).is_split();
+  const Placement inside = by_head ? Placement::Split(-1) : Placement::Replicated();
+  std::vector<at::Tensor> qkv =
+      Project({queries, k_proj_->AsProjection(), v_proj_->AsProjection()}, x, from, inside);
+  // [batch, sequence, heads / tp, head_dim]
+  for (at::Tensor& heads : qkv) {
+    heads = heads.unflatten(-1, {heads.size(-1) / sizes_.head_dim, sizes_.head_dim});
+  }
   const auto rotate = [&](const at::Tensor& heads) {
     return ops::Rope(heads, rotary.cos, rotary.sin, kernels_);
   };
+  const auto share = [&](const at::Tensor& heads) {
+    return by_head ? ForOwnQueries(heads) : heads;
+  };
 
-  // [batch, sequence, heads / tp, head_dim]
-  const at::Tensor query = rotate(project(*q_proj_, own_heads_));
-  const at::Tensor key = ForOwnQueries(rotate(project(*k_proj_, own_kv_heads_)));
-  const at::Tensor value = ForOwnQueries(project(*v_proj_, own_kv_heads_));
+  const at::Tensor query = rotate(qkv[0]);
+  const at::Tensor key = share(rotate(qkv[1]));
+  const at::Tensor value = share(qkv[2]);
   return o_proj_->forward(ops::CausalAttention(query, key, value, kernels_, mask).flatten(2),
-                          stream);
+                          stream, inside);
 }
 
 // Where this rank's KV heads do not each serve equally many of its queries, gives each query its

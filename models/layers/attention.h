@@ -25,9 +25,14 @@ class Attention : public ShardedModule {
   Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
             bool qkv_bias = false);
 
-  // `x` and the result are [batch, sequence, dim], held as `stream`. A `mask` is from
-  // ops::AttentionMask.
+  // `x` and the result are [batch, sequence, dim], held as `stream`, unless `x` is held as `from`.
+  // A `mask` is from ops::AttentionMask. If the queries' style leaves them whole, each rank attends
+  // with all heads.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
+                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const {
+    return forward(x, stream, stream, rotary, mask);
+  }
+  at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const;
 
  private:

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include <utility>
+#include <vector>
 
 #include "autograd/redistribute.h"
 
@@ -50,33 +51,35 @@ at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held,
     return Redistribute(forward(Redistribute(x, held, across), across, mask, bias), across, held);
   }
   grid::CheckWholeAlong(along, x, held, "Axial attention");
-  const Sharding copied = held.With(tensor_, Placement::Copied());
-  const at::Tensor input = Redistribute(x, held, copied);
-  const auto heads_of = [&](const ColumnParallelLinear& projection) {
-    return ByLine(projection.forward(input, copied)
-                      .unflatten(-1, {sizes_.heads / tensor_.size(), sizes_.head_dim}));
+  const Projection queries = query_->AsProjection();
+  const Placement inside =
+      queries.Gives(held).is_split() ? Placement::Split(-1) : Placement::Replicated();
+  const std::vector<at::Tensor> projected =
+      Project({queries, key_->AsProjection(), value_->AsProjection(), gate_->AsProjection()}, x,
+              held, inside);
+  const auto heads_of = [&](const at::Tensor& features) {
+    return ByLine(features.unflatten(-1, {features.size(-1) / sizes_.head_dim, sizes_.head_dim}));
   };
-  const at::Tensor query = heads_of(*query_);
-  const at::Tensor key = heads_of(*key_);
-  const at::Tensor value = heads_of(*value_);
+  const at::Tensor query = heads_of(projected[0]);
+  const at::Tensor key = heads_of(projected[1]);
+  const at::Tensor value = heads_of(projected[2]);
   at::Tensor key_bias;
   if (mask.defined()) {
-    const at::Tensor own =
-        grid::LocalMask(mask, copied, x.options().dtype(at::toOpMathType(x.scalar_type())));
+    const at::Tensor own = grid::LocalMask(mask, held.With(tensor_, Placement::Replicated()),
+                                           x.options().dtype(at::toOpMathType(x.scalar_type())));
     key_bias = ByLine((1 - own.squeeze(-1)) * kMaskedLogit).contiguous();
   }
-  const at::Tensor mixed = ops::LineAttention(query, key, value, key_bias,
-                                              bias ? OwnBias(*bias, held) : at::Tensor(), kernels_);
-  return output_->forward(gate_->forward(input, copied).sigmoid() * ByLine(mixed).flatten(-2),
-                          held);
+  const at::Tensor mixed = ops::LineAttention(
+      query, key, value, key_bias, bias ? OwnBias(*bias, held, inside) : at::Tensor(), kernels_);
+  return output_->forward(projected[3].sigmoid() * ByLine(mixed).flatten(-2), held, inside);
 }
 
 // [batch, heads / tp, query, key]
-at::Tensor AxialAttention::OwnBias(const PairBias& bias, const Sharding& held) const {
+at::Tensor AxialAttention::OwnBias(const PairBias& bias, const Sharding& held,
+                                   Placement heads) const {
   const Sharding shared =
       held.Unsplit(kRowDim, Placement::Copied()).Unsplit(kColumnDim, Placement::Copied());
-  const Sharding wanted =
-      Sharding(bias.held.whole_shape(), shared.axes()).With(tensor_, Placement::Split(-1));
+  const Sharding wanted = Sharding(bias.held.whole_shape(), shared.axes()).With(tensor_, heads);
   return Redistribute(bias.values, bias.held, wanted).permute({0, 3, 1, 2});
 }
 

@@ -46,7 +46,7 @@ class AxialAttention : public ShardedModule {
                      const std::optional<PairBias>& bias = {}) const;
 
  private:
-  at::Tensor OwnBias(const PairBias& bias, const Sharding& held) const;
+  at::Tensor OwnBias(const PairBias& bias, const Sharding& held, Placement heads) const;
   // Swaps rows and columns if that makes dim 1 count the lines.
   at::Tensor ByLine(const at::Tensor& grid) const;
 

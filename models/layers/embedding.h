@@ -1,10 +1,14 @@
 // An embedding whose rows are split over a group. The vocabulary need not divide.
 #pragma once
 
+#include <absl/status/status.h>
+
 #include <cstdint>
 #include <optional>
 
 #include "autograd/ops/ops.h"
+#include "models/layers/projection.h"
+#include "models/layers/style.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
@@ -17,10 +21,15 @@ struct EmbeddingOptions {
   std::optional<int64_t> padding_id;  // Looking this id up gives its row no gradient.
 };
 
-class VocabParallelEmbedding : public ShardedModule {
+// That is the row-wise style. The column-wise one splits the features instead.
+class VocabParallelEmbedding : public ShardedModule, public Styled {
  public:
   VocabParallelEmbedding(int64_t vocab_size, int64_t dim, Group group,
                          EmbeddingOptions options = {});
+
+  absl::Status Restyle(const Style& style, const Group& group) override;
+  bool splits_weight() const override { return style_.splits_weight(); }
+  void EnableAsync() override { async_ = true; }
 
   // Replicated ids [...] to [..., dim], replicated or held as `to`. An id outside the vocabulary is
   // an error.
@@ -29,13 +38,17 @@ class VocabParallelEmbedding : public ShardedModule {
 
   // The tied output layer: [..., dim], held as `from`, to [..., vocab_size / tp].
   at::Tensor Logits(const at::Tensor& x, const Sharding& from) const;
+  Projection AsProjection() const;
 
  private:
   int64_t vocab_size_;
+  int64_t dim_;
+  Style style_{Style::kRowWise};
+  bool async_ = false;
   Group group_;
   Kernels kernels_;
   std::optional<int64_t> padding_id_;
-  at::Tensor weight_;  // [vocab_size / tp, dim]
+  at::Tensor weight_;  // This rank's part of [vocab_size, dim].
 };
 
 }  // namespace tessera

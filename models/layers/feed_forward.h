@@ -14,13 +14,15 @@ namespace tessera {
 
 class FeedForward : public ShardedModule {
  public:
-  FeedForward(int64_t dim, int64_t hidden_dim, Group group, LinearOptions options = {});
+  FeedForward(int64_t dim, int64_t hidden_dim, const Group& group, LinearOptions options = {});
 
-  // `x` and the result are [..., dim], held as `stream`.
-  at::Tensor forward(const at::Tensor& x, const Sharding& stream) const;
+  // `x` and the result are [..., dim], held as `stream`, unless `x` is held as `from`.
+  at::Tensor forward(const at::Tensor& x, const Sharding& stream) const {
+    return forward(x, stream, stream);
+  }
+  at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
 
  private:
-  Group group_;
   Kernels kernels_;
   std::shared_ptr<ColumnParallelLinear> gate_proj_;
   std::shared_ptr<ColumnParallelLinear> up_proj_;

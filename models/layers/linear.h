@@ -7,10 +7,15 @@
 // Other axes of a Sharding may split any dim but the last.
 #pragma once
 
+#include <absl/status/status.h>
+
 #include <cstdint>
 #include <optional>
 
+#include "autograd/matmul_options.h"
 #include "autograd/ops/ops.h"
+#include "models/layers/projection.h"
+#include "models/layers/style.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
@@ -23,57 +28,87 @@ struct LinearOptions {
   Kernels kernels = Kernels::kFast;
 };
 
-// Each rank has the whole weight, and gets its whole gradient.
-class Linear : public ShardedModule {
+// What all linear layers have.
+class LinearBase : public ShardedModule {
  public:
-  Linear(int64_t in, int64_t out, LinearOptions options = {});
+  // See MatmulOptions.
+  void EnableFp8(const Group& scales) { matmul_.fp8 = scales; }
+  const at::Tensor& weight() const { return weight_; }
+
+ protected:
+  LinearBase(int64_t in, int64_t out, const LinearOptions& options);
+
+  const MatmulOptions& matmul() const { return matmul_; }
+  const at::Tensor& bias() const { return bias_; }
+
+ private:
+  MatmulOptions matmul_;
+  at::Tensor weight_;  // This rank's part of [out, in].
+  at::Tensor bias_;    // Of [out].
+};
+
+// Each rank has the whole weight, and gets its whole gradient.
+class Linear : public LinearBase {
+ public:
+  Linear(int64_t in, int64_t out, LinearOptions options = {}) : LinearBase(in, out, options) {}
 
   // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as
   // `held`.
   at::Tensor forward(const at::Tensor& x, const Sharding& held) const;
+};
+
+// A layer in any style. To apply one or several to a tensor that is held in any way, see Project.
+class ParallelLinear : public LinearBase, public Styled {
+ public:
+  ParallelLinear(int64_t in, int64_t out, const Group& group, const Style& style,
+                 LinearOptions options = {}, std::optional<Range> own_outputs = {});
+
+  absl::Status Restyle(const Style& style, const Group& group) override;
+  bool splits_weight() const override { return style_.splits_weight(); }
+  void EnableAsync() override { async_ = true; }
+
+  Projection AsProjection() const;
+
+ protected:
+  int64_t in() const { return in_; }
+  int64_t out() const { return out_; }
+  const Group& group() const { return group_; }
 
  private:
-  Kernels kernels_;
-  at::Tensor weight_;  // [out, in]
-  at::Tensor bias_;    // [out]
+  void ShardParameters();
+
+  int64_t in_;
+  int64_t out_;
+  Group group_;
+  Style style_;
+  std::optional<Range> own_outputs_;
+  bool async_ = false;
 };
 
 // Each rank computes its SplitRange of the outputs.
-class ColumnParallelLinear : public ShardedModule {
+class ColumnParallelLinear : public ParallelLinear {
  public:
   // With `own_outputs`, this rank computes those instead. Ranks may then overlap, and each holds
   // the whole weight.
-  ColumnParallelLinear(int64_t in, int64_t out, Group group, LinearOptions options = {},
-                       std::optional<Range> own_outputs = {});
+  ColumnParallelLinear(int64_t in, int64_t out, const Group& group, LinearOptions options = {},
+                       std::optional<Range> own_outputs = {})
+      : ParallelLinear(in, out, group, {Style::kColumnWise}, options, own_outputs) {}
 
   // [..., in], replicated or held as `from`, to [..., out / tp].
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
-
- private:
-  at::Tensor OwnRows(const at::Tensor& parameter) const;
-
-  Group group_;
-  Kernels kernels_;
-  std::optional<Range> own_outputs_;
-  at::Tensor weight_;  // [out / tp, in]
-  at::Tensor bias_;    // [out / tp]
 };
 
 // Each rank has its SplitRange of the inputs. The bias is added once, after the sum over ranks.
-class RowParallelLinear : public ShardedModule {
+class RowParallelLinear : public ParallelLinear {
  public:
-  RowParallelLinear(int64_t in, int64_t out, Group group, LinearOptions options = {});
+  RowParallelLinear(int64_t in, int64_t out, const Group& group, LinearOptions options = {})
+      : ParallelLinear(in, out, group, {Style::kRowWise}, options) {}
 
-  // [..., in / tp] to [..., out], replicated or held as `to`.
+  // [..., in / tp], or placed as `from` along the group, to [..., out], replicated or held as `to`.
   at::Tensor forward(const at::Tensor& x) const;
-  at::Tensor forward(const at::Tensor& x, const Sharding& to) const;
-
- private:
-  Group group_;
-  Kernels kernels_;
-  at::Tensor weight_;  // [out, in / tp]
-  at::Tensor bias_;    // [out]
+  at::Tensor forward(const at::Tensor& x, const Sharding& to,
+                     Placement from = Placement::Split(-1)) const;
 };
 
 }  // namespace tessera

@@ -1,8 +1,32 @@
 #include "models/layers/norm.h"
 
 #include "autograd/redistribute.h"
+#include "parallel/status.h"
 
 namespace tessera {
+
+absl::Status Norm::Restyle(const Style& style, const Group& group) {
+  if (style.splits_weight() || style.input == Style::kByFeature) {
+    return BadInput(
+        "a norm needs all features of its input. It can be SEQUENCE_PARALLEL or REPLICATED, and "
+        "take its input WHOLE or BY_SEQUENCE.");
+  }
+  style_ = style;
+  group_ = group;
+  return absl::OkStatus();
+}
+
+Sharding Norm::In(Style::Layout layout, const Sharding& from) const {
+  return from.Spanning(group_).With(group_, Style::PlacementOf(layout, from, group_));
+}
+
+Style::Layout Norm::OwnLayout() const {
+  return style_.value().split == Style::kSequenceParallel ? Style::kBySequence : Style::kWhole;
+}
+
+Sharding Norm::Gives(const Sharding& from) const {
+  return style_ ? In(style_->output.value_or(OwnLayout()), from) : from;
+}
 
 at::Tensor Norm::forward(const at::Tensor& x) const {
   return forward(x, Sharding(x.sizes().vec()));
@@ -18,7 +42,12 @@ at::Tensor Norm::forward(const at::Tensor& x, const Sharding& from, const Shardi
     TORCH_CHECK(placement != Placement::Split(x.dim() - 1) || group.size() == 1,
                 "A norm needs its last dim whole, but group ", group.name(), " splits it");
   }
-  return Redistribute(Normalize(x, from), from, to);
+  if (!style_) return Redistribute(Normalize(x, from), from, to);
+  const Sharding own = In(OwnLayout(), from);
+  const Sharding taken = In(style_->input.value_or(OwnLayout()), from);
+  const Sharding given = Gives(from);
+  const at::Tensor input = Redistribute(Redistribute(x, from.Spanning(group_), taken), taken, own);
+  return Redistribute(Redistribute(Normalize(input, own), own, given), given, to.Spanning(group_));
 }
 
 RmsNorm::RmsNorm(int64_t dim, double epsilon, Kernels kernels)

@@ -8,16 +8,28 @@
 // The result is a plain local tensor. Every rank gets the whole gradient of the weight and bias.
 #pragma once
 
+#include <absl/status/status.h>
+
 #include <cstdint>
+#include <optional>
 
 #include "autograd/ops/ops.h"
+#include "models/layers/style.h"
 #include "models/sharded_module.h"
+#include "parallel/group.h"
 #include "parallel/sharding.h"
 
 namespace tessera {
 
-class Norm : public ShardedModule {
+// Unless it is given a style, it works on its input as that comes.
+class Norm : public ShardedModule, public Styled {
  public:
+  absl::Status Restyle(const Style& style, const Group& group) override;
+  bool splits_weight() const override { return false; }
+
+  // How its result is held if no more is asked for.
+  Sharding Gives(const Sharding& from) const;
+
   // `x` is whole, or held as `from`. The result is held likewise, or as `to`.
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
@@ -25,6 +37,11 @@ class Norm : public ShardedModule {
 
  private:
   virtual at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const = 0;
+  Sharding In(Style::Layout layout, const Sharding& from) const;
+  Style::Layout OwnLayout() const;
+
+  std::optional<Style> style_;
+  Group group_;
 };
 
 class RmsNorm : public Norm {

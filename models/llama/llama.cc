@@ -58,10 +58,12 @@ class Block : public ShardedModule {
     const auto drop = [&](const at::Tensor& branch, const char* site) {
       return batch.Dropout(branch, stream, is_training() ? dropout_ : 0, path_ + site);
     };
-    x = x + drop(attention_->forward(attention_norm_->forward(x, stream), stream, geometry.rotary,
-                                     geometry.mask),
+    Sharding normed = attention_norm_->Gives(stream);
+    x = x + drop(attention_->forward(attention_norm_->forward(x, stream, normed), normed, stream,
+                                     geometry.rotary, geometry.mask),
                  ".self_attn");
-    return x + drop(mlp_->forward(mlp_norm_->forward(x, stream), stream), ".mlp");
+    normed = mlp_norm_->Gives(stream);
+    return x + drop(mlp_->forward(mlp_norm_->forward(x, stream, normed), normed, stream), ".mlp");
   }
 
  private:
@@ -171,11 +173,14 @@ class Llama final : public Model {
 
   at::Tensor Losses(const at::Tensor& x, const MicroBatch& batch) const {
     const Sharding stream = Stream(batch);
-    const at::Tensor normed = norm_->forward(x, stream);
+    const Sharding normed = norm_->Gives(stream);
+    const Projection head = head_ ? head_->AsProjection() : embedding_->AsProjection();
+    const bool by_vocabulary = head.Gives(normed).is_split();
     const at::Tensor logits =
-        head_ ? head_->forward(normed, stream) : embedding_->Logits(normed, stream);
+        Project({head}, norm_->forward(x, stream, normed), normed,
+                by_vocabulary ? Placement::Split(-1) : Placement::Replicated())[0];
     return VocabParallelCrossEntropy(logits, batch.tensors.at("targets"), options_.vocab_size,
-                                     layout_.tensor, layout_.kernels);
+                                     by_vocabulary ? layout_.tensor : Group(), layout_.kernels);
   }
 
   LlamaOptions options_;

@@ -22,7 +22,7 @@ bool AreEqual(const std::vector<int64_t>& blocks) {
 
 // An engine rounds a narrower sum after each rank's term, and can lose a NaN in a maximum.
 bool EngineIsExact(const at::Tensor& result, ReduceOp op) {
-  return op == ReduceOp::kSum && result.element_size() >= 4;
+  return (op == ReduceOp::kSum || !result.is_floating_point()) && result.element_size() >= 4;
 }
 
 // Reduces [ranks, elements] to [elements].
@@ -84,7 +84,11 @@ Launched C10dAdapter::AllReduce(const at::Tensor& flat, ReduceOp op) {
   if (flat.numel() == 0) return {};
   if (EngineIsExact(flat, op)) {
     std::vector<at::Tensor> tensors = {flat};
-    return {{engine_->allreduce(tensors, With<c10d::AllreduceOptions>())}};
+    auto options = With<c10d::AllreduceOptions>();
+    if (op != ReduceOp::kSum) {
+      options.reduceOp = op == ReduceOp::kMax ? c10d::ReduceOp::MAX : c10d::ReduceOp::MIN;
+    }
+    return {{engine_->allreduce(tensors, options)}};
   }
   const std::vector<int64_t> blocks = SplitSizes(flat.numel(), size_);
   const at::Tensor own = flat.split_with_sizes(blocks)[self_].variable_data();
@@ -117,7 +121,7 @@ Launched C10dAdapter::AllGather(const at::Tensor& own, const at::Tensor& output,
 Launched C10dAdapter::ReduceScatter(const at::Tensor& input, const std::vector<int64_t>& blocks,
                                     const at::Tensor& output, ReduceOp op) {
   if (input.numel() == 0) return {};
-  if (on_streams_ && AreEqual(blocks) && EngineIsExact(output, op)) {
+  if (on_streams_ && AreEqual(blocks) && op == ReduceOp::kSum && EngineIsExact(output, op)) {
     at::Tensor widened = input.to(output.dtype());
     at::Tensor result = output;
     return {{engine_->_reduce_scatter_base(result, widened, With<c10d::ReduceScatterOptions>())},

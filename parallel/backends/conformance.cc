@@ -8,6 +8,7 @@
 #include <latch>
 #include <thread>
 
+#include "parallel/in_pieces.h"
 #include "tests/platform.h"
 
 namespace tessera {
@@ -273,6 +274,29 @@ TEST_P(Conformance, AMeshGroupTimesOutNamingItselfAndTheCall) {
     timed_out.wait();
     // A backend that shuts down with its peers must first find out that this one is gone.
     if (world.rank() == 3) ErrorOf([&] { tensor.AllReduce(Values({1})); });
+  });
+}
+
+// The shapes grow and shrink, and a rank may be a whole call ahead of another.
+TEST_P(Conformance, PiecesMakeUpAnAllGatherAndAReduceScatter) {
+  OnRanks({1, 2, 3, 4}, [](const Group& group) {
+    for (const int64_t dim : {0, 1}) {
+      for (const auto& shape : Shapes()) {
+        const at::Tensor whole = Term(shape, static_cast<int>(dim));
+        const at::Tensor gathered = at::zeros_like(whole);
+        GatherInPieces(group, group.LocalSlice(whole, dim), dim, shape[dim],
+                       [&](Range range, const at::Tensor& piece) {
+                         gathered.narrow(dim, range.begin, range.size()).add_(piece);
+                       });
+        EXPECT_TRUE(Equal(gathered, whole));
+        const at::Tensor term = Term(shape, group.rank());
+        const auto sum =
+            StartSumInPieces(group, shape, dim, Here(), [&](Range range, const at::Tensor& piece) {
+              piece.copy_(term.narrow(dim, range.begin, range.size()));
+            });
+        EXPECT_TRUE(Equal(sum(), group.LocalSlice(SumOfTerms(shape, group.size()), dim)));
+      }
+    }
   });
 }
 

@@ -95,6 +95,7 @@ absl::Status Segment::Map(int fd) {
   if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "mapping shared memory");
   memory_ = static_cast<std::byte*>(memory);
   seat(membership_.index).pid = getpid();
+  window_ = std::make_shared<Window>(fd, bytes_, membership_.size(), membership_.index);
   return absl::OkStatus();
 }
 

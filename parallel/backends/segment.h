@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "parallel/backend.h"
+#include "parallel/backends/window.h"
 
 namespace tessera {
 
@@ -53,6 +54,8 @@ class Segment {
   const Membership& membership() const { return membership_; }
   int64_t slot_bytes() const { return slot_bytes_; }
 
+  const std::shared_ptr<Window>& window() const { return window_; }
+
   Seat& seat(int member) const;
   std::byte* slot(int member, uint64_t round) const;
   Mailbox& mailbox(int from, int to) const;
@@ -78,6 +81,7 @@ class Segment {
   size_t mailboxes_offset_;
   size_t bytes_;
   std::byte* memory_ = nullptr;
+  std::shared_ptr<Window> window_;
 };
 
 }  // namespace tessera

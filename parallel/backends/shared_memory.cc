@@ -71,6 +71,10 @@ class SharedMemoryTransport final : public Transport {
         lane_bytes_((slot_bytes_ - table_bytes_) / std::max(1, size_ - 1) / kCacheLine *
                     kCacheLine) {}
 
+  Lender GetLender() const override {
+    return [window = segment_->window()](int64_t bytes) { return window->Next(bytes); };
+  }
+
   void Execute(const Call& call) override {
     call_ = call.ToString();
     switch (call.kind) {

@@ -97,8 +97,8 @@ class Queue {
 
 class ThreadedBackend final : public Backend {
  public:
-  explicit ThreadedBackend(std::shared_ptr<Queue> queue)
-      : queue_(std::move(queue)), thread_(&Queue::Serve, queue_) {}
+  ThreadedBackend(std::shared_ptr<Queue> queue, Transport::Lender lend)
+      : queue_(std::move(queue)), lend_(std::move(lend)), thread_(&Queue::Serve, queue_) {}
 
   ~ThreadedBackend() override {
     if (queue_->Close()) {
@@ -114,8 +114,13 @@ class ThreadedBackend final : public Backend {
 
   void Run(Call call) override { queue_->Run(std::move(call)); }
 
+  std::vector<at::Tensor> SharedBuffers(int64_t bytes) override {
+    return lend_ ? lend_(bytes) : std::vector<at::Tensor>();
+  }
+
  private:
   std::shared_ptr<Queue> queue_;
+  Transport::Lender lend_;
   std::thread thread_;
 };
 
@@ -123,8 +128,9 @@ class ThreadedBackend final : public Backend {
 
 std::shared_ptr<Backend> MakeThreadedBackend(std::unique_ptr<Transport> transport,
                                              Membership membership) {
+  const Transport::Lender lend = transport->GetLender();
   return std::make_shared<ThreadedBackend>(
-      std::make_shared<Queue>(std::move(transport), std::move(membership)));
+      std::make_shared<Queue>(std::move(transport), std::move(membership)), lend);
 }
 
 }  // namespace tessera

@@ -1,7 +1,10 @@
 // Makes a Backend of a Transport, whose calls block, by giving it a thread.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "parallel/backend.h"
 
@@ -14,6 +17,11 @@ class Transport {
 
   // Returns when the call is done on this rank. Throws if it fails or times out.
   virtual void Execute(const Call& call) = 0;
+
+  // What does the work of Backend::SharedBuffers, if it can. That runs beside Execute, and may
+  // outlive the transport.
+  using Lender = std::function<std::vector<at::Tensor>(int64_t bytes)>;
+  virtual Lender GetLender() const { return nullptr; }
 };
 
 // Started calls run on a thread of the backend's own. A blocking call that has none ahead of it

@@ -43,6 +43,12 @@ std::string NameOf(c10::Device device) {
   return properties.name;
 }
 
+bool MultipliesFp8(c10::Device device) {
+  cudaDeviceProp properties{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
+  return 10 * properties.major + properties.minor >= 89;
+}
+
 // The first entry of `allocated_bytes` sums the allocator's pools.
 int64_t AllocatedBytes(c10::Device device) {
   return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].current;

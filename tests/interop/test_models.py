@@ -167,6 +167,8 @@ def test_a_llama_block_overrides_the_folder_and_is_exported():
         "sliding_window: 3",
         "heads: 6 head_dim: 4",
         "rope_scaling { kind: LLAMA3 factor: 2 }",
+        "rope_scaling { kind: LLAMA3 factor: 4 low_freq_factor: 2 high_freq_factor: 3 "
+        "original_length: 16 }",
     ],
 )
 def test_a_model_from_scratch_exports_too(fields):

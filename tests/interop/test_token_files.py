@@ -72,6 +72,28 @@ def test_a_wrong_width_is_an_error(dtype, stated):
     )
 
 
+def test_each_source_has_its_own_weight_and_width():
+    TOKENS.astype("<u4").tofile("first.bin")
+    np.save("second.npy", TOKENS[::-1])
+
+    def mixed(weight, dtype="UINT32"):
+        return f"""data {{ shuffle: false
+            sources {{ files: 'first.bin' weight: {weight} token_dtype: {dtype} }}
+            sources {{ files: 'second.npy' weight: 1 }} }}"""
+
+    alone = losses(RUN, "data { shuffle: false files: 'first.bin' }")
+    assert losses(RUN, mixed(1000)) == alone
+    assert losses(RUN, mixed(1)) != alone
+    assert "UINT16" in train("out", RUN, mixed(1, "UINT16"), status=2).upper()
+
+
+def test_an_example_too_long_to_pack_is_cut_only_on_request():
+    save_megatron("long.bin", 8, "<u2")
+    packed = "data { files: 'long.bin' pack: true }"
+    assert "data.truncate" in train("out", RUN, packed, status=2)
+    assert "2 examples truncated" in train("out", RUN, packed, "data { truncate: true }")
+
+
 def test_what_only_looks_like_tokens_is_refused():
     np.random.default_rng(1).integers(50_257, size=9000).astype("<u2").tofile("gpt2.bin")
     np.save("mask.npy", np.ones(9000, bool))

@@ -9,6 +9,6 @@ for page in "$@"; do
       echo "$page links to $target, which does not exist." >&2
       status=1
     fi
-  done < <(grep -oP '\]\((?!https?:)\K[^)#]+' "$page")
+  done < <(sed '/^```/,/^```/d' "$page" | grep -oP '\]\((?!https?:)\K[^)#]+')
 done
 exit "$status"

@@ -61,6 +61,10 @@ void Invocation::Introduce(const Job& job) const {
                            world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
                                                     : Several(at::get_num_threads(), "thread"),
                            " a rank\n", job.Describe()));
+  if (!config.config().parallelism().fsdp().verbose()) return;
+  for (const std::string& bucket : job.engine().DescribeBuckets()) {
+    console.Say("Bucket:     " + bucket);
+  }
 }
 
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,

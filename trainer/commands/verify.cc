@@ -20,13 +20,18 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kSteps = 3;
+constexpr double kFp8Tolerance = 0.3;
 
 // Well above rounding, and well below the least fault, which is a missing share of a sum.
 double Tolerance(const config::Config& config) {
-  const config::DataParallel& data = config.parallelism().data();
-  if (data.param_dtype() == config::FLOAT64) return 1e-9;
-  return data.param_dtype() == config::BFLOAT16 || data.reduce_dtype() == config::BFLOAT16 ? 0.1
-                                                                                           : 1e-3;
+  const DataParallelOptions engine = EngineOptionsFrom(config).value();
+  // A last bit may change how fp8 rounds, and so may the other samples of a micro-batch.
+  if (config.fp8().enabled() &&
+      (engine.param_dtype != at::kDouble || config.data().has_micro_batch_size())) {
+    return kFp8Tolerance;
+  }
+  if (engine.param_dtype == at::kDouble) return 1e-9;
+  return engine.param_dtype == at::kBFloat16 || engine.reduce_dtype == at::kBFloat16 ? 0.1 : 1e-3;
 }
 
 absl::StatusOr<Job> NewJob(MergedConfig config, const Registry& registry, World& world) {
@@ -38,7 +43,8 @@ absl::StatusOr<Job> NewJob(MergedConfig config, const Registry& registry, World&
 absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
   MergedConfig config = call.config;
   if (config.WhereSet("parallelism.data.param_dtype") != "--set" &&
-      config.WhereSet("parallelism.data.reduce_dtype") != "--set") {
+      config.WhereSet("parallelism.data.reduce_dtype") != "--set" &&
+      config.WhereSet("parallelism.fsdp.mixed_precision") != "--set") {
     TESSERA_RETURN_IF_ERROR(
         config.MergeText("parallelism { data { param_dtype: FLOAT64 } }", "verify"));
   }
@@ -47,10 +53,12 @@ absl::StatusOr<MergedConfig> OwnConfig(const Invocation& call) {
 
 absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfig config) {
   if (call.line.againsts.empty()) {
-    TESSERA_RETURN_IF_ERROR(config.MergeText(
-        "parallelism { data { num_replicas: 1 shard_degree: 1 } tensor { degree: 1 } "
-        "axial { degree: 1 } }",
-        "verify"));
+    for (const std::string field :
+         {"data.num_replicas", "data.shard_degree", "fsdp.data_parallel_replicate_degree",
+          "fsdp.data_parallel_shard_degree", "fsdp.process_group", "tensor.degree",
+          "tensor.tensor_parallel_degree", "axial.degree"}) {
+      config.Clear("parallelism." + field);
+    }
   }
   for (const std::string& text : call.line.againsts) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));
@@ -98,7 +106,10 @@ absl::Status CompareStep(const Invocation& call, Job& job, std::optional<Job>& r
       reference ? TakeStep(*reference, judges) : WholeTensors();
   absl::Status status = wanted.status();
   if (judges && status.ok()) {
-    status = Judge(RelativeDifferences(actual, *wanted), tolerance, job.steps_done(), call.console);
+    // fp8 rounds a small gradient as coarsely as the large ones that it is summed from.
+    const auto differences = tolerance == kFp8Tolerance ? RelativeDifferences(actual, *wanted, 1)
+                                                        : RelativeDifferences(actual, *wanted);
+    status = Judge(differences, tolerance, job.steps_done(), call.console);
   }
   return Agree(call.world.Everyone(), status);
 }
@@ -133,6 +144,11 @@ absl::Status Verify(const Invocation& call) {
   }
 
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
+  if (tolerance == kFp8Tolerance) {
+    call.console.Say(
+        "fp8 amplifies any difference in rounding or in micro-batches, so the bound is loose. It "
+        "is tight in float64 without data.micro_batch_size.");
+  }
   while (job.steps_done() < std::min(kSteps, job.last_step())) {
     TESSERA_RETURN_IF_ERROR(CompareStep(call, job, reference, tolerance));
   }

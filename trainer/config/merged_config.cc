@@ -6,6 +6,7 @@
 #include <absl/strings/strip.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
+#include <google/protobuf/util/field_mask_util.h>
 
 #include <algorithm>
 #include <optional>
@@ -149,6 +150,16 @@ void MergedConfig::MergeUnder(config::Config base, const std::string& origin) {
   config_ = std::move(base);
 }
 
+void MergedConfig::Clear(const std::string& path) {
+  google::protobuf::FieldMask mask;
+  mask.add_paths(path);
+  google::protobuf::util::FieldMaskUtil::MergeOptions replacing;
+  replacing.set_replace_repeated_fields(true);
+  google::protobuf::util::FieldMaskUtil::MergeMessageTo(config::Config(), mask, replacing,
+                                                        &config_);
+  places_.erase(path);
+}
+
 std::string MergedConfig::WhereSet(const std::string& path) const {
   const auto place = places_.find(path);
   return place == places_.end() ? "" : place->second;
@@ -157,7 +168,7 @@ std::string MergedConfig::WhereSet(const std::string& path) const {
 absl::Status MergedConfig::Locate(const absl::Status& status) const {
   if (status.ok()) return status;
   // A word at the very start, or words joined by dots.
-  const std::regex name(R"(^[a-z_]{1,40}(?= )|\b[a-z_]{1,40}(?:\.[a-z_0-9]{1,40}){1,8})");
+  const std::regex name(R"(^[a-z_]{1,40}(?= )|\b[a-z_][a-z_0-9]{0,39}(?:\.[a-z_0-9]{1,40}){1,8})");
   const std::string text(status.message());
   std::string place;
   std::string message;

@@ -20,6 +20,9 @@ class MergedConfig {
   // Takes from `base` what nothing has set.
   void MergeUnder(config::Config base, const std::string& origin);
 
+  // Unsets a field, by its whole path.
+  void Clear(const std::string& path);
+
   const config::Config& config() const { return config_; }
 
   // What last set a field: "FILE:LINE", or the origin of a text. Empty if nothing did.

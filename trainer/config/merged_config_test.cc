@@ -79,7 +79,7 @@ TEST(MergedConfigTest, AnUnknownFieldGetsItsPlaceAndItsNearMiss) {
   EXPECT_THAT(ErrorIn("data { batch_size: 4 }"), HasSubstr("Did you mean data."));
   EXPECT_THAT(ErrorIn("learning_rate: 1"), HasSubstr("Did you mean optimizer.learning_rate?"));
   EXPECT_THAT(ErrorIn("parallelism { tensor { xyzzy: 1 } }"),
-              HasSubstr("The fields here are degree, sequence_parallel."));
+              HasSubstr("The fields here are degree, enable_async, layer_plan,"));
 }
 
 TEST(MergedConfigTest, ABadValueGetsItsPlaceAndField) {
@@ -112,8 +112,9 @@ TEST(MergedConfigTest, LocatesAnErrorAtTheFirstFieldThatTheUserSet) {
 TEST(MergedConfigTest, TheResolvedConfigHasTheDefaultsAndReadsBackTheSame) {
   MergedConfig merged;
   ASSERT_TRUE(merged.MergeText("optimizer { learning_rate: 0.123456789012 }", "--set").ok());
-  EXPECT_THAT(ToText(merged.WithDefaults()),
-              AllOf(HasSubstr("dim: 128"), HasSubstr("name: FSDP"), HasSubstr("0.123456789012")));
+  EXPECT_THAT(
+      ToText(merged.WithDefaults()),
+      AllOf(HasSubstr("dim: 128"), HasSubstr("backend: AUTO"), HasSubstr("0.123456789012")));
   MergedConfig again;
   ASSERT_TRUE(MergeAsFile(again, ToText(merged.WithDefaults())).ok());
   EXPECT_EQ(ToText(again.WithDefaults()), ToText(merged.WithDefaults()));

@@ -91,30 +91,10 @@ absl::StatusOr<WorldOptions> WorldFrom(const config::Config& config) {
   return options;
 }
 
-LayoutOptions LayoutFrom(const config::Parallelism& parallelism) {
-  const config::DataParallel& data = parallelism.data();
-  LayoutOptions options{.tensor_degree = parallelism.tensor().degree(),
-                        .axial_degree = parallelism.axial().degree()};
-  if (data.name() == config::DataParallel::HSDP) options.data = DataParallelKind::kHsdp;
-  if (data.name() == config::DataParallel::DDP) options.data = DataParallelKind::kDdp;
-  if (data.has_num_replicas()) options.num_replicas = data.num_replicas();
-  if (data.has_shard_degree()) options.shard_degree = data.shard_degree();
-  return options;
-}
-
 absl::StatusOr<std::optional<double>> AboveZero(std::string_view field, bool is_set, double value) {
   if (!is_set) return std::nullopt;
   if (std::isfinite(value) && value > 0) return value;
   return BadInput(field, " is ", value, ", but must be a number above 0.");
-}
-
-DataParallelOptions EngineFrom(const config::Config& config) {
-  const config::DataParallel& data = config.parallelism().data();
-  return {.param_dtype = DtypeFrom(data.param_dtype()),
-          .reduce_dtype =
-              data.param_dtype() == config::FLOAT64 ? at::kDouble : DtypeFrom(data.reduce_dtype()),
-          .forward_prefetch = config.parallelism().fsdp().forward_prefetch(),
-          .seed = config.seed()};
 }
 
 Schedule ScheduleFrom(const config::Config& config) {
@@ -143,18 +123,22 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
                            AboveZero("peak_flops_per_rank", config.has_peak_flops_per_rank(),
                                      config.peak_flops_per_rank()));
   TESSERA_ASSIGN_OR_RETURN(const CheckpointSettings checkpoint, CheckpointSettings::From(config));
+  TESSERA_ASSIGN_OR_RETURN(const LayoutSettings layout, LayoutSettings::From(config.parallelism()));
+  TESSERA_ASSIGN_OR_RETURN(const DataParallelOptions engine, EngineOptionsFrom(config));
+  TESSERA_ASSIGN_OR_RETURN(const LayerPlan layers, LayerPlanFrom(config));
+  TESSERA_ASSIGN_OR_RETURN(const StageOptions stages, StageOptionsFrom(config));
   const config::Optimizer& optimizer = config.optimizer();
   const config::Data& data = config.data();
   const Kernels kernels =
       config.kernels() == config::Config::ATEN ? Kernels::kAten : Kernels::kFast;
   return Settings{
       .world = world,
-      .layout = LayoutFrom(config.parallelism()),
-      .engine = EngineFrom(config),
+      .layout = layout,
+      .engine = engine,
       .sequence_parallel = config.parallelism().tensor().sequence_parallel(),
       .kernels = kernels,
-      .recompute = {config.recompute().every(),
-                    {config.recompute().stages().begin(), config.recompute().stages().end()}},
+      .layers = layers,
+      .stages = stages,
       .batch = {data.global_batch_size(),
                 data.has_micro_batch_size() ? std::optional(data.micro_batch_size()) : std::nullopt,
                 config.seed(), data.prefetch()},

@@ -10,11 +10,11 @@
 #include "parallel/layout.h"
 #include "parallel/world.h"
 #include "trainer/config/checkpoint_settings.h"
+#include "trainer/config/parallelism_settings.h"
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/options.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/optimizer/schedule.h"
-#include "trainer/recomputed_stages.h"
 
 namespace tessera {
 
@@ -25,11 +25,12 @@ struct Settings {
   static absl::StatusOr<Settings> From(const config::Config& config);
 
   WorldOptions world;
-  LayoutOptions layout;
+  LayoutSettings layout;
   DataParallelOptions engine;
   bool sequence_parallel = true;
   Kernels kernels = Kernels::kFast;
-  RecomputeOptions recompute;
+  LayerPlan layers;
+  StageOptions stages;
   BatchOptions batch;
   AdamWOptions optimizer;
   Schedule schedule;

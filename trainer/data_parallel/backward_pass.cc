@@ -43,22 +43,38 @@ void BackwardPass::StepBackTo(size_t call) {
   }
 }
 
-void BackwardPass::Open() {
-  for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->StartGather();
-  if (call_ > 0) {
-    for (const size_t part : PartsOf(call_ - 1)) units_->parts[part].bucket->StartGather();
+void BackwardPass::Prefetch() {
+  const size_t ahead = std::min<size_t>(units_->options.backward_prefetch, call_);
+  for (size_t i = 1; i <= ahead; ++i) units_->StartGather(PartsOf(call_ - i));
+}
+
+bool BackwardPass::IsNeededSoon(size_t part) const {
+  const size_t ahead = std::min<size_t>(std::max(units_->options.backward_prefetch, 1), call_);
+  for (size_t i = 1; i <= ahead; ++i) {
+    if (std::ranges::count(PartsOf(call_ - i), part) > 0) return true;
   }
+  return false;
+}
+
+void BackwardPass::Open() {
+  units_->StartGather(PartsOf(call_));
+  if (!units_->options.backward_prefetch_late) Prefetch();
   for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->Bind();
   open_ = true;
 }
 
 void BackwardPass::Close() {
   if (!std::exchange(open_, false)) return;
+  std::vector<size_t> done;
+  for (const size_t part : PartsOf(call_)) {
+    units_->parts[part].bucket->Unbind();
+    if (!IsNeededSoon(part)) done.push_back(part);
+  }
+  units_->Release(done);
+  if (units_->options.backward_prefetch_late) Prefetch();
   MoveScatteredOn();  // So only one unit's whole gradients are ever in flight.
   for (const size_t part : PartsOf(call_)) {
-    const auto& [bucket, reducer] = units_->parts[part];
-    bucket->Unbind();
-    if (call_ == 0 || std::ranges::count(PartsOf(call_ - 1), part) == 0) bucket->Release();
+    const auto& [bucket, reducer, in_fp8] = units_->parts[part];
     if (first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
     reducer->StartScatter();
     scattering_.push_back(part);

@@ -38,6 +38,8 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
     return units_->parts_of_unit[calls_[call]];
   }
   void StepBackTo(size_t call);
+  void Prefetch();
+  bool IsNeededSoon(size_t part) const;
   void Open();
   void Close();
   void MoveScatteredOn();

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "autograd/fp8.h"
+
 namespace tessera {
 namespace {
 
@@ -22,7 +24,7 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
 
 Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
                at::ScalarType master_dtype, at::ScalarType compute_dtype,
-               const DataParallelGroups& groups, std::optional<uint64_t> seed)
+               const DataParallelGroups& groups, const DataParallelOptions& options)
     : shard_(groups.shard) {
   int64_t end = 0;
   for (const Parameter& parameter : parameters) {
@@ -33,14 +35,16 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
   end = RoundUp(end, kAlignment * shard_.size());
   own_ = shard_.LocalRange(end);
 
-  const at::TensorOptions options = at::device(device);
-  master_ = at::zeros({own_.size()}, options.dtype(master_dtype));
-  const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype;
-  gathered_ = needs_copy ? at::empty({end}, options.dtype(compute_dtype)) : master_;
+  const at::TensorOptions home = options.cpu_offload
+                                     ? at::device(at::kCPU).pinned_memory(device.is_cuda())
+                                     : at::device(device);
+  master_ = at::zeros({own_.size()}, home.dtype(master_dtype));
+  const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype || options.cpu_offload;
+  gathered_ = needs_copy ? at::empty({end}, at::device(device).dtype(compute_dtype)) : master_;
   for (Slot& slot : slots_) {
     slot.resting = InShard(master_, slot);
     slot.bound = InWhole(gathered_, slot);
-    Fill(slot, groups, seed);
+    Fill(slot, groups, options);
     slot.parameter.tensor.mutable_grad().reset();
     slot.parameter.tensor.set_data(slot.resting);
   }
@@ -48,18 +52,22 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
 }
 
 void Bucket::Fill(const Slot& slot, const DataParallelGroups& groups,
-                  std::optional<uint64_t> seed) {
+                  const DataParallelOptions& options) {
   const Parameter& parameter = slot.parameter;
   const Range elements = ClipTo(own_, slot.place);
   const at::Tensor target = slot.resting.view(-1);
   if (parameter.init && parameter.tensor.sizes() != at::IntArrayRef(slot.shape)) {
-    if (seed) target.copy_(parameter.InitialValues(*seed, elements, master_.device()));
+    if (options.seed) {
+      target.copy_(parameter.InitialValues(*options.seed, elements, master_.device()));
+    }
     return;
   }
   const at::Tensor values = parameter.tensor.detach().contiguous().view(-1);
-  if (!parameter.init) groups.model.Broadcast(values, 0);
-  groups.replicate.Broadcast(values, 0);
-  groups.shard.Broadcast(values, 0);
+  if (options.sync_module_states) {
+    if (!parameter.init) groups.model.Broadcast(values, 0);
+    groups.replicate.Broadcast(values, 0);
+    groups.shard.Broadcast(values, 0);
+  }
   target.copy_(values.narrow(0, elements.begin, elements.size()));
 }
 
@@ -85,11 +93,32 @@ Shard Bucket::ShardOf(const Slot& slot) const {
 }
 
 void Bucket::StartGather() {
-  if (resident_ || ComputesWithMaster()) return;
-  SetMemory(gathered_, true);
+  if (!needs_gather()) return;
   resident_ = true;
-  shard_.LocalSlice(gathered_, 0).copy_(master_);
+  if (fp8_scales_.defined()) return StartGatherOfCodes();
+  SetMemory(gathered_, true);
+  shard_.LocalSlice(gathered_, 0).copy_(master_, /*non_blocking=*/true);
   gather_ = shard_.StartAllGatherInPlace(gathered_);
+}
+
+void Bucket::StartGatherOfCodes() {
+  codes_ = at::zeros({size()}, gathered_.options().dtype(at::kByte));
+  const at::Tensor own = master_.to(device(), compute_dtype(), /*non_blocking=*/true);
+  for (int64_t i = 0; const Slot& slot : slots_) {
+    InShard(shard_.LocalSlice(codes_, 0), slot)
+        .copy_(fp8::Encode(InShard(own, slot), fp8_scales_[i++], fp8::kValues));
+  }
+  gather_ = shard_.StartAllGatherInPlace(codes_);
+}
+
+void Bucket::DecodeCodes() {
+  const at::Tensor codes = std::exchange(codes_, {});
+  gather_ = {};
+  SetMemory(gathered_, true);
+  for (int64_t i = 0; const Slot& slot : slots_) {
+    slot.bound.copy_(
+        fp8::Decode(InWhole(codes, slot), fp8_scales_[i++], fp8::kValues, compute_dtype()));
+  }
 }
 
 void Bucket::Bind() {
@@ -97,6 +126,7 @@ void Bucket::Bind() {
   if (ComputesWithMaster()) return;
   StartGather();
   gather_.Wait();
+  if (codes_.defined()) DecodeCodes();
   for (const Slot& slot : slots_) slot.parameter.tensor.set_data(slot.bound);
 }
 
@@ -107,7 +137,8 @@ void Bucket::Unbind() {
 
 void Bucket::Release() {
   if (!resident_) return;
-  gather_.Wait();
+  std::exchange(gather_, {}).Wait();
+  codes_.reset();
   SetMemory(gathered_, false);
   resident_ = false;
 }

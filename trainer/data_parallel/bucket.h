@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "models/sharded_module.h"
@@ -33,13 +34,17 @@ class Bucket {
   // Takes the parameters over. Those that have values get the first rank's, so it is a collective.
   Bucket(const std::vector<Parameter>& parameters, at::Device device, at::ScalarType master_dtype,
          at::ScalarType compute_dtype, const DataParallelGroups& groups,
-         std::optional<uint64_t> seed);
+         const DataParallelOptions& options);
 
   const std::vector<Slot>& slots() const { return slots_; }
   const at::Tensor& master() const { return master_; }
+  const Group& shard() const { return shard_; }
+  at::Device device() const { return gathered_.device(); }  // Where it is computed with.
   at::ScalarType compute_dtype() const { return gathered_.scalar_type(); }
   int64_t size() const { return gathered_.numel(); }
   bool is_bound() const { return bound_; }
+  bool is_resident() const { return resident_; }
+  bool needs_gather() const { return !resident_ && !ComputesWithMaster(); }
   bool IsTrainable() const;
 
   // A slot's view of a tensor that is laid out like the whole bucket, or like the master shard.
@@ -48,6 +53,9 @@ class Bucket {
 
   // The slot's parameter at rest, as a part of the whole.
   Shard ShardOf(const Slot& slot) const;
+
+  // From now on the weights travel in fp8, under these scales, one for each slot.
+  void GatherInFp8(at::Tensor scales) { fp8_scales_ = std::move(scales); }
 
   // A collective, unless the weights are here or on their way.
   void StartGather();
@@ -60,7 +68,9 @@ class Bucket {
   bool Backs(const at::Tensor& tensor) const;
 
  private:
-  void Fill(const Slot& slot, const DataParallelGroups& groups, std::optional<uint64_t> seed);
+  void Fill(const Slot& slot, const DataParallelGroups& groups, const DataParallelOptions& options);
+  void StartGatherOfCodes();
+  void DecodeCodes();
   bool ComputesWithMaster() const { return gathered_.is_same(master_); }
 
   Group shard_;
@@ -68,6 +78,8 @@ class Bucket {
   Range own_;
   at::Tensor master_;
   at::Tensor gathered_;
+  at::Tensor fp8_scales_;
+  at::Tensor codes_;  // In place of the gathered weights, until they are bound.
   bool resident_ = false;
   bool bound_ = false;
   Work gather_;

@@ -41,7 +41,7 @@ at::Tensor DataParallelBase::ClipGradNorm(double max_norm) const {
   const at::Tensor norm = engine_.GradientNorm();
   const at::Tensor scale = ops::ClipFactor(norm, max_norm);
   for (const at::Tensor& parameter : parameters()) {
-    if (parameter.grad().defined()) parameter.grad().mul_(scale);
+    if (parameter.grad().defined()) parameter.grad().mul_(scale.to(parameter.device()));
   }
   return norm;
 }

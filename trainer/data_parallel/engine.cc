@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "autograd/ops/update.h"
@@ -57,11 +58,10 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
   TORCH_CHECK(unit < count, "There is no unit ", unit, " among ", count);
   const std::vector<size_t>& parts = units_->parts_of_unit[unit];
   const bool last = unit + 1 == count;
-  const std::vector<size_t> next = last ? std::vector<size_t>() : units_->parts_of_unit[unit + 1];
-  for (const size_t part : parts) units_->parts[part].bucket->StartGather();
-  if (units_->forward_prefetch) {
-    for (const size_t part : next) units_->parts[part].bucket->StartGather();
-  }
+
+  const DataParallelOptions& options = units_->options;
+  const size_t ahead = std::min<size_t>(options.forward_prefetch, count - 1 - unit);
+  for (size_t i = 0; i <= ahead; ++i) units_->StartGather(units_->parts_of_unit[unit + i]);
 
   const at::Tensor start = MarkStart();
   Tensors outputs = CallBound(*units_, unit, body, inputs);
@@ -71,10 +71,17 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
       at::GradMode::is_enabled() &&
       (std::ranges::any_of(parts, trainable) || NeedsGradient(inputs) || NeedsGradient(outputs));
   // DDP trades memory for speed, and the last unit's backward comes next.
-  const bool keep = goes_back && (last || units_->groups.shard.size() == 1);
-  for (const size_t part : parts) {
-    if (!keep && std::ranges::count(next, part) == 0) units_->parts[part].bucket->Release();
+  const bool keep = goes_back && (last || !options.reshard_after_forward);
+  std::set<size_t> soon;
+  for (size_t i = 1; !last && i <= std::max<size_t>(ahead, 1); ++i) {
+    soon.insert(units_->parts_of_unit[unit + i].begin(), units_->parts_of_unit[unit + i].end());
   }
+  std::vector<size_t> done;
+  for (const size_t part : parts) {
+    const bool is_whole = units_->parts[part].bucket->shard().size() == 1 && !options.cpu_offload;
+    if (!keep && !soon.contains(part) && (!goes_back || !is_whole)) done.push_back(part);
+  }
+  units_->Release(done);
   return goes_back ? MarkEnd(unit, start, std::move(outputs)) : outputs;
 }
 
@@ -123,6 +130,7 @@ DataParallelEngine::Pass DataParallelEngine::StartPass(const PassOptions& option
     part.bucket->Unbind();
     part.bucket->Release();
   }
+  units_->RefreshFp8Scales();
   return {units_, options};
 }
 
@@ -132,20 +140,22 @@ at::Device DataParallelEngine::device() const { return units_->device(); }
 
 at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   const DataParallelGroups& groups = units_->groups;
-  std::map<int64_t, Tensors> by_parts;
+  // The ranks that hold the same part share in counting it.
+  std::map<double, Tensors> by_share;
   for (const Units::Part& part : units_->parts) {
+    const double share = static_cast<double>(part.bucket->shard().size()) / groups.shard.size() /
+                         groups.model.size();
     for (const Bucket::Slot& slot : part.bucket->slots()) {
       const at::Tensor& gradient = slot.parameter.tensor.grad();
       if (gradient.defined() && gradient.numel() > 0) {
-        by_parts[slot.parameter.sharding.NumParts()].push_back(gradient);
+        by_share[share * static_cast<double>(slot.parameter.sharding.NumParts())].push_back(
+            gradient);
       }
     }
   }
   const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
-  for (const auto& [parts, gradients] : by_parts) {
-    // The ranks that hold the same part share in counting it.
-    sum.add_(ops::SumOfSquares(gradients, kernels),
-             static_cast<double>(parts) / groups.model.size());
+  for (const auto& [share, gradients] : by_share) {
+    sum.add_(ops::SumOfSquares(gradients, kernels), share);
   }
   groups.shard.AllReduce(sum);
   groups.model.AllReduce(sum);
@@ -164,7 +174,7 @@ void DataParallelEngine::VisitWhole(
           quantity == Quantity::kWeights ? slot.resting : slot.parameter.tensor.grad();
       if (source.defined()) bucket.InShard(shard, slot).copy_(source);
     }
-    const at::Tensor flat = units_->groups.shard.AllGather(shard, 0, bucket.size());
+    const at::Tensor flat = bucket.shard().AllGather(shard, 0, bucket.size());
     for (const Bucket::Slot& slot : bucket.slots()) {
       visit(slot.parameter, slot.parameter.sharding.Whole(Bucket::InWhole(flat, slot)));
     }
@@ -180,6 +190,22 @@ Shards DataParallelEngine::State() const {
     }
   }
   return shards;
+}
+
+std::vector<std::string> DataParallelEngine::DescribeBuckets() const {
+  std::vector<std::string> lines;
+  for (const Units::Part& part : units_->parts) {
+    const Bucket& bucket = *part.bucket;
+    lines.push_back(c10::str(
+        bucket.slots()[0].parameter.name,
+        bucket.slots().size() > 1 ? c10::str(" and ", bucket.slots().size() - 1, " more") : "",
+        ": ", bucket.size(), " elements of ", c10::getDtypeNames(bucket.compute_dtype()).first,
+        " over ", bucket.shard().size(), " of ",
+        units_->groups.shard.size() * units_->groups.replicate.size(), " ranks, resting on ",
+        bucket.master().device(), part.in_fp8 ? ", gathered in fp8" : "",
+        bucket.IsTrainable() ? "" : ", frozen"));
+  }
+  return lines;
 }
 
 void DataParallelEngine::SyncBuffers() const { units_->SyncBuffers(); }

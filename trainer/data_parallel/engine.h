@@ -18,6 +18,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "autograd/differentiable.h"
@@ -82,6 +83,9 @@ class DataParallelEngine {
 
   // This rank's part of the master weights, and the buffers, for a checkpoint.
   Shards State() const;
+
+  // A line for each set of parameters that is gathered and reduced together.
+  std::vector<std::string> DescribeBuckets() const;
 
   // Gives every rank the first one's buffers, as the end of each synced backward does.
   void SyncBuffers() const;

@@ -349,7 +349,8 @@ std::vector<std::string> Schedule(bool sharded, bool forward_prefetch) {
   Weights module;
   std::vector<Tensors> units(3);
   for (int i = 0; i < 3; ++i) units[i] = {module.Add(absl::StrCat(i), at::ones({64L * (i + 1)}))};
-  const DataParallelEngine engine(module, units, groups, {.forward_prefetch = forward_prefetch});
+  const DataParallelEngine engine(module, units, groups,
+                                  {.forward_prefetch = forward_prefetch ? 1 : 0});
 
   DataParallelEngine::Pass pass = engine.StartPass();
   at::Tensor x = at::ones({});

@@ -5,7 +5,9 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
 
 #include "parallel/group.h"
 #include "parallel/layout.h"
@@ -19,6 +21,7 @@ struct DataParallelGroups {
   Group replicate;  // Holds the same shard of different copies.
   Group model;      // Works on the same samples. Every parameter's own Sharding lies within it.
   Group axial;      // The part of `model` that splits no parameter.
+  Group data;  // `shard` and `replicate` together. Only parameters that are not sharded need it.
 
   static DataParallelGroups Of(World& world, const Layout& layout) {
     const Mesh& mesh = layout.mesh();
@@ -27,7 +30,8 @@ struct DataParallelGroups {
             .model = layout.axial_degree() == 1
                          ? world.GroupAlong(mesh, {Layout::kTensor})
                          : world.GroupAlong(mesh, {Layout::kAxial, Layout::kTensor}),
-            .axial = world.GroupAlong(mesh, {Layout::kAxial})};
+            .axial = world.GroupAlong(mesh, {Layout::kAxial}),
+            .data = world.GroupAlong(mesh, Layout::DataAxes())};
   }
 };
 
@@ -38,8 +42,32 @@ struct DataParallelOptions {
   std::optional<at::ScalarType> param_dtype;
   // What gradients are summed over ranks in; by default, the master weights' dtype.
   std::optional<at::ScalarType> reduce_dtype;
-  // Gathers the next unit's weights while a unit runs forward. Backward always does.
-  bool forward_prefetch = true;
+  // Leaves `.grad` in the reduce dtype. libtorch's own optimizers cannot take that.
+  bool keep_low_precision_grads = false;
+
+  // If false, a unit's gathered weights stay until its backward.
+  bool reshard_after_forward = true;
+  // The weights of so many units are gathered ahead.
+  int forward_prefetch = 1;
+  int backward_prefetch = 1;
+  // Backward gathers ahead only once a unit's gradients are computed, though still before they are
+  // reduced.
+  bool backward_prefetch_late = false;
+  // Before a gather, the host waits until a device is through with all but the last gathered
+  // weights that it has freed. On a CPU the host is never ahead.
+  bool limit_all_gathers = true;
+  // The master weights and their gradients live on the host, and so then does an optimizer.
+  bool cpu_offload = false;
+  // Chooses, by their names, parameters that each rank is to hold whole. Their gradients are still
+  // reduced.
+  std::function<bool(const std::string&)> is_unsharded;
+  // Chooses likewise those that are gathered in fp8, with a scale each. The module sees them so
+  // rounded, which an fp8 linear layer would do anyway.
+  std::function<bool(const std::string&)> is_gathered_in_fp8;
+
+  // All ranks start from the first one's weights and buffers. If false, they must have the same
+  // already.
+  bool sync_module_states = true;
   // For the parameters of a ShardedModule that have no values yet. With none they are zeros, for a
   // checkpoint to fill.
   std::optional<uint64_t> seed = 0;

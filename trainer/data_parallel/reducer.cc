@@ -65,16 +65,20 @@ class Interception {
 }  // namespace
 
 Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
-                 std::optional<at::ScalarType> reduce_dtype, bool mirrored)
+                 const DataParallelOptions& options, bool mirrored)
     : bucket_(std::move(bucket)),
       groups_(std::move(groups)),
-      reduce_dtype_(reduce_dtype.value_or(bucket_->master().scalar_type())),
+      reduce_dtype_(options.reduce_dtype.value_or(bucket_->master().scalar_type())),
       deposit_dtype_(reduce_dtype_),
+      gradient_dtype_(options.keep_low_precision_grads ? reduce_dtype_
+                                                       : bucket_->master().scalar_type()),
+      scatters_(groups_.shard.size() > 1 || options.cpu_offload ||
+                gradient_dtype_ != bucket_->master().scalar_type()),
       mirrored_(mirrored),
       deposited_(bucket_->slots().size()),
       used_(bucket_->slots().size()) {
   const at::ScalarType compute = bucket_->compute_dtype();
-  if (groups_.shard.size() == 1) {
+  if (!scatters_) {
     deposit_dtype_ = bucket_->master().scalar_type();
   } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_) {
     deposit_dtype_ = compute;  // The reduce-scatter widens it, so fewer bytes give the same sum.
@@ -93,7 +97,7 @@ std::shared_ptr<void> Reducer::Intercept() {
 }
 
 void Reducer::ExpectSums() {
-  if (groups_.shard.size() > 1) deposit_dtype_ = reduce_dtype_;
+  if (scatters_) deposit_dtype_ = reduce_dtype_;
 }
 
 void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
@@ -101,7 +105,7 @@ void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
       bucket_->is_bound(), "The gradient of ", bucket_->slots()[slot].parameter.name,
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
   if (!deposits_.defined()) {
-    deposits_ = at::empty({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+    deposits_ = at::empty({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
   }
   const at::Tensor target = Bucket::InWhole(deposits_, bucket_->slots()[slot]);
   if (deposited_[slot]) {
@@ -116,7 +120,7 @@ void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
 // With zeros wherever nothing was deposited.
 at::Tensor Reducer::TakeDeposits() {
   if (!deposits_.defined()) {
-    return at::zeros({bucket_->size()}, bucket_->master().options().dtype(deposit_dtype_));
+    return at::zeros({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
   }
   int64_t filled = 0;
   const auto zero_until = [&](int64_t end) {
@@ -133,27 +137,26 @@ at::Tensor Reducer::TakeDeposits() {
 }
 
 void Reducer::StartScatter() {
-  // With one shard there is nothing to scatter, and later micro-batches add to the deposits.
-  if (groups_.shard.size() > 1) {
+  if (scatters_) {
     scatter_ = groups_.shard.StartReduceScatter(TakeDeposits(), 0, reduce_dtype_);
   }
 }
 
 void Reducer::EndScatter() {
   if (!scatter_) return;
-  const at::Tensor shard = scatter_->Wait();
+  const at::Tensor shard = scatter_->Wait().to(bucket_->master().device());
   scatter_.reset();
-  total_ = total_.defined() ? total_.add_(shard) : shard.to(bucket_->master().dtype());
+  total_ = total_.defined() ? total_.add_(shard) : shard.to(gradient_dtype_);
 }
 
 void Reducer::StartSync() {
-  const at::Tensor total = groups_.shard.size() > 1 ? std::exchange(total_, {}) : TakeDeposits();
+  const at::Tensor total = scatters_ ? std::exchange(total_, {}) : TakeDeposits();
   sync_ = groups_.replicate.StartAllReduce(groups_.replicate.size() > 1 ? total.to(reduce_dtype_)
                                                                         : total);
 }
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
-  const at::Tensor sum = std::exchange(sync_, {}).Wait().to(bucket_->master().dtype());
+  at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
   // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
   // good.
   (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);

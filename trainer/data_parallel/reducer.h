@@ -6,8 +6,8 @@
 //   StartSync     sums the total over the replicas
 //   Deliver       adds that to `.grad`
 //
-// The two Starts and Deliver are collectives. Gradients of several micro-batches add up in the
-// master's dtype.
+// The two Starts and Deliver are collectives. Gradients of several micro-batches add up where the
+// master is, in the dtype of `.grad`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -28,7 +28,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   // All ranks of the model group hold the same `mirrored` bucket, and those of the axial group any
   // bucket.
   Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
-          std::optional<at::ScalarType> reduce_dtype, bool mirrored);
+          const DataParallelOptions& options, bool mirrored);
 
   // Until the result is dropped, uses of the bound parameters send their gradients to Deposit. Any
   // other use, such as a penalty on the resting weights, accumulates as usual.
@@ -54,6 +54,10 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   DataParallelGroups groups_;
   at::ScalarType reduce_dtype_;
   at::ScalarType deposit_dtype_;
+  at::ScalarType gradient_dtype_;
+  // If not, there is one shard that needs no moving or narrowing, and later micro-batches add to
+  // the deposits.
+  bool scatters_;
   bool mirrored_;
 
   at::Tensor deposits_;

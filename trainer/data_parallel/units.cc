@@ -1,11 +1,14 @@
 #include "trainer/data_parallel/units.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
+
+#include "autograd/fp8.h"
 
 namespace tessera {
 namespace {
@@ -19,6 +22,8 @@ struct BucketKey {
   at::Device device;
   bool trainable;
   bool mirrored;
+  bool unsharded;
+  bool in_fp8;
 
   bool operator==(const BucketKey&) const = default;
 };
@@ -38,6 +43,14 @@ std::set<Identity> BesideFloatBuffers(const torch::nn::Module& root) {
   return found;
 }
 
+DataParallelGroups WithoutShards(DataParallelGroups groups) {
+  TORCH_CHECK(groups.data.size() == groups.shard.size() * groups.replicate.size(),
+              "Parameters that are not sharded need DataParallelGroups::data");
+  groups.shard = {};
+  groups.replicate = groups.data;
+  return groups;
+}
+
 void BroadcastAll(const Shards& tensors, const Group& group) {
   std::vector<Work> works;
   works.reserve(tensors.size());
@@ -48,15 +61,17 @@ void BroadcastAll(const Shards& tensors, const Group& group) {
 }  // namespace
 
 Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::Tensor>>& units,
-             DataParallelGroups groups_in, const DataParallelOptions& options)
+             DataParallelGroups groups_in, DataParallelOptions options_in)
     : groups(std::move(groups_in)),
-      forward_prefetch(options.forward_prefetch),
+      options(std::move(options_in)),
       parts_of_unit(units.size()),
       buffers(BufferShards(module)) {
   for (const auto& dtype : {options.param_dtype, options.reduce_dtype}) {
     TORCH_CHECK(!dtype || at::isFloatingType(*dtype),
                 "param_dtype and reduce_dtype must be floating-point types, not ", *dtype);
   }
+  TORCH_CHECK(options.forward_prefetch >= 0 && options.backward_prefetch >= 0,
+              "A prefetch must be of 0 units or more");
   std::map<Identity, std::set<size_t>> users;
   for (size_t unit = 0; unit < units.size(); ++unit) {
     for (const at::Tensor& parameter : units[unit]) {
@@ -73,12 +88,17 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     const at::ScalarType own = tensor.scalar_type();
     const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
     const at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
-    const BucketKey key{user.mapped(),
-                        at::promoteTypes(own, compute),
-                        compute,
-                        options.device.value_or(tensor.device()),
-                        tensor.requires_grad(),
-                        groups.model.size() > 1 && parameter.sharding.NumParts() == 1};
+    const bool unsharded = options.is_unsharded && options.is_unsharded(parameter.name);
+    const bool travels = !unsharded && groups.shard.size() > 1;
+    const BucketKey key{
+        user.mapped(),
+        at::promoteTypes(own, compute),
+        compute,
+        options.device.value_or(tensor.device()),
+        tensor.requires_grad(),
+        groups.model.size() > 1 && parameter.sharding.NumParts() == 1,
+        unsharded,
+        travels && options.is_gathered_in_fp8 && options.is_gathered_in_fp8(parameter.name)};
     auto plan = std::ranges::find(plans, key, [](const auto& known) { return known.first; });
     if (plan == plans.end()) plan = plans.insert(plan, {key, {}});
     plan->second.push_back(parameter);
@@ -88,17 +108,58 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
   const at::NoGradGuard no_grad;
   for (const auto& [key, parameters] : plans) {
     for (const size_t unit : key.units) parts_of_unit[unit].push_back(parts.size());
+    const DataParallelGroups own = key.unsharded ? WithoutShards(groups) : groups;
     const auto bucket = std::make_shared<Bucket>(parameters, key.device, key.master_dtype,
-                                                 key.compute_dtype, groups, options.seed);
+                                                 key.compute_dtype, own, options);
     parts.push_back(
-        {bucket, std::make_shared<Reducer>(bucket, groups, options.reduce_dtype, key.mirrored)});
+        {bucket, std::make_shared<Reducer>(bucket, own, options, key.mirrored), key.in_fp8});
   }
   for (const auto& [name, region, buffer] : buffers) {
     if (options.device && buffer.device() != options.device) {
       buffer.set_data(buffer.to(*options.device));
     }
   }
-  SyncBuffers();
+  if (options.sync_module_states) SyncBuffers();
+}
+
+void Units::RefreshFp8Scales() const {
+  std::vector<at::Tensor> weights;
+  for (const Part& part : parts) {
+    if (!part.in_fp8) continue;
+    // Rounding keeps the order, so the largest is rounded and not every weight.
+    std::vector<at::Tensor> shards;
+    for (const Bucket::Slot& slot : part.bucket->slots()) shards.push_back(slot.resting);
+    weights.push_back(fp8::Largest(shards).to(part.bucket->compute_dtype()).to(at::kFloat));
+  }
+  if (weights.empty()) return;
+  const at::Tensor largest = at::cat(weights).to(device(), at::kFloat, /*non_blocking=*/true);
+  groups.shard.AllReduce(largest.view(at::kInt), ReduceOp::kMax);
+  groups.model.AllReduce(largest.view(at::kInt), ReduceOp::kMax);
+  const at::Tensor scales = fp8::Scales(largest, fp8::kValues);
+  for (int64_t next = 0; const Part& part : parts) {
+    if (!part.in_fp8) continue;
+    const int64_t count = std::ssize(part.bucket->slots());
+    part.bucket->GatherInFp8(scales.narrow(0, std::exchange(next, next + count), count));
+  }
+}
+
+void Units::StartGather(const std::vector<size_t>& some) {
+  for (const size_t part : some) {
+    if (!parts[part].bucket->needs_gather()) continue;
+    for (; releases.size() > 1; releases.pop_front()) releases.front().synchronize();
+    parts[part].bucket->StartGather();
+  }
+}
+
+void Units::Release(const std::vector<size_t>& some) {
+  bool frees = false;
+  for (const size_t part : some) {
+    frees |= parts[part].bucket->is_resident();
+    parts[part].bucket->Release();
+  }
+  if (!frees || !options.limit_all_gathers || device().is_cpu()) return;
+  releases.emplace_back(device().type())
+      .record(c10::impl::VirtualGuardImpl(device().type()).getStream(device()));
 }
 
 void Units::SyncBuffers() const {

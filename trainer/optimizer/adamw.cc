@@ -25,13 +25,14 @@ void AdamW::Step(double learning_rate, const at::Tensor& grad_norm, const at::Te
   const at::Tensor clip = options_.max_grad_norm > 0
                               ? ops::ClipFactor(grad_norm, options_.max_grad_norm)
                               : at::ones_like(grad_norm);
+  const at::Device device = states_.empty() ? skip.device() : states_[0].weight.device();
   ops::AdamWStep step{.number = ++*steps_.data_ptr<int64_t>(),
                       .learning_rate = learning_rate,
                       .beta1 = options_.beta1,
                       .beta2 = options_.beta2,
                       .epsilon = options_.epsilon,
-                      .gradient_scale = clip,
-                      .skip = skip};
+                      .gradient_scale = clip.to(device),
+                      .skip = skip.to(device)};
   for (const bool decays : {false, true}) {
     ops::AdamWTensors tensors;
     for (const State& state : states_) {

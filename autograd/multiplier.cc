@@ -1,0 +1,88 @@
+#include "autograd/multiplier.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include "autograd/fp8.h"
+
+namespace tessera {
+namespace {
+
+at::Tensor AsMatrix(const at::Tensor& x) {
+  return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+}
+
+// Row-major, and with both sizes a multiple of 16, as a GPU wants it. The code 0 is the number 0.
+at::Tensor Aligned(const at::Tensor& codes, at::ScalarType format) {
+  constexpr int64_t kMultiple = 16;
+  const int64_t rows = RoundUp(codes.size(0), kMultiple) - codes.size(0);
+  const int64_t columns = RoundUp(codes.size(1), kMultiple) - codes.size(1);
+  return (rows + columns == 0 ? codes : at::constant_pad_nd(codes, {0, columns, 0, rows}))
+      .contiguous()
+      .view(format);
+}
+
+at::Tensor ProductOfCodes(const Factor& a, const Factor& b, at::ScalarType dtype) {
+  const int64_t rows = a.values.size(0);
+  const int64_t columns = b.values.size(1);
+  if (a.values.numel() == 0 || b.values.numel() == 0) {
+    return at::zeros({rows, columns}, a.values.options().dtype(dtype));
+  }
+  // A scale is copied, as cuBLAS may want its address aligned.
+  return at::_scaled_mm(Aligned(a.values, a.format), Aligned(b.values.t(), b.format).t(),
+                        a.scale.clone(), b.scale.clone(), /*bias=*/{}, /*scale_result=*/{}, dtype)
+      .narrow(0, 0, rows)
+      .narrow(1, 0, columns);
+}
+
+}  // namespace
+
+Multiplier::Multiplier(MatmulOptions options, const at::Tensor& x)
+    : options_(std::move(options)),
+      dtype_(ops::ProductType(x, options_.kernels)),
+      multiplies_codes_(options_.kernels == Kernels::kFast && x.scalar_type() != at::kDouble) {}
+
+at::Tensor Multiplier::Scales(const std::vector<at::Tensor>& tensors, at::ScalarType format) const {
+  if (!options_.fp8) return {};
+  const at::Tensor largest = fp8::Largest(tensors);
+  options_.fp8->AllReduce(largest.view(at::kInt), ReduceOp::kMax);
+  return fp8::Scales(largest, format);
+}
+
+Factor Multiplier::Pack(const at::Tensor& x, const at::Tensor& scales, size_t index,
+                        at::ScalarType format) {
+  Factor factor = Packed(x, scales, index, format);
+  if (scales.defined()) factor.values = fp8::Encode(x, factor.scale, format);
+  return factor;
+}
+
+Factor Multiplier::Packed(const at::Tensor& values, const at::Tensor& scales, size_t index,
+                          at::ScalarType format) {
+  return {values.detach(), scales.defined() ? scales[static_cast<int64_t>(index)] : at::Tensor(),
+          format};
+}
+
+Factor Multiplier::Ready(const Factor& packed) const {
+  if (!packed.scale.defined()) return packed.With(AsMatrix(packed.values.to(dtype_)));
+  if (multiplies_codes_) return packed.With(AsMatrix(packed.values));
+  return {.values = AsMatrix(fp8::Decode(packed.values, packed.scale, packed.format, dtype_))};
+}
+
+void Multiplier::Into(const at::Tensor& target, const Terms& terms, bool add) const {
+  const bool is_direct = target.is_contiguous() && target.scalar_type() == dtype_;
+  at::Tensor sum =
+      AsMatrix(is_direct ? target : at::empty(target.sizes(), target.options().dtype(dtype_)));
+  for (bool has_value = add && is_direct; const auto& [a, b] : terms) {
+    if (a.scale.defined()) {
+      const at::Tensor product = ProductOfCodes(a, b, dtype_);
+      has_value ? sum.add_(product) : sum.copy_(product);
+    } else {
+      has_value ? sum.addmm_(a.values, b.values) : at::mm_out(sum, a.values, b.values);
+    }
+    has_value = true;
+  }
+  if (is_direct) return;
+  add ? target.add_(sum.view(target.sizes())) : target.copy_(sum.view(target.sizes()));
+}
+
+}  // namespace tessera

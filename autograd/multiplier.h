@@ -1,0 +1,60 @@
+// The arithmetic of a product that is done in pieces: plain, widened or in fp8. It is outside
+// autograd.
+//
+// A tensor is packed once, travels and is saved so, and is readied for the products that take it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "autograd/matmul_options.h"
+#include "parallel/range.h"
+
+namespace tessera {
+
+struct Factor {
+  Factor With(at::Tensor other) const { return {std::move(other), scale, format}; }
+  Factor Narrowed(int64_t dim, Range range) const {
+    return With(values.narrow(dim, range.begin, range.size()));
+  }
+  Factor Transposed() const { return With(values.t()); }
+
+  at::Tensor values;  // Codes of `format`, if there is a scale.
+  at::Tensor scale;
+  at::ScalarType format;
+};
+
+class Multiplier {
+ public:
+  // For products of tensors that are like `x`.
+  Multiplier(MatmulOptions options, const at::Tensor& x);
+
+  // What products come in, which may be wider than their factors.
+  at::ScalarType dtype() const { return dtype_; }
+
+  // A vector with the scale of each tensor, which is a collective. Without fp8 it is undefined.
+  at::Tensor Scales(const std::vector<at::Tensor>& tensors, at::ScalarType format) const;
+  // The factor whose scale is number `index` of those, from its tensor or from its packed values.
+  static Factor Pack(const at::Tensor& x, const at::Tensor& scales, size_t index,
+                     at::ScalarType format);
+  static Factor Packed(const at::Tensor& values, const at::Tensor& scales, size_t index,
+                       at::ScalarType format);
+
+  // A matrix with the last dim as its columns.
+  Factor Ready(const Factor& packed) const;
+
+  // Sets `target`, whose last dim is the columns, to the sum of these products of ready factors, or
+  // adds that.
+  using Terms = std::vector<std::pair<Factor, Factor>>;
+  void Into(const at::Tensor& target, const Terms& terms, bool add = false) const;
+
+ private:
+  MatmulOptions options_;
+  at::ScalarType dtype_;
+  bool multiplies_codes_;
+};
+
+}  // namespace tessera

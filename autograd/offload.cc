@@ -1,0 +1,66 @@
+#include "autograd/offload.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "autograd/saved_tensors.h"
+
+namespace tessera {
+namespace {
+
+// The memory from a tensor's first element to its last. Kernels may rely on the strides that they
+// saved, and an expanded tensor is much larger than its memory.
+at::Tensor SpanOf(const at::Tensor& x) {
+  int64_t length = 1;
+  for (int64_t dim = 0; dim < x.dim(); ++dim) length += (x.size(dim) - 1) * x.stride(dim);
+  return x.detach().as_strided({length}, {1});
+}
+
+// It holds its source weakly, which still keeps another storage from taking that address.
+struct HostCopy {
+  explicit HostCopy(const at::Tensor& span)
+      : storage(span.storage().getWeakStorageImpl()),
+        offset(span.storage_offset()),
+        version(span._version()),
+        values(
+            at::empty(span.sizes(), span.options().device(at::kCPU).pinned_memory(span.is_cuda()))
+                .copy_(span, /*non_blocking=*/true)) {}
+
+  bool IsOf(const at::Tensor& span) const {
+    return storage._unsafe_get_target() == span.storage().unsafeGetStorageImpl() &&
+           offset == span.storage_offset() && version == span._version() &&
+           values.dtype() == span.dtype() && values.sizes() == span.sizes();
+  }
+
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  int64_t offset;
+  int64_t version;
+  at::Tensor values;
+};
+
+}  // namespace
+
+Tensors Offload(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
+                const Tensors& parameters) {
+  std::vector<HostCopy> copies;  // Several operations may save one tensor.
+  const SavedTensorScope scope([&](const at::Tensor& x) -> SavedTensorScope::Unpack {
+    if (!x.has_storage() || x.numel() <= 1 || x.is_conj() || x.is_neg() ||
+        std::ranges::any_of(
+            parameters, [&](const at::Tensor& parameter) { return parameter.is_alias_of(x); })) {
+      return [kept = x.detach()] { return kept; };
+    }
+    const at::Tensor span = SpanOf(x);
+    const auto known =
+        std::ranges::find_if(copies, [&](const HostCopy& copy) { return copy.IsOf(span); });
+    const at::Tensor values = (known != copies.end() ? *known : copies.emplace_back(span)).values;
+    return [values, device = x.device(), sizes = x.sizes().vec(), strides = x.strides().vec()] {
+      return values.to(device, values.scalar_type(), /*non_blocking=*/true)
+          .as_strided(sizes, strides);
+    };
+  });
+  return function(inputs);
+}
+
+}  // namespace tessera

@@ -1,0 +1,230 @@
+#include "models/layers/projection.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <iterator>
+#include <span>
+#include <utility>
+
+#include "autograd/collectives.h"
+#include "autograd/matmul.h"
+#include "autograd/redistribute.h"
+
+namespace tessera {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+// A tensor, and how it is held.
+struct Held {
+  void MoveTo(const Group& group, Placement placement) {
+    const Sharding next = sharding.With(group, placement);
+    local = Redistribute(local, sharding, next);
+    sharding = next;
+  }
+
+  at::Tensor local;
+  Sharding sharding;
+};
+
+// The whole size of the dim that the group splits, if that is not the features and no axis inside
+// splits it again.
+std::optional<int64_t> SequenceLength(const Sharding& held, const Group& group) {
+  const Placement placement = held.Along(group);
+  if (group.size() == 1 || !placement.is_split() ||
+      placement.dim + 1 == std::ssize(held.whole_shape())) {
+    return std::nullopt;
+  }
+  size_t axis = held.axes().size() - 1;
+  while (held.axes()[axis].placement != placement) --axis;
+  if (held.axes()[axis].group.world_ranks() != group.world_ranks()) return std::nullopt;
+  return held.LengthAt(axis, placement.dim);
+}
+
+Tensors WithBiases(Tensors products, const Tensors& biases) {
+  for (size_t i = 0; i < products.size(); ++i) {
+    if (biases[i].defined()) products[i] = products[i] + biases[i];
+  }
+  return products;
+}
+
+bool AreAlike(const Projection& a, const Projection& b) {
+  return a.style.split == b.style.split && a.style.input == b.style.input && a.async == b.async &&
+         a.matmul.kernels == b.matmul.kernels &&
+         a.matmul.fp8.has_value() == b.matmul.fp8.has_value();
+}
+
+// Projections that are alike, applied to one input.
+class Application {
+ public:
+  Application(std::span<const Projection> projections, const at::Tensor& x, const Sharding& from,
+              Placement to)
+      : projections_(projections),
+        first_(projections[0]),
+        group_(first_.group),
+        input_{x, from.Spanning(group_)},
+        features_(Placement::Split(x.dim() - 1)),
+        to_(input_.sharding.With(group_, to).Along(group_)) {}
+
+  Tensors Run() {
+    const Style& style = first_.style;
+    // A column-wise layer makes its input whole anyway, and has a cheaper way back.
+    if (style.input && (style.split != Style::kColumnWise || style.input != Style::kWhole)) {
+      input_.MoveTo(group_, PlacementOf(*style.input));
+    }
+    Tensors results;
+    if (style.split == Style::kRowWise) {
+      input_.MoveTo(group_, features_);
+      for (const Projection& projection : projections_) {
+        results.push_back(Deliver(projection, RowWise(projection)));
+      }
+      return results;
+    }
+    const bool by_column = style.split == Style::kColumnWise;
+    const Placement shared =
+        PlacementOf(style.split == Style::kSequenceParallel ? Style::kBySequence : Style::kWhole);
+    results =
+        Products(by_column ? Placement::Copied() : shared, input_.sharding.With(group_, shared));
+    for (size_t i = 0; i < results.size(); ++i) {
+      const Projection& projection = projections_[i];
+      if (by_column && projection.own_outputs) continue;
+      results[i] =
+          Deliver(projection, {results[i], Output(projection, by_column ? features_ : shared)});
+    }
+    return results;
+  }
+
+ private:
+  // The sequence is the dim that the input has split, or else the one that the caller wants split.
+  Placement PlacementOf(Style::Layout layout) const {
+    const bool from_input =
+        input_.sharding.Along(group_).is_split() && input_.sharding.Along(group_) != features_;
+    return Style::PlacementOf(
+        layout, from_input ? input_.sharding : input_.sharding.With(group_, to_), group_);
+  }
+
+  Sharding Output(const Projection& projection, Placement placement) const {
+    return input_.sharding.Resized(-1, projection.outputs).With(group_, placement);
+  }
+
+  // Where the result goes first, and last.
+  Placement FirstStop(const Projection& projection) const {
+    return projection.style.output ? PlacementOf(*projection.style.output) : LastStop(projection);
+  }
+  Placement LastStop(const Projection& projection) const {
+    return projection.own_outputs && to_ == features_ ? Placement::Copied() : to_;
+  }
+
+  at::Tensor Deliver(const Projection& projection, Held result) const {
+    result.MoveTo(group_, FirstStop(projection));
+    result.MoveTo(group_, LastStop(projection));
+    if (!projection.own_outputs || to_ != features_) return result.local;
+    return result.local.narrow(-1, projection.own_outputs->begin, projection.own_outputs->size());
+  }
+
+  // Makes a parameter ready for this rank's share of the work, when the ranks share it as
+  // `sharers`.
+  at::Tensor Prepare(const Projection& projection, at::Tensor parameter,
+                     const Sharding& sharers) const {
+    TORCH_CHECK(!sharers.Splits(-1), "Only a linear layer's own group may split its features");
+    if (!parameter.defined()) return parameter;
+    if (projection.own_outputs && projection.style.split == Style::kColumnWise) {
+      parameter = Copy(parameter, group_)
+                      .narrow(0, projection.own_outputs->begin, projection.own_outputs->size());
+    }
+    return AlignWith(parameter, sharers);
+  }
+
+  // With their biases, of the input placed as `taken`.
+  Tensors Products(Placement taken, const Sharding& sharers) {
+    const std::optional<int64_t> length = first_.async && taken == Placement::Copied()
+                                              ? SequenceLength(input_.sharding, group_)
+                                              : std::nullopt;
+    if (!length) input_.MoveTo(group_, taken);
+    Tensors weights;
+    Tensors biases;
+    for (const Projection& projection : projections_) {
+      weights.push_back(Prepare(projection, projection.weight, sharers));
+      biases.push_back(Prepare(projection, projection.bias, sharers));
+    }
+    if (!length) return Multiply(weights, biases);
+    input_.sharding.CheckLocal(input_.local);
+    return WithBiases(GatherMatmul(input_.local, weights, input_.sharding.Along(group_).dim,
+                                   *length, group_, first_.matmul),
+                      biases);
+  }
+
+  Tensors Multiply(const Tensors& weights, const Tensors& biases) const {
+    return MultiplyLocally(input_.local, weights, biases, first_.matmul);
+  }
+
+  // The bias is added once, after the sum over ranks.
+  Held RowWise(const Projection& projection) const {
+    const at::Tensor weight = Prepare(projection, projection.weight,
+                                      input_.sharding.With(group_, Placement::Replicated()));
+    const Placement stop = FirstStop(projection);
+    const Sharding summed = Output(projection, stop);
+    const at::Tensor y =
+        projection.async && SequenceLength(summed, group_)
+            ? MatmulReduceScatter(input_.local, weight, stop.dim, group_, projection.matmul)
+            : Redistribute(Multiply({weight}, Tensors(1))[0],
+                           Output(projection, Placement::Partial()), summed);
+    return {projection.bias.defined() ? y + AlignWith(projection.bias, summed) : y, summed};
+  }
+
+  std::span<const Projection> projections_;
+  const Projection& first_;
+  const Group& group_;
+  Held input_;
+  Placement features_;
+  Placement to_;
+};
+
+}  // namespace
+
+Placement Projection::Gives(const Sharding& from) const {
+  Style::Layout own = style.split == Style::kSequenceParallel ? Style::kBySequence : Style::kWhole;
+  if (style.splits_weight()) own = Style::kByFeature;
+  return Style::PlacementOf(style.output.value_or(own), from, group);
+}
+
+Tensors MultiplyLocally(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
+                        const MatmulOptions& options) {
+  if (options.fp8) return WithBiases(Matmul(x, weights, options), biases);
+  Tensors products;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    products.push_back(ops::Linear(x, weights[i], biases[i], options.kernels));
+  }
+  return products;
+}
+
+Tensors Project(std::vector<Projection> projections, const at::Tensor& x, const Sharding& from,
+                Placement to) {
+  const bool by_feature = to == Placement::Split(-1) || to == Placement::Split(x.dim() - 1);
+  for (Projection& projection : projections) {
+    // Overlapping outputs cannot be gathered. And each rank has but a part of their gradient, which
+    // fp8 is to round whole.
+    Style& style = projection.style;
+    const bool stays_split =
+        by_feature && style.output.value_or(Style::kByFeature) == Style::kByFeature;
+    if (!projection.own_outputs) continue;
+    if (stays_split) style.output.reset();
+    if (style.split == Style::kColumnWise && (!stays_split || projection.matmul.fp8)) {
+      style.split = Style::kReplicated;
+    }
+  }
+  Tensors results;
+  for (std::span<const Projection> rest = projections; !rest.empty();) {
+    const size_t alike =
+        std::ranges::find_if_not(rest,
+                                 [&](const Projection& next) { return AreAlike(rest[0], next); }) -
+        rest.begin();
+    std::ranges::move(Application(rest.first(alike), x, from, to).Run(),
+                      std::back_inserter(results));
+    rest = rest.subspan(alike);
+  }
+  return results;
+}
+
+}  // namespace tessera

@@ -1,0 +1,242 @@
+// Measures what recomputation and overlap gain and cost, and prints tables.
+//
+//   tools/bazel run //tools/bench:options -- [ROUNDS [TABLE]]
+//
+// Ranks are threads with a core each. The sides of a table take turns step by step, and a step is a
+// forward and a backward pass. Each figure is the median over the rounds.
+#include <ATen/ATen.h>
+#include <ATen/record_function.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "models/layers/feed_forward.h"
+#include "tests/jobs.h"
+#include "tests/ranks.h"
+#include "tools/bench/slow_link.h"
+#include "trainer/arena.h"
+
+namespace tessera {
+namespace {
+
+using Step = std::function<void()>;
+
+constexpr int64_t kDim = 768;
+constexpr int64_t kHidden = 2048;
+constexpr int64_t kBatch = 4;
+constexpr int64_t kLength = 256;
+constexpr const char* kMedium = R"pb(
+  model {
+    llama {
+      vocab_size: 256
+      dim: 768
+      layers: 8
+      heads: 12
+      kv_heads: 4
+      head_dim: 64
+      ffn_dim: 2048
+      attention_bias: false
+      mlp_bias: false
+      init_std: 0.02
+    }
+  }
+  data { sequence_length: 256 global_batch_size: 4 }
+)pb";
+constexpr const char* kMostlyActivations = R"pb(
+  model { llama { dim: 256 heads: 8 head_dim: 32 ffn_dim: 768 } }
+  data { sequence_length: 512 }
+)pb";
+
+double Now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// The milliseconds of [sides, rounds], after a round to warm up.
+at::Tensor TakeTurns(World& world, const std::vector<Step>& sides, int rounds) {
+  const at::Tensor times = at::zeros({std::ssize(sides), rounds + 1}, at::kDouble);
+  for (int round = 0; round <= rounds; ++round) {
+    for (int64_t side = 0; side < std::ssize(sides); ++side) {
+      world.Everyone().Barrier();
+      const double start = Now();
+      sides[side]();
+      world.Everyone().Barrier();
+      times[side][round] = 1e3 * (Now() - start);
+    }
+  }
+  return times.slice(1, 1);
+}
+
+double Median(const at::Tensor& values) { return values.quantile(0.5).item<double>(); }
+
+// The median, and the range of the middle half.
+std::string Spread(const at::Tensor& ratios) {
+  return absl::StrFormat("%.2f (%.2f to %.2f)", Median(ratios),
+                         ratios.quantile(0.25).item<double>(),
+                         ratios.quantile(0.75).item<double>());
+}
+
+// What this thread spends in the products of linear layers.
+double MatmulSeconds(const Step& step) {
+  thread_local double seconds = 0;
+  static constexpr auto kIsProduct = [](std::string_view name) {
+    return name == "aten::mm" || name == "aten::addmm";
+  };
+  seconds = 0;
+  const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
+      [](const at::RecordFunction& op) -> std::unique_ptr<at::ObserverContext> {
+        if (kIsProduct(op.name())) seconds -= Now();
+        return nullptr;
+      },
+      [](const at::RecordFunction& op, at::ObserverContext*) {
+        if (kIsProduct(op.name())) seconds += Now();
+      }));
+  step();
+  at::removeCallback(handle);
+  return seconds;
+}
+
+Step StepOf(const std::shared_ptr<Job>& job) {
+  return [job] { TORCH_CHECK(job->Backpropagate().ok()); };
+}
+
+std::shared_ptr<Job> Llama(World& world, const std::string& text, const std::string& more = "") {
+  return std::make_shared<Job>(TryJob(world, {kMedium, text, more}).value());
+}
+
+Step FeedForwardStep(World& world, bool async) {
+  const Group group = world.Everyone();
+  const auto layer = std::make_shared<FeedForward>(kDim, kHidden, group);
+  for (const auto& child : layer->children()) {
+    if (async) dynamic_cast<Styled&>(*child).EnableAsync();
+  }
+  InitializeParameters(*layer, /*seed=*/1);
+  const Sharding stream({kBatch, kLength, kDim}, group, Placement::Split(1));
+  return [layer, stream, x = Distinct(stream.LocalShape()).to(at::kFloat).requires_grad_()] {
+    layer->zero_grad();
+    layer->forward(x, stream).backward(x.detach());
+  };
+}
+
+void ReportRecomputation(int rounds) {
+  absl::PrintF(
+      "\n| Recomputation | Activations, MiB | Times fewer | Time, ms | Times as long |\n| --- | "
+      "--- | --- | --- | --- |\n");
+  RunOnRanks(1, kUnchecked, [&](World& world) {
+    const std::vector<std::pair<std::string, std::string>> sides = {
+        {"None", ""},
+        {"Every block", "recompute { every: 1 }"},
+        {"Every block, not reentrant",
+         Fsdp("activation_checkpointing: true activation_checkpointing_reentrant: false")},
+        {"Every second block", "recompute { every: 2 }"},
+        {"Every block, selective", "recompute { every: 1 selective: true }"}};
+    std::vector<std::shared_ptr<Job>> jobs;
+    std::vector<Step> steps;
+    steps.reserve(sides.size());
+    for (const auto& [name, text] : sides) {
+      steps.push_back(StepOf(jobs.emplace_back(Llama(world, kMostlyActivations, text))));
+    }
+    const at::Tensor ms = TakeTurns(world, steps, rounds);
+    const auto mib = [&](int64_t side) {
+      return static_cast<double>(jobs[side]->MeasureState().activations) / (1 << 20);
+    };
+    for (int64_t i = 0; i < std::ssize(sides); ++i) {
+      absl::PrintF("| %s | %.0f | %.1f | %.0f | %s |\n", sides[i].first, mib(i), mib(0) / mib(i),
+                   Median(ms[i]), Spread(ms[i] / ms[0]));
+    }
+  });
+}
+
+// Each case gives a step without overlap, or with it.
+using Cases = std::vector<std::pair<std::string, std::function<Step(World&, bool)>>>;
+
+Step TensorStep(World& world, bool async, const std::string& more = "") {
+  return StepOf(Llama(world, Tensor(async ? "degree: 2 enable_async: true" : "degree: 2"), more));
+}
+
+void ReportSlowLink(int rounds) {
+  absl::PrintF(
+      "\n| Over a slow link | Free link, ms | Transfer, ms | Option off, ms | Option on, ms | "
+      "Hidden, off | Hidden, on |\n| --- | --- | --- | --- | --- | --- | --- |\n");
+  for (const auto& [name, make] :
+       Cases{{"Async TP, a feed-forward layer", FeedForwardStep},
+             {"Async TP, the whole model",
+              [](World& world, bool on) { return TensorStep(world, on); }},
+             {"FSDP prefetch", [](World& world, bool on) {
+                return StepOf(Llama(
+                    world, on ? "" : Fsdp("forward_prefetch: false backward_prefetch: NONE")));
+              }}}) {
+    SlowLink link;
+    const auto body = [&](World& world) {
+      const Step off = make(world, false);
+      const Step on = make(world, true);
+      off();
+      // The link is set anew in each round, as the speed of a shared machine drifts.
+      std::vector<double> matmuls;
+      const Step free = [&] {
+        link.set_seconds_a_byte(0);
+        const int64_t before = link.bytes_sent();
+        matmuls.push_back(MatmulSeconds(off));
+        world.Everyone().Barrier();
+        if (world.rank() == 0) {
+          link.set_seconds_a_byte(matmuls.back() / static_cast<double>(link.bytes_sent() - before));
+        }
+      };
+      const at::Tensor ms = TakeTurns(world, {free, off, on}, rounds);
+      const at::Tensor transfer = 1e3 * at::tensor(matmuls, at::kDouble).slice(0, 1);
+      const auto hidden = [&](int64_t side) { return Spread(1 - (ms[side] - ms[0]) / transfer); };
+      if (world.rank() > 0) return;
+      absl::PrintF("| %s | %.0f | %.0f | %.0f | %.0f | %s | %s |\n", name, Median(ms[0]),
+                   Median(transfer), Median(ms[1]), Median(ms[2]), hidden(1), hidden(2));
+    };
+    RunOnRanks(2, kUnchecked, body, /*host_of=*/nullptr, link.AsStandIn());
+  }
+}
+
+void ReportSharedMemory(int rounds) {
+  absl::PrintF(
+      "\n| On shared memory | Plain TP, ms | Async TP, ms | Speed-up |\n| --- | --- | --- | --- "
+      "|\n");
+  for (const auto& [name, make] :
+       Cases{{"A feed-forward layer", FeedForwardStep},
+             {"The whole model", [](World& world, bool on) { return TensorStep(world, on); }},
+             {"The whole model, bfloat16", [](World& world, bool on) {
+                return TensorStep(world, on, Fsdp("mixed_precision: DEFAULT"));
+              }}}) {
+    RunOnRanks(2, kUnchecked, [&](World& world) {
+      const at::Tensor ms = TakeTurns(world, {make(world, false), make(world, true)}, rounds);
+      if (world.rank() > 0) return;
+      absl::PrintF("| %s | %.0f | %.0f | %s |\n", name, Median(ms[0]), Median(ms[1]),
+                   Spread(ms[0] / ms[1]));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace tessera
+
+int main(int argc, char** argv) {
+  const std::map<std::string, void (*)(int)> tables = {
+      {"recompute", tessera::ReportRecomputation},
+      {"shared_memory", tessera::ReportSharedMemory},
+      {"slow_link", tessera::ReportSlowLink}};
+  int rounds = 15;
+  if (argc > 3 || (argc > 1 && (!absl::SimpleAtoi(argv[1], &rounds) || rounds < 1)) ||
+      (argc > 2 && !tables.contains(argv[2]))) {
+    absl::FPrintF(stderr, "usage: options [ROUNDS [recompute|shared_memory|slow_link]]\n");
+    return 2;
+  }
+  tessera::UseArenaForTensors();
+  for (const auto& [name, report] : tables) {
+    if (argc < 3 || name == argv[2]) report(rounds);
+  }
+  return testing::Test::HasFailure() ? 1 : 0;
+}

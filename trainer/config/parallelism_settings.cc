@@ -1,0 +1,317 @@
+#include "trainer/config/parallelism_settings.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_replace.h>
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "parallel/status.h"
+#include "trainer/config/checkpoint_settings.h"
+
+namespace tessera {
+namespace {
+
+using config::Fsdp;
+
+// A setting that several fields may give.
+template <typename T>
+struct Agreed {
+  // `field` is such as "data.name", and `shown` is its value as the config has it.
+  absl::Status Add(T next, std::string_view field, std::string_view shown) {
+    if (value && *value != next) {
+      return BadInput(field, " is ", shown, ", but ", said,
+                      ". Make them agree, or leave one of them out.");
+    }
+    if (!value) *this = {next, std::string(field), absl::StrCat(field, " is ", shown)};
+    return absl::OkStatus();
+  }
+
+  std::optional<T> value;
+  std::string source;
+  std::string said;
+};
+
+absl::Status AddDegree(Agreed<int>& degree, std::string_view field, bool is_set, int value) {
+  return is_set && value != -1 ? degree.Add(value, field, absl::StrCat(value)) : absl::OkStatus();
+}
+
+DataParallelKind KindOf(config::DataParallel::Name name) {
+  if (name == config::DataParallel::HSDP) return DataParallelKind::kHsdp;
+  return name == config::DataParallel::DDP ? DataParallelKind::kDdp : DataParallelKind::kFsdp;
+}
+
+DataParallelKind KindOf(Fsdp::ShardingStrategy strategy) {
+  if (strategy == Fsdp::FULL_SHARD || strategy == Fsdp::SHARD_GRAD_OP) {
+    return DataParallelKind::kFsdp;
+  }
+  return strategy == Fsdp::NO_SHARD ? DataParallelKind::kDdp : DataParallelKind::kHsdp;
+}
+
+absl::StatusOr<DataParallelKind> KindFrom(const config::DataParallel& data, const Fsdp& fsdp) {
+  Agreed<DataParallelKind> kind;
+  if (data.has_name()) {
+    TESSERA_RETURN_IF_ERROR(
+        kind.Add(KindOf(data.name()), "data.name", config::DataParallel::Name_Name(data.name())));
+  }
+  if (fsdp.has_sharding_strategy()) {
+    TESSERA_RETURN_IF_ERROR(kind.Add(KindOf(fsdp.sharding_strategy()), "fsdp.sharding_strategy",
+                                     Fsdp::ShardingStrategy_Name(fsdp.sharding_strategy())));
+  }
+  if (fsdp.process_group().empty()) {
+    const bool is_hybrid =
+        fsdp.has_data_parallel_replicate_degree() || fsdp.data_parallel_shard_degree() > 0;
+    return kind.value.value_or(is_hybrid ? DataParallelKind::kHsdp : DataParallelKind::kFsdp);
+  }
+  // In Composer, the ranks outside a process group hold replicas under any strategy that shards.
+  if (kind.value == DataParallelKind::kDdp ||
+      (data.has_name() && kind.value == DataParallelKind::kFsdp)) {
+    return BadInput("fsdp.process_group chooses shards and replicas, but ", kind.said,
+                    ". Leave one of them out.");
+  }
+  return DataParallelKind::kHsdp;
+}
+
+// Returns whether the shards are outermost.
+absl::StatusOr<bool> AddProcessGroup(const std::string& group, Agreed<int>& replicas,
+                                     Agreed<int>& shards) {
+  constexpr const char* kField = "fsdp.process_group";
+  const std::string shown = absl::StrCat("\"", group, "\"");
+  if (group == "node" || group == "local_rank_across_nodes") {
+    const Agreed<int>& other = shards.value ? shards : replicas;
+    if (other.value) {
+      return BadInput(kField, " is ", shown, ", which takes the degrees from the hosts, but ",
+                      other.said, ". Leave one of them out.");
+    }
+    return group != "node";
+  }
+  int count = 1;
+  const bool is_strided = group.starts_with("mod");
+  if (group != "self" && (!(is_strided || group.starts_with("set")) ||
+                          !absl::SimpleAtoi(group.substr(3), &count) || count < 1)) {
+    return BadInput(
+        kField, " is ", shown,
+        ", but must be setK or modK with a number for K, self, node or local_rank_across_nodes.");
+  }
+  TESSERA_RETURN_IF_ERROR((is_strided ? replicas : shards).Add(count, kField, shown));
+  return is_strided;
+}
+
+// To compute in, and to reduce in.
+absl::StatusOr<std::pair<at::ScalarType, at::ScalarType>> DtypesFrom(
+    const config::Parallelism& parallelism) {
+  const config::DataParallel& data = parallelism.data();
+  if (data.param_dtype() == config::FLOAT64) return std::pair(at::kDouble, at::kDouble);
+  Agreed<config::Dtype> compute;
+  Agreed<config::Dtype> reduce;
+  if (data.has_param_dtype()) {
+    TESSERA_RETURN_IF_ERROR(
+        compute.Add(data.param_dtype(), "data.param_dtype", Dtype_Name(data.param_dtype())));
+  }
+  if (data.has_reduce_dtype()) {
+    TESSERA_RETURN_IF_ERROR(
+        reduce.Add(data.reduce_dtype(), "data.reduce_dtype", Dtype_Name(data.reduce_dtype())));
+  }
+  if (parallelism.fsdp().has_mixed_precision()) {
+    const Fsdp::MixedPrecision mode = parallelism.fsdp().mixed_precision();
+    const std::string& shown = Fsdp::MixedPrecision_Name(mode);
+    TESSERA_RETURN_IF_ERROR(compute.Add(mode == Fsdp::FULL ? config::FLOAT32 : config::BFLOAT16,
+                                        "fsdp.mixed_precision", shown));
+    TESSERA_RETURN_IF_ERROR(reduce.Add(mode == Fsdp::PURE ? config::BFLOAT16 : config::FLOAT32,
+                                       "fsdp.mixed_precision", shown));
+  }
+  return std::pair(DtypeFrom(compute.value.value_or(config::FLOAT32)),
+                   DtypeFrom(reduce.value.value_or(config::FLOAT32)));
+}
+
+absl::StatusOr<int> PrefetchOf(std::string_view field, bool is_on, int limit) {
+  if (limit < 1) return BadInput(field, "_limit is ", limit, ", but must be 1 or more.");
+  if (!is_on && limit != 1) {
+    return BadInput(field, "_limit is ", limit, ", but ", field, " turns prefetching off.");
+  }
+  return is_on ? limit : 0;
+}
+
+Style::Split SplitOf(config::LayerRule::Style style) {
+  if (style == config::LayerRule::COLUMN_WISE) return Style::kColumnWise;
+  if (style == config::LayerRule::ROW_WISE) return Style::kRowWise;
+  return style == config::LayerRule::REPLICATED ? Style::kReplicated : Style::kSequenceParallel;
+}
+
+std::optional<Style::Layout> LayoutOf(bool is_set, config::LayerRule::Layout layout) {
+  if (!is_set) return std::nullopt;
+  if (layout == config::LayerRule::WHOLE) return Style::kWhole;
+  return layout == config::LayerRule::BY_SEQUENCE ? Style::kBySequence : Style::kByFeature;
+}
+
+std::vector<std::string> ListOf(const auto& field) { return {field.begin(), field.end()}; }
+
+}  // namespace
+
+absl::StatusOr<LayoutSettings> LayoutSettings::From(const config::Parallelism& parallelism) {
+  const config::DataParallel& data = parallelism.data();
+  const Fsdp& fsdp = parallelism.fsdp();
+  const config::TensorParallel& tensor = parallelism.tensor();
+  if (!fsdp.device_mesh().empty()) {
+    return BadInput(
+        "fsdp.device_mesh is not taken. For [R, S], write data_parallel_replicate_degree: R "
+        "data_parallel_shard_degree: S.");
+  }
+  Agreed<int> replicas;
+  Agreed<int> shards;
+  Agreed<int> tensor_degree;
+  TESSERA_RETURN_IF_ERROR(
+      AddDegree(replicas, "data.num_replicas", data.has_num_replicas(), data.num_replicas()));
+  TESSERA_RETURN_IF_ERROR(AddDegree(replicas, "fsdp.data_parallel_replicate_degree",
+                                    fsdp.has_data_parallel_replicate_degree(),
+                                    fsdp.data_parallel_replicate_degree()));
+  TESSERA_RETURN_IF_ERROR(
+      AddDegree(shards, "data.shard_degree", data.has_shard_degree(), data.shard_degree()));
+  TESSERA_RETURN_IF_ERROR(AddDegree(shards, "fsdp.data_parallel_shard_degree",
+                                    fsdp.has_data_parallel_shard_degree(),
+                                    fsdp.data_parallel_shard_degree()));
+  for (const auto& [field, is_set, value] :
+       {std::tuple{"tensor.degree", tensor.has_degree(), tensor.degree()},
+        {"tensor.tensor_parallel_degree", tensor.has_tensor_parallel_degree(),
+         tensor.tensor_parallel_degree()}}) {
+    if (is_set) TESSERA_RETURN_IF_ERROR(tensor_degree.Add(value, field, absl::StrCat(value)));
+  }
+  LayoutSettings settings;
+  LayoutOptions& options = settings.options;
+  if (!fsdp.process_group().empty()) {
+    TESSERA_ASSIGN_OR_RETURN(options.shards_outermost,
+                             AddProcessGroup(fsdp.process_group(), replicas, shards));
+  }
+  TESSERA_ASSIGN_OR_RETURN(options.data, KindFrom(data, fsdp));
+  options.num_replicas = replicas.value;
+  options.shard_degree = shards.value;
+  options.tensor_degree = tensor_degree.value.value_or(1);
+  options.axial_degree = parallelism.axial().degree();
+  for (const auto& [usual, used] : {std::pair{"data.num_replicas", replicas.source},
+                                    {"data.shard_degree", shards.source},
+                                    {"tensor.degree", tensor_degree.source}}) {
+    if (used.empty()) continue;
+    settings.spellings.emplace_back(usual, used == "fsdp.process_group" ? used + "'s K" : used);
+  }
+  if (fsdp.has_sharding_strategy()) {
+    settings.spellings.emplace_back("data.name to HSDP", "fsdp.sharding_strategy to HYBRID_SHARD");
+  }
+  return settings;
+}
+
+absl::StatusOr<Layout> LayoutSettings::Create(int world_size, int hosts) const {
+  absl::StatusOr<Layout> layout = Layout::Create(options, world_size, hosts);
+  if (layout.ok()) return layout;
+  return BadInput(absl::StrReplaceAll(layout.status().message(), spellings),
+                  world_size == 1 ? " --ranks=N starts more." : "");
+}
+
+absl::StatusOr<DataParallelOptions> EngineOptionsFrom(const config::Config& config) {
+  const Fsdp& fsdp = config.parallelism().fsdp();
+  if (!fsdp.use_orig_params()) {
+    return BadInput(
+        "fsdp.use_orig_params is false, but here parameters always keep their own names. Leave it "
+        "out.");
+  }
+  TESSERA_ASSIGN_OR_RETURN(const auto dtypes, DtypesFrom(config.parallelism()));
+  const auto [compute, reduce] = dtypes;
+  if (fsdp.keep_low_precision_grads() && reduce != at::kBFloat16 && compute != at::kDouble) {
+    return BadInput(
+        "fsdp.keep_low_precision_grads is true, but gradients are not reduced in bfloat16. Set "
+        "fsdp.mixed_precision to PURE, or data.reduce_dtype to BFLOAT16.");
+  }
+  TESSERA_ASSIGN_OR_RETURN(
+      const int forward,
+      PrefetchOf("fsdp.forward_prefetch", fsdp.forward_prefetch(), fsdp.forward_prefetch_limit()));
+  TESSERA_ASSIGN_OR_RETURN(const int backward, PrefetchOf("fsdp.backward_prefetch",
+                                                          fsdp.backward_prefetch() != Fsdp::NONE,
+                                                          fsdp.backward_prefetch_limit()));
+  const Fsdp::ShardingStrategy strategy = fsdp.sharding_strategy();
+  return DataParallelOptions{
+      .param_dtype = compute,
+      .reduce_dtype = reduce,
+      .keep_low_precision_grads = fsdp.keep_low_precision_grads(),
+      .reshard_after_forward =
+          strategy != Fsdp::SHARD_GRAD_OP && strategy != Fsdp::_HYBRID_SHARD_ZERO2,
+      .forward_prefetch = forward,
+      .backward_prefetch = backward,
+      .backward_prefetch_late = fsdp.backward_prefetch() == Fsdp::BACKWARD_POST,
+      .limit_all_gathers = fsdp.limit_all_gathers(),
+      .cpu_offload = fsdp.cpu_offload(),
+      .sync_module_states = fsdp.sync_module_states(),
+      .seed = config.seed()};
+}
+
+absl::StatusOr<LayerPlan> LayerPlanFrom(const config::Config& config) {
+  const Fsdp& fsdp = config.parallelism().fsdp();
+  const config::TensorParallel& tensor = config.parallelism().tensor();
+  for (const auto& [field, is_used] :
+       {std::pair{"fsdp.te_shard_fp8_weight", fsdp.te_shard_fp8_weight()},
+        {"fsdp.te_checkpoint_wrapper", fsdp.te_checkpoint_wrapper()},
+        {"fp8.skip_modules", !config.fp8().skip_modules().empty()}}) {
+    if (is_used && !config.fp8().enabled()) {
+      return BadInput(field, " is for fp8 linear layers, but fp8.enabled is false.");
+    }
+  }
+  if (tensor.enable_async() && !tensor.sequence_parallel()) {
+    return BadInput(
+        "tensor.enable_async overlaps the collectives along the sequence, but "
+        "tensor.sequence_parallel is false.");
+  }
+  LayerPlan plan{.async = tensor.enable_async(),
+                 .fp8 = config.fp8().enabled(),
+                 .fp8_skipped = ListOf(config.fp8().skip_modules())};
+  for (const config::LayerRule& rule : tensor.layer_plan()) {
+    if (!rule.has_style()) {
+      return BadInput(
+          "tensor.layer_plan has \"", rule.pattern(),
+          "\" with no style. Give it COLUMN_WISE, ROW_WISE, SEQUENCE_PARALLEL or REPLICATED.");
+    }
+    plan.rules.push_back(
+        {rule.pattern(),
+         {SplitOf(rule.style()), LayoutOf(rule.has_input_layout(), rule.input_layout()),
+          LayoutOf(rule.has_output_layout(), rule.output_layout())}});
+  }
+  return plan;
+}
+
+absl::StatusOr<StageOptions> StageOptionsFrom(const config::Config& config) {
+  const Fsdp& fsdp = config.parallelism().fsdp();
+  const config::Recompute& recompute = config.recompute();
+  Agreed<int64_t> every;
+  if (recompute.has_every()) {
+    TESSERA_RETURN_IF_ERROR(
+        every.Add(recompute.every(), "recompute.every", absl::StrCat(recompute.every())));
+  }
+  if (fsdp.has_activation_checkpointing()) {
+    const bool is_on = fsdp.activation_checkpointing();
+    if (!is_on && !recompute.stages().empty()) {
+      return BadInput(
+          "fsdp.activation_checkpointing is false, but recompute.stages names some. Leave one of "
+          "them out.");
+    }
+    TESSERA_RETURN_IF_ERROR(
+        every.Add(is_on ? 1 : 0, "fsdp.activation_checkpointing", is_on ? "true" : "false"));
+  }
+  if ((recompute.selective() || fsdp.te_checkpoint_wrapper()) && every.value.value_or(0) == 0 &&
+      recompute.stages().empty()) {
+    return BadInput(recompute.selective() ? "recompute.selective" : "fsdp.te_checkpoint_wrapper",
+                    " is true, but nothing is recomputed. Set recompute.every.");
+  }
+  if (fsdp.auto_wrap() && !fsdp.wrap().empty()) {
+    return BadInput(
+        "fsdp.wrap names stages, but fsdp.auto_wrap is true, which takes them all. Set that to "
+        "false.");
+  }
+  return StageOptions{
+      .recompute_every = every.value.value_or(0),
+      .recomputed = ListOf(recompute.stages()),
+      .mode = {fsdp.activation_checkpointing_reentrant(), recompute.selective(),
+               fsdp.te_checkpoint_wrapper()},
+      .offload_blocks = fsdp.activation_cpu_offload(),
+      .wrapped = fsdp.auto_wrap() ? std::nullopt : std::optional(ListOf(fsdp.wrap())),
+      .unsharded = ListOf(fsdp.ignored_modules())};
+}
+
+}  // namespace tessera

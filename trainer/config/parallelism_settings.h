@@ -1,0 +1,32 @@
+// Resolves `parallelism.data` and Composer's `parallelism.fsdp`, which overlap, into plain structs.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "configs/config.pb.h"
+#include "parallel/layout.h"
+#include "trainer/data_parallel/options.h"
+#include "trainer/layer_plan.h"
+#include "trainer/stage_plan.h"
+
+namespace tessera {
+
+struct LayoutSettings {
+  static absl::StatusOr<LayoutSettings> From(const config::Parallelism& parallelism);
+
+  // Its errors name the fields that the config has used.
+  absl::StatusOr<Layout> Create(int world_size, int hosts) const;
+
+  LayoutOptions options;
+  std::vector<std::pair<std::string, std::string>> spellings;
+};
+
+absl::StatusOr<DataParallelOptions> EngineOptionsFrom(const config::Config& config);
+absl::StatusOr<LayerPlan> LayerPlanFrom(const config::Config& config);
+absl::StatusOr<StageOptions> StageOptionsFrom(const config::Config& config);
+
+}  // namespace tessera
