@@ -1,5 +1,8 @@
 #include "autograd/axial.h"
 
+#include <algorithm>
+#include <vector>
+
 namespace tessera {
 
 Axial Axial::OfConsecutive(World& world, int size) {
@@ -9,11 +12,11 @@ Axial Axial::OfConsecutive(World& world, int size) {
 }
 
 Axial Axial::Of(World& world, const Layout& layout) {
-  const int tensor = layout.tensor_degree();
   Axial axial;
   axial.group_ = world.GroupAlong(layout.mesh(), {Layout::kAxial});
+  const std::vector<std::vector<int>> groups = layout.mesh().Groups({Layout::kAxial});
   axial.group_index_ =
-      world.rank() / (layout.axial_degree() * tensor) * tensor + world.rank() % tensor;
+      static_cast<int>(std::ranges::find(groups, axial.group_.world_ranks()) - groups.begin());
   return axial;
 }
 

@@ -34,7 +34,7 @@ class Axial {
   Axial() = default;
   // Ranks 0 to size - 1 are group 0, and so on. `size` must divide the world's.
   static Axial OfConsecutive(World& world, int size);
-  // Its ranks are consecutive but for the tensor axis, which lies inside it.
+  // Along the layout's axial axis.
   static Axial Of(World& world, const Layout& layout);
 
   // While it is off, these three are those of this rank alone, and nothing below moves any data.

@@ -146,6 +146,14 @@ at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, in
   return plan ? Apply("AllToAll", x, group, plan->first, plan->second) : x;
 }
 
+at::Tensor AllToAllRows(const at::Tensor& x, const std::vector<int64_t>& send_rows,
+                        const std::vector<int64_t>& receive_rows, const Group& group) {
+  return Apply(
+      "AllToAllRows", x, group,
+      [&](const at::Tensor& rows) { return group.AllToAll(rows, send_rows, receive_rows); },
+      [=](const at::Tensor& rows) { return group.AllToAll(rows, receive_rows, send_rows); });
+}
+
 at::Tensor Pending::Wait() {
   TORCH_CHECK(finish_, "This collective was waited for already");
   return std::exchange(finish_, nullptr)();

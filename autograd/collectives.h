@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "parallel/group.h"
 
@@ -41,6 +42,11 @@ at::Tensor ReduceScatter(const at::Tensor& x, int64_t dim, const Group& group);
 // Turns a slice of `from_dim`, whose whole size is `from_size`, into a slice of `to_dim`.
 at::Tensor AllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                     const Group& group);
+
+// Sends rank i the next send_rows[i] rows of `x`. The result has receive_rows[i] rows from each
+// rank i in turn.
+at::Tensor AllToAllRows(const at::Tensor& x, const std::vector<int64_t>& send_rows,
+                        const std::vector<int64_t>& receive_rows, const Group& group);
 
 // A collective under way, whose result Wait gives, once.
 class [[nodiscard]] Pending {

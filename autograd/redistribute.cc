@@ -39,6 +39,8 @@ at::Tensor FromReplicated(const at::Tensor& x, Placement to, const Group& group)
 at::Tensor Convert(const at::Tensor& x, const Sharding& now, size_t axis, Placement to) {
   const auto& [group, from] = now.axes()[axis];
   if (from == to || group.size() == 1) return x;
+  TORCH_CHECK(from.kind != Kind::kOwned && to.kind != Kind::kOwned,
+              "Redistribute cannot change who owns a tensor");
   const int64_t length = from.is_split() ? now.LengthAt(axis, from.dim) : 0;
   if (from.is_split() && to.is_split()) return AllToAll(x, from.dim, length, to.dim, group);
   if (from.is_split() && to.kind == Kind::kCopied) return GatherPartial(x, from.dim, length, group);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "autograd/axial.h"
+#include "autograd/dispatch.h"
 #include "autograd/ops/ops.h"
 #include "autograd/random.h"
 #include "models/sharded_module.h"
@@ -31,16 +32,25 @@ struct ModelLayout {
   bool sequence_parallel = true;  // Whether `tensor` splits activations between its layers.
   Kernels kernels = Kernels::kFast;
   Axial axial;
+  // Each member works on its SplitRange of every sequence. The engine sums their gradients, and the
+  // model their losses.
+  Group context;
+  // The tensor groups of these modules, where they are not `tensor`. See Regrouping.
+  std::optional<Group> o_proj;
+  std::optional<Group> mlp;
+  std::optional<Group> lm_head;
+  ExpertGroups experts;
 };
 
-// One micro-batch, and its place in the run. All ranks of the tensor and axial groups have the
-// same.
+// One micro-batch, and its place in the run. All ranks of the tensor, axial, context and pipeline
+// groups have the same.
 struct MicroBatch {
   Batch tensors;
   int64_t first_sample = 0;  // Within the step's global batch.
   uint64_t seed = 0;
   uint64_t step = 0;
   bool wants_pictures = false;  // As the first of a validation does.
+  int64_t most_samples = 0;     // That any rank has in its micro-batch of this number.
 
   // For dropout of a tensor whose dim 0 is this micro-batch's samples. The mask then depends on
   // `site`, the step and the place in the global batch, and on nothing about the layout.
@@ -51,7 +61,7 @@ struct MicroBatch {
 };
 
 // The step's loss adds up weight * sum / count over the terms, where sum and count cover the whole
-// global batch.
+// global batch. A term of weight 0 is a statistic for the metrics.
 struct LossTerm {
   std::string name;
   double weight = 1;
@@ -72,7 +82,8 @@ struct Stage {
   std::vector<at::Tensor> parameters;
   // Gets the activations of the stage before it, and none if it is the first.
   std::function<Output(const std::vector<at::Tensor>&, const MicroBatch&)> run;
-  bool is_block = false;  // One of the model's repeated layers.
+  bool is_block = false;            // One of the model's repeated layers.
+  std::vector<at::Tensor> buffers;  // Those that it uses. Only a pipeline needs to know.
 };
 
 class Model : public ShardedModule {
@@ -84,6 +95,9 @@ class Model : public ShardedModule {
   // What `data.files` are to hold.
   enum class Input : uint8_t { kTokens, kAlignments };
   virtual Input input() const { return Input::kTokens; }
+
+  // Whether it makes use of ModelLayout::context.
+  virtual bool splits_context() const { return false; }
 
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }

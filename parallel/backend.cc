@@ -69,7 +69,8 @@ std::optional<std::string> FailureOf(const Call& call, const Membership& members
   } catch (const std::exception& error) {
     cause = error.what();
   }
-  return absl::StrCat("The ", call.ToString(), " on group \"", membership.name, "\" (ranks ",
+  return absl::StrCat("The ", call.ToString(), " on group \"",
+                      call.group.empty() ? membership.name : call.group, "\" (ranks ",
                       absl::StrJoin(membership.ranks, ", "), ") failed: ", cause);
 }
 

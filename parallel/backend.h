@@ -44,6 +44,7 @@ struct Call {
   int root = 0;
   std::vector<Message> sends;  // Messages between two ranks arrive in order.
   std::vector<Message> receives;
+  std::string group;  // Its name, as several groups may share a backend.
 
   // Such as "all-reduce (sum) of 8 Float". It is the same on all ranks of a correct collective.
   std::string ToString() const;

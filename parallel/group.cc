@@ -131,7 +131,7 @@ Work Group::StartExchange(std::vector<Message> sends, std::vector<Message> recei
 }
 
 void Group::Barrier() const {
-  if (backend_) backend_->Run({.kind = Call::Kind::kBarrier});
+  if (backend_) backend_->Run({.kind = Call::Kind::kBarrier, .group = name()});
 }
 
 Work Group::StartBarrier() const {
@@ -264,12 +264,16 @@ Group::Plan Group::PlanExchange(std::vector<Message> sends, std::vector<Message>
 }
 
 at::Tensor Group::Run(Plan plan) const {
-  if (plan.call) backend_->Run(*std::move(plan.call));
+  if (plan.call) {
+    plan.call->group = name();
+    backend_->Run(*std::move(plan.call));
+  }
   return plan.finish();
 }
 
 Work Group::Start(Plan plan) const {
   if (!plan.call) return Work(std::move(plan.finish));
+  plan.call->group = name();
   return Work([wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
     wait();
     return finish();

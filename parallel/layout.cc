@@ -3,6 +3,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
+#include <numeric>
 #include <set>
 #include <string_view>
 #include <vector>
@@ -31,11 +33,14 @@ std::string ListFactorings(int ranks) {
   return absl::StrCat("For num_replicas x shard_degree use ", JoinWithOr(pairs), ".");
 }
 
+std::string Ranks(int count) { return absl::StrCat(count, count == 1 ? " rank" : " ranks"); }
+
 // `what` describes the `ranks` that are to be divided.
 absl::Status CheckDivides(std::string_view field, int degree, int ranks, std::string_view what) {
   if (degree >= 1 && ranks % degree == 0) return absl::OkStatus();
-  return BadInput(field, " is ", degree, ", which does not divide ", what, ". Use ",
-                  ListDivisors(ranks), ", or another number of ranks.");
+  return BadInput(field, " is ", degree,
+                  degree < 1 ? ", but must be positive and divide " : ", which does not divide ",
+                  what, ". Use ", ListDivisors(ranks), ", or another number of ranks.");
 }
 
 absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int hosts) {
@@ -69,34 +74,133 @@ absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int
                   ". Set data.name to HSDP, or leave the degrees out or set them to -1.");
 }
 
+// The ranks that the degrees leave to data parallelism.
+absl::StatusOr<int> DataRanks(const LayoutOptions& options, int world_size) {
+  int left = world_size;
+  std::vector<std::string> taken;
+  for (const auto& [field, degree] : {std::pair{"tensor.degree", options.tensor_degree},
+                                      {"axial.degree", options.axial_degree},
+                                      {"context.degree", options.context_degree},
+                                      {"pipeline.degree", options.pipeline_degree}}) {
+    const std::string what =
+        taken.empty() ? absl::StrCat("the job's ", Ranks(left))
+                      : absl::StrCat("the ", Ranks(left), " that ", absl::StrJoin(taken, " and "),
+                                     taken.size() == 1 ? " leaves" : " leave");
+    TESSERA_RETURN_IF_ERROR(CheckDivides(field, degree, left, what));
+    left /= degree;
+    if (degree > 1) taken.emplace_back(field);
+  }
+  return left;
+}
+
+absl::StatusOr<std::vector<Mesh::Axis>> InOrder(std::vector<Mesh::Axis> axes,
+                                                const LayoutOptions& options) {
+  if (options.shards_outermost && !options.axis_order.empty()) {
+    return BadInput(
+        "axis_order is given, but fsdp.process_group orders the axes too. Leave one of them out.");
+  }
+  if (options.shards_outermost) std::swap(axes[1], axes[2]);
+  std::vector<std::string> names;
+  names.reserve(axes.size());
+  for (const Mesh::Axis& axis : axes) names.push_back(axis.name);
+  auto next = axes.begin();
+  for (const std::string& name : options.axis_order) {
+    const auto axis = std::ranges::find(next, axes.end(), name, &Mesh::Axis::name);
+    if (axis == axes.end()) {
+      return BadInput("axis_order has \"", name,
+                      "\", but may name only these, each once: ", JoinWithOr(names), ".");
+    }
+    std::rotate(next++, axis, axis + 1);
+  }
+  return axes;
+}
+
+absl::StatusOr<Mesh> ModuleMesh(Layout::Module module, const LayoutOptions& options,
+                                const Mesh& mesh) {
+  const bool is_moe = module == Layout::kMoe;
+  const std::string block = is_moe ? Layout::kExpert : Layout::NameOf(module);
+  const ModuleDegrees given =
+      std::array{options.o_proj, options.mlp, options.lm_head, options.moe}[module];
+  const int tensor = given.tensor.value_or(is_moe ? 1 : options.tensor_degree);
+  const int experts = is_moe ? options.expert_degree : 1;
+
+  const int ranks = mesh.Size(Layout::StageAxes());
+  const std::string stage = options.pipeline_degree > 1
+                                ? absl::StrCat("the ", Ranks(ranks), " of a pipeline stage")
+                                : absl::StrCat("the job's ", Ranks(ranks));
+  TESSERA_RETURN_IF_ERROR(CheckDivides("expert.degree", experts, ranks, stage));
+  TESSERA_RETURN_IF_ERROR(CheckDivides(
+      block + ".tensor_degree", tensor, ranks / experts,
+      experts == 1 ? stage
+                   : absl::StrCat("the ", Ranks(ranks / experts), " that expert.degree leaves")));
+  const int data = ranks / experts / tensor;
+  if (given.data.value_or(data) != data) {
+    return BadInput(
+        block, ".data_degree is ", given.data.value_or(0), ", but a tensor degree of ", tensor,
+        is_moe ? absl::StrCat(" and an expert degree of ", experts, " leave ") : " leaves ", data,
+        " of ", stage, ". Use that, or leave it out.");
+  }
+  int shards = options.data == DataParallelKind::kDdp ? 1 : data;
+  if (options.data == DataParallelKind::kHsdp) {
+    shards = std::gcd(data, mesh.Size({Layout::kShard, Layout::kContext}));
+  }
+  Mesh::AxisNames all = Layout::StageAxes();
+  all.insert(all.begin(), Layout::kPipeline);
+  return Mesh::Create({{Layout::kPipeline, options.pipeline_degree},
+                       {Layout::kReplicate, data / shards},
+                       {Layout::kShard, shards},
+                       {Layout::kExpert, experts},
+                       {Layout::kTensor, tensor}},
+                      mesh.GroupOf(0, all));
+}
+
 }  // namespace
+
+std::string Layout::NameOf(Module module) {
+  return std::array{"o_proj", "mlp", "lm_head", "moe_tp"}[module];
+}
 
 absl::StatusOr<Layout> Layout::Create(const LayoutOptions& options, int world_size, int hosts) {
   if (hosts < 1 || world_size < hosts) {
     return BadInput("A job needs a host, and a rank on each, but has ", world_size, " ranks on ",
                     hosts, " hosts.");
   }
-  TESSERA_RETURN_IF_ERROR(
-      CheckDivides("tensor.degree", options.tensor_degree, world_size,
-                   absl::StrCat("the job's ", world_size, " rank", world_size == 1 ? "" : "s")));
-  const int rest = world_size / options.tensor_degree;
-  TESSERA_RETURN_IF_ERROR(CheckDivides(
-      "axial.degree", options.axial_degree, rest,
-      absl::StrCat(rest == world_size ? "the job's " : "the ", rest, " rank", rest == 1 ? "" : "s",
-                   rest == world_size ? "" : " that tensor.degree leaves")));
-  const int data_ranks = rest / options.axial_degree;
-  TESSERA_ASSIGN_OR_RETURN(const int replicas, ResolveReplicas(options, data_ranks, hosts));
-  std::vector<Mesh::Axis> axes = {{kReplicate, replicas},
-                                  {kShard, data_ranks / replicas},
-                                  {kAxial, options.axial_degree},
-                                  {kTensor, options.tensor_degree}};
-  if (options.shards_outermost) std::swap(axes[0], axes[1]);
+  TESSERA_ASSIGN_OR_RETURN(const int data_ranks, DataRanks(options, world_size));
+  const bool stages_outermost = options.axis_order.empty() || options.axis_order[0] == kPipeline;
+  const int hosts_a_stage =
+      stages_outermost ? hosts / std::gcd(hosts, options.pipeline_degree) : hosts;
+  TESSERA_ASSIGN_OR_RETURN(const int replicas, ResolveReplicas(options, data_ranks, hosts_a_stage));
+  TESSERA_ASSIGN_OR_RETURN(std::vector<Mesh::Axis> axes,
+                           InOrder({{kPipeline, options.pipeline_degree},
+                                    {kReplicate, replicas},
+                                    {kShard, data_ranks / replicas},
+                                    {kContext, options.context_degree},
+                                    {kAxial, options.axial_degree},
+                                    {kTensor, options.tensor_degree}},
+                                   options));
   TESSERA_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(std::move(axes)));
-  return Layout(std::move(mesh));
+  std::vector<Mesh> modules;
+  for (const Module module : kModules) {
+    TESSERA_ASSIGN_OR_RETURN(Mesh own, ModuleMesh(module, options, mesh));
+    modules.push_back(std::move(own));
+  }
+  return Layout(std::move(mesh), std::move(modules), options.data == DataParallelKind::kDdp);
+}
+
+Mesh::AxisNames Layout::ShardAxes() const {
+  return is_ddp_ ? Mesh::AxisNames{kShard} : Mesh::AxisNames{kShard, kContext};
+}
+
+Mesh::AxisNames Layout::ReplicaAxes() const {
+  return is_ddp_ ? Mesh::AxisNames{kReplicate, kContext} : Mesh::AxisNames{kReplicate};
 }
 
 std::string Layout::ToString() const {
   std::vector<std::string> parts;
+  const auto add = [&parts](std::string_view name, int degree, int usual = 1) {
+    if (degree != usual) parts.push_back(absl::StrCat(name, " ", degree));
+  };
+  add(kPipeline, pipeline_degree());
   if (num_replicas() > 1 && shard_degree() > 1) {
     parts.push_back(
         absl::StrCat("HSDP ", num_replicas(), " replicas x ", shard_degree(), " shards"));
@@ -105,8 +209,13 @@ std::string Layout::ToString() const {
   } else if (shard_degree() > 1) {
     parts.push_back(absl::StrCat("FSDP ", shard_degree()));
   }
-  if (axial_degree() > 1) parts.push_back(absl::StrCat("axial ", axial_degree()));
-  if (tensor_degree() > 1) parts.push_back(absl::StrCat("tensor ", tensor_degree()));
+  add(kContext, context_degree());
+  add(kAxial, axial_degree());
+  add(kTensor, tensor_degree());
+  add(kExpert, expert_degree());
+  for (const Module module : kModules) {
+    add(NameOf(module), tensor_degree(module), module == kMoe ? 1 : tensor_degree());
+  }
   return parts.empty() ? "one rank" : absl::StrJoin(parts, ", ");
 }
 

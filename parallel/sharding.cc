@@ -145,8 +145,8 @@ at::Tensor Sharding::LocalPart(const at::Tensor& whole) const {
   TORCH_CHECK(whole.sizes() == at::IntArrayRef(whole_shape_), "Expected the whole shape ",
               at::IntArrayRef(whole_shape_), ", but got ", whole.sizes());
   at::Tensor part = whole;
-  for (const auto& [group, placement] : axes_) {
-    if (placement.is_split()) part = group.LocalSlice(part, placement.dim);
+  for (int64_t dim = 0; const Range range : LocalBox().ranges) {
+    part = part.narrow(dim++, range.begin, range.size());
   }
   return part;
 }
@@ -161,6 +161,11 @@ at::Tensor Sharding::Whole(const at::Tensor& local) const {
     } else if (placement == Placement::Partial()) {
       whole = whole.clone();
       group.AllReduce(whole);
+    } else if (placement.kind == Placement::Kind::kOwned) {
+      if (group.rank() != placement.owner) {
+        whole = at::empty(tessera::Resized(whole.sizes(), 0, LengthAt(axis, 0)), whole.options());
+      }
+      group.Broadcast(whole, placement.owner);
     }
   }
   return whole;
@@ -169,7 +174,7 @@ at::Tensor Sharding::Whole(const at::Tensor& local) const {
 int64_t Sharding::NumParts() const {
   int64_t parts = 1;
   for (const auto& [group, placement] : axes_) {
-    if (placement.is_split()) parts *= group.size();
+    if (placement.is_split() || placement.kind == Placement::Kind::kOwned) parts *= group.size();
   }
   return parts;
 }
@@ -188,8 +193,12 @@ int64_t Sharding::Wrapped(int64_t dim) const {
 Range Sharding::RangeAt(size_t axis, int64_t dim) const {
   Range range{0, whole_shape_[dim]};
   for (size_t outer = 0; outer < axis; ++outer) {
-    if (axes_[outer].placement != Placement::Split(dim)) continue;
-    const Range part = axes_[outer].group.LocalRange(range.size());
+    const auto& [group, placement] = axes_[outer];
+    if (placement.kind == Placement::Kind::kOwned && dim == 0 && group.rank() != placement.owner) {
+      range.end = range.begin;
+    }
+    if (placement != Placement::Split(dim)) continue;
+    const Range part = group.LocalRange(range.size());
     range = {range.begin + part.begin, range.begin + part.end};
   }
   return range;

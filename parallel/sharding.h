@@ -19,7 +19,7 @@ namespace tessera {
 
 // How the ranks along one axis hold a tensor, which also fixes how they hold its gradient.
 struct Placement {
-  enum class Kind : uint8_t { kReplicated, kCopied, kSplit, kPartial };
+  enum class Kind : uint8_t { kReplicated, kCopied, kSplit, kPartial, kOwned };
 
   // Each rank has all of it and does the same work with it, so each gets the whole gradient.
   static Placement Replicated() { return {Kind::kReplicated}; }
@@ -30,11 +30,16 @@ struct Placement {
   // The tensor is the sum of what the ranks have. Each gets the whole gradient.
   static Placement Partial() { return {Kind::kPartial}; }
 
+  // One member has all of it, and the others have none of dim 0. It is for parameters, such as an
+  // expert's.
+  static Placement OwnedBy(int member) { return {Kind::kOwned, 0, member}; }
+
   bool is_split() const { return kind == Kind::kSplit; }
   bool operator==(const Placement&) const = default;
 
   Kind kind = Kind::kReplicated;
   int64_t dim = 0;
+  int owner = 0;
 };
 
 // A rectangular part of a whole tensor.
@@ -98,7 +103,7 @@ class Sharding {
   // The whole tensor, from every rank's part. It is a collective on each axis, outside autograd.
   at::Tensor Whole(const at::Tensor& local) const;
 
-  // Into how many different parts the tensor is split.
+  // Into how many different parts the tensor is split, empty ones included.
   int64_t NumParts() const;
 
   // The length of `dim` that the axes outside axis number `axis` leave to this rank.

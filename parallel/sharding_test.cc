@@ -57,5 +57,19 @@ TEST(Sharding, TheWholeOfPartialSumsIsTheirSum) {
   });
 }
 
+TEST(Sharding, OnlyItsOwnersHoldAnOwnedTensor) {
+  RunOnRanks(4, [](World& world) {
+    const Mesh mesh = Mesh::Create({{"outer", 2}, {"inner", 2}}).value();
+    const at::Tensor whole = Distinct({3, 5});
+    for (const int64_t dim : {0, 1}) {
+      const Sharding sharding({3, 5}, {{world.GroupAlong(mesh, {"outer"}), Placement::OwnedBy(1)},
+                                       {world.GroupAlong(mesh, {"inner"}), Placement::Split(dim)}});
+      EXPECT_EQ(sharding.LocalBox().Numel() > 0, world.rank() >= 2);
+      EXPECT_EQ(sharding.NumParts(), 4);
+      EXPECT_TRUE(Equal(sharding.Whole(sharding.LocalPart(whole)), whole));
+    }
+  });
+}
+
 }  // namespace
 }  // namespace tessera

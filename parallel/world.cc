@@ -117,9 +117,7 @@ int World::RanksOnOwnCores() const {
 
 int World::threads_per_rank() const { return std::max(1, hosts_[rank_].cores / RanksOnOwnCores()); }
 
-Group World::GroupOf(const std::string& name, const std::vector<int>& ranks) {
-  if (const auto known = groups_.find({name, ranks}); known != groups_.end()) return known->second;
-
+Group World::GroupOf(const std::string& name, const std::vector<int>& ranks, Channel channel) {
   const std::set<int> unique(ranks.begin(), ranks.end());
   TORCH_CHECK(unique.contains(rank_) && unique.size() == ranks.size() && *unique.begin() >= 0 &&
                   *unique.rbegin() < size(),
@@ -130,24 +128,29 @@ Group World::GroupOf(const std::string& name, const std::vector<int>& ranks) {
       .ranks = ranks,
       .index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
       .timeout = options_.timeout};
-  const bool talks = ranks.size() > 1 || stand_in_.connect;
-  const Group group(membership, talks ? backends_.emplace_back(Connect(membership)) : nullptr);
-  groups_.emplace(std::pair(name, ranks), group);
-  return group;
+  if (ranks.size() == 1 && !stand_in_.connect) return {membership, nullptr};
+  const std::string key = absl::StrCat(channel, "/", channel == Channel::kOwn ? name : "", "/",
+                                       absl::StrJoin(ranks, ","));
+  std::shared_ptr<Backend>& backend = communicators_[key];
+  if (!backend) backend = backends_.emplace_back(Connect(key, membership));
+  return {membership, backend};
 }
 
-Group World::GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes) {
-  return GroupOf(absl::StrJoin(axes, "+"), mesh.GroupOf(rank_, axes));
+Group World::GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes, Channel channel) {
+  Mesh::AxisNames wide = axes;
+  std::erase_if(wide, [&](const std::string& axis) { return mesh.Size({axis}) == 1; });
+  return GroupOf(absl::StrJoin(wide.empty() ? axes : wide, "+"), mesh.GroupOf(rank_, axes),
+                 channel);
 }
 
 Group World::Everyone() {
+  if (everyone_) return *everyone_;
   std::vector<int> ranks(size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  return GroupOf("world", ranks);
+  return everyone_.emplace(GroupOf("world", ranks, Channel::kForeground));
 }
 
-std::shared_ptr<Backend> World::Connect(const Membership& membership) {
-  const std::string key = absl::StrCat(membership.name, "/", absl::StrJoin(membership.ranks, ","));
+std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership& membership) {
   const auto store = c10::make_intrusive<c10d::PrefixStore>(key, store_);
   std::shared_ptr<Backend> on_host = ConnectHosts(store, membership);
   if (nccl_ || stand_in_.connect) {

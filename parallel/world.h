@@ -9,13 +9,13 @@
 
 #include <absl/status/statusor.h>
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
-#include <utility>
 #include <vector>
 
 #include "parallel/group.h"
@@ -33,6 +33,15 @@ struct StandIn {
   std::function<std::shared_ptr<Backend>(const c10::intrusive_ptr<c10d::Store>&, const Membership&,
                                          at::Device)>
       connect;
+};
+
+// A communicator runs its calls one after another. Groups with the same ranks share one if they are
+// on the same channel, and groups whose calls must overlap are on different ones.
+enum class Channel : uint8_t {
+  kOwn,         // Shared with no group of another name.
+  kForeground,  // Activations, and all else that the next computation waits for.
+  kShards,      // The gathers and reduce-scatters of data parallelism.
+  kReplicas,    // Its all-reduces.
 };
 
 class World {
@@ -66,8 +75,10 @@ class World {
 
   // The group of these ranks, in this order, which must include this one. Its members must all ask
   // for it, and for any groups that they share in the same order. Asking again is free.
-  Group GroupOf(const std::string& name, const std::vector<int>& ranks);
-  Group GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes);
+  Group GroupOf(const std::string& name, const std::vector<int>& ranks,
+                Channel channel = Channel::kOwn);
+  // It is named after those of the axes that have more than one rank.
+  Group GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes, Channel channel = Channel::kOwn);
   Group Everyone();
 
   // What carries the groups made so far, such as "shared memory and Gloo".
@@ -79,15 +90,16 @@ class World {
 
  private:
   int RanksOnOwnCores() const;
-  std::shared_ptr<Backend> Connect(const Membership& membership);
+  std::shared_ptr<Backend> Connect(const std::string& key, const Membership& membership);
   std::shared_ptr<Backend> ConnectHosts(const c10::intrusive_ptr<c10d::Store>& store,
                                         const Membership& membership);
 
   c10::intrusive_ptr<c10d::Store> store_;  // May be null in a job of one rank.
   WorldOptions options_;
   int rank_ = 0;
-  std::vector<Host> hosts_;  // By rank.
-  std::map<std::pair<std::string, std::vector<int>>, Group> groups_;
+  std::vector<Host> hosts_;                                        // By rank.
+  std::map<std::string, std::shared_ptr<Backend>> communicators_;  // By their key in the store.
+  std::optional<Group> everyone_;
   at::Device device_ = at::kCPU;
   StandIn stand_in_;
   bool nccl_ = false;

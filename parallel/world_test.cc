@@ -5,8 +5,10 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "tests/ranks.h"
 
@@ -109,6 +111,37 @@ TEST(Rendezvous, ReadsAndChecksTorchrunsEnvironment) {
   EXPECT_FALSE(read().serves_store());
   unsetenv("RANK");
   unsetenv("WORLD_SIZE");
+}
+
+TEST(World, GroupsOfTheSameRanksShareACommunicatorOnlyOnOneChannel) {
+  std::array<int, 2> connections{};
+  const auto connect = [&](const auto&, const Membership& membership, at::Device) {
+    ++connections.at(membership.index);
+    return nullptr;
+  };
+  const auto body = [&](World& world) {
+    const Group first = world.GroupOf("first", {0, 1}, Channel::kForeground);
+    const Group second = world.GroupOf("second", {0, 1}, Channel::kForeground);
+    world.Everyone();
+    EXPECT_EQ(connections.at(world.rank()), 1);
+    world.GroupOf("first", {0, 1}, Channel::kShards);
+    world.GroupOf("own", {0, 1});
+    world.GroupOf("own", {0, 1});
+    world.GroupOf("other", {0, 1});
+    EXPECT_EQ(connections.at(world.rank()), 4);
+    EXPECT_THAT(ErrorOf([&] { second.AllReduce(at::ones({1 + world.rank()})); }),
+                HasSubstr("on group \"second\""));
+  };
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const auto run = [&](int rank) {
+    World world = World::Join(store, rank, 2, kUnchecked, Host::OfThisProcess(),
+                              {at::Device(at::kMeta), connect})
+                      .value();
+    body(world);
+  };
+  std::thread other(run, 1);
+  run(0);
+  other.join();
 }
 
 }  // namespace

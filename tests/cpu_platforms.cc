@@ -3,19 +3,21 @@
 
 #include "tests/fake_gpu.h"
 #include "tests/platform.h"
+#include "tests/soak.h"
 #include "tests/strict_nccl.h"
 
 namespace tessera {
 namespace {
 
-Platform Slow(Platform platform, int most_ranks = 16) {
+Platform Slow(Platform platform, int most_ranks) {
   platform.most_ranks = most_ranks;
   platform.is_slow = true;
   return platform;
 }
 
-Platform Drawing(int draws, Platform platform) {
-  platform.option_draws = draws;
+Platform Drawing(int options, int meshes, Platform platform) {
+  platform.option_draws = options;
+  platform.mesh_draws = meshes;
   return platform;
 }
 
@@ -30,14 +32,16 @@ void RunOnStrictNccl(int ranks, std::chrono::milliseconds timeout, const RankBod
 
 std::vector<Platform> Platforms() {
   return {
-      Drawing(40, Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory})),
-      Drawing(120, Platform::OfThreads("Checked",
-                                       {.backend = BackendKind::kSharedMemory, .checked = true})),
-      Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo})),
+      Drawing(40, 12, Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory})),
+      Drawing(
+          120, 36,
+          Platform::OfThreads("Checked", {.backend = BackendKind::kSharedMemory, .checked = true})),
+      Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo}), Soaks() ? 16 : 5),
       {.name = "FakeGpuNccl",
        .run = RunOnStrictNccl,
        .is_slow = true,
        .option_draws = 24,
+       .mesh_draws = 8,
        .forbid_waits = fake_gpu::ForbidWaits},
       Slow(Platform::OfThreads("FakeGpuThroughHost", {}, {fake_gpu::Device()}), /*most_ranks=*/5),
       Slow(Platform::OfThreads("FakeGpuCheckedGloo",

@@ -68,6 +68,13 @@ TEST_F(FaultsTest, AUsersOwnModelAndSourceTrain) {
   EXPECT_LT(Column("out", "validation_loss").at(0), Column("out", "error").at(0) / 20);
 }
 
+TEST_F(FaultsTest, AStageThatThrowsEndsTheOneThatWaitsForIt) {
+  EXPECT_THAT(Toy("throw_at_step: 2",
+                  {"--ranks=2", "--out=out", "--set=parallelism { pipeline { degree: 2 } }"}),
+              FailsWith(1, "The toy broke"));
+  EXPECT_EQ(Metrics("out").size(), 1);
+}
+
 TEST_F(FaultsTest, VerifyNamesExactlyTheParameterWithAPlantedFault) {
   EXPECT_THAT(Toy("", {"verify", "--ranks=4", kTensor2}), Succeeds());
   const Outcome outcome = Toy("skip_copy: true", {"verify", "--ranks=4", kTensor2});

@@ -37,7 +37,7 @@ TEST(FsdpOptionsTest, StrategiesAndUnitsSetWhatIsGatheredAndReduced) {
   EXPECT_EQ(Traffic("sharding_strategy: _HYBRID_SHARD_ZERO2"), "GGGGSSSS");
   EXPECT_EQ(Traffic("auto_wrap: false"), "GS");
   EXPECT_EQ(Traffic("auto_wrap: false wrap: 'model.layers.*'"), "GGGGGSSS");
-  EXPECT_EQ(Traffic("ignored_modules: ['model.layers', 'lm_head', '*.norm']"), "GRGRRS");
+  EXPECT_EQ(Traffic("ignored_modules: ['model.layers', 'lm_head', '*.norm']"), "GRRGRS");
 }
 
 // A stage computes after the wait for its weights.

@@ -31,7 +31,7 @@ constexpr const char* kModel = R"pb(
 }  // namespace
 
 absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
-                           const std::function<void(Registry&)>& add) {
+                           const std::function<void(Registry&)>& add, const Origin& origin) {
   EnableSavedTensorHooks();
   MergedConfig config;
   TESSERA_RETURN_IF_ERROR(config.MergeText(kModel, "the model"));
@@ -39,8 +39,10 @@ absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
   Registry registry;
   AddBuiltIns(registry);
   if (add) add(registry);
-  return Job::Create(config.config(), registry, world);
+  return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, origin);
 }
+
+std::string Parallel(const std::string& fields) { return "parallelism { " + fields + " } "; }
 
 std::string Fsdp(const std::string& fields) { return "parallelism { fsdp { " + fields + " } } "; }
 
@@ -50,6 +52,10 @@ std::string Tensor(const std::string& fields) {
 
 WholeTensors Gradients(World& world, const Texts& texts, int steps) {
   Job job = TryJob(world, texts).value();
+  return Gradients(job, steps);
+}
+
+WholeTensors Gradients(Job& job, int steps) {
   Job::Result result = job.Read(job.Backpropagate().value()).value();
   for (int step = 1; step < steps; ++step) {
     job.Update();
@@ -58,6 +64,9 @@ WholeTensors Gradients(World& world, const Texts& texts, int steps) {
   WholeTensors gradients = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients);
   gradients["the loss"] = at::scalar_tensor(result.losses.total, at::kDouble);
   gradients["the norm"] = at::scalar_tensor(result.grad_norm, at::kDouble);
+  for (const auto& [name, mean] : result.losses.terms) {
+    gradients[name] = at::scalar_tensor(mean, at::kDouble);
+  }
   return gradients;
 }
 

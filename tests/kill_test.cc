@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "tests/soak.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {
@@ -58,10 +59,11 @@ class KillTest : public TrainerFixture {
   }
 };
 
-TEST_F(KillTest, AHundredKillsLoseNoCheckpointAndChangeNoBit) {
+TEST_F(KillTest, KillsLoseNoCheckpointAndChangeNoBit) {
   std::mt19937 random(std::random_device{}());
   int interrupted = 0;
-  for (int round = 0; round < 100; ++round) {
+  const int kills = Soaks() ? 100 : 30;
+  for (int round = 0; round < kills; ++round) {
     const int before = Newest();
     const bool left_over = Newest(/*partial=*/true) > 0;
     Process process(Command(Flags("out", 1'000'000, round)), folder());
@@ -93,7 +95,7 @@ TEST_F(KillTest, AHundredKillsLoseNoCheckpointAndChangeNoBit) {
     if (Newest(/*partial=*/true) > 0) ++interrupted;
   }
   std::cout << interrupted << " of the kills left a partial folder.\n";
-  EXPECT_GT(interrupted, 10);
+  EXPECT_GT(interrupted, kills / 10);
   ExpectItEndsAsIfUnbroken();
 }
 

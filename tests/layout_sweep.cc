@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "tests/platform.h"
+#include "tests/soak.h"
 #include "trainer/agree.h"
 #include "trainer/built_ins.h"
 #include "trainer/checkpoint/checkpoints.h"
@@ -382,7 +383,9 @@ TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
 
 bool Always(const Platform&, const Case&) { return true; }
 bool IsOfLlama(const Platform&, const Case& layout) { return layout.is_llama(); }
-bool IsFast(const Platform& platform, const Case&) { return !platform.is_slow; }
+bool IsFast(const Platform& platform, const Case&) {
+  return !platform.is_slow && (Soaks() || platform.name != "Checked");
+}
 bool HasDevice(const Platform& platform, const Case&) { return platform.forbid_waits != nullptr; }
 
 INSTANTIATE_TEST_SUITE_P(Layouts, Sweep, testing::ValuesIn(Places(Always)), NameOf);

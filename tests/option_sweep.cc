@@ -6,47 +6,25 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
-#include <random>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "tests/dice.h"
 #include "tests/jobs.h"
 #include "tests/platform.h"
 
 namespace tessera {
 namespace {
 
-constexpr const char* kEvoformer = R"pb(
-  model {
-    evoformer {
-      blocks: 1
-      msa_dim: 6
-      pair_dim: 5
-      single_dim: 3
-      msa_heads: 2
-      msa_head_dim: 3
-      pair_heads: 2
-      pair_head_dim: 2
-      multiplication_dim: 3
-      outer_product_dim: 2
-      transition_factor: 3
-    }
-  }
-  data {
-    global_batch_size: 3
-    alignments { sequences: 5 hidden_fraction: 0.4 }
-  }
-)pb";
-
-class Draw {
+class Draw : Dice {
  public:
-  Draw(int seed, int ranks) : random_(seed), is_llama_(seed % 4 != 3), is_fp8_(OneIn(3)) {
+  Draw(int seed, int ranks) : Dice(seed), is_llama_(seed % 4 != 3), is_fp8_(OneIn(3)) {
     const int tensor = std::min(ranks, OneOf<int>({1, 2, 2, is_llama_ ? 4 : 2}));
     const int axial = !is_llama_ && ranks > tensor && OneIn(2) ? 2 : 1;
     model_ = {
         is_llama_ ? "model { llama { dropout: 0.1 " + Any({"", "tie_embeddings: true"}) + "} }"
-                  : kEvoformer,
+                  : kTinyEvoformer,
         "parallelism { data { param_dtype: FLOAT64 } }", is_fp8_ ? "fp8 { enabled: true }" : ""};
     options_ = {absl::StrCat("parallelism { axial { degree: ", axial, " } }"),
                 Tensor(absl::StrCat("tensor_parallel_degree: ", tensor, " ", TensorFields())),
@@ -72,13 +50,6 @@ class Draw {
   }
 
  private:
-  bool OneIn(unsigned count) { return random_() % count == 0; }
-  template <typename T>
-  T OneOf(const std::vector<T>& choices) {
-    return choices[random_() % choices.size()];
-  }
-  std::string Any(const Texts& choices) { return OneOf(choices) + " "; }
-
   std::string FsdpFields(int data_ranks) {
     const std::string two = data_ranks > 1 ? "2" : "1";
     std::string fields;
@@ -130,7 +101,6 @@ class Draw {
     return fields;
   }
 
-  std::mt19937 random_;
   bool is_llama_;
   bool is_fp8_;
   Texts model_;  // All that may change the result.

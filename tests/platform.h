@@ -25,6 +25,7 @@ struct Platform {
   bool shares_memory = true;      // Whether ranks see the test's variables.
   bool is_slow = false;           // It is spared the longest tests.
   int option_draws = 8;           // Random combinations of options.
+  int mesh_draws = 4;             // Random layouts over all axes.
   // Set where a step must not wait for the device. While it is on, doing so throws.
   std::function<void(bool)> forbid_waits;
 };

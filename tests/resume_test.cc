@@ -68,6 +68,9 @@ TEST_F(ResumeTest, OnTheSameLayoutItIsBitEqualToAnUnbrokenRun) {
   for (const auto& [ranks, layout] :
        {std::pair{2, "data { name: DDP }"},
         {4, "data { param_dtype: BFLOAT16 } tensor { degree: 2 }"},
+        {6,
+         "pipeline { degree: 3 } expert { degree: 2 } } model { llama { mlp_bias: false moe { "
+         "experts: 3 } }"},
         {3, "checked: true fsdp { state_dict_type: 'full' load_monolith_rank0_only: true }"}}) {
     const std::string set = absl::StrCat("parallelism { ", layout, " } ");
     const std::string whole = absl::StrCat("whole", ranks);

@@ -26,9 +26,13 @@ class Net final : public Model {
                               std::make_shared<RowParallelLinear>(config_.width(), 1, group_))) {}
 
   std::vector<Stage> Stages() override {
-    return {{"net", parameters(), [this](const auto&, const MicroBatch& batch) {
-               return Stage::Output{.loss_sums = {{"error", Error(batch)}}};
-             }}};
+    const auto net = [this](const auto&, const MicroBatch& batch) {
+      return Stage::Output{{Error(batch)}};
+    };
+    const auto loss = [](const auto& x, const MicroBatch&) {
+      return Stage::Output{.loss_sums = {{"error", x[0]}}};
+    };
+    return {{"net", parameters(), net}, {"loss", {}, loss}};
   }
 
   std::vector<LossTerm> LossTerms() const override {

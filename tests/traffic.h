@@ -21,6 +21,9 @@ using Events = std::vector<Event>;
 // really sent.
 Events RecordStep(const Texts& texts, const std::function<void(const Job&)>& then = nullptr);
 
+// The same for the first of so many ranks, whose calls are carried out.
+Events RecordRealStep(int ranks, const Texts& texts);
+
 // The calls on more than a few numbers: G for an all-gather, S for a reduce-scatter, R for an
 // all-reduce, A for an all-to-all and X for an exchange. With `waits`, w is the wait for an
 // all-gather.

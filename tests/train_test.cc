@@ -158,6 +158,21 @@ TEST_F(TrainTest, FsdpHalvesTheStateOfARankWithTwiceTheRanks) {
   }
 }
 
+TEST_F(TrainTest, TheShippedMeshesPassVerify) {
+  for (const auto& [name, ranks] : {std::pair{"pipeline", "2"},
+                                    {"context", "2"},
+                                    {"experts", "2"},
+                                    {"module_degrees", "6"},
+                                    {"whole_mesh", "8"}}) {
+    const Outcome outcome = Trainer(
+        {"verify", "--config=" + Runfile(absl::StrCat("configs/", name, ".textproto")),
+         absl::StrCat("--ranks=", ranks),
+         "--set=steps: 1 model { llama { dim: 32 ffn_dim: 20 } } data { sequence_length: 9 }"});
+    EXPECT_THAT(outcome, Succeeds()) << name;
+    EXPECT_THAT(outcome.out, HasSubstr("Against:    1 rank")) << name;
+  }
+}
+
 TEST_F(TrainTest, TheShippedLayoutsAllGiveTheSameLosses) {
   std::vector<double> first;
   for (const auto& [name, ranks] :
@@ -172,10 +187,11 @@ TEST_F(TrainTest, TheShippedLayoutsAllGiveTheSameLosses) {
 }
 
 TEST_F(TrainTest, VerifyTakesALayoutInComposersWords) {
+  const std::string hybrid =
+      "--set=parallelism { fsdp { sharding_strategy: HYBRID_SHARD data_parallel_replicate_degree: "
+      "2 } }";
   EXPECT_THAT(Trainer({"verify", kTiny, "--ranks=4",
-                       "--config=" + Runfile("configs/feed_forward_plan.textproto"),
-                       "--set=parallelism { fsdp { sharding_strategy: HYBRID_SHARD "
-                       "data_parallel_replicate_degree: 2 } }"}),
+                       "--config=" + Runfile("configs/feed_forward_plan.textproto"), hybrid}),
               Succeeds());
 }
 
@@ -191,6 +207,18 @@ TEST_F(TrainTest, ItSaysWhatIsGatheredTogetherAndThatOffloadSavesNothingOnACpu) 
                              testing::Not(HasSubstr("Offload:"))));
   EXPECT_THAT(output("activation_cpu_offload: true"),
               testing::AllOf(HasSubstr("saves no memory"), testing::Not(HasSubstr("Bucket"))));
+}
+
+TEST_F(TrainTest, ItSaysWhatEachRankOfAPipelineGathersOrThatThereIsNoPipeline) {
+  const auto output = [&](const std::string& fields) {
+    const Outcome outcome = Trainer(
+        {kTiny, "--ranks=2", "--out=out", kUnsaved, "--set=parallelism { " + fields + " }"});
+    EXPECT_THAT(outcome, Succeeds());
+    return outcome.out;
+  };
+  EXPECT_THAT(output("pipeline { degree: 2 } fsdp { verbose: true }"),
+              testing::ContainsRegex("On rank 1 of the pipeline:.*lm_head.weight"));
+  EXPECT_THAT(output("pipeline { schedule: GPIPE }"), HasSubstr("Pipeline:   none"));
 }
 
 TEST_F(TrainTest, RelativePathsMeanWhereBazelRunWasTyped) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "parallel/status.h"
+#include "trainer/json.h"
 
 namespace tessera {
 namespace {
@@ -51,6 +52,27 @@ std::string ScatterTexts(const Group& group, const std::vector<std::string>& tex
   if (group.rank() > 0) return ReceiveText(group, 0);
   for (int rank = 1; rank < group.size(); ++rank) SendText(group, texts.at(rank), rank);
   return texts.at(0);
+}
+
+std::map<std::string, at::Tensor> MergeTensors(const Group& group,
+                                               std::map<std::string, at::Tensor> own) {
+  if (group.size() == 1) return own;
+  std::map<std::string, at::Tensor> merged;
+  Json list = Json::array();
+  for (const auto& [name, tensor] : own) {
+    list.push_back({name, tensor.sizes().vec(), tensor.scalar_type()});
+  }
+  for (int root = 0; root < group.size(); ++root) {
+    for (const Json& item : Json::parse(BroadcastText(group, list.dump(), root))) {
+      const at::Tensor tensor =
+          root == group.rank()
+              ? own[item[0]]
+              : at::empty(item[1].get<std::vector<int64_t>>(), item[2].get<at::ScalarType>());
+      group.Broadcast(tensor, root);
+      merged.emplace(item[0], tensor);
+    }
+  }
+  return merged;
 }
 
 absl::Status Agree(const Group& group, const absl::Status& own) {

@@ -5,6 +5,7 @@
 #include <absl/status/statusor.h>
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,10 @@ std::vector<std::string> GatherTexts(const Group& group, const std::string& own)
 
 // Each rank gets its own of the first rank's `texts`.
 std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts);
+
+// Gives every rank the CPU tensors of all. Of those with one name, the first rank's counts.
+std::map<std::string, at::Tensor> MergeTensors(const Group& group,
+                                               std::map<std::string, at::Tensor> own);
 
 // Gives every rank the error of the first rank that has one.
 absl::Status Agree(const Group& group, const absl::Status& own);

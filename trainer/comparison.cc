@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
+
+#include "trainer/agree.h"
 
 namespace tessera {
 namespace {
@@ -15,11 +18,16 @@ double Norm(const at::Tensor& x) { return x.to(at::kDouble).norm().item<double>(
 
 WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::Quantity quantity,
                           bool keep) {
+  const Group& pipeline = engine.groups().pipeline;
+  const at::Tensor keepers = at::tensor(keep ? 1 : 0);
+  pipeline.AllReduce(keepers);
+  const bool collects = keepers.item<int>() > 0;
   WholeTensors wholes;
   engine.VisitWhole(quantity, [&](const Parameter& parameter, const at::Tensor& whole) {
-    if (keep) wholes[parameter.name] = whole.cpu();
+    if (collects) wholes[parameter.name] = whole.cpu();
   });
-  return wholes;
+  wholes = MergeTensors(pipeline, std::move(wholes));
+  return keep ? wholes : WholeTensors();
 }
 
 std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <iterator>
 #include <limits>
+#include <map>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
+#include "trainer/model_groups.h"
 #include "trainer/report/format.h"
 
 namespace tessera {
@@ -95,21 +97,27 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   Parts parts{settings, layout};
   if (origin.stored) parts.settings.engine.seed.reset();
 
-  const ModelLayout model_layout{world.GroupAlong(layout.mesh(), {Layout::kTensor}),
-                                 settings.sequence_parallel, settings.kernels,
-                                 Axial::Of(world, layout)};
+  ModelLayout model_layout = ModelGroupsOf(world, layout);
+  model_layout.sequence_parallel = settings.sequence_parallel;
+  model_layout.kernels = settings.kernels;
   const Group scales =
-      settings.layers.fp8 ? world.GroupOf("fp8", world.Everyone().world_ranks()) : Group();
+      settings.layers.fp8
+          ? world.GroupOf("fp8", layout.mesh().GroupOf(world.rank(), Layout::StageAxes()),
+                          Channel::kForeground)
+          : Group();
   TESSERA_RETURN_IF_ERROR(CheckFp8(settings, world.device()));
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
+
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
                            settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
+  TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
     };
   }
-  TESSERA_ASSIGN_OR_RETURN(parts.plan, StagePlan::Create(*parts.model, settings.stages));
+  TESSERA_ASSIGN_OR_RETURN(
+      parts.plan, StagePlan::Create(*parts.model, settings.stages, layout.pipeline_degree()));
 
   SourceRequest request{.data = &config.data(),
                         .seed = config.seed(),
@@ -156,7 +164,7 @@ Job::Job(Parts parts, World& world)
       train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
       runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
-      parameters_(ListParameters(runner_.model())),
+      parameters_(runner_.engine().parameters()),
       optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
       flops_per_step_(parts.flops_per_step),
       diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
@@ -165,10 +173,10 @@ absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
   const Shards state = State();
   const auto left = LoadShards(everyone, origin.stored.value(), state, origin.options);
   if (!left.ok()) return BadInput(origin.field, left.status().message(), origin.hint);
-  int64_t fresh = 0;
+  std::map<std::string, at::Tensor> fresh;
   for (const auto& [name, region, values] : state) {
     if (!left->contains(name)) continue;
-    if (origin.resumes || !name.starts_with(kOptimizerPrefix)) ++fresh;
+    if (origin.resumes || !name.starts_with(kOptimizerPrefix)) fresh[name] = at::empty({0});
     const auto parameter = std::ranges::find(parameters_, name, &Parameter::name);
     if (parameter == parameters_.end() || !parameter->init) continue;
     values.detach().view(-1).copy_(
@@ -176,8 +184,9 @@ absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
   }
   steps_done_ = origin.steps_done;
   position_ = origin.position;
+  const size_t count = MergeTensors(engine().groups().pipeline, std::move(fresh)).size();
   origin_ = absl::StrCat(origin.description,
-                         fresh == 0 ? "" : absl::StrCat("; ", fresh, " tensors start afresh"));
+                         count == 0 ? "" : absl::StrCat("; ", count, " tensors start afresh"));
   return absl::OkStatus();
 }
 
@@ -236,7 +245,7 @@ Job::StateBytes Job::MeasureState() const {
 
 std::string Job::Describe() const {
   int64_t count = 0;
-  for (const Parameter& parameter : parameters_) {
+  for (const Parameter& parameter : ListParameters(runner_.model())) {
     count += c10::multiply_integers(parameter.sharding.whole_shape());
   }
   std::string text = absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
@@ -255,6 +264,12 @@ std::string Job::Describe() const {
   if (engine().device().is_cpu() &&
       (settings_.engine.cpu_offload || settings_.stages.offload_blocks)) {
     absl::StrAppend(&text, "\nOffload:    saves no memory, as the device is the CPU");
+  }
+  if (train_ && layout_.pipeline_degree() > 1) {
+    absl::StrAppend(&text, "\nPipeline:   ",
+                    runner_.partition().Describe(static_cast<int>(train_->micro_batches())));
+  } else if (train_ && settings_.stages.pipeline != PipelineOptions()) {
+    absl::StrAppend(&text, "\nPipeline:   none, as parallelism.pipeline.degree is 1");
   }
   if (train_) {
     absl::StrAppend(&text, "\nData:       ", DescribeSource(source()), ", ",

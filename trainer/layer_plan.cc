@@ -30,8 +30,9 @@ absl::Status Restyle(const std::vector<LayerPlan::Rule>& rules, Layers<Styled> l
   for (const auto& [pattern, style] : rules) {
     TESSERA_ASSIGN_OR_RETURN(
         const auto chosen,
-        ChooseNames("tensor.layer_plan", {pattern}, layers.names,
-                    "the layers that can be split, of which a tied output layer is none"));
+        ChooseNames(
+            "tensor.layer_plan", {pattern}, layers.names,
+            "the layers that a plan reaches, which leaves out experts and a tied output layer"));
     const size_t before = layers.by_name.size();
     for (const std::string& name : chosen) {
       const auto layer = layers.by_name.extract(name);

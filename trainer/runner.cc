@@ -9,16 +9,27 @@
 #include "autograd/recompute.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
+#include "trainer/agree.h"
 #include "trainer/arena.h"
+#include "trainer/model_groups.h"
+#include "trainer/pipeline/executor.h"
 #include "trainer/transfer.h"
 
 namespace tessera {
 namespace {
 
-std::vector<Tensors> UnitsOf(const StagePlan& plan) {
+std::vector<size_t> StagesOf(const StagePlan& plan, int pipeline_rank) {
+  std::vector<size_t> stages;
+  for (size_t i = 0; i < plan.entries.size(); ++i) {
+    if (plan.partition.RankOf(i) == pipeline_rank) stages.push_back(i);
+  }
+  return stages;
+}
+
+std::vector<Tensors> UnitsOf(const StagePlan& plan, const std::vector<size_t>& stages) {
   std::vector<Tensors> units;
-  units.reserve(plan.entries.size());
-  for (const StagePlan::Entry& entry : plan.entries) units.push_back(entry.gathered);
+  units.reserve(stages.size());
+  for (const size_t stage : stages) units.push_back(plan.entries[stage].gathered);
   return units;
 }
 
@@ -72,13 +83,28 @@ struct StageCall {
   Pictures pictures;
 };
 
-DataParallelOptions Completed(DataParallelOptions options, at::Device device,
-                              const StagePlan& plan) {
+// The most that the forwards have left at once, from what each has.
+int64_t MostAtOnce(const Actions& actions, const std::map<std::pair<int, int>, int64_t>& bytes) {
+  int64_t now = 0;
+  int64_t most = 0;
+  for (const auto& [kind, chunk, micro_batch] : actions) {
+    if (kind == Action::kForward) now += bytes.at({chunk, micro_batch});
+    if (kind == Action::kBackward) now -= bytes.at({chunk, micro_batch});
+    most = std::max(most, now);
+  }
+  return most;
+}
+
+DataParallelEngine MakeEngine(const Model& model, const StagePlan& plan,
+                              const std::vector<size_t>& stages, World& world, const Layout& layout,
+                              DataParallelOptions options) {
   options.is_unsharded = [names = plan.unsharded](const std::string& name) {
     return names.contains(name);
   };
-  options.device = device;
-  return options;
+  options.device = world.device();
+  const DataParallelGroups groups = DataParallelGroups::Of(world, layout);
+  return {model, UnitsOf(plan, stages), groups,
+          PlaceParameters(std::move(options), model, plan, world, layout)};
 }
 
 }  // namespace
@@ -86,11 +112,13 @@ DataParallelOptions Completed(DataParallelOptions options, at::Device device,
 Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
                const DataParallelOptions& options, std::optional<StagePlan> plan)
     : model_(std::move(model)),
-      plan_(plan ? *std::move(plan) : StagePlan::Create(*model_).value()),
+      plan_(plan ? *std::move(plan)
+                 : StagePlan::Create(*model_, {}, layout.pipeline_degree()).value()),
+      stages_(StagesOf(plan_, layout.mesh().IndexInGroup(world.rank(), {Layout::kPipeline}))),
       terms_(model_->LossTerms()),
-      data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
-      engine_(*model_, UnitsOf(plan_), DataParallelGroups::Of(world, layout),
-              Completed(options, world.device(), plan_)) {
+      data_(world.GroupOf("samples", layout.mesh().GroupOf(world.rank(), Layout::DataAxes()),
+                          Channel::kForeground)),
+      engine_(MakeEngine(*model_, plan_, stages_, world, layout, options)) {
   TORCH_CHECK(!plan_.entries.empty() && !terms_.empty(), "A model needs a stage and a loss term");
 }
 
@@ -102,15 +130,24 @@ at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
   data_.AllReduce(counts);
   const at::Tensor factors = Upload(Factors(counts), engine_.device());
   const at::Tensor sums = at::zeros_like(factors);
-  activation_bytes_ = 0;
-  for (const MicroBatch& batch : batches) {
+  const Group& pipeline = engine_.groups().pipeline;
+  const bool interleaves = pipeline.size() > 1;
+  const int count = static_cast<int>(batches.size());
+  std::map<std::pair<int, int>, int64_t> bytes;
+  const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
+    const bool is_last = micro_batch + 1 == count;
+    const PassOptions options{.sync = is_last && !interleaves, .scatter = is_last || !interleaves};
     const int64_t before = BytesInUse(engine_.device());
-    const at::Tensor own = Forward(batch, /*sync=*/&batch == &batches.back());
-    activation_bytes_ = std::max(activation_bytes_, BytesInUse(engine_.device()) - before);
-    const cuda::NvtxRange range("backward");
-    own.backward(factors);
+    const at::Tensor own = Forward(chunk, batches[micro_batch], options, activations);
+    bytes[{chunk, micro_batch}] = BytesInUse(engine_.device()) - before;
     sums.add_(own.detach());
-  }
+    return ChunkOutput{std::move(activations), (own * factors).sum()};
+  };
+  const Timetable timetable = plan_.partition.ForTraining(count);
+  if (interleaves) engine_.BeginInterleaving();
+  RunTimetable(timetable, pipeline, engine_.device(), forward);
+  if (interleaves) engine_.EndInterleaving();
+  activation_bytes_ = MostAtOnce(timetable.actions[pipeline.rank()], bytes);
   return Means(sums, counts);
 }
 
@@ -126,17 +163,21 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
     TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
                              loader.Read(position, end, /*step=*/0));
     counts.add_(Count(batches));
-    for (const MicroBatch& batch : batches) {
-      sums.add_(Forward(batch, /*sync=*/false,
-                        position == 0 && &batch == batches.data() ? &pictures : nullptr));
-    }
+    const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
+      sums.add_(Forward(chunk, batches[micro_batch], {}, activations,
+                        position == 0 && micro_batch == 0 ? &pictures : nullptr));
+      return ChunkOutput{std::move(activations)};
+    };
+    RunTimetable(plan_.partition.ForEvaluation(static_cast<int>(batches.size())),
+                 engine_.groups().pipeline, engine_.device(), forward);
   }
   data_.AllReduce(counts);
   if (counts.sum().item<double>() == 0) {
     return BadInput("The validation data has no targets: all are masked or cut off.");
   }
   Losses losses = Interpret(Means(sums, counts).cpu());
-  losses.pictures = std::move(pictures);
+  for (auto& [name, picture] : pictures) picture = picture.cpu();
+  losses.pictures = MergeTensors(engine_.groups().pipeline, std::move(pictures));
   return losses;
 }
 
@@ -149,16 +190,17 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
   return at::tensor(counts).to(at::kDouble);
 }
 
-// The sum of each term: [terms], in float64.
-at::Tensor Runner::Forward(MicroBatch batch, bool sync, Pictures* pictures) const {
+// Takes `activations` through a chunk. Returns its sum of each term: [terms], in float64.
+at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
+                           Tensors& activations, Pictures* pictures) const {
   const cuda::NvtxRange range("forward");
   for (auto& [name, tensor] : batch.tensors) tensor = Upload(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
-  DataParallelEngine::Pass pass = engine_.StartPass({.sync = sync});
+  DataParallelEngine::Pass pass = engine_.StartPass(options);
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
-  Tensors activations;
-  for (size_t unit = 0; unit < plan_.entries.size(); ++unit) {
-    const StagePlan::Entry& entry = plan_.entries[unit];
+  for (size_t unit = 0; unit < stages_.size(); ++unit) {
+    if (plan_.partition.ChunkOf(stages_[unit]) != chunk) continue;
+    const StagePlan::Entry& entry = plan_.entries[stages_[unit]];
     const cuda::NvtxRange stage_range(entry.stage.name);
     const auto call = std::make_shared<StageCall>(entry.stage, batch);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
@@ -186,6 +228,7 @@ at::Tensor Runner::Factors(const at::Tensor& counts) const {
 
 at::Tensor Runner::Means(const at::Tensor& own_sums, const at::Tensor& counts) const {
   data_.AllReduce(own_sums);
+  engine_.groups().pipeline.AllReduce(own_sums);
   return own_sums / Upload(counts.clamp_min(1), own_sums.device());
 }
 

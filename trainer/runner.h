@@ -1,4 +1,4 @@
-// Runs a model's stages over global batches, through the data-parallel engine.
+// Runs a model's stages over global batches, through the pipeline and the data-parallel engine.
 //
 // Each loss term is divided once, by its count over the whole batch. After that every reduction is
 // a plain sum, so it does not matter how the samples fall among ranks and micro-batches.
@@ -38,13 +38,15 @@ class Runner {
          const DataParallelOptions& options, std::optional<StagePlan> plan = {});
 
   const Model& model() const { return *model_; }
+  const Partition& partition() const { return plan_.partition; }
   const DataParallelEngine& engine() const { return engine_; }
 
   // Adds the gradients of one global batch to the parameters'. Returns the mean
-  // of each term, in float64 on the device, and never waits for the device.
+  // of each term, in float64 on the device, and waits for the device only if the model does.
   at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
 
-  // The most memory that a forward pass of the last such call has left for its backward.
+  // The most memory that forward passes of the last such call have left for their backwards at
+  // once.
   int64_t activation_bytes() const { return activation_bytes_; }
 
   // Over one pass of the source, with no dropout. Before each batch it asks `gives_up`, if there is
@@ -56,12 +58,14 @@ class Runner {
 
  private:
   at::Tensor Count(const std::vector<MicroBatch>& batches) const;
-  at::Tensor Forward(MicroBatch batch, bool sync, Pictures* pictures = nullptr) const;
+  at::Tensor Forward(int chunk, MicroBatch batch, const PassOptions& options, Tensors& activations,
+                     Pictures* pictures = nullptr) const;
   at::Tensor Factors(const at::Tensor& counts) const;
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 
   std::shared_ptr<Model> model_;
   StagePlan plan_;
+  std::vector<size_t> stages_;  // Of the plan, for each of this rank's units.
   std::vector<LossTerm> terms_;
   Group data_;  // The ranks that see other samples than this one.
   DataParallelEngine engine_;

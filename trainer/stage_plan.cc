@@ -1,13 +1,32 @@
 #include "trainer/stage_plan.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "parallel/status.h"
 #include "trainer/name_patterns.h"
 
 namespace tessera {
+namespace {
 
-absl::StatusOr<StagePlan> StagePlan::Create(Model& model, const StageOptions& options) {
+absl::Status CheckBuffersAreListed(const Model& model, const std::vector<Stage>& stages) {
+  std::set<const c10::TensorImpl*> listed;
+  for (const Stage& stage : stages) {
+    for (const at::Tensor& buffer : stage.buffers) listed.insert(buffer.unsafeGetTensorImpl());
+  }
+  for (const auto& buffer : model.named_buffers()) {
+    if (listed.contains(buffer.value().unsafeGetTensorImpl())) continue;
+    return BadInput(
+        "pipeline.degree is above 1, but the model does not say which stage has the buffer ",
+        buffer.key(), ". List it in Stage::buffers.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<StagePlan> StagePlan::Create(Model& model, const StageOptions& options,
+                                            int pipeline_degree) {
   using Names = std::vector<std::string>;
   const std::vector<Stage> stages = model.Stages();
   Names names;
@@ -29,14 +48,18 @@ absl::StatusOr<StagePlan> StagePlan::Create(Model& model, const StageOptions& op
   TESSERA_ASSIGN_OR_RETURN(plan.unsharded, ChooseNames("fsdp.ignored_modules", options.unsharded,
                                                        parameters, "the parameters"));
 
-  std::vector<at::Tensor> root;
-  for (const Stage& stage : stages) {
-    if (!wrapped.contains(stage.name)) {
-      root.insert(root.end(), stage.parameters.begin(), stage.parameters.end());
-    }
+  TESSERA_ASSIGN_OR_RETURN(plan.partition,
+                           Partition::Create(stages, options.pipeline, pipeline_degree));
+  if (pipeline_degree > 1) TESSERA_RETURN_IF_ERROR(CheckBuffersAreListed(model, stages));
+
+  std::vector<std::vector<at::Tensor>> roots(pipeline_degree);
+  for (size_t i = 0; i < stages.size(); ++i) {
+    if (wrapped.contains(stages[i].name)) continue;
+    std::ranges::copy(stages[i].parameters, std::back_inserter(roots[plan.partition.RankOf(i)]));
   }
   for (int64_t blocks = 0; const Stage& stage : stages) {
-    Entry& entry = plan.entries.emplace_back(stage, root);
+    Entry& entry =
+        plan.entries.emplace_back(stage, roots[plan.partition.RankOf(plan.entries.size())]);
     entry.gathered.insert(entry.gathered.end(), stage.parameters.begin(), stage.parameters.end());
     const bool is_due =
         stage.is_block && options.recompute_every > 0 && blocks++ % options.recompute_every == 0;

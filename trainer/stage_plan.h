@@ -1,4 +1,4 @@
-// How each of a model's stages is gathered, and how its activations are kept.
+// Where each of a model's stages runs, how it is gathered, and how its activations are kept.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -11,6 +11,7 @@
 
 #include "autograd/recompute.h"
 #include "models/model.h"
+#include "trainer/pipeline/partition.h"
 
 namespace tessera {
 
@@ -20,14 +21,16 @@ struct StageOptions {
   std::vector<std::string> recomputed;  // More stages.
   RecomputeMode mode;
   bool offload_blocks = false;
-  std::optional<std::vector<std::string>>
-      wrapped;                         // The stages that are units of their own, if not all.
+  // The stages that are units of their own, if not all.
+  std::optional<std::vector<std::string>> wrapped;
   std::vector<std::string> unsharded;  // Modules or parameters.
+  PipelineOptions pipeline;
 };
 
 struct StagePlan {
   // It is an error if an option chooses nothing.
-  static absl::StatusOr<StagePlan> Create(Model& model, const StageOptions& options = {});
+  static absl::StatusOr<StagePlan> Create(Model& model, const StageOptions& options = {},
+                                          int pipeline_degree = 1);
 
   struct Entry {
     Stage stage;
@@ -37,6 +40,7 @@ struct StagePlan {
   };
 
   std::vector<Entry> entries;
+  Partition partition;
   std::set<std::string> unsharded;  // Parameters.
 };
 

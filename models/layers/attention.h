@@ -1,10 +1,15 @@
 // Causal grouped-query self-attention with RoPE, split by heads over a group.
+//
+// A context group splits the sequence besides, and trades it for heads while it attends.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "models/layers/linear.h"
+#include "models/layers/regrouping.h"
 #include "models/layers/rotary.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
@@ -14,7 +19,7 @@ namespace tessera {
 
 struct AttentionSizes {
   int64_t dim = 0;
-  int64_t heads = 0;     // A multiple of the group's size, and of `kv_heads`.
+  int64_t heads = 0;     // A multiple of both groups' sizes together, and of `kv_heads`.
   int64_t kv_heads = 0;  // If the ranks cannot divide them, each holds the weights of all.
   int64_t head_dim = 0;
 };
@@ -22,24 +27,32 @@ struct AttentionSizes {
 class Attention : public ShardedModule {
  public:
   // `options.bias` is for all four projections, and `qkv_bias` for all but that of the output.
+  // With `output`, that group splits the output's projection, and `forward` needs a Regrouping to
+  // it.
   Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
-            bool qkv_bias = false);
+            bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {});
 
   // `x` and the result are [batch, sequence, dim], held as `stream`, unless `x` is held as `from`.
   // A `mask` is from ops::AttentionMask. If the queries' style leaves them whole, each rank attends
-  // with all heads.
+  // with all heads. The shardings cover this rank's part of the context, and `rotary` and `mask`
+  // all of it.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const {
     return forward(x, stream, stream, rotary, mask);
   }
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const;
+                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {},
+                     const Regrouping& output = {}) const;
 
  private:
+  at::Tensor Attend(std::vector<at::Tensor> qkv, const RotaryEmbedding::Tables& rotary,
+                    const at::Tensor& mask) const;
   at::Tensor ForOwnQueries(const at::Tensor& shared) const;
 
   AttentionSizes sizes_;
   Group group_;
+  Group context_;
+  Group output_;
   Kernels kernels_;
   Range own_heads_;
   Range own_kv_heads_;

@@ -20,14 +20,13 @@ VocabParallelEmbedding::VocabParallelEmbedding(int64_t vocab_size, int64_t dim, 
       weight_(AddParameter("weight", Sharding({vocab_size, dim}, group_, Placement::Split(0)),
                            {.deviation = options.init_std})) {}
 
-absl::Status VocabParallelEmbedding::Restyle(const Style& style, const Group& group) {
+absl::Status VocabParallelEmbedding::Restyle(const Style& style, const Group&) {
   if (style.split == Style::kSequenceParallel ||
       style.input.value_or(Style::kWhole) != Style::kWhole) {
     return BadInput(
         "an embedding gets its ids WHOLE. It can be ROW_WISE, COLUMN_WISE or REPLICATED.");
   }
   style_ = style;
-  group_ = group;
   const Placement split = Placement::Split(style.split == Style::kRowWise ? 0 : 1);
   Reshard(weight_, Sharding({vocab_size_, dim_}, group_,
                             style.splits_weight() ? split : Placement::Replicated()));

@@ -21,20 +21,19 @@ at::Tensor Linear::forward(const at::Tensor& x, const Sharding& held) const {
   return MultiplyLocally(x, {shared_weight}, {shared_bias}, matmul())[0];
 }
 
-ParallelLinear::ParallelLinear(int64_t in, int64_t out, const Group& group, const Style& style,
+ParallelLinear::ParallelLinear(int64_t in, int64_t out, Group group, const Style& style,
                                LinearOptions options, std::optional<Range> own_outputs)
     : LinearBase(in, out, options),
       in_(in),
       out_(out),
-      group_(group),
+      group_(std::move(group)),
       style_(style),
       own_outputs_(own_outputs) {
   ShardParameters();
 }
 
-absl::Status ParallelLinear::Restyle(const Style& style, const Group& group) {
+absl::Status ParallelLinear::Restyle(const Style& style, const Group&) {
   style_ = style;
-  group_ = group;
   ShardParameters();
   return absl::OkStatus();
 }

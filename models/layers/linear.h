@@ -60,7 +60,7 @@ class Linear : public LinearBase {
 // A layer in any style. To apply one or several to a tensor that is held in any way, see Project.
 class ParallelLinear : public LinearBase, public Styled {
  public:
-  ParallelLinear(int64_t in, int64_t out, const Group& group, const Style& style,
+  ParallelLinear(int64_t in, int64_t out, Group group, const Style& style,
                  LinearOptions options = {}, std::optional<Range> own_outputs = {});
 
   absl::Status Restyle(const Style& style, const Group& group) override;

@@ -26,6 +26,7 @@ class Norm : public ShardedModule, public Styled {
  public:
   absl::Status Restyle(const Style& style, const Group& group) override;
   bool splits_weight() const override { return false; }
+  void EnableAsync() override {}
 
   // How its result is held if no more is asked for.
   Sharding Gives(const Sharding& from) const;

@@ -37,11 +37,12 @@ class Styled {
  public:
   virtual ~Styled() = default;
 
-  // An error says why the layer cannot have that style.
+  // `group` is for a layer that was made without one. An error says why the layer cannot have that
+  // style.
   virtual absl::Status Restyle(const Style& style, const Group& group) = 0;
   virtual bool splits_weight() const = 0;
   // Hides the collectives along the sequence behind the layer's products, if it has any.
-  virtual void EnableAsync() {}
+  virtual void EnableAsync() = 0;
 };
 
 }  // namespace tessera

@@ -6,13 +6,13 @@
 #include <utility>
 #include <vector>
 
-#include "models/layers/attention.h"
+#include "autograd/collectives.h"
 #include "models/layers/embedding.h"
-#include "models/layers/feed_forward.h"
 #include "models/layers/linear.h"
 #include "models/layers/loss.h"
 #include "models/layers/norm.h"
 #include "models/layers/rotary.h"
+#include "models/llama/block.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -22,81 +22,32 @@ using Tensors = std::vector<at::Tensor>;
 
 constexpr const char* kCrossEntropy = "cross_entropy";
 
-std::shared_ptr<RmsNorm> MakeNorm(const LlamaOptions& options, const ModelLayout& layout) {
-  return std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, layout.kernels);
-}
-
-// Where the tokens of a micro-batch stand, and which of them each may see.
-struct Geometry {
-  RotaryEmbedding::Tables rotary;
-  at::Tensor mask;  // Undefined if attention is plainly causal.
-};
-
-class Block : public ShardedModule {
- public:
-  Block(std::string path, const LlamaOptions& options, const ModelLayout& layout)
-      : path_(std::move(path)), dropout_(options.dropout) {
-    const AttentionSizes sizes{options.dim, options.heads, options.kv_heads.value(),
-                               options.head_dim.value()};
-    attention_ = register_module(
-        "self_attn", std::make_shared<Attention>(
-                         sizes, layout.tensor,
-                         LinearOptions{options.attention_bias, options.init_std, layout.kernels},
-                         options.qkv_bias));
-    mlp_ = register_module("mlp",
-                           std::make_shared<FeedForward>(
-                               options.dim, options.ffn_dim.value(), layout.tensor,
-                               LinearOptions{options.mlp_bias, options.init_std, layout.kernels}));
-    attention_norm_ = register_module("input_layernorm", MakeNorm(options, layout));
-    mlp_norm_ = register_module("post_attention_layernorm", MakeNorm(options, layout));
-  }
-
-  const std::string& path() const { return path_; }
-
-  at::Tensor forward(at::Tensor x, const Sharding& stream, const Geometry& geometry,
-                     const MicroBatch& batch) const {
-    const auto drop = [&](const at::Tensor& branch, const char* site) {
-      return batch.Dropout(branch, stream, is_training() ? dropout_ : 0, path_ + site);
-    };
-    Sharding normed = attention_norm_->Gives(stream);
-    x = x + drop(attention_->forward(attention_norm_->forward(x, stream, normed), normed, stream,
-                                     geometry.rotary, geometry.mask),
-                 ".self_attn");
-    normed = mlp_norm_->Gives(stream);
-    return x + drop(mlp_->forward(mlp_norm_->forward(x, stream, normed), normed, stream), ".mlp");
-  }
-
- private:
-  std::string path_;
-  double dropout_;
-  std::shared_ptr<Attention> attention_;
-  std::shared_ptr<FeedForward> mlp_;
-  std::shared_ptr<RmsNorm> attention_norm_;
-  std::shared_ptr<RmsNorm> mlp_norm_;
-};
-
 class Llama final : public Model {
  public:
   Llama(const LlamaOptions& options, const ModelLayout& layout)
       : options_(options),
         layout_(layout),
+        head_group_(layout.lm_head.value_or(layout.tensor)),
         rotary_(options.head_dim.value(), options.rope_theta, options.rope_scaling) {
     EmbeddingOptions embedding{options.init_std, layout.kernels};
     if (options.pad_token_id >= 0) embedding.padding_id = options.pad_token_id;
     const auto decoder = register_module("model", std::make_shared<torch::nn::Module>());
     embedding_ = decoder->register_module(
-        "embed_tokens", std::make_shared<VocabParallelEmbedding>(options.vocab_size, options.dim,
-                                                                 layout.tensor, embedding));
+        "embed_tokens", std::make_shared<VocabParallelEmbedding>(
+                            options.vocab_size, options.dim,
+                            options.tie_embeddings ? head_group_ : layout.tensor, embedding));
     const auto layers = decoder->register_module("layers", torch::nn::ModuleList());
     for (int64_t i = 0; i < options.layers; ++i) {
-      blocks_.push_back(std::make_shared<Block>(absl::StrCat("model.layers.", i), options, layout));
+      blocks_.push_back(
+          std::make_shared<LlamaBlock>(absl::StrCat("model.layers.", i), options, layout));
       layers->push_back(blocks_.back());
     }
-    norm_ = decoder->register_module("norm", MakeNorm(options, layout));
+    norm_ = decoder->register_module(
+        "norm", std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, layout.kernels));
     if (!options.tie_embeddings) {
       head_ = register_module(
           "lm_head", std::make_shared<ColumnParallelLinear>(
-                         options.dim, options.vocab_size, layout.tensor,
+                         options.dim, options.vocab_size, head_group_,
                          LinearOptions{.init_std = options.init_std, .kernels = layout.kernels}));
     }
   }
@@ -105,14 +56,13 @@ class Llama final : public Model {
     std::vector<Stage> stages;
     stages.push_back({"model.embed_tokens", embedding_->parameters(),
                       [this](const Tensors&, const MicroBatch& batch) {
-                        return Stage::Output{
-                            {embedding_->forward(batch.tensors.at("tokens"), Stream(batch))}};
+                        return Stage::Output{{Embed(StreamOf(batch))}};
                       }});
     for (const auto& block : blocks_) {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
-                          return Stage::Output{{block->forward(
-                              x[0], Stream(batch), GeometryOf(batch.tensors, x[0]), batch)}};
+                          return block->forward(x[0], StreamOf(batch),
+                                                GeometryOf(batch.tensors, x[0]));
                         },
                         /*is_block=*/true});
     }
@@ -120,40 +70,57 @@ class Llama final : public Model {
                           (head_ ? head_->parameters() : embedding_->parameters())[0]};
     stages.push_back({"lm_head", head, [this](const Tensors& x, const MicroBatch& batch) {
                         return Stage::Output{
-                            .loss_sums = {{kCrossEntropy, Losses(x[0], batch).sum()}}};
+                            .loss_sums = {{kCrossEntropy, LossSum(x[0], StreamOf(batch))}}};
                       }});
     return stages;
   }
 
   std::vector<LossTerm> LossTerms() const override {
-    return {{.name = kCrossEntropy, .count = [](const Batch& batch) {
-               return batch.at("targets").ne(kIgnoredTarget).sum().item<int64_t>();
-             }}};
+    const LossTerm cross_entropy{
+        kCrossEntropy, 1, [](const Batch& batch) {
+          return batch.at("targets").ne(kIgnoredTarget).sum().item<int64_t>();
+        }};
+    if (options_.moe.experts == 0) return {cross_entropy};
+    const auto each = [layers = options_.layers](const Batch& batch) {
+      return batch.at("tokens").size(0) * layers;
+    };
+    return {cross_entropy,
+            {LlamaBlock::kBalance, options_.moe.balance_weight, each},
+            {LlamaBlock::kBusiest, 0, each},
+            {LlamaBlock::kIdle, 0, each}};
   }
+
+  bool splits_context() const override { return true; }
 
   std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
 
-  // Only the causal half of attention counts.
+  // Only the causal half of attention counts, and the experts that a token goes through.
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
     const int64_t tokens = batch.at("tokens").size(1);
     const int64_t queries = options_.heads * options_.head_dim.value();
     const int64_t keys = options_.kv_heads.value() * options_.head_dim.value();
+    const MoeOptions& moe = options_.moe;
+    const int64_t hidden =
+        options_.ffn_dim.value() * (moe.experts == 0 ? 1 : moe.top_k + moe.shared_experts);
     const int64_t block =
-        options_.dim * (2 * queries + 2 * keys + 3 * options_.ffn_dim.value()) + queries * tokens;
+        options_.dim * (2 * queries + 2 * keys + 3 * hidden + moe.experts) + queries * tokens;
     const double products = static_cast<double>(options_.layers) * static_cast<double>(block) +
                             static_cast<double>(options_.dim * options_.vocab_size);
     return 6 * products * static_cast<double>(tokens);
   }
 
  private:
-  // How the residual stream, [batch, sequence, dim], is held.
-  Sharding Stream(const MicroBatch& batch) const {
-    const at::Tensor& tokens = batch.tensors.at("tokens");
-    return Sharding({tokens.size(0), tokens.size(1), options_.dim}, layout_.tensor,
-                    layout_.sequence_parallel ? Placement::Split(1) : Placement::Replicated());
+  Stream StreamOf(const MicroBatch& batch) const { return {layout_, batch, options_.dim}; }
+
+  // A tied embedding is split as the output layer is.
+  at::Tensor Embed(const Stream& stream) const {
+    const Regrouping table = head_ ? Regrouping() : stream.To(layout_.lm_head);
+    return table.Leave(
+        embedding_->forward(table.Share(stream.Part("tokens"), 0), table.Inside(stream.held())));
   }
 
-  // A mask is as large as the logits of a head, so all blocks share that of the latest micro-batch.
+  // A mask is as large as the logits of a head, so all blocks share the latest. Unless examples are
+  // packed, it lasts as long as the rotary tables.
   Geometry GeometryOf(const Batch& batch, const at::Tensor& x) {
     const at::Tensor& tokens = batch.at("tokens");
     const int64_t length = tokens.size(1);
@@ -161,7 +128,7 @@ class Llama final : public Model {
     const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
     const bool packed = batch.contains("positions");
     if (!packed && window >= length) return {rotary};
-    const at::Tensor& key = packed ? batch.at("positions") : tokens;
+    const at::Tensor& key = packed ? batch.at("positions") : rotary.cos;
     if (!masked_for_.is_same(key)) {
       const at::Tensor positions = packed ? key : at::arange(length, tokens.options()).unsqueeze(0);
       masked_ = {packed ? rotary.At(positions) : rotary,
@@ -171,25 +138,29 @@ class Llama final : public Model {
     return masked_;
   }
 
-  at::Tensor Losses(const at::Tensor& x, const MicroBatch& batch) const {
-    const Sharding stream = Stream(batch);
-    const Sharding normed = norm_->Gives(stream);
+  at::Tensor LossSum(const at::Tensor& x, const Stream& stream) const {
+    const Regrouping regrouping = stream.To(layout_.lm_head);
+    const Sharding normed = norm_->Gives(stream.held());
+    const Sharding inside = regrouping.Inside(normed);
     const Projection head = head_ ? head_->AsProjection() : embedding_->AsProjection();
-    const bool by_vocabulary = head.Gives(normed).is_split();
+    const bool by_vocabulary = head.Gives(inside).is_split();
     const at::Tensor logits =
-        Project({head}, norm_->forward(x, stream, normed), normed,
+        Project({head}, regrouping.Enter(norm_->forward(x, stream.held(), normed), normed), inside,
                 by_vocabulary ? Placement::Split(-1) : Placement::Replicated())[0];
-    return VocabParallelCrossEntropy(logits, batch.tensors.at("targets"), options_.vocab_size,
-                                     by_vocabulary ? layout_.tensor : Group(), layout_.kernels);
+    const at::Tensor losses = VocabParallelCrossEntropy(
+        logits, regrouping.Share(stream.Part("targets"), kIgnoredTarget), options_.vocab_size,
+        by_vocabulary ? head_group_ : Group(), layout_.kernels);
+    return Reduce(regrouping.Sum(losses), layout_.context);
   }
 
   LlamaOptions options_;
   ModelLayout layout_;
+  Group head_group_;
   RotaryEmbedding rotary_;
   Geometry masked_;
   at::Tensor masked_for_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
-  std::vector<std::shared_ptr<Block>> blocks_;
+  std::vector<std::shared_ptr<LlamaBlock>> blocks_;
   std::shared_ptr<RmsNorm> norm_;
   std::shared_ptr<ColumnParallelLinear> head_;  // Null when the embedding is tied.
 };
@@ -202,7 +173,8 @@ absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
     return BadInput("axial.degree is ", layout.axial.size(),
                     ", but a Llama has no grid to split. Use tensor.degree, or model.evoformer.");
   }
-  TESSERA_ASSIGN_OR_RETURN(const LlamaOptions resolved, options.Resolve(layout.tensor.size()));
+  TESSERA_ASSIGN_OR_RETURN(const LlamaOptions resolved,
+                           options.Resolve(layout.tensor.size(), layout.context.size()));
   return std::make_shared<Llama>(resolved, layout);
 }
 

@@ -1,8 +1,10 @@
-// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM.
+// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM, or with
+// experts, of its Mixtral's files.
 //
-// A batch holds "tokens" and "targets", both [batch, sequence]. The one loss term, "cross_entropy",
-// is the mean over the targets that are not kIgnoredTarget. A batch of packed examples also holds
-// "positions", which count from 0 in each example. No token then attends beyond its own example.
+// A batch holds "tokens" and "targets", both [batch, sequence]. The main loss term,
+// "cross_entropy", is the mean over the targets that are not kIgnoredTarget. A batch of packed
+// examples also holds "positions", which count from 0 in each example. No token then attends beyond
+// its own example.
 #pragma once
 
 #include <absl/status/statusor.h>

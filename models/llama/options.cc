@@ -13,6 +13,7 @@ namespace {
 
 // Far beyond any model, and small enough that no product of two or three sizes overflows.
 constexpr int64_t kMostLayers = 10'000;
+constexpr int64_t kMostExperts = 4096;
 constexpr int64_t kMostHeads = int64_t{1} << 14;
 constexpr int64_t kMostFeatures = int64_t{1} << 22;
 
@@ -72,10 +73,35 @@ absl::Status CheckRanges(const LlamaOptions& options) {
   return absl::OkStatus();
 }
 
+absl::Status CheckExperts(const LlamaOptions& options) {
+  const MoeOptions& moe = options.moe;
+  if (moe == MoeOptions()) return absl::OkStatus();
+  if (moe.experts == 0) {
+    return BadInput(
+        "moe.experts is 0, so the fields beside it have no use. Give a number of experts.");
+  }
+  for (const auto& [field, value, least, most] :
+       {std::tuple{"experts", moe.experts, 0, kMostExperts},
+        {"top_k", moe.top_k, 1, moe.experts},
+        {"shared_experts", moe.shared_experts, 0, kMostExperts}}) {
+    if (value < least || value > most) {
+      return BadInput("moe.", field, " is ", value, ", but must be from ", least, " to ", most,
+                      std::string_view(field) == "top_k" ? ", which is moe.experts." : ".");
+    }
+  }
+  if (!std::isfinite(moe.balance_weight) || moe.balance_weight < 0) {
+    return BadInput("moe.balance_weight is ", moe.balance_weight,
+                    ", but must be a number of 0 or more.");
+  }
+  if (options.mlp_bias) return BadInput("llama.mlp_bias is true, but experts have no biases.");
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree) const {
+absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree, int context_degree) const {
   TESSERA_RETURN_IF_ERROR(CheckRanges(*this));
+  TESSERA_RETURN_IF_ERROR(CheckExperts(*this));
   if (!head_dim && dim % heads != 0) {
     return BadInput("llama.heads is ", heads, ", but llama.dim (", dim,
                     ") is not a multiple of it.\nUse ", ListDivisors(dim),
@@ -93,6 +119,12 @@ absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree) const {
   if (heads % tensor_degree != 0) {
     return BadInput("tensor.degree is ", tensor_degree, ", but llama.heads (", heads,
                     ") is not a multiple of it.\nUse a degree of ", ListDivisors(heads), ".");
+  }
+  if (const int64_t own = heads / tensor_degree; own % context_degree != 0) {
+    return BadInput(
+        "context.degree is ", context_degree, ", but llama.heads (", heads, ")",
+        tensor_degree == 1 ? "" : absl::StrCat(" over tensor.degree (", tensor_degree, ")"),
+        " is not a multiple of it.\nUse a degree of ", ListDivisors(own), ".");
   }
   LlamaOptions resolved = *this;
   resolved.head_dim = width;

@@ -10,6 +10,15 @@
 
 namespace tessera {
 
+struct MoeOptions {
+  bool operator==(const MoeOptions&) const = default;
+
+  int64_t experts = 0;
+  int64_t top_k = 2;
+  int64_t shared_experts = 0;
+  double balance_weight = 0.01;
+};
+
 // The fields are those of `Llama` in configs/config.proto, which describes them.
 struct LlamaOptions {
   int64_t vocab_size = 256;
@@ -30,9 +39,10 @@ struct LlamaOptions {
   bool qkv_bias = false;
   int64_t sliding_window = 0;
   int64_t pad_token_id = -1;
+  MoeOptions moe;
 
   // The same with every optional field set, or an error that names the field and the fix.
-  absl::StatusOr<LlamaOptions> Resolve(int tensor_degree) const;
+  absl::StatusOr<LlamaOptions> Resolve(int tensor_degree, int context_degree = 1) const;
 };
 
 }  // namespace tessera

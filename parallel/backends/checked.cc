@@ -88,7 +88,7 @@ class CheckedBackend final : public Backend {
       : inner_(std::move(inner)), membership_(std::move(membership)) {}
 
   Waiter Start(Call call) override {
-    const std::string name = call.ToString() + " on group \"" + membership_.name + "\"";
+    const std::string name = call.ToString() + " on group \"" + call.group + "\"";
     std::vector<Watched> watched;
     const bool is_root = call.kind == Call::Kind::kBroadcast && call.root == membership_.index;
     call.ForEachTensor([&](at::Tensor& tensor, bool is_output) {

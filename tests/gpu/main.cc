@@ -1,4 +1,4 @@
-// The conformance suite and the layout sweep on GPUs.
+// The conformance suite and the sweeps on GPUs.
 //
 //   gpu_tests --gpus=N [--rehearse] [GoogleTest's flags]
 //

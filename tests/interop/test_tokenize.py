@@ -188,11 +188,12 @@ def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
         sum(len(ids) - 1 for ids in pair)
         for pair in (examples_of("chats")[:2], examples_of("chats")[2:])
     )
-    for ranks, degree in [(1, 1), (4, 2)]:
+    layouts = {1: "", 4: "tensor { degree: 2 }", 8: "context { degree: 4 } pipeline { degree: 2 }"}
+    for ranks, layout in layouts.items():
         said = train(
             f"out{ranks}",
             ONE_STEP,
-            f"model {{ pretrained: 'model' }} parallelism {{ tensor {{ degree: {degree} }} }}",
+            f"model {{ pretrained: 'model' }} parallelism {{ {layout} }}",
             f"data {{ files: 'chats.npy' pack: true sequence_length: {length} }}",
             "data { global_batch_size: 2 }",
             ranks=ranks,

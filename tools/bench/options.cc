@@ -1,18 +1,12 @@
 // Measures what recomputation and overlap gain and cost, and prints tables.
 //
 //   tools/bazel run //tools/bench:options -- [ROUNDS [TABLE]]
-//
-// Ranks are threads with a core each. The sides of a table take turns step by step, and a step is a
-// forward and a backward pass. Each figure is the median over the rounds.
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -23,66 +17,19 @@
 #include "tests/jobs.h"
 #include "tests/ranks.h"
 #include "tools/bench/slow_link.h"
-#include "trainer/arena.h"
+#include "tools/bench/turns.h"
 
 namespace tessera {
 namespace {
-
-using Step = std::function<void()>;
 
 constexpr int64_t kDim = 768;
 constexpr int64_t kHidden = 2048;
 constexpr int64_t kBatch = 4;
 constexpr int64_t kLength = 256;
-constexpr const char* kMedium = R"pb(
-  model {
-    llama {
-      vocab_size: 256
-      dim: 768
-      layers: 8
-      heads: 12
-      kv_heads: 4
-      head_dim: 64
-      ffn_dim: 2048
-      attention_bias: false
-      mlp_bias: false
-      init_std: 0.02
-    }
-  }
-  data { sequence_length: 256 global_batch_size: 4 }
-)pb";
 constexpr const char* kMostlyActivations = R"pb(
   model { llama { dim: 256 heads: 8 head_dim: 32 ffn_dim: 768 } }
   data { sequence_length: 512 }
 )pb";
-
-double Now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-// The milliseconds of [sides, rounds], after a round to warm up.
-at::Tensor TakeTurns(World& world, const std::vector<Step>& sides, int rounds) {
-  const at::Tensor times = at::zeros({std::ssize(sides), rounds + 1}, at::kDouble);
-  for (int round = 0; round <= rounds; ++round) {
-    for (int64_t side = 0; side < std::ssize(sides); ++side) {
-      world.Everyone().Barrier();
-      const double start = Now();
-      sides[side]();
-      world.Everyone().Barrier();
-      times[side][round] = 1e3 * (Now() - start);
-    }
-  }
-  return times.slice(1, 1);
-}
-
-double Median(const at::Tensor& values) { return values.quantile(0.5).item<double>(); }
-
-// The median, and the range of the middle half.
-std::string Spread(const at::Tensor& ratios) {
-  return absl::StrFormat("%.2f (%.2f to %.2f)", Median(ratios),
-                         ratios.quantile(0.25).item<double>(),
-                         ratios.quantile(0.75).item<double>());
-}
 
 // What this thread spends in the products of linear layers.
 double MatmulSeconds(const Step& step) {
@@ -102,14 +49,6 @@ double MatmulSeconds(const Step& step) {
   step();
   at::removeCallback(handle);
   return seconds;
-}
-
-Step StepOf(const std::shared_ptr<Job>& job) {
-  return [job] { TORCH_CHECK(job->Backpropagate().ok()); };
-}
-
-std::shared_ptr<Job> Llama(World& world, const std::string& text, const std::string& more = "") {
-  return std::make_shared<Job>(TryJob(world, {kMedium, text, more}).value());
 }
 
 Step FeedForwardStep(World& world, bool async) {
@@ -224,19 +163,8 @@ void ReportSharedMemory(int rounds) {
 }  // namespace tessera
 
 int main(int argc, char** argv) {
-  const std::map<std::string, void (*)(int)> tables = {
-      {"recompute", tessera::ReportRecomputation},
-      {"shared_memory", tessera::ReportSharedMemory},
-      {"slow_link", tessera::ReportSlowLink}};
-  int rounds = 15;
-  if (argc > 3 || (argc > 1 && (!absl::SimpleAtoi(argv[1], &rounds) || rounds < 1)) ||
-      (argc > 2 && !tables.contains(argv[2]))) {
-    absl::FPrintF(stderr, "usage: options [ROUNDS [recompute|shared_memory|slow_link]]\n");
-    return 2;
-  }
-  tessera::UseArenaForTensors();
-  for (const auto& [name, report] : tables) {
-    if (argc < 3 || name == argv[2]) report(rounds);
-  }
-  return testing::Test::HasFailure() ? 1 : 0;
+  return tessera::PrintTables({argv, static_cast<size_t>(argc)},
+                              {{"recompute", tessera::ReportRecomputation},
+                               {"shared_memory", tessera::ReportSharedMemory},
+                               {"slow_link", tessera::ReportSlowLink}});
 }

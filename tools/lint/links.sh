@@ -2,6 +2,7 @@
 # Fails if one of these Markdown files links to a file that is not there.
 set -uo pipefail
 
+readonly fence='```'
 status=0
 for page in "$@"; do
   while read -r target; do
@@ -9,6 +10,6 @@ for page in "$@"; do
       echo "$page links to $target, which does not exist." >&2
       status=1
     fi
-  done < <(sed '/^```/,/^```/d' "$page" | grep -oP '\]\((?!https?:)\K[^)#]+')
+  done < <(sed "/^$fence/,/^$fence/d" "$page" | grep -oP '\]\((?!https?:)\K[^)#]+')
 done
 exit "$status"

@@ -1,6 +1,7 @@
 #include "trainer/commands/invocation.h"
 
 #include <ATen/Parallel.h>
+#include <absl/strings/str_join.h>
 
 #include <iostream>
 
@@ -62,8 +63,12 @@ void Invocation::Introduce(const Job& job) const {
                                                     : Several(at::get_num_threads(), "thread"),
                            " a rank\n", job.Describe()));
   if (!config.config().parallelism().fsdp().verbose()) return;
-  for (const std::string& bucket : job.engine().DescribeBuckets()) {
-    console.Say("Bucket:     " + bucket);
+  const Group& pipeline = job.engine().groups().pipeline;
+  const std::string own =
+      "Bucket:     " + absl::StrJoin(job.engine().DescribeBuckets(), "\nBucket:     ");
+  for (int rank = 0; rank < pipeline.size(); ++rank) {
+    if (pipeline.size() > 1) console.Say(absl::StrCat("On rank ", rank, " of the pipeline:"));
+    console.Say(BroadcastText(pipeline, own, rank));
   }
 }
 

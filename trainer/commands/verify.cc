@@ -20,7 +20,7 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kSteps = 3;
-constexpr double kFp8Tolerance = 0.3;
+constexpr double kLooseTolerance = 0.3;
 
 // Well above rounding, and well below the least fault, which is a missing share of a sum.
 double Tolerance(const config::Config& config) {
@@ -28,10 +28,11 @@ double Tolerance(const config::Config& config) {
   // A last bit may change how fp8 rounds, and so may the other samples of a micro-batch.
   if (config.fp8().enabled() &&
       (engine.param_dtype != at::kDouble || config.data().has_micro_batch_size())) {
-    return kFp8Tolerance;
+    return kLooseTolerance;
   }
   if (engine.param_dtype == at::kDouble) return 1e-9;
-  return engine.param_dtype == at::kBFloat16 || engine.reduce_dtype == at::kBFloat16 ? 0.1 : 1e-3;
+  if (engine.param_dtype != at::kBFloat16 && engine.reduce_dtype != at::kBFloat16) return 1e-3;
+  return config.model().llama().moe().experts() > 0 ? kLooseTolerance : 0.1;
 }
 
 absl::StatusOr<Job> NewJob(MergedConfig config, const Registry& registry, World& world) {
@@ -56,7 +57,10 @@ absl::StatusOr<MergedConfig> ReferenceConfig(const Invocation& call, MergedConfi
     for (const std::string field :
          {"data.num_replicas", "data.shard_degree", "fsdp.data_parallel_replicate_degree",
           "fsdp.data_parallel_shard_degree", "fsdp.process_group", "tensor.degree",
-          "tensor.tensor_parallel_degree", "axial.degree"}) {
+          "tensor.tensor_parallel_degree", "axial.degree", "context.degree", "pipeline.degree",
+          "expert.degree", "expert.tensor_degree", "expert.data_degree", "o_proj.tensor_degree",
+          "o_proj.data_degree", "mlp.tensor_degree", "mlp.data_degree", "lm_head.tensor_degree",
+          "lm_head.data_degree"}) {
       config.Clear("parallelism." + field);
     }
   }
@@ -106,9 +110,10 @@ absl::Status CompareStep(const Invocation& call, Job& job, std::optional<Job>& r
       reference ? TakeStep(*reference, judges) : WholeTensors();
   absl::Status status = wanted.status();
   if (judges && status.ok()) {
-    // fp8 rounds a small gradient as coarsely as the large ones that it is summed from.
-    const auto differences = tolerance == kFp8Tolerance ? RelativeDifferences(actual, *wanted, 1)
-                                                        : RelativeDifferences(actual, *wanted);
+    // A flipped bit or choice then moves a small gradient as far as a large one.
+    const auto differences = tolerance == kLooseTolerance
+                                 ? RelativeDifferences(actual, *wanted, 0.1)
+                                 : RelativeDifferences(actual, *wanted);
     status = Judge(differences, tolerance, job.steps_done(), call.console);
   }
   return Agree(call.world.Everyone(), status);
@@ -144,10 +149,10 @@ absl::Status Verify(const Invocation& call) {
   }
 
   const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
-  if (tolerance == kFp8Tolerance) {
+  if (tolerance == kLooseTolerance) {
     call.console.Say(
-        "fp8 amplifies any difference in rounding or in micro-batches, so the bound is loose. It "
-        "is tight in float64 without data.micro_batch_size.");
+        "Here rounding can flip an fp8 value or the choice of an expert, so the bound is loose. It "
+        "is tight in float64, for fp8 without data.micro_batch_size.");
   }
   while (job.steps_done() < std::min(kSteps, job.last_step())) {
     TESSERA_RETURN_IF_ERROR(CompareStep(call, job, reference, tolerance));

@@ -38,7 +38,9 @@ LlamaOptions LlamaOptionsFrom(const config::Llama& llama) {
           .rope_scaling = ScalingFrom(llama.rope_scaling()),
           .qkv_bias = llama.qkv_bias(),
           .sliding_window = llama.sliding_window(),
-          .pad_token_id = llama.pad_token_id()};
+          .pad_token_id = llama.pad_token_id(),
+          .moe = {llama.moe().experts(), llama.moe().top_k(), llama.moe().shared_experts(),
+                  llama.moe().balance_weight()}};
 }
 
 }  // namespace tessera

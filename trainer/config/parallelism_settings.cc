@@ -147,6 +147,40 @@ std::optional<Style::Layout> LayoutOf(bool is_set, config::LayerRule::Layout lay
 
 std::vector<std::string> ListOf(const auto& field) { return {field.begin(), field.end()}; }
 
+ModuleDegrees DegreesOf(const auto& module) {
+  return {module.has_tensor_degree() ? std::optional(module.tensor_degree()) : std::nullopt,
+          module.has_data_degree() ? std::optional(module.data_degree()) : std::nullopt};
+}
+
+// Those that have one field each.
+void AddOtherDegrees(const config::Parallelism& parallelism, LayoutOptions& options) {
+  options.axial_degree = parallelism.axial().degree();
+  options.pipeline_degree = parallelism.pipeline().degree();
+  options.context_degree = parallelism.context().degree();
+  options.expert_degree = parallelism.expert().degree();
+  options.o_proj = DegreesOf(parallelism.o_proj());
+  options.mlp = DegreesOf(parallelism.mlp());
+  options.lm_head = DegreesOf(parallelism.lm_head());
+  options.moe = DegreesOf(parallelism.expert());
+  options.axis_order = ListOf(parallelism.axis_order());
+}
+
+absl::StatusOr<PipelineOptions> PipelineFrom(const config::PipelineParallel& pipeline) {
+  using Given = config::PipelineParallel;
+  const bool interleaves = pipeline.schedule() == Given::INTERLEAVED_1F1B;
+  const int usual = interleaves ? 2 : 1;
+  const int chunks = pipeline.has_chunks_per_rank() ? pipeline.chunks_per_rank() : usual;
+  if (interleaves ? chunks < 2 : chunks != 1) {
+    return BadInput("pipeline.chunks_per_rank is ", chunks, ", but pipeline.schedule is ",
+                    Given::Schedule_Name(pipeline.schedule()),
+                    ". INTERLEAVED_1F1B takes 2 or more, and the others 1.");
+  }
+  return PipelineOptions{pipeline.schedule() == Given::GPIPE
+                             ? PipelineOptions::Schedule::kGPipe
+                             : PipelineOptions::Schedule::kOneForwardOneBackward,
+                         chunks, ListOf(pipeline.split_before())};
+}
+
 }  // namespace
 
 absl::StatusOr<LayoutSettings> LayoutSettings::From(const config::Parallelism& parallelism) {
@@ -187,7 +221,7 @@ absl::StatusOr<LayoutSettings> LayoutSettings::From(const config::Parallelism& p
   options.num_replicas = replicas.value;
   options.shard_degree = shards.value;
   options.tensor_degree = tensor_degree.value.value_or(1);
-  options.axial_degree = parallelism.axial().degree();
+  AddOtherDegrees(parallelism, options);
   for (const auto& [usual, used] : {std::pair{"data.num_replicas", replicas.source},
                                     {"data.shard_degree", shards.source},
                                     {"tensor.degree", tensor_degree.source}}) {
@@ -304,6 +338,7 @@ absl::StatusOr<StageOptions> StageOptionsFrom(const config::Config& config) {
         "fsdp.wrap names stages, but fsdp.auto_wrap is true, which takes them all. Set that to "
         "false.");
   }
+  TESSERA_ASSIGN_OR_RETURN(PipelineOptions pipeline, PipelineFrom(config.parallelism().pipeline()));
   return StageOptions{
       .recompute_every = every.value.value_or(0),
       .recomputed = ListOf(recompute.stages()),
@@ -311,7 +346,8 @@ absl::StatusOr<StageOptions> StageOptionsFrom(const config::Config& config) {
                fsdp.te_checkpoint_wrapper()},
       .offload_blocks = fsdp.activation_cpu_offload(),
       .wrapped = fsdp.auto_wrap() ? std::nullopt : std::optional(ListOf(fsdp.wrap())),
-      .unsharded = ListOf(fsdp.ignored_modules())};
+      .unsharded = ListOf(fsdp.ignored_modules()),
+      .pipeline = std::move(pipeline)};
 }
 
 }  // namespace tessera

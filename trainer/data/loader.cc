@@ -12,9 +12,15 @@ Loader::Loader(std::shared_ptr<const BatchSource> source, World& world, const La
                BatchOptions options)
     : source_(std::move(source)),
       everyone_(world.Everyone()),
-      data_(world.GroupAlong(layout.mesh(), Layout::DataAxes())),
+      parts_(layout.mesh().Size(Layout::DataAxes())),
+      part_(layout.mesh().IndexInGroup(world.rank(), Layout::DataAxes())),
       options_(options) {
   if (options.prefetch) thread_.emplace(/*pool_size=*/1);
+}
+
+int64_t Loader::micro_batches() const {
+  const int64_t most = CeilDiv(options_.global_size, parts_);
+  return CeilDiv(most, options_.micro_size.value_or(most));
 }
 
 Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {
@@ -39,8 +45,8 @@ Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {
 }
 
 Loader::MicroBatches Loader::ReadOwnPart(Range positions) const {
-  const Range own = data_.LocalRange(positions.size());
-  const int64_t most = CeilDiv(positions.size(), data_.size());
+  const Range own = SplitRange(positions.size(), parts_, part_);
+  const int64_t most = CeilDiv(positions.size(), parts_);
   const int64_t size = std::min(most, options_.micro_size.value_or(most));
   std::vector<MicroBatch> batches;
   for (int64_t offset = 0; offset < most; offset += size) {
@@ -48,8 +54,10 @@ Loader::MicroBatches Loader::ReadOwnPart(Range positions) const {
     const int64_t end = std::min(begin + size, own.end);
     TESSERA_ASSIGN_OR_RETURN(Batch tensors,
                              source_->Read({positions.begin + begin, positions.begin + end}));
-    batches.push_back(
-        {.tensors = std::move(tensors), .first_sample = begin, .seed = options_.seed});
+    batches.push_back({.tensors = std::move(tensors),
+                       .first_sample = begin,
+                       .seed = options_.seed,
+                       .most_samples = std::min(size, most - offset)});
   }
   return batches;
 }

@@ -34,6 +34,7 @@ class Loader {
 
   const BatchSource& source() const { return *source_; }
   int64_t batch_size() const { return options_.global_size; }
+  int64_t micro_batches() const;  // Of a whole batch.
 
   // The batch that starts at `position`, and ends at `end` if that comes first. Every rank gets the
   // same number of micro-batches, so some may be empty. It is a collective, which gives all the
@@ -45,7 +46,8 @@ class Loader {
 
   std::shared_ptr<const BatchSource> source_;
   Group everyone_;
-  Group data_;  // The ranks that see other samples than this one.
+  int parts_;  // Into so many the ranks divide a batch.
+  int part_;
   BatchOptions options_;
   Range expected_;
   std::future<MicroBatches> ahead_;

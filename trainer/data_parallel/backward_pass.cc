@@ -4,17 +4,22 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 namespace tessera {
 
-BackwardPass::BackwardPass(std::shared_ptr<Units> units, Options options)
-    : units_(std::move(units)), options_(options) {}
+BackwardPass::BackwardPass(std::shared_ptr<Units> units, PassOptions options)
+    : units_(std::move(units)), options_(options) {
+  options_.sync &= options.scatter;
+  TORCH_CHECK(!units_->interleaves || !(options_.sync || options.average || options.skip_unused),
+              "Passes that interleave take no option but `scatter`");
+}
 
 size_t BackwardPass::Record(size_t unit) {
   for (const size_t part : units_->parts_of_unit[unit]) {
-    if (!first_call_.emplace(part, calls_.size()).second) units_->parts[part].reducer->ExpectSums();
+    Reducer& reducer = *units_->parts[part].reducer;
+    if (!first_call_.emplace(part, calls_.size()).second) reducer.ExpectSums();
+    if (!options_.scatter) reducer.ExpectMicroBatches();
   }
   calls_.push_back(unit);
   return calls_.size() - 1;
@@ -75,11 +80,14 @@ void BackwardPass::Close() {
   MoveScatteredOn();  // So only one unit's whole gradients are ever in flight.
   for (const size_t part : PartsOf(call_)) {
     const auto& [bucket, reducer, in_fp8] = units_->parts[part];
-    if (first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
+    if (!options_.scatter || first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
     reducer->StartScatter();
     scattering_.push_back(part);
   }
-  if (units_->groups.shard.size() == 1) MoveScatteredOn();
+  const auto is_whole = [this](size_t part) {
+    return units_->parts[part].bucket->shard().size() == 1;
+  };
+  if (std::ranges::all_of(scattering_, is_whole)) MoveScatteredOn();
 }
 
 void BackwardPass::MoveScatteredOn() {
@@ -97,31 +105,7 @@ void BackwardPass::Complete() {
   StepBackTo(0);
   Close();
   MoveScatteredOn();
-  if (!options_.sync) return;
-  Deliver();
-  units_->SyncBuffers();
-}
-
-void BackwardPass::Deliver() {
-  std::vector<int32_t> wanted;
-  for (const size_t part : syncing_) {
-    const std::vector<int32_t>& used = units_->parts[part].reducer->used();
-    wanted.insert(wanted.end(), used.begin(), used.end());
-  }
-  if (!options_.skip_unused) {
-    std::ranges::fill(wanted, 1);
-  } else if (!wanted.empty()) {
-    const at::Tensor flags = at::from_blob(wanted.data(), {std::ssize(wanted)}, at::kInt);
-    units_->groups.shard.AllReduce(flags, ReduceOp::kMax);
-    units_->groups.replicate.AllReduce(flags, ReduceOp::kMax);
-  }
-  std::span<const int32_t> rest = wanted;
-  for (const size_t part : std::exchange(syncing_, {})) {
-    Reducer& reducer = *units_->parts[part].reducer;
-    const size_t slots = reducer.used().size();
-    reducer.Deliver(options_.scale, rest.first(slots));
-    rest = rest.subspan(slots);
-  }
+  if (options_.sync) units_->Deliver(std::exchange(syncing_, {}), options_);
 }
 
 }  // namespace tessera

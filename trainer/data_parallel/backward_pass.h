@@ -12,19 +12,14 @@
 #include <memory>
 #include <vector>
 
+#include "trainer/data_parallel/pass_options.h"
 #include "trainer/data_parallel/units.h"
 
 namespace tessera {
 
 class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
  public:
-  struct Options {
-    bool sync;
-    double scale;
-    bool skip_unused;
-  };
-
-  BackwardPass(std::shared_ptr<Units> units, Options options);
+  BackwardPass(std::shared_ptr<Units> units, PassOptions options);
 
   // Records a forward call of `unit`, and returns its number.
   size_t Record(size_t unit);
@@ -44,10 +39,9 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   void Close();
   void MoveScatteredOn();
   void Complete();
-  void Deliver();
 
   std::shared_ptr<Units> units_;
-  Options options_;
+  PassOptions options_;
   std::vector<size_t> calls_;            // The unit of each.
   std::map<size_t, size_t> first_call_;  // By part.
 

@@ -43,13 +43,7 @@ Tensors CallBound(const Units& units, size_t unit,
 }  // namespace
 
 DataParallelEngine::Pass::Pass(std::shared_ptr<Units> units, const PassOptions& options)
-    : units_(std::move(units)) {
-  const int ranks = units_->groups.shard.size() * units_->groups.replicate.size();
-  backward_ = std::make_shared<BackwardPass>(
-      units_, BackwardPass::Options{.sync = options.sync,
-                                    .scale = options.average ? 1.0 / ranks : 1.0,
-                                    .skip_unused = options.skip_unused});
-}
+    : units_(std::move(units)), backward_(std::make_shared<BackwardPass>(units_, options)) {}
 
 Tensors DataParallelEngine::Pass::Run(size_t unit,
                                       const std::function<Tensors(const Tensors&)>& body,
@@ -70,16 +64,16 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
   const bool goes_back =
       at::GradMode::is_enabled() &&
       (std::ranges::any_of(parts, trainable) || NeedsGradient(inputs) || NeedsGradient(outputs));
-  // DDP trades memory for speed, and the last unit's backward comes next.
-  const bool keep = goes_back && (last || !options.reshard_after_forward);
   std::set<size_t> soon;
   for (size_t i = 1; !last && i <= std::max<size_t>(ahead, 1); ++i) {
     soon.insert(units_->parts_of_unit[unit + i].begin(), units_->parts_of_unit[unit + i].end());
   }
+  // The last unit's backward comes next.
   std::vector<size_t> done;
   for (const size_t part : parts) {
-    const bool is_whole = units_->parts[part].bucket->shard().size() == 1 && !options.cpu_offload;
-    if (!keep && !soon.contains(part) && (!goes_back || !is_whole)) done.push_back(part);
+    if (!soon.contains(part) && (!goes_back || (!last && !units_->Lingers(part)))) {
+      done.push_back(part);
+    }
   }
   units_->Release(done);
   return goes_back ? MarkEnd(unit, start, std::move(outputs)) : outputs;
@@ -125,13 +119,34 @@ DataParallelEngine::DataParallelEngine(const torch::nn::Module& module,
     : units_(std::make_shared<Units>(module, units, std::move(groups), options)) {}
 
 DataParallelEngine::Pass DataParallelEngine::StartPass(const PassOptions& options) const {
-  // What an earlier pass kept may be older than the last update.
-  for (const Units::Part& part : units_->parts) {
-    part.bucket->Unbind();
-    part.bucket->Release();
-  }
-  units_->RefreshFp8Scales();
+  if (!units_->interleaves) units_->StartAfresh();
   return {units_, options};
+}
+
+void DataParallelEngine::BeginInterleaving() const {
+  units_->StartAfresh();
+  units_->interleaves = true;
+}
+
+void DataParallelEngine::EndInterleaving() const {
+  const at::NoGradGuard no_grad;
+  units_->interleaves = false;
+  std::vector<size_t> trainable;
+  for (size_t part = 0; part < units_->parts.size(); ++part) {
+    units_->parts[part].bucket->Release();
+    if (!units_->parts[part].bucket->IsTrainable()) continue;
+    units_->parts[part].reducer->StartSync();
+    trainable.push_back(part);
+  }
+  units_->Deliver(trainable, {});
+}
+
+std::vector<Parameter> DataParallelEngine::parameters() const {
+  std::vector<Parameter> held;
+  for (const Units::Part& part : units_->parts) {
+    for (const Bucket::Slot& slot : part.bucket->slots()) held.push_back(slot.parameter);
+  }
+  return held;
 }
 
 const DataParallelGroups& DataParallelEngine::groups() const { return units_->groups; }
@@ -143,8 +158,9 @@ at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   // The ranks that hold the same part share in counting it.
   std::map<double, Tensors> by_share;
   for (const Units::Part& part : units_->parts) {
-    const double share = static_cast<double>(part.bucket->shard().size()) / groups.shard.size() /
-                         groups.model.size();
+    const DataParallelGroups& own = part.reducer->groups();
+    const double share = (units_->ReplicasAreAlike() ? groups.replicate.size() : 1.0) /
+                         own.replicate.size() / own.model.size();
     for (const Bucket::Slot& slot : part.bucket->slots()) {
       const at::Tensor& gradient = slot.parameter.tensor.grad();
       if (gradient.defined() && gradient.numel() > 0) {
@@ -157,8 +173,8 @@ at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   for (const auto& [share, gradients] : by_share) {
     sum.add_(ops::SumOfSquares(gradients, kernels), share);
   }
-  groups.shard.AllReduce(sum);
-  groups.model.AllReduce(sum);
+  units_->ReduceOverModel(sum, ReduceOp::kSum);
+  groups.pipeline.AllReduce(sum);
   return sum.sqrt();
 }
 
@@ -201,7 +217,7 @@ std::vector<std::string> DataParallelEngine::DescribeBuckets() const {
         bucket.slots().size() > 1 ? c10::str(" and ", bucket.slots().size() - 1, " more") : "",
         ": ", bucket.size(), " elements of ", c10::getDtypeNames(bucket.compute_dtype()).first,
         " over ", bucket.shard().size(), " of ",
-        units_->groups.shard.size() * units_->groups.replicate.size(), " ranks, resting on ",
+        bucket.shard().size() * part.reducer->groups().replicate.size(), " ranks, resting on ",
         bucket.master().device(), part.in_fp8 ? ", gathered in fp8" : "",
         bucket.IsTrainable() ? "" : ", frozen"));
   }

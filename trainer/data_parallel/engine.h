@@ -26,20 +26,12 @@
 #include "models/sharded_module.h"
 #include "parallel/shard.h"
 #include "trainer/data_parallel/options.h"
+#include "trainer/data_parallel/pass_options.h"
 
 namespace tessera {
 
 class BackwardPass;
 struct Units;
-
-struct PassOptions {
-  // If false, the gradients are held back and join those of the next pass over the same units.
-  bool sync = true;
-  // Divides by the number of data-parallel ranks, as PyTorch's DDP does.
-  bool average = false;
-  // Gives no gradient, rather than zeros, to a parameter that no rank used. It costs a collective.
-  bool skip_unused = false;
-};
 
 class DataParallelEngine {
  public:
@@ -71,13 +63,23 @@ class DataParallelEngine {
 
   Pass StartPass(const PassOptions& options = {}) const;
 
+  // For a pipeline, whose passes each cover only some units, and interleave. Between these two the
+  // weights must not change, and those that would be kept for a backward are kept throughout. No
+  // pass may `sync`, `average` or `skip_unused`, and the last over each unit must `scatter`. The
+  // end then syncs all gradients.
+  void BeginInterleaving() const;
+  void EndInterleaving() const;
+
+  // Those that this rank's stage holds.
+  std::vector<Parameter> parameters() const;
   const DataParallelGroups& groups() const;
   at::Device device() const;
 
   // The 2-norm of all gradients of the whole model, as a float64 scalar.
   at::Tensor GradientNorm(Kernels kernels = Kernels::kFast) const;
 
-  // Shows every rank each whole tensor, a bucket at a time. A missing gradient is zeros.
+  // Shows every rank each whole tensor of its stage, a bucket at a time. A missing gradient is
+  // zeros.
   void VisitWhole(Quantity quantity,
                   const std::function<void(const Parameter&, const at::Tensor&)>& visit) const;
 

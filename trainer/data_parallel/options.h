@@ -6,7 +6,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "parallel/group.h"
@@ -23,16 +26,14 @@ struct DataParallelGroups {
   Group axial;      // The part of `model` that splits no parameter.
   Group data;  // `shard` and `replicate` together. Only parameters that are not sharded need it.
 
-  static DataParallelGroups Of(World& world, const Layout& layout) {
-    const Mesh& mesh = layout.mesh();
-    return {.shard = world.GroupAlong(mesh, {Layout::kShard}),
-            .replicate = world.GroupAlong(mesh, {Layout::kReplicate}),
-            .model = layout.axial_degree() == 1
-                         ? world.GroupAlong(mesh, {Layout::kTensor})
-                         : world.GroupAlong(mesh, {Layout::kAxial, Layout::kTensor}),
-            .axial = world.GroupAlong(mesh, {Layout::kAxial}),
-            .data = world.GroupAlong(mesh, Layout::DataAxes())};
-  }
+  Group pipeline;  // Holds the other parts of the model.
+
+  static DataParallelGroups Of(World& world, const Layout& layout);
+  // For the parameters of a module that has a mesh of its own, or of none. With `stages`, for one
+  // that those ranks of the pipeline all hold: they then count as replicas.
+  static DataParallelGroups Of(World& world, const Layout& layout,
+                               std::optional<Layout::Module> module,
+                               const std::set<int>& stages = {});
 };
 
 struct DataParallelOptions {
@@ -64,6 +65,14 @@ struct DataParallelOptions {
   // Chooses likewise those that are gathered in fp8, with a scale each. The module sees them so
   // rounded, which an fp8 linear layer would do anyway.
   std::function<bool(const std::string&)> is_gathered_in_fp8;
+
+  // By name, the parameters that have other groups than the engine's. The ranks of those must
+  // together be the same, or for a tied parameter, the same in several stages. Parameters travel
+  // together only if they share the pointer.
+  std::map<std::string, std::shared_ptr<const DataParallelGroups>> groups_of;
+  // The names of the parameters and buffers that only other stages of a pipeline hold. The engine
+  // leaves them alone.
+  std::set<std::string> elsewhere;
 
   // All ranks start from the first one's weights and buffers. If false, they must have the same
   // already.

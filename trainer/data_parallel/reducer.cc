@@ -97,7 +97,11 @@ std::shared_ptr<void> Reducer::Intercept() {
 }
 
 void Reducer::ExpectSums() {
-  if (scatters_) deposit_dtype_ = reduce_dtype_;
+  if (scatters_) deposit_dtype_ = at::promoteTypes(deposit_dtype_, reduce_dtype_);
+}
+
+void Reducer::ExpectMicroBatches() {
+  deposit_dtype_ = at::promoteTypes(deposit_dtype_, gradient_dtype_);
 }
 
 void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
@@ -137,9 +141,11 @@ at::Tensor Reducer::TakeDeposits() {
 }
 
 void Reducer::StartScatter() {
-  if (scatters_) {
-    scatter_ = groups_.shard.StartReduceScatter(TakeDeposits(), 0, reduce_dtype_);
-  }
+  if (!scatters_) return;
+  const bool is_wider = at::promoteTypes(deposit_dtype_, reduce_dtype_) != reduce_dtype_;
+  const at::Tensor deposits = TakeDeposits();
+  scatter_ = groups_.shard.StartReduceScatter(is_wider ? deposits.to(reduce_dtype_) : deposits, 0,
+                                              reduce_dtype_);
 }
 
 void Reducer::EndScatter() {
@@ -150,13 +156,16 @@ void Reducer::EndScatter() {
 }
 
 void Reducer::StartSync() {
+  if (scatters_ && !total_.defined()) {  // No backward has reached its unit.
+    total_ = at::zeros_like(bucket_->master(), gradient_dtype_);
+  }
   const at::Tensor total = scatters_ ? std::exchange(total_, {}) : TakeDeposits();
   sync_ = groups_.replicate.StartAllReduce(groups_.replicate.size() > 1 ? total.to(reduce_dtype_)
                                                                         : total);
 }
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
-  at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
+  const at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
   // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
   // good.
   (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);

@@ -30,6 +30,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
           const DataParallelOptions& options, bool mirrored);
 
+  const DataParallelGroups& groups() const { return groups_; }
+
   // Until the result is dropped, uses of the bound parameters send their gradients to Deposit. Any
   // other use, such as a penalty on the resting weights, accumulates as usual.
   [[nodiscard]] std::shared_ptr<void> Intercept();
@@ -37,6 +39,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
 
   // Says that a slot may get several deposits before a scatter. All ranks must agree on it.
   void ExpectSums();
+  // The same, for so many that they need the precision of `.grad`.
+  void ExpectMicroBatches();
 
   void StartScatter();
   void EndScatter();

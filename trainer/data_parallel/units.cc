@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "autograd/fp8.h"
@@ -17,6 +18,7 @@ using Identity = const c10::TensorImpl*;
 
 struct BucketKey {
   std::set<size_t> units;
+  const DataParallelGroups* groups;
   at::ScalarType master_dtype;
   at::ScalarType compute_dtype;
   at::Device device;
@@ -51,11 +53,44 @@ DataParallelGroups WithoutShards(DataParallelGroups groups) {
   return groups;
 }
 
+const DataParallelGroups& GroupsOf(const Parameter& parameter, const DataParallelOptions& options,
+                                   const DataParallelGroups& usual) {
+  const auto own = options.groups_of.find(parameter.name);
+  return own == options.groups_of.end() ? usual : *own->second;
+}
+
+Shards OwnBuffers(const torch::nn::Module& module, const DataParallelOptions& options) {
+  Shards buffers = BufferShards(module);
+  std::erase_if(buffers,
+                [&](const Shard& buffer) { return options.elsewhere.contains(buffer.name); });
+  return buffers;
+}
+
 void BroadcastAll(const Shards& tensors, const Group& group) {
   std::vector<Work> works;
   works.reserve(tensors.size());
   for (const Shard& tensor : tensors) works.push_back(group.StartBroadcast(tensor.values, 0));
   for (Work& work : works) work.Wait();
+}
+
+void CheckOptions(const DataParallelOptions& options) {
+  for (const auto& dtype : {options.param_dtype, options.reduce_dtype}) {
+    TORCH_CHECK(!dtype || at::isFloatingType(*dtype),
+                "param_dtype and reduce_dtype must be floating-point types, not ", *dtype);
+  }
+  TORCH_CHECK(options.forward_prefetch >= 0 && options.backward_prefetch >= 0,
+              "A prefetch must be of 0 units or more");
+}
+
+std::map<Identity, std::set<size_t>> UnitsOfEach(
+    const std::vector<std::vector<at::Tensor>>& units) {
+  std::map<Identity, std::set<size_t>> users;
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    for (const at::Tensor& parameter : units[unit]) {
+      users[parameter.unsafeGetTensorImpl()].insert(unit);
+    }
+  }
+  return users;
 }
 
 }  // namespace
@@ -65,23 +100,13 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     : groups(std::move(groups_in)),
       options(std::move(options_in)),
       parts_of_unit(units.size()),
-      buffers(BufferShards(module)) {
-  for (const auto& dtype : {options.param_dtype, options.reduce_dtype}) {
-    TORCH_CHECK(!dtype || at::isFloatingType(*dtype),
-                "param_dtype and reduce_dtype must be floating-point types, not ", *dtype);
-  }
-  TORCH_CHECK(options.forward_prefetch >= 0 && options.backward_prefetch >= 0,
-              "A prefetch must be of 0 units or more");
-  std::map<Identity, std::set<size_t>> users;
-  for (size_t unit = 0; unit < units.size(); ++unit) {
-    for (const at::Tensor& parameter : units[unit]) {
-      users[parameter.unsafeGetTensorImpl()].insert(unit);
-    }
-  }
-
+      buffers(OwnBuffers(module, options)) {
+  CheckOptions(options);
+  std::map<Identity, std::set<size_t>> users = UnitsOfEach(units);
   const std::set<Identity> uncast = BesideFloatBuffers(module);
   std::vector<std::pair<BucketKey, std::vector<Parameter>>> plans;
   for (const Parameter& parameter : ListParameters(module)) {
+    if (options.elsewhere.contains(parameter.name)) continue;
     const at::Tensor& tensor = parameter.tensor;
     auto user = users.extract(tensor.unsafeGetTensorImpl());
     TORCH_CHECK(!user.empty(), "The parameter ", parameter.name, " belongs to no unit");
@@ -89,14 +114,16 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
     const at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
     const bool unsharded = options.is_unsharded && options.is_unsharded(parameter.name);
-    const bool travels = !unsharded && groups.shard.size() > 1;
+    const DataParallelGroups& home = GroupsOf(parameter, options, groups);
+    const bool travels = !unsharded && home.shard.size() > 1;
     const BucketKey key{
         user.mapped(),
+        &home,
         at::promoteTypes(own, compute),
         compute,
         options.device.value_or(tensor.device()),
         tensor.requires_grad(),
-        groups.model.size() > 1 && parameter.sharding.NumParts() == 1,
+        home.model.size() > 1 && parameter.sharding.NumParts() == 1,
         unsharded,
         travels && options.is_gathered_in_fp8 && options.is_gathered_in_fp8(parameter.name)};
     auto plan = std::ranges::find(plans, key, [](const auto& known) { return known.first; });
@@ -108,7 +135,7 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
   const at::NoGradGuard no_grad;
   for (const auto& [key, parameters] : plans) {
     for (const size_t unit : key.units) parts_of_unit[unit].push_back(parts.size());
-    const DataParallelGroups own = key.unsharded ? WithoutShards(groups) : groups;
+    const DataParallelGroups own = key.unsharded ? WithoutShards(*key.groups) : *key.groups;
     const auto bucket = std::make_shared<Bucket>(parameters, key.device, key.master_dtype,
                                                  key.compute_dtype, own, options);
     parts.push_back(
@@ -122,6 +149,20 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
   if (options.sync_module_states) SyncBuffers();
 }
 
+void Units::ReduceOverModel(const at::Tensor& tensor, ReduceOp op) const {
+  groups.shard.AllReduce(tensor, op);
+  groups.model.AllReduce(tensor, op);
+  if (!ReplicasAreAlike()) groups.replicate.AllReduce(tensor, op);
+}
+
+void Units::StartAfresh() const {
+  for (const Part& part : parts) {
+    part.bucket->Unbind();
+    part.bucket->Release();
+  }
+  RefreshFp8Scales();
+}
+
 void Units::RefreshFp8Scales() const {
   std::vector<at::Tensor> weights;
   for (const Part& part : parts) {
@@ -133,8 +174,7 @@ void Units::RefreshFp8Scales() const {
   }
   if (weights.empty()) return;
   const at::Tensor largest = at::cat(weights).to(device(), at::kFloat, /*non_blocking=*/true);
-  groups.shard.AllReduce(largest.view(at::kInt), ReduceOp::kMax);
-  groups.model.AllReduce(largest.view(at::kInt), ReduceOp::kMax);
+  ReduceOverModel(largest.view(at::kInt), ReduceOp::kMax);
   const at::Tensor scales = fp8::Scales(largest, fp8::kValues);
   for (int64_t next = 0; const Part& part : parts) {
     if (!part.in_fp8) continue;
@@ -154,12 +194,37 @@ void Units::StartGather(const std::vector<size_t>& some) {
 void Units::Release(const std::vector<size_t>& some) {
   bool frees = false;
   for (const size_t part : some) {
+    if (interleaves && Lingers(part)) continue;
     frees |= parts[part].bucket->is_resident();
     parts[part].bucket->Release();
   }
   if (!frees || !options.limit_all_gathers || device().is_cpu()) return;
   releases.emplace_back(device().type())
       .record(c10::impl::VirtualGuardImpl(device().type()).getStream(device()));
+}
+
+void Units::Deliver(const std::vector<size_t>& some, const PassOptions& pass) const {
+  std::vector<int32_t> wanted;
+  for (const size_t part : some) {
+    const std::vector<int32_t>& used = parts[part].reducer->used();
+    wanted.insert(wanted.end(), used.begin(), used.end());
+  }
+  if (!pass.skip_unused) {
+    std::ranges::fill(wanted, 1);
+  } else if (!wanted.empty()) {
+    const at::Tensor flags = at::from_blob(wanted.data(), {std::ssize(wanted)}, at::kInt);
+    groups.shard.AllReduce(flags, ReduceOp::kMax);
+    groups.replicate.AllReduce(flags, ReduceOp::kMax);
+  }
+  const double scale = pass.average ? 1.0 / (groups.shard.size() * groups.replicate.size()) : 1.0;
+  std::span<const int32_t> rest = wanted;
+  for (const size_t part : some) {
+    Reducer& reducer = *parts[part].reducer;
+    const size_t slots = reducer.used().size();
+    reducer.Deliver(scale, rest.first(slots));
+    rest = rest.subspan(slots);
+  }
+  SyncBuffers();
 }
 
 void Units::SyncBuffers() const {

@@ -75,8 +75,8 @@ class Keys {
 void ReadRope(const Keys& keys, config::Llama& llama) {
   const char* const name = keys["rope_scaling"].empty() ? "rope_parameters" : "rope_scaling";
   const Keys rope = keys.Inside(name);
-  llama.set_rope_theta(
-      rope.Find<double>("rope_theta").value_or(keys.Find<double>("rope_theta").value_or(10000)));
+  llama.set_rope_theta(rope.Find<double>("rope_theta")
+                           .value_or(keys.Find<double>("rope_theta").value_or(llama.rope_theta())));
   rope.Expect("partial_rotary_factor", 1);
   rope.Expect("full_attention", nullptr);  // Settings for each kind of layer.
   rope.Expect("sliding_attention", nullptr);
@@ -110,7 +110,8 @@ void RefuseOtherMaths(const Keys& keys, const std::string& architecture) {
   }
   const auto is_full = [](const Json& type) { return type == "full_attention"; };
   if (!std::ranges::all_of(keys["layer_types"], is_full) ||
-      (architecture == "MistralForCausalLM" && !keys["layer_types"].is_null())) {
+      ((architecture == "MistralForCausalLM" || architecture == "MixtralForCausalLM") &&
+       !keys["layer_types"].is_null())) {
     keys.Refuse("layer_types", "layers with windows of their own are not supported");
   }
 }
@@ -118,6 +119,7 @@ void RefuseOtherMaths(const Keys& keys, const std::string& architecture) {
 // What differs among the families, with the defaults of transformers.
 void ReadFamily(const Keys& keys, config::Llama& llama) {
   const Json& type = keys["model_type"];
+  llama.set_norm_epsilon(1e-6);
   if (type == "llama") {
     RefuseOtherMaths(keys, "LlamaForCausalLM");
     llama.set_attention_bias(keys.Find<bool>("attention_bias").value_or(false));
@@ -127,13 +129,27 @@ void ReadFamily(const Keys& keys, config::Llama& llama) {
     llama.set_kv_heads(8);
     llama.set_sliding_window(
         keys.has("sliding_window") ? keys.Find<int64_t>("sliding_window").value_or(0) : 4096);
+  } else if (type == "mixtral") {
+    RefuseOtherMaths(keys, "MixtralForCausalLM");
+    keys.Expect("router_jitter_noise", 0);
+    llama.set_kv_heads(8);
+    llama.set_norm_epsilon(1e-5);
+    llama.set_rope_theta(1e6);
+    llama.set_sliding_window(keys.Find<int64_t>("sliding_window").value_or(0));
+    config::Moe& moe = *llama.mutable_moe();
+    moe.set_experts(keys.Find<int64_t>("num_local_experts")
+                        .value_or(keys.Find<int64_t>("num_experts").value_or(8)));
+    moe.set_top_k(keys.Find<int64_t>("num_experts_per_tok").value_or(2));
+    // For an even load their term is top_k, and ours 1.
+    moe.set_balance_weight(keys.Find<double>("router_aux_loss_coef").value_or(0.001) *
+                           static_cast<double>(moe.top_k()));
   } else if (type == "qwen2") {
     RefuseOtherMaths(keys, "Qwen2ForCausalLM");
     keys.Expect("use_sliding_window", false);
     llama.set_kv_heads(32);
     llama.set_qkv_bias(true);
   } else {
-    keys.Refuse("model_type", R"(only "llama", "mistral" and "qwen2" are supported)");
+    keys.Refuse("model_type", R"(only "llama", "mistral", "mixtral" and "qwen2" are supported)");
   }
 }
 
@@ -153,7 +169,7 @@ absl::StatusOr<config::Llama> ReadLlamaConfig(const Json& json, const std::strin
     llama.set_kv_heads(keys.Find<int64_t>("num_key_value_heads").value_or(llama.heads()));
   }
   if (const auto head_dim = keys.Find<int64_t>("head_dim")) llama.set_head_dim(*head_dim);
-  llama.set_norm_epsilon(keys.Find<double>("rms_norm_eps").value_or(1e-6));
+  llama.set_norm_epsilon(keys.Find<double>("rms_norm_eps").value_or(llama.norm_epsilon()));
   llama.set_init_std(keys.Find<double>("initializer_range").value_or(0.02));
   llama.set_tie_embeddings(keys.Find<bool>("tie_word_embeddings").value_or(false));
   if (const auto pad = keys.Find<int64_t>("pad_token_id")) {

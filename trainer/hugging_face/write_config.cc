@@ -29,6 +29,20 @@ absl::StatusOr<Json> FamilyJson(const LlamaOptions& llama, bool was_mistral) {
   };
   const bool only_qkv = llama.qkv_bias && !llama.attention_bias;
   const bool has_bias = llama.qkv_bias || llama.attention_bias || llama.mlp_bias;
+  const Json window = llama.sliding_window > 0 ? Json(llama.sliding_window) : Json();
+  if (llama.moe.experts > 0) {
+    if (has_bias || llama.moe.shared_experts > 0) {
+      return BadInput("A model with experts is exported as a Mixtral, which has no ",
+                      has_bias ? "biases" : "moe.shared_experts",
+                      ". For whole tensors of this one, save with fsdp.state_dict_type \"full\".");
+    }
+    return family("mixtral", "MixtralForCausalLM",
+                  {{"sliding_window", window},
+                   {"num_local_experts", llama.moe.experts},
+                   {"num_experts_per_tok", llama.moe.top_k},
+                   {"router_aux_loss_coef",
+                    llama.moe.balance_weight / static_cast<double>(llama.moe.top_k)}});
+  }
   if (llama.sliding_window > 0 && has_bias) {
     return BadInput("No model of transformers has both llama.sliding_window and biases.");
   }
@@ -39,9 +53,7 @@ absl::StatusOr<Json> FamilyJson(const LlamaOptions& llama, bool was_mistral) {
   // LlamaConfig insists that the heads divide the width, and MistralConfig does not.
   const bool heads_divide = llama.dim % llama.heads == 0;
   if (llama.sliding_window > 0 || (!has_bias && (was_mistral || !heads_divide))) {
-    return family(
-        "mistral", "MistralForCausalLM",
-        {{"sliding_window", llama.sliding_window > 0 ? Json(llama.sliding_window) : Json()}});
+    return family("mistral", "MistralForCausalLM", {{"sliding_window", window}});
   }
   if (!heads_divide) {
     return BadInput("With biases, transformers needs llama.heads to divide llama.dim.");
@@ -59,8 +71,8 @@ absl::StatusOr<Json> WriteLlamaConfig(const LlamaOptions& llama, Json original,
   if (ReadLlamaConfig(original, "").ok()) json = std::move(original);
   TESSERA_ASSIGN_OR_RETURN(const Json family, FamilyJson(llama, json["model_type"] == "mistral"));
   for (const char* const key : {"_name_or_path", "attention_bias", "layer_types", "mlp_bias",
-                                "original_max_position_embeddings", "rope_parameters",
-                                "sliding_window", "transformers_weights"}) {
+                                "num_experts", "original_max_position_embeddings",
+                                "rope_parameters", "sliding_window", "transformers_weights"}) {
     json.erase(key);
   }
   json.update(family);

@@ -1,0 +1,75 @@
+#include "models/layers/experts.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include <string>
+#include <utility>
+
+#include "autograd/grouped_matmul.h"
+
+namespace tessera {
+
+class Experts::Weight : public LinearBase {
+ public:
+  Weight(const Sharding& sharding, const LinearOptions& options)
+      : LinearBase(sharding.whole_shape()[1], sharding.whole_shape()[0], options) {
+    Reshard(weight(), sharding);
+  }
+
+  using LinearBase::CheckReady;
+  using LinearBase::matmul;
+};
+
+Experts::Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups groups,
+                 LinearOptions options)
+    : hidden_dim_(hidden_dim), groups_(std::move(groups)), kernels_(options.kernels) {
+  TORCH_CHECK(count > 0 && !options.bias, "There must be an expert, and it can have no bias");
+  for (int64_t i = 0; i < count; ++i) {
+    const auto expert = register_module(std::to_string(i), std::make_shared<torch::nn::Module>());
+    const Sharding up({hidden_dim, dim},
+                      {{groups_.expert, Placement::OwnedBy(groups_.OwnerOf(i, count))},
+                       {groups_.tensor, Placement::Split(0)}});
+    gates_.push_back(expert->register_module("w1", std::make_shared<Weight>(up, options)));
+    downs_.push_back(
+        expert->register_module("w2", std::make_shared<Weight>(up.Transposed(0, 1), options)));
+    ups_.push_back(expert->register_module("w3", std::make_shared<Weight>(up, options)));
+  }
+}
+
+at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices,
+                            const at::Tensor& gates) const {
+  const Dispatch dispatch(choices, std::ssize(gates_), groups_);
+  const at::Tensor rows = dispatch.Send(x);
+  const int64_t hidden_dim = groups_.tensor.LocalRange(hidden_dim_).size();
+  const at::Tensor gate = Multiply(rows, gates_, dispatch.rows(), hidden_dim);
+  const at::Tensor up = Multiply(rows, ups_, dispatch.rows(), hidden_dim);
+  return dispatch.Combine(
+      Multiply(ops::SwiGlu(gate, up, kernels_), downs_, dispatch.rows(), x.size(1)), gates);
+}
+
+// One product, unless only some of the experts are in fp8.
+at::Tensor Experts::Multiply(const at::Tensor& x, const Weights& weights,
+                             const std::vector<int64_t>& rows, int64_t out) {
+  std::vector<at::Tensor> products;
+  int64_t done = 0;
+  for (size_t next = 0; next < weights.size();) {
+    const MatmulOptions& options = weights[next]->matmul();
+    std::vector<at::Tensor> alike;
+    std::vector<int64_t> counts;
+    for (; next < weights.size() &&
+           weights[next]->matmul().fp8.has_value() == options.fp8.has_value();
+         ++next) {
+      weights[next]->CheckReady();
+      alike.push_back(weights[next]->weight());
+      counts.push_back(rows[next]);
+    }
+    const int64_t count = c10::sum_integers(counts);
+    products.push_back(GroupedMatmul(alike.size() == weights.size() ? x : x.narrow(0, done, count),
+                                     alike, counts, out, options));
+    done += count;
+  }
+  return products.size() == 1 ? products[0] : at::cat(products);
+}
+
+}  // namespace tessera

@@ -1,0 +1,72 @@
+#include "models/layers/mixture_of_experts.h"
+
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
+
+#include <utility>
+
+#include "autograd/collectives.h"
+#include "autograd/redistribute.h"
+
+namespace tessera {
+
+// It works in at least float32, and never in fp8: coarse logits would tie.
+class MixtureOfExperts::Router : public ShardedModule {
+ public:
+  Router(const MixtureSizes& sizes, const LinearOptions& options)
+      : kernels_(options.kernels),
+        weight_(AddParameter("weight", Sharding({sizes.experts, sizes.dim}),
+                             {.deviation = options.init_std})) {}
+
+  at::Tensor Probabilities(const at::Tensor& x, const Sharding& held) const {
+    CheckReady();
+    const at::ScalarType wide = at::toOpMathType(x.scalar_type());
+    return ops::Linear(x.to(wide), AlignWith(weight_.to(wide), held), {}, kernels_).softmax(-1);
+  }
+
+ private:
+  Kernels kernels_;
+  at::Tensor weight_;
+};
+
+ExpertLoad ExpertLoad::Of(const at::Tensor& probabilities, const at::Tensor& choices,
+                          const Group& tensor, const Group& context) {
+  const at::Tensor chosen = at::zeros_like(probabilities).scatter_(2, choices, 1);
+  // [2, batch, experts]
+  const at::Tensor sums =
+      Reduce(Reduce(at::stack({chosen.sum(1), probabilities.sum(1)}), tensor), context);
+  const at::Tensor counts = sums[0].detach();
+  const at::Tensor all = counts.sum(1, /*keepdim=*/true);
+  const at::Tensor load = counts / all * counts.size(1);
+  return {.balance = (load * sums[1] / all).sum() * choices.size(2),
+          .busiest = load.amax(1).sum(),
+          .idle = counts.eq(0).to(counts.dtype()).mean(1).sum()};
+}
+
+MixtureOfExperts::MixtureOfExperts(const MixtureSizes& sizes, const ExpertGroups& groups,
+                                   Group tensor, Group context, LinearOptions options)
+    : top_k_(sizes.top_k),
+      tensor_(std::move(tensor)),
+      context_(std::move(context)),
+      router_(register_module("gate", std::make_shared<Router>(sizes, options))),
+      experts_(register_module(
+          "experts",
+          std::make_shared<Experts>(sizes.experts, sizes.dim, sizes.hidden_dim, groups, options))) {
+  TORCH_CHECK(top_k_ >= 1 && top_k_ <= sizes.experts, "A token cannot choose ", top_k_, " of ",
+              sizes.experts, " experts");
+}
+
+MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sharding& from,
+                                                   const Sharding& stream) const {
+  const Sharding own = stream.With(tensor_, Placement::Split(1));
+  const at::Tensor tokens = Redistribute(x, from, own);
+  const at::Tensor probabilities = router_->Probabilities(tokens, own);
+  const auto [best, choices] = probabilities.topk(top_k_);
+  const at::Tensor gates = best / best.sum(-1, /*keepdim=*/true);
+  const at::Tensor y =
+      experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
+  return {Redistribute(y.view(tokens.sizes()), own, stream),
+          ExpertLoad::Of(probabilities, choices, tensor_, context_)};
+}
+
+}  // namespace tessera

@@ -1,0 +1,14 @@
+// The long form of the tests that draw or repeat, which TESSERA_SOAK=1 asks for.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+namespace tessera {
+
+inline bool Soaks() {
+  const char* const value = std::getenv("TESSERA_SOAK");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+}  // namespace tessera

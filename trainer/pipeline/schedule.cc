@@ -1,0 +1,168 @@
+#include "trainer/pipeline/schedule.h"
+
+#include <absl/strings/str_cat.h>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "parallel/range.h"
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+// A rank runs `lead(rank)` forwards, and then one more before each backward. Micro-batches go
+// through its chunks in rounds of as many as there are ranks. The last round is planned as if it
+// were full, and leaving work out cannot cause a deadlock.
+std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<int(int)>& lead) {
+  const auto [ranks, own_chunks, micro_batches] = shape;
+  const int count = static_cast<int>(RoundUp(micro_batches, ranks)) * own_chunks;
+  std::vector<Actions> work(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto add = [&](Action::Kind kind, int number) {
+      const int turn = number / ranks % own_chunks;
+      const int micro_batch = number / shape.chunks() * ranks + number % ranks;
+      if (number < 0 || micro_batch >= micro_batches) return;
+      const int chunk = kind == Action::kForward ? turn : own_chunks - 1 - turn;
+      work[rank].push_back({kind, chunk * ranks + rank, micro_batch});
+    };
+    const int ahead = std::min(lead(rank), count);
+    for (int number = 0; number < count + ahead; ++number) {
+      add(Action::kForward, number);
+      add(Action::kBackward, number - ahead);
+    }
+  }
+  return work;
+}
+
+// When each piece of work ends, if every rank does it as early as it can.
+class Rehearsal {
+ public:
+  Rehearsal(const std::vector<Actions>& work, int chunks) : chunks_(chunks) {
+    std::vector<size_t> done(work.size());
+    std::vector<int64_t> clocks(work.size());
+    for (size_t before = SIZE_MAX; ends_.size() != before;) {
+      before = ends_.size();
+      for (size_t rank = 0; rank < work.size(); ++rank) {
+        while (done[rank] < work[rank].size() && Try(work[rank][done[rank]], clocks[rank])) {
+          ++done[rank];
+        }
+      }
+    }
+  }
+
+  static int64_t Duration(const Action& action) { return action.kind == Action::kForward ? 1 : 2; }
+
+  std::optional<int64_t> EndOf(const Action& action) const {
+    const auto end = ends_.find(action);
+    return end == ends_.end() ? std::nullopt : std::optional(end->second);
+  }
+
+ private:
+  bool Try(const Action& action, int64_t& clock) {
+    const auto [kind, chunk, micro_batch] = action;
+    const int source = kind == Action::kForward ? chunk - 1 : chunk + 1;
+    std::optional<int64_t> ready = 0;
+    if (source >= 0 && source < chunks_) ready = EndOf({kind, source, micro_batch});
+    if (source == chunks_) ready = EndOf({Action::kForward, chunk, micro_batch});
+    if (ready) ends_[action] = clock = std::max(clock, *ready) + Duration(action);
+    return ready.has_value();
+  }
+
+  int chunks_;
+  std::map<Action, int64_t> ends_;
+};
+
+// Returns the number of chunks.
+absl::StatusOr<int> CheckComplete(const std::vector<Actions>& work) {
+  const int ranks = static_cast<int>(work.size());
+  std::map<Action, int> counts;
+  int chunks = ranks;
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (const Action& action : work[rank]) {
+      const bool is_work = action.kind == Action::kForward || action.kind == Action::kBackward;
+      if (!is_work || action.chunk < 0 || action.chunk % ranks != rank ||
+          (ranks == 1 && action.chunk > 0)) {
+        return BadInput("A schedule cannot give ", action.ToString(), " to rank ", rank, " of ",
+                        ranks, ".");
+      }
+      ++counts[action];
+      chunks = std::max(chunks, action.chunk + 1);
+    }
+  }
+  for (const auto& [action, count] : counts) {
+    const Action next{action.kind, (action.chunk + 1) % chunks, action.micro_batch};
+    if (count > 1) return BadInput("The schedule repeats ", action.ToString(), ".");
+    if (!counts.contains(next)) return BadInput("The schedule lacks ", next.ToString(), ".");
+  }
+  return chunks;
+}
+
+}  // namespace
+
+std::string Action::ToString() const {
+  return absl::StrCat(std::array{"F", "B", "SF", "RF", "SB", "RB"}[kind], chunk, ".", micro_batch);
+}
+
+std::vector<Actions> GPipe(const PipelineShape& shape) {
+  return InRounds(shape, [](int) { return INT32_MAX; });
+}
+
+std::vector<Actions> OneForwardOneBackward(const PipelineShape& shape) {
+  return InRounds(shape, [&](int rank) {
+    const int later = shape.ranks - 1 - rank;
+    return shape.chunks_per_rank == 1 ? later : 2 * later + shape.chunks() - shape.ranks;
+  });
+}
+
+std::vector<Actions> ForwardOnly(const PipelineShape& shape) {
+  std::vector<Actions> work = GPipe(shape);
+  for (Actions& actions : work) {
+    std::erase_if(actions, [](const Action& action) { return action.kind != Action::kForward; });
+  }
+  return work;
+}
+
+absl::StatusOr<Timetable> Timetable::Create(const std::vector<Actions>& work) {
+  TESSERA_ASSIGN_OR_RETURN(const int chunks, CheckComplete(work));
+  const Rehearsal rehearsal(work, chunks);
+  const int ranks = static_cast<int>(work.size());
+  // By the time at which it starts. At one time the transfers go first, by the rank of their
+  // sender.
+  std::vector<std::map<std::pair<int64_t, int>, Action>> timed(ranks);
+  int64_t busy = 0;
+  int64_t length = 1;
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (const Action& action : work[rank]) {
+      const std::optional<int64_t> end = rehearsal.EndOf(action);
+      if (!end) {
+        return BadInput("The schedule deadlocks: rank ", rank, " would wait for ever to run ",
+                        action.ToString(), ".");
+      }
+      timed[rank][{*end - Rehearsal::Duration(action), ranks}] = action;
+      busy += Rehearsal::Duration(action);
+      length = std::max(length, *end);
+
+      const auto [kind, chunk, micro_batch] = action;
+      const bool forward = kind == Action::kForward;
+      const int next = forward ? chunk + 1 : chunk - 1;
+      if (next < 0 || next == chunks) continue;
+      timed[rank][{*end, rank}] = {forward ? Action::kSendOutputs : Action::kSendGradients, chunk,
+                                   micro_batch};
+      timed[next % ranks][{*end, rank}] = {
+          forward ? Action::kReceiveInputs : Action::kReceiveGradients, next, micro_batch};
+    }
+  }
+  Timetable timetable{std::vector<Actions>(ranks), chunks,
+                      1 - static_cast<double>(busy) / static_cast<double>(length * ranks)};
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (const auto& [time, action] : timed[rank]) timetable.actions[rank].push_back(action);
+  }
+  return timetable;
+}
+
+}  // namespace tessera
