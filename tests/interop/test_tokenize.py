@@ -100,6 +100,16 @@ def test_a_long_text_is_tokenized_as_if_at_once(kind):
     assert np.array_equal(np.load("long.npy"), [*tokenizer.encode(text), tokenizer.eos_token_id])
 
 
+def test_a_token_that_spans_a_cut_loses_no_text():
+    vocabulary = {"</s>": 0, "a": 1, "\n": 2, "\na": 3}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("\n", "a")])).save("joins.json")
+    text = "a\n" * 300_000
+    Path("long.txt").write_text(text)
+    tokenize("long.txt", "--tokenizer=joins.json", "--eos=</s>", "--out=long.npy")
+    pieces = list(vocabulary)
+    assert "".join(pieces[i] for i in np.load("long.npy")).removesuffix("</s>") == text
+
+
 def test_ids_beyond_16_bits_do_not_wrap():
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{i}": i for i in range(70_001)}, "w0")

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 
 PIECE_CHARACTERS = 1 << 18
 MOST_CHARACTERS = 1 << 26  # Of a line of JSON, or of text with no place to cut it.
-# No common tokenizer joins anything across these: before a space between two words, and after a
-# lone line break.
-CUT = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
+# Where to cut a long text, by preference. No common tokenizer joins anything across the place
+# before a space between two words, and few across that after a lone line break.
+CUTS = (re.compile(r"(?<=\w)(?= \w)"), re.compile(r"(?<=\S\n)(?=\S)"))
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # The surrogates stand for bytes that are no UTF-8.
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 
@@ -52,7 +52,8 @@ def read_text(stream: TextIO, path: Path) -> Iterator[Text]:
             raise BadInput(f"{path} looks like JSON Lines. If it is, end its name with .jsonl.")
         line += block.count("\n")
         held += block
-        if len(held) > PIECE_CHARACTERS and (cut := CUT.search(held, len(held) - len(block))):
+        cuts = (pattern.search(held, len(held) - len(block)) for pattern in CUTS)
+        if len(held) > PIECE_CHARACTERS and (cut := next(filter(None, cuts), None)):
             yield Text(held[: cut.start()], before, is_last=False)
             before, held = held[max(0, cut.start() - 32) : cut.start()], held[cut.start() :]
         if len(held) > MOST_CHARACTERS:

@@ -90,7 +90,11 @@ class Encoder:
     def _of_text(self, piece: Text, ids: list[int]) -> Encoded:
         if piece.before:
             # With the text before it, a tokenizer does not take the piece for a beginning.
-            ids = ids[len(self._backend.encode(piece.before, add_special_tokens=False)) :]
+            before = self._backend.encode(piece.before, add_special_tokens=False).ids
+            if ids[: len(before)] == before:
+                ids = ids[len(before) :]
+            else:  # A token spans the cut, and dropping it would lose text.
+                ids = self._backend.encode(piece.text, add_special_tokens=False).ids
         elif ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
         if piece.is_last and ids[-1:] != [self._eos]:
