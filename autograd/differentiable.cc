@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>
@@ -34,7 +35,14 @@ class ClosureNode final : public torch::autograd::Node {
     for (const torch::autograd::SavedVariable& variable : saved_) {
       in.saved.push_back(variable.unpack());
     }
-    for (size_t i = 0; i < num_outputs(); ++i) in.wanted.push_back(task_should_compute_output(i));
+    // Under torch::autograd::grad, gradients are to be returned and not stored.
+    const auto* const chosen = torch::autograd::get_current_graph_task_exec_info();
+    const bool stores = chosen != nullptr && chosen->empty();
+    for (size_t i = 0; i < num_outputs(); ++i) {
+      in.wanted.push_back(task_should_compute_output(i));
+      in.sinks.push_back(stores ? dynamic_cast<GradientSink*>(next_edge(i).function.get())
+                                : nullptr);
+    }
     return backward_(in);
   }
 

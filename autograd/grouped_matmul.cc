@@ -37,8 +37,8 @@ Tensors Gradients(const Backward& in, const Multiplier& by, const std::vector<Ra
       by.Into(RowsOf(gradients[0], groups[i]), {{rows, ReadyWeight(by, in.saved, i)}});
     }
     if (!in.wanted[i + 1]) continue;
-    gradients[i + 1] = at::empty(weight.sizes(), weight.options().dtype(by.dtype()));
-    by.Into(gradients[i + 1], {{rows.Transposed(), by.Ready(x.Narrowed(0, groups[i]))}});
+    gradients[i + 1] =
+        by.GradientOf(in, i + 1, rows.Transposed(), by.Ready(x.Narrowed(0, groups[i])));
   }
   return gradients;
 }

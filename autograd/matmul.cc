@@ -102,8 +102,7 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
   const Factor rows = by.Ready(x);
   for (size_t i = 0; i < dy.size(); ++i) {
     if (!in.wanted[i + 1]) continue;
-    gradients[i + 1] = operands.EmptyGradient(i, by.dtype());
-    by.Into(gradients[i + 1], {{by.Ready(dy[i]).Transposed(), rows}});
+    gradients[i + 1] = by.GradientOf(in, i + 1, by.Ready(dy[i]).Transposed(), rows);
   }
   if (dx) gradients[0] = dx();
   return gradients;

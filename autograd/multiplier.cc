@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include "autograd/fp8.h"
+#include "autograd/ops/product.h"
 
 namespace tessera {
 namespace {
@@ -39,7 +40,7 @@ at::Tensor ProductOfCodes(const Factor& a, const Factor& b, at::ScalarType dtype
 
 Multiplier::Multiplier(MatmulOptions options, const at::Tensor& x)
     : options_(std::move(options)),
-      dtype_(ops::ProductType(x, options_.kernels)),
+      dtype_(ops::MultipliesByKernel(x, options_.kernels) ? at::kFloat : x.scalar_type()),
       multiplies_codes_(options_.kernels == Kernels::kFast && x.scalar_type() != at::kDouble) {}
 
 at::Tensor Multiplier::Scales(const std::vector<at::Tensor>& tensors, at::ScalarType format) const {
@@ -63,26 +64,35 @@ Factor Multiplier::Packed(const at::Tensor& values, const at::Tensor& scales, si
 }
 
 Factor Multiplier::Ready(const Factor& packed) const {
-  if (!packed.scale.defined()) return packed.With(AsMatrix(packed.values.to(dtype_)));
+  if (!packed.scale.defined()) return packed.With(AsMatrix(packed.values));
   if (multiplies_codes_) return packed.With(AsMatrix(packed.values));
   return {.values = AsMatrix(fp8::Decode(packed.values, packed.scale, packed.format, dtype_))};
 }
 
 void Multiplier::Into(const at::Tensor& target, const Terms& terms, bool add) const {
-  const bool is_direct = target.is_contiguous() && target.scalar_type() == dtype_;
-  at::Tensor sum =
+  const bool of_codes = terms.at(0).first.scale.defined();
+  const bool is_direct = target.is_contiguous() && (!of_codes || target.scalar_type() == dtype_);
+  const at::Tensor sum =
       AsMatrix(is_direct ? target : at::empty(target.sizes(), target.options().dtype(dtype_)));
-  for (bool has_value = add && is_direct; const auto& [a, b] : terms) {
-    if (a.scale.defined()) {
+  bool has_value = add && is_direct;
+  if (of_codes) {
+    for (const auto& [a, b] : terms) {
       const at::Tensor product = ProductOfCodes(a, b, dtype_);
-      has_value ? sum.add_(product) : sum.copy_(product);
-    } else {
-      has_value ? sum.addmm_(a.values, b.values) : at::mm_out(sum, a.values, b.values);
+      std::exchange(has_value, true) ? sum.add_(product) : sum.copy_(product);
     }
-    has_value = true;
+  } else {
+    ops::Terms plain;
+    for (const auto& [a, b] : terms) plain.emplace_back(a.values, b.values);
+    ops::Multiply(sum, plain, options_.kernels, has_value ? sum : at::Tensor());
   }
   if (is_direct) return;
   add ? target.add_(sum.view(target.sizes())) : target.copy_(sum.view(target.sizes()));
+}
+
+at::Tensor Multiplier::GradientOf(const Backward& in, size_t input, const Factor& a,
+                                  const Factor& b) const {
+  if (!a.scale.defined()) return ops::GradientOf(in, input, a.values, b.values, options_.kernels);
+  return in.wanted[input] ? ProductOfCodes(a, b, dtype_) : at::Tensor();
 }
 
 }  // namespace tessera

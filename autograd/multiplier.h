@@ -1,4 +1,4 @@
-// The arithmetic of a product that is done in pieces: plain, widened or in fp8. It is outside
+// The arithmetic of a product that is done in pieces: plain or in fp8. It is outside
 // autograd.
 //
 // A tensor is packed once, travels and is saved so, and is readied for the products that take it.
@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "autograd/differentiable.h"
 #include "autograd/matmul_options.h"
 #include "parallel/range.h"
 
@@ -50,6 +51,9 @@ class Multiplier {
   // adds that.
   using Terms = std::vector<std::pair<Factor, Factor>>;
   void Into(const at::Tensor& target, const Terms& terms, bool add = false) const;
+
+  // As ops::GradientOf, for ready factors.
+  at::Tensor GradientOf(const Backward& in, size_t input, const Factor& a, const Factor& b) const;
 
  private:
   MatmulOptions options_;

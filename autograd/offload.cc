@@ -11,11 +11,13 @@ namespace tessera {
 namespace {
 
 // The memory from a tensor's first element to its last. Kernels may rely on the strides that they
-// saved, and an expanded tensor is much larger than its memory.
+// saved, and an expanded tensor is much larger than its memory. But a part of a fused product is
+// largely gaps, and is taken as it is, if its rows stay aligned without them.
 at::Tensor SpanOf(const at::Tensor& x) {
   int64_t length = 1;
   for (int64_t dim = 0; dim < x.dim(); ++dim) length += (x.size(dim) - 1) * x.stride(dim);
-  return x.detach().as_strided({length}, {1});
+  const bool drops_gaps = x.dim() > 1 && 2 * length >= 3 * x.numel() && x.size(-1) % 8 == 0;
+  return drops_gaps ? x.detach() : x.detach().as_strided({length}, {1});
 }
 
 // It holds its source weakly, which still keeps another storage from taking that address.
@@ -24,6 +26,7 @@ struct HostCopy {
       : storage(span.storage().getWeakStorageImpl()),
         offset(span.storage_offset()),
         version(span._version()),
+        strides(span.strides().vec()),
         values(
             at::empty(span.sizes(), span.options().device(at::kCPU).pinned_memory(span.is_cuda()))
                 .copy_(span, /*non_blocking=*/true)) {}
@@ -31,12 +34,14 @@ struct HostCopy {
   bool IsOf(const at::Tensor& span) const {
     return storage._unsafe_get_target() == span.storage().unsafeGetStorageImpl() &&
            offset == span.storage_offset() && version == span._version() &&
-           values.dtype() == span.dtype() && values.sizes() == span.sizes();
+           values.dtype() == span.dtype() && values.sizes() == span.sizes() &&
+           span.strides().equals(strides);
   }
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   int64_t offset;
   int64_t version;
+  std::vector<int64_t> strides;
   at::Tensor values;
 };
 
@@ -55,7 +60,8 @@ Tensors Offload(const std::function<Tensors(const Tensors&)>& function, const Te
     const auto known =
         std::ranges::find_if(copies, [&](const HostCopy& copy) { return copy.IsOf(span); });
     const at::Tensor values = (known != copies.end() ? *known : copies.emplace_back(span)).values;
-    return [values, device = x.device(), sizes = x.sizes().vec(), strides = x.strides().vec()] {
+    return [values, device = x.device(), sizes = x.sizes().vec(),
+            strides = (span.dim() > 1 ? values : x).strides().vec()] {
       return values.to(device, values.scalar_type(), /*non_blocking=*/true)
           .as_strided(sizes, strides);
     };

@@ -55,5 +55,22 @@ TEST(OffloadTest, ASavedTensorKeepsItsStrides) {
   EXPECT_TRUE(Near(x.grad(), saved.sum()));
 }
 
+TEST(OffloadTest, APartOfAWiderTensorLeavesTheRestBehind) {
+  EnableSavedTensorHooks();
+  const Tensors halves = Distinct({5, 16}).chunk(2, 1);
+  const auto block = [&](const Tensors& in) {
+    return Differentiable("Probe", in, in, halves, [&](const Backward& back) {
+      for (size_t i = 0; i < halves.size(); ++i) {
+        EXPECT_TRUE(Equal(back.saved[i], halves[i]));
+        EXPECT_EQ(back.saved[i].storage().nbytes(), halves[i].nbytes());
+      }
+      return back.grads;
+    });
+  };
+  const at::Tensor x = Values({1})[0].requires_grad_();
+  Offload(block, {x}, {})[0].backward();
+  EXPECT_TRUE(x.grad().defined());
+}
+
 }  // namespace
 }  // namespace tessera

@@ -4,10 +4,6 @@
 // gives the same bits, provided that the compiler does not fuse multiplies with adds.
 #pragma once
 
-// The engine's device code needs this first.
-#include <c10/util/Exception.h>
-
-#include <ATen/core/PhiloxRNGEngine.h>
 #include <c10/macros/Macros.h>
 #include <c10/util/bit_cast.h>
 
@@ -23,10 +19,10 @@ inline constexpr int kLanes = 4;
 enum class Distribution : uint8_t { kUniform, kNormal };
 
 // The natural logarithm of a positive, normal number, to about 1e-10.
-C10_HOST_DEVICE inline double Log(double x) {
+C10_HOST_DEVICE C10_ALWAYS_INLINE double Log(double x) {
   // x = m * 2^exponent with m between sqrt(1/2) and sqrt(2), and log m = 2 atanh(s).
   const auto bits = c10::bit_cast<int64_t>(x);
-  const int64_t exponent = (bits - 0x3fe6a09e667f3bcd) >> 52;
+  const auto exponent = static_cast<int32_t>((bits - 0x3fe6a09e667f3bcd) >> 52);
   const auto m = c10::bit_cast<double>(bits - exponent * (int64_t{1} << 52));
   const double s = (m - 1) / (m + 1);
   double series = 0;
@@ -35,7 +31,8 @@ C10_HOST_DEVICE inline double Log(double x) {
 }
 
 // Box and Muller's pair of standard normals from 64 random bits.
-C10_HOST_DEVICE inline void NormalPair(uint32_t radius_bits, uint32_t angle_bits, float* pair) {
+C10_HOST_DEVICE C10_ALWAYS_INLINE void NormalPair(uint32_t radius_bits, uint32_t angle_bits,
+                                                  float* pair) {
   const double radius = std::sqrt(-2 * Log((radius_bits + 0.5) * 0x1p-32));
   // The low 29 bits give an angle in the first eighth of the circle; the others reflect it.
   const double angle = ((angle_bits & 0x1fffffffU) + 0.5) * (0x1p-29 * 0.7853981633974483);
@@ -43,24 +40,49 @@ C10_HOST_DEVICE inline void NormalPair(uint32_t radius_bits, uint32_t angle_bits
   for (int n = 11; n > 1; n -= 2) series = 1 - series * (angle * angle) * (1.0 / (n * (n - 1)));
   const double sine = angle * series;
   const double cosine = std::sqrt(1 - sine * sine);
-  const uint32_t swap = angle_bits >> 31;
-  pair[swap] = static_cast<float>(radius * cosine * (1 - 2.0 * ((angle_bits >> 30) & 1)));
-  pair[1 - swap] = static_cast<float>(radius * sine * (1 - 2.0 * ((angle_bits >> 29) & 1)));
+  const bool swap = (angle_bits >> 31) != 0;
+  const auto first = static_cast<float>(radius * cosine * (1 - 2.0 * ((angle_bits >> 30) & 1)));
+  const auto second = static_cast<float>(radius * sine * (1 - 2.0 * ((angle_bits >> 29) & 1)));
+  pair[0] = swap ? second : first;
+  pair[1] = swap ? first : second;
 }
 
-// Writes the numbers of indices kLanes * counter onwards. Uniform ones lie in [0, 1).
-C10_HOST_DEVICE inline void Draw(uint64_t key, uint64_t step, uint64_t counter,
-                                 Distribution distribution, float* lanes) {
-  at::Philox4_32 engine(key, step, counter);
-  for (int lane = 0; lane < kLanes; lane += 2) {
-    const uint32_t first = engine();
-    const uint32_t second = engine();
-    if (distribution == Distribution::kNormal) {
-      NormalPair(first, second, lanes + lane);
-    } else {
-      lanes[lane] = static_cast<float>(first >> 8) * 0x1p-24F;
-      lanes[lane + 1] = static_cast<float>(second >> 8) * 0x1p-24F;
-    }
+// The kLanes words of Philox-4x32-10, as at::Philox4_32(key, step, counter) gives them. That has a
+// state, which keeps a loop over counters from being vectorised.
+C10_HOST_DEVICE C10_ALWAYS_INLINE void Bits(uint64_t key, uint64_t step, uint64_t counter,
+                                            uint32_t* words) {
+  const auto low = [](uint64_t x) { return static_cast<uint32_t>(x); };
+  uint32_t a = low(counter);
+  uint32_t b = low(counter >> 32);
+  uint32_t c = low(step);
+  uint32_t d = low(step >> 32);
+
+  for (uint32_t round = 0; round < 10; ++round) {
+    const uint64_t first = uint64_t{0xD2511F53} * a;
+    const uint64_t second = uint64_t{0xCD9E8D57} * c;
+    a = low(second >> 32) ^ b ^ (low(key) + round * 0x9E3779B9U);
+    b = low(second);
+    c = low(first >> 32) ^ d ^ (low(key >> 32) + round * 0xBB67AE85U);
+    d = low(first);
+  }
+  words[0] = a;
+  words[1] = b;
+  words[2] = c;
+  words[3] = d;
+}
+
+// Writes the numbers of `kCounters` counters, from index kLanes * counter on. Uniform ones lie in
+// [0, 1).
+template <int kCounters>
+C10_HOST_DEVICE C10_ALWAYS_INLINE void Draw(uint64_t key, uint64_t step, uint64_t counter,
+                                            Distribution distribution, float* values) {
+  constexpr int64_t kCount = int64_t{kCounters} * kLanes;
+  uint32_t words[kCount];  // NOLINT(modernize-avoid-c-arrays): for device code.
+  for (int64_t i = 0; i < kCounters; ++i) Bits(key, step, counter + i, words + kLanes * i);
+  if (distribution == Distribution::kNormal) {
+    for (int64_t i = 0; i < kCount; i += 2) NormalPair(words[i], words[i + 1], values + i);
+  } else {
+    for (int64_t i = 0; i < kCount; ++i) values[i] = static_cast<float>(words[i] >> 8) * 0x1p-24F;
   }
 }
 
@@ -90,7 +112,7 @@ struct Request {
       stride *= whole_sizes[dim];
     }
     float lanes[kLanes];
-    Draw(key, step, index / kLanes, distribution, lanes);
+    Draw<1>(key, step, index / kLanes, distribution, lanes);
     return lanes[index % kLanes];
   }
   // NOLINTEND(modernize-avoid-c-arrays)

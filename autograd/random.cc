@@ -2,12 +2,13 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <array>
 
 #include "autograd/cuda/draw.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/parallel_for.h"
-#include "autograd/philox.h"
+#include "autograd/philox_batch.h"
 #include "autograd/random_request.h"
 
 namespace tessera {
@@ -25,12 +26,12 @@ at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const
   ops::ParallelFor(elements.size(), /*grain=*/4096, [&](Range part) {
     float* next = values + part.begin;
     box.ForEachRun({elements.begin + part.begin, elements.begin + part.end}, [&](Range run) {
-      std::array<float, philox::kLanes> lanes{};
-      for (int64_t index = run.begin; index < run.end; ++index) {
-        if (index == run.begin || index % philox::kLanes == 0) {
-          philox::Draw(hash, key.step, index / philox::kLanes, distribution, lanes.data());
-        }
-        *next++ = lanes[index % philox::kLanes];
+      std::array<float, philox::kBatch> batch{};
+      for (int64_t first = run.begin - run.begin % philox::kLanes; first < run.end;
+           first += philox::kBatch) {
+        philox::DrawBatch(hash, key.step, first / philox::kLanes, distribution, batch.data());
+        const Range wanted = ClipTo(run, {first, first + philox::kBatch});
+        next = std::copy(batch.begin() + wanted.begin, batch.begin() + wanted.end, next);
       }
     });
   });

@@ -1,8 +1,10 @@
 #include "autograd/random.h"
 
+#include <ATen/core/PhiloxRNGEngine.h>
 #include <gmock/gmock.h>
 #include <torch/torch.h>
 
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -41,6 +43,15 @@ TEST(RandomTest, AGpuThreadsArithmeticGivesTheSameValues) {
           distribution == philox::Distribution::kNormal ? RandomNormal : RandomUniform;
       EXPECT_TRUE(Equal(at::tensor(values), draw(key, box, elements, at::kCPU)));
     }
+  }
+}
+
+TEST(RandomTest, TheBitsAreThoseOfLibtorchsPhilox) {
+  for (const uint64_t number : {uint64_t{0}, uint64_t{0xfedcba9876543210}}) {
+    at::Philox4_32 engine(number + 1, number / 3, number / 5);
+    std::array<uint32_t, philox::kLanes> words{};
+    philox::Bits(number + 1, number / 3, number / 5, words.data());
+    for (const uint32_t word : words) EXPECT_EQ(word, engine());
   }
 }
 

@@ -217,7 +217,7 @@ TEST_F(TrainTest, ItSaysWhatEachRankOfAPipelineGathersOrThatThereIsNoPipeline) {
     return outcome.out;
   };
   EXPECT_THAT(output("pipeline { degree: 2 } fsdp { verbose: true }"),
-              testing::ContainsRegex("On rank 1 of the pipeline:.*lm_head.weight"));
+              testing::ContainsRegex("On rank 1 of the pipeline:\nBucket: +model.norm.weight"));
   EXPECT_THAT(output("pipeline { schedule: GPIPE }"), HasSubstr("Pipeline:   none"));
 }
 

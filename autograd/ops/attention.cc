@@ -3,8 +3,8 @@
 #include <limits>
 #include <optional>
 
-#include "autograd/differentiable.h"
 #include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
 
 namespace tessera::ops {
@@ -12,20 +12,6 @@ namespace {
 
 // Between our [batch, sequence, heads, head_dim] and ATen's order.
 at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
-
-at::Tensor ForFlash(const at::Tensor& x) { return Swapped(Widened(Dense(x))); }
-
-std::optional<at::Tensor> IfDefined(const at::Tensor& x) {
-  return x.defined() ? std::optional(x) : std::nullopt;
-}
-
-Tensors FlashBackward(const Backward& in) {
-  const auto [dquery, dkey, dvalue] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      ForFlash(in.grads[0]), ForFlash(in.saved[0]), ForFlash(in.saved[1]), ForFlash(in.saved[2]),
-      ForFlash(in.saved[3]), /*logsumexp=*/in.saved[4], /*dropout_p=*/0, /*is_causal=*/true,
-      IfDefined(in.saved[5]));
-  return {Swapped(dquery), Swapped(dkey), Swapped(dvalue)};
-}
 
 }  // namespace
 
@@ -47,27 +33,28 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
     return CausalAttention(query, key.repeat_interleave(shares, 2),
                            value.repeat_interleave(shares, 2), kernels, mask);
   }
-  if (!UsesKernel(kernels, query) || (query.scalar_type() == at::kFloat && !mask.defined())) {
+  // As a view, the values would keep the whole result of a fused product alive.
+  const at::Tensor values = value.contiguous();
+  if (!UsesKernel(kernels, query)) {
     return Swapped(at::scaled_dot_product_attention(
-        Swapped(query), Swapped(key), Swapped(value), IfDefined(mask), /*dropout_p=*/0,
+        Swapped(query), Swapped(key), Swapped(values),
+        mask.defined() ? std::optional(mask) : std::nullopt, /*dropout_p=*/0,
         /*is_causal=*/!mask.defined(), /*scale=*/{}, /*enable_gqa=*/key.size(2) != query.size(2)));
   }
-  // Up to some hundreds of tokens, libtorch's CPU kernel is faster in float32 than in bfloat16.
-  // Only bfloat16 is saved. Called directly, it skips the upper triangle also under a mask.
-  const auto [mixed, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
-      ForFlash(query), ForFlash(key), ForFlash(value), /*dropout_p=*/0, /*is_causal=*/true,
-      IfDefined(mask));
-  const at::Tensor y = Swapped(mixed).to(query.dtype());
-  return Differentiable("CausalAttention", {query, key, value}, {y},
-                        {query, key, value, y, logsumexp, mask}, FlashBackward)[0];
+  TORCH_CHECK(!mask.defined() || (mask.dim() == 2 && mask.size(1) == query.size(1) &&
+                                  (mask.size(0) == 1 || mask.size(0) == query.size(0))),
+              "Queries ", query.sizes(), " cannot use a mask of shape ", mask.sizes());
+  return KernelAttention(query.unsqueeze(1), key.unsqueeze(1), values.unsqueeze(1),
+                         {.is_causal = true, .reach = mask})
+      .squeeze(1);
 }
 
 at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels) {
+  if (HasKernel(kernels, like)) return reach;
   const at::Tensor index = at::arange(reach.size(1), reach.options());
   const at::Tensor hidden =
       index.lt((index - reach).unsqueeze(2)).logical_or_(index.gt(index.unsqueeze(1))).unsqueeze(1);
-  return at::zeros(hidden.sizes(),
-                   UsesKernel(kernels, like) ? like.options().dtype(at::kFloat) : like.options())
+  return at::zeros(hidden.sizes(), like.options())
       .masked_fill_(hidden, -std::numeric_limits<double>::infinity());
 }
 

@@ -3,15 +3,22 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/accumulate.h>
 
 #include "autograd/ops/kernels/element.h"
+#include "autograd/ops/kernels/matrix.h"
 #include "autograd/ops/ops.h"
 
 namespace tessera::ops {
 
-inline bool UsesKernel(Kernels kernels, const at::Tensor& x) {
-  return kernels == Kernels::kFast && x.is_cpu() && x.numel() > 0 &&
+// For this device and dtype.
+inline bool HasKernel(Kernels kernels, const at::Tensor& x) {
+  return kernels == Kernels::kFast && x.is_cpu() &&
          (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
+}
+
+inline bool UsesKernel(Kernels kernels, const at::Tensor& x) {
+  return HasKernel(kernels, x) && x.numel() > 0;
 }
 
 // Calls `body.operator()<T>()` with the kernels' type for a tensor that UsesKernel accepts.
@@ -37,6 +44,34 @@ T* At(const at::Tensor& tensor, int64_t offset = 0) {
 
 // A contiguous alias or copy outside autograd.
 inline at::Tensor Dense(const at::Tensor& x) { return x.detach().contiguous(); }
+
+// [..., width] as [rows, width] with adjacent columns, outside autograd. It is a view if it can be.
+inline at::Tensor AsRows(const at::Tensor& x) {
+  const at::Tensor rows =
+      x.detach().reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+  return rows.stride(1) == 1 ? rows : rows.contiguous();
+}
+
+// The start of a row of such a tensor.
+template <typename T>
+T* RowOf(const at::Tensor& rows, int64_t row) {
+  TORCH_CHECK(rows.element_size() == sizeof(T), "A kernel got mixed dtypes");
+  return static_cast<T*>(rows.data_ptr()) + row * rows.stride(0);
+}
+
+// Two dims of a CPU tensor of floats or bfloat16, from its element number `offset` on.
+inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64_t column_dim = -1,
+                                int64_t offset = 0) {
+  const bool is_bfloat16 = x.scalar_type() == at::kBFloat16;
+  TORCH_CHECK(x.is_cpu() && (is_bfloat16 || x.scalar_type() == at::kFloat), "A kernel cannot take ",
+              x.dtype(), " on ", x.device());
+  return {static_cast<std::byte*>(x.data_ptr()) + offset * x.element_size(),
+          is_bfloat16,
+          x.size(row_dim),
+          x.size(column_dim),
+          x.stride(row_dim),
+          x.size(column_dim) == 1 ? 1 : x.stride(column_dim)};
+}
 
 // In float32, unless it is in float64.
 inline at::Tensor Widened(const at::Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }

@@ -9,15 +9,20 @@ namespace {
 
 // Sums each row's gradients in float32. ATen sums in the table's dtype, and in bfloat16 a common
 // token's gradient then stops growing.
-at::Tensor TableGradient(const at::Tensor& grad, const at::Tensor& ids, int64_t rows) {
+at::Tensor TableGradient(const Backward& in, int64_t rows) {
+  const at::Tensor& grad = in.grads[0];
   const int64_t dim = grad.size(-1);
-  const at::Tensor flat = ids.reshape(-1);
+  const at::Tensor flat = in.saved[0].reshape(-1);
   const at::Tensor hits = (flat.ge(0) & flat.lt(rows)).nonzero().view(-1);
   const auto [used, slots] =
       at::_unique(flat.index_select(0, hits), /*sorted=*/true, /*return_inverse=*/true);
   const at::Tensor sums = at::zeros({used.numel(), dim}, at::kFloat);
   sums.index_add_(0, slots, Widened(grad.reshape({-1, dim}).index_select(0, hits)));
-  return at::zeros({rows, dim}, grad.options()).index_copy_(0, used, sums.to(grad.dtype()));
+  const auto place = in.PlaceFor(0);
+  const at::Tensor table = place ? place->tensor : at::empty({rows, dim}, grad.options());
+  if (!place || !place->adds) table.zero_();
+  table.index_add_(0, used, sums.to(table.dtype()));
+  return place ? at::Tensor() : table;
 }
 
 }  // namespace
@@ -32,9 +37,7 @@ at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels ker
   };
   if (!UsesKernel(kernels, table)) return look_up(table);
   return Differentiable("Embedding", {table}, {look_up(table.detach())}, {ids},
-                        [rows](const Backward& in) {
-                          return Tensors{TableGradient(in.grads[0], in.saved[0], rows)};
-                        })[0];
+                        [rows](const Backward& in) { return Tensors{TableGradient(in, rows)}; })[0];
 }
 
 }  // namespace tessera::ops

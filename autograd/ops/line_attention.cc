@@ -8,6 +8,7 @@
 
 #include "autograd/differentiable.h"
 #include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
 #include "parallel/range.h"
 
@@ -113,6 +114,9 @@ at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const a
     if (key_bias.defined()) logits = logits + key_bias.detach().unsqueeze(2).unsqueeze(2);
     if (bias.defined()) logits = logits + bias.unsqueeze(1);
     return logits.softmax(-1).to(value.dtype()).matmul(value.transpose(2, 3)).transpose(2, 3);
+  }
+  if (UsesKernel(kernels, query)) {
+    return KernelAttention(query, key, value, {.key_bias = key_bias, .bias = bias});
   }
   const at::Tensor y = at::empty_like(query);
   {

@@ -7,6 +7,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace tessera {
 
@@ -21,19 +23,34 @@ namespace ops {
 at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   Kernels kernels);
 
-// The dtype in which Linear multiplies.
-at::ScalarType ProductType(const at::Tensor& x, Kernels kernels);
+// The same for several weights, as one product if they lie behind each other in memory and have no
+// biases. The results may then be views of one tensor.
+std::vector<at::Tensor> Linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
+                                const std::vector<at::Tensor>& biases, Kernels kernels);
+
+// `a` [..., rows, depth] times `b` [..., depth, columns]. Their first dims must be the same.
+at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kernels);
+
+// Swaps the last two dims of `x` [batch, rows, columns], into a contiguous tensor.
+at::Tensor Transpose(const at::Tensor& x, Kernels kernels);
 
 // The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is no row of it.
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels);
 
-// Both normalise the last dim.
+// All three normalise the last dim. The second gives x + branch, and the norm of that.
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels);
+std::pair<at::Tensor, at::Tensor> AddRmsNorm(const at::Tensor& x, const at::Tensor& branch,
+                                             const at::Tensor& weight, double epsilon,
+                                             Kernels kernels);
 at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                     double epsilon);
+                     double epsilon, Kernels kernels);
 
 // silu(gate) * up.
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels);
+
+// sigmoid(gate) * values, times `mask` [..., 1] if that is defined. The mask gets no gradient.
+at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
+                Kernels kernels);
 
 // Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
 // i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2] or [batch, sequence, head_dim /
@@ -62,6 +79,12 @@ at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const a
 // of the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of
 // these.
 at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels);
+
+// Outside autograd, turns contiguous `logits` into the gradient of the rows' cross-entropies, each
+// times its `weights` [rows]. `logsumexp` [rows] may cover further classes.
+void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& targets,
+                                 const at::Tensor& logsumexp, const at::Tensor& weights,
+                                 Kernels kernels);
 
 }  // namespace ops
 }  // namespace tessera

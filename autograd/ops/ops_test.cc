@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/product.h"
 #include "autograd/ops/update.h"
 #include "tests/ranks.h"
 
@@ -70,6 +71,65 @@ TEST_P(OpsTest, Linear) {
   }
 }
 
+TEST_P(OpsTest, LinearsThatAreOneProductAndThatAreNot) {
+  for (const bool adjacent : {true, false}) {
+    const auto gated = [&](const Tensors& t, Kernels k) {
+      Tensors weights = t[1].chunk(3);
+      if (!adjacent) std::swap(weights[0], weights[2]);
+      const Tensors y = ops::Linears(t[0], weights, Tensors(3), k);
+      EXPECT_EQ(y[0].is_alias_of(y[2]), adjacent && k == Kernels::kFast);
+      const at::Tensor angles = Distinct({7, 3}, 5);
+      const at::Tensor turned = ops::Rope(y[2].unflatten(2, {3, 6}), angles.cos(), angles.sin(), k);
+      return ops::SwiGlu(y[0], y[1], k) + turned.flatten(2);
+    };
+    ExpectTwin(gated, {Distinct({2, 7, 11}) / 2, Distinct({54, 11}, 1)}, 4);
+  }
+}
+
+// The sizes cross each kind of block, and leave each width of tile.
+TEST_P(OpsTest, ProductsOfAnyLayoutAreExactAndTheSameOnAnyThreads) {
+  const int threads = at::get_num_threads();
+  for (const auto& [rows, depth, columns] : {std::tuple{1, 1, 1},
+                                             {9, 3, 17},
+                                             {70, 801, 81},
+                                             {1100, 390, 33},
+                                             {5, 390, 1500},
+                                             {33, 1, 1}}) {
+    for (const int layout : {0, 1, 2, 3}) {
+      // Small whole numbers have exact sums in float32.
+      const auto draw = [&](int64_t m, int64_t n, bool transposed) {
+        return transposed ? at::randint(-3, 4, {n, m + 1}, Dtype()).narrow(1, 1, m).t()
+                          : at::randint(-3, 4, {m, n}, Dtype());
+      };
+      const at::Tensor a = draw(rows, depth, layout % 2 == 1);
+      const at::Tensor b = draw(depth, columns, layout >= 2);
+      if (!ops::MultipliesByKernel(a, Kernels::kFast)) return;
+      const at::Tensor bias = draw(1, columns, false)[0];
+      const at::Tensor exact = a.to(at::kDouble).mm(b.to(at::kDouble));
+      at::set_num_threads(1 + layout);
+      const at::Tensor y = at::empty({rows, columns}, Dtype());
+      ops::Multiply(y, {{a, b}, {a, b}}, Kernels::kFast, bias);
+      EXPECT_TRUE(y.equal((2 * exact + bias).to(Dtype()))) << y.sizes() << layout;
+      const at::Tensor sum = at::ones({rows, columns}, at::kFloat);
+      ops::Multiply(sum, {{a, b}}, Kernels::kFast, sum);
+      EXPECT_TRUE(sum.equal((exact + 1).to(at::kFloat))) << y.sizes() << layout;
+      ops::Multiply(y, {{a, b}}, Kernels::kFast);
+      EXPECT_TRUE(y.equal(exact.to(Dtype()))) << y.sizes() << layout;
+      at::set_num_threads(threads);
+    }
+  }
+}
+
+TEST_P(OpsTest, BatchedMatmulAndTranspose) {
+  for (const auto& [rows, depth, columns] : {std::tuple{5, 70, 19}, {67, 1, 1}, {3, 0, 2}}) {
+    ExpectTwin(
+        [](const Tensors& t, Kernels k) {
+          return ops::Transpose(ops::BatchedMatmul(t[0].mT(), t[1], k).flatten(0, 1), k);
+        },
+        {Distinct({2, 3, depth, rows}), Distinct({2, 3, depth, columns}, 1)}, 2);
+  }
+}
+
 TEST_P(OpsTest, EmbeddingSumsManyUsesOfARowAndSkipsOtherIds) {
   const at::Tensor ids = (at::arange(3000) % 7 - 2).view({3, -1});
   for (const int rows : {3, 9, 0}) {
@@ -85,6 +145,29 @@ TEST_P(OpsTest, RmsNorm) {
   for (const auto& [rows, width] : {std::pair{3, 1}, {70, 37}, {300, 256}, {0, 8}}) {
     ExpectTwin([](const Tensors& t, Kernels k) { return ops::RmsNorm(t[0], t[1], 1e-5, k); },
                {Distinct({rows, 2, width}).transpose(0, 1), Distinct({width}, 1)});
+  }
+}
+
+TEST_P(OpsTest, AddRmsNormAndLayerNorm) {
+  for (const auto& [rows, width] : {std::pair{70, 37}, {130, 64}, {0, 8}}) {
+    const Tensors values = {Distinct({rows, width}) + 1, Distinct({rows, width}, 1),
+                            Distinct({width}, 2)};
+    ExpectTwin(
+        [](const Tensors& t, Kernels k) {
+          const auto [sum, normed] = ops::AddRmsNorm(t[0], t[1], t[2], 1e-5, k);
+          return at::cat({sum, normed});
+        },
+        values, 3);
+    ExpectTwin(
+        [](const Tensors& t, Kernels k) { return ops::LayerNorm(t[0], t[1], t[2], 1e-5, k); },
+        {values[0], values[2], Distinct({width}, 3)});
+  }
+}
+
+TEST_P(OpsTest, Gate) {
+  for (const at::Tensor& mask : {at::Tensor(), (at::arange(6) % 2).view({2, 3, 1})}) {
+    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Gate(t[0], t[1], mask, k); },
+               {Distinct({2, 3, 37}) * 9, Distinct({3, 2, 37}, 1).transpose(0, 1)});
   }
 }
 
@@ -137,6 +220,19 @@ TEST_P(OpsTest, MaskedAttentionIsThatOfEachExampleAlone) {
              2);
 }
 
+TEST_P(OpsTest, LineAttention) {
+  for (const auto& [lines, length, width] : {std::tuple{35, 5, 3}, {2, 64, 32}, {3, 45, 40}}) {
+    const at::Tensor key_bias = Distinct({2, lines, length}, 4).gt(0.5).to(at::kFloat) * -1e9;
+    key_bias.select(2, 0).zero_();
+    const auto by_columns = [&](int seed) {
+      return Distinct({2, length, lines, 2, width}, seed).transpose(1, 2);
+    };
+    ExpectTwin([&](const Tensors& t,
+                   Kernels k) { return ops::LineAttention(t[0], t[1], t[2], key_bias, t[3], k); },
+               {by_columns(0), by_columns(1), by_columns(2), Distinct({2, 2, length, length}, 3)});
+  }
+}
+
 TEST_P(OpsTest, RopeWithATableForEachSample) {
   const at::Tensor angles = Distinct({3, 5, 2}, 7).to(at::kFloat);
   ExpectTwin(
@@ -154,16 +250,18 @@ TEST_P(OpsTest, SoftmaxStatistics) {
 }
 
 TEST_P(OpsTest, LayerNormSumsItsGradientsOverManyRows) {
-  const auto run = [](at::ScalarType dtype) {
+  const auto run = [](at::ScalarType dtype, Kernels kernels) {
     const Tensors in = {Values({1, 2, 4}).repeat({8192, 1}).to(dtype).requires_grad_(),
                         Values({1, 2, 3}).to(dtype).requires_grad_(),
                         Values({4, 5, 6}).to(dtype).requires_grad_()};
-    const at::Tensor y = ops::LayerNorm(in[0], in[1], in[2], 1e-5);
+    const at::Tensor y = ops::LayerNorm(in[0], in[1], in[2], 1e-5, kernels);
     y.backward(Values({1, -2, 3}).to(dtype).expand_as(y));
     return at::cat({y[0] / 8, in[0].grad()[0], in[1].grad() / 8192, in[2].grad() / 8192})
         .to(at::kDouble);
   };
-  EXPECT_TRUE(Near(run(Dtype()), run(at::kDouble), 0.02));
+  for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
+    EXPECT_TRUE(Near(run(Dtype(), kernels), run(at::kDouble, kernels), 0.02));
+  }
 }
 
 TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {

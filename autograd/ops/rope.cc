@@ -13,7 +13,8 @@ namespace {
 // A `direction` of -1 undoes the rotation, which is also its backward.
 at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin,
                   float direction) {
-  const at::Tensor input = Dense(x);
+  const at::Tensor input = AsRows(x.detach().flatten(2));
+  const int64_t stride = input.stride(0);
   at::Tensor y = at::empty(x.sizes(), x.options());
   const int64_t length = x.size(1);
   const int64_t heads = x.size(2);
@@ -21,14 +22,14 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   const int64_t table_rows = cos.numel() / half;
   const int64_t width = heads * 2 * half;
   WithElement(x, [&]<typename T>() {
-    const T* const source = At<T>(input);
+    const T* const source = RowOf<T>(input, 0);
     T* const target = At<T>(y);
     const float* const cosines = At<float>(cos);
     const float* const sines = At<float>(sin);
     ForRows(x.size(0) * length, width, [&](Range tokens) {
       for (int64_t token = tokens.begin; token < tokens.end; ++token) {
         const int64_t angles = token % table_rows * half;
-        kernels::Rope(source + token * width, cosines + angles, sines + angles, direction, heads,
+        kernels::Rope(source + token * stride, cosines + angles, sines + angles, direction, heads,
                       half, target + token * width);
       }
     });

@@ -23,19 +23,23 @@ at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
   return at::stack({wide.logsumexp(1), chosen.masked_fill(outside, 0)}, 1);
 }
 
-Tensors StatisticsBackward(const Backward& in) {
-  const at::Tensor grads = Dense(in.grads[0]);
-  const at::Tensor& logits = in.saved[0];
+// The tensors are those that SoftmaxStatistics saves.
+void GradientInto(const at::Tensor& dlogits, const at::Tensor& grads, const Tensors& saved) {
+  const at::Tensor& logits = saved[0];
   const int64_t classes = logits.size(1);
-  const at::Tensor dlogits = at::empty(logits.sizes(), logits.options());
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
       const int64_t row = rows.begin;
-      kernels::SoftmaxStatisticsBackward(
-          At<float>(grads, 2 * row), At<T>(logits, row * classes), At<int64_t>(in.saved[1], row),
-          At<float>(in.saved[2], 2 * row), rows.size(), classes, At<T>(dlogits, row * classes));
+      kernels::SoftmaxStatisticsBackward(At<float>(grads, 2 * row), At<T>(logits, row * classes),
+                                         At<int64_t>(saved[1], row), At<float>(saved[2], 2 * row),
+                                         rows.size(), classes, At<T>(dlogits, row * classes));
     });
   });
+}
+
+Tensors StatisticsBackward(const Backward& in) {
+  const at::Tensor dlogits = at::empty(in.saved[0].sizes(), in.saved[0].options());
+  GradientInto(dlogits, Dense(in.grads[0]), in.saved);
   return {dlogits};
 }
 
@@ -57,6 +61,22 @@ at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets
     });
   });
   return Differentiable("SoftmaxStatistics", {logits}, {saved[2]}, saved, StatisticsBackward)[0];
+}
+
+void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& targets,
+                                 const at::Tensor& logsumexp, const at::Tensor& weights,
+                                 Kernels kernels) {
+  if (logits.numel() == 0) return;
+  if (UsesKernel(kernels, logits)) {
+    return GradientInto(logits, at::stack({weights, -weights}, 1),
+                        {logits, Dense(targets), at::stack({logsumexp, logsumexp}, 1)});
+  }
+  const at::Tensor outside = targets.lt(0) | targets.ge(logits.size(1));
+  const at::Tensor gradient = (logits - logsumexp.unsqueeze(1)).exp_();
+  gradient.scatter_add_(1, targets.masked_fill(outside, 0).unsqueeze(1),
+                        outside.to(gradient.dtype()).sub_(1).unsqueeze(1));
+  at::Tensor target = logits;
+  at::mul_out(target, gradient, weights.unsqueeze(1));
 }
 
 }  // namespace tessera::ops

@@ -43,13 +43,13 @@ EvoformerBlock::EvoformerBlock(std::string path, const EvoformerOptions& options
   const AxialAttentionSizes pair_heads{pair, options.pair_heads, options.pair_head_dim};
 
   Module& row = *Add<Module>(*this, "msa_att_row");
-  row_norm_ = Add<LayerNorm>(row, "layer_norm_m", msa);
-  row_bias_norm_ = Add<LayerNorm>(row, "layer_norm_z", pair);
+  row_norm_ = Add<LayerNorm>(row, "layer_norm_m", msa, kernels);
+  row_bias_norm_ = Add<LayerNorm>(row, "layer_norm_z", pair, kernels);
   row_bias_ = Add<Linear>(row, "linear_z", pair, options.msa_heads,
                           grid::Projection(pair, kernels, /*bias=*/false));
   row_attention_ = Add<AxialAttention>(row, "mha", kRows, msa_heads, tensor, kernels);
   Module& column = *Add<Module>(*Add<Module>(*this, "msa_att_col"), "_msa_att");
-  column_norm_ = Add<LayerNorm>(column, "layer_norm_m", msa);
+  column_norm_ = Add<LayerNorm>(column, "layer_norm_m", msa, kernels);
   column_attention_ = Add<AxialAttention>(column, "mha", kColumns, msa_heads, tensor, kernels);
   msa_transition_ = Add<Transition>(*this, "msa_transition", msa, options.transition_factor * msa,
                                     tensor, kernels);

@@ -71,7 +71,8 @@ at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held,
   }
   const at::Tensor mixed = ops::LineAttention(
       query, key, value, key_bias, bias ? OwnBias(*bias, held, inside) : at::Tensor(), kernels_);
-  return output_->forward(projected[3].sigmoid() * ByLine(mixed).flatten(-2), held, inside);
+  return output_->forward(ops::Gate(projected[3], ByLine(mixed).flatten(-2), {}, kernels_), held,
+                          inside);
 }
 
 // [batch, heads / tp, query, key]

@@ -184,6 +184,32 @@ TEST(CrossEntropyTest, MatchesAtenAndSkipsIgnoredTargets) {
   });
 }
 
+TEST(CrossEntropyTest, InChunksMatchesAten) {
+  // The last of 4 ranks has no class.
+  RunOnRanks(4, [](World& world) {
+    const Group group = world.Everyone();
+    const at::Tensor targets = at::arange(14).remainder(5).view({2, 7});
+    targets[0][3] = kIgnoredTarget;
+    for (const auto& [dtype, tolerance] :
+         {std::pair{at::kDouble, 1e-12}, {at::kFloat, 1e-5}, {at::kBFloat16, 0.05}}) {
+      const at::Tensor x = Distinct({2, 7, 3}).to(dtype).to(at::kDouble).requires_grad_();
+      const at::Tensor weight = Distinct({5, 3}, 1).to(dtype).to(at::kDouble).requires_grad_();
+      const at::Tensor expected =
+          at::cross_entropy_loss(at::linear(x, weight).mT(), targets, {}, at::Reduction::None);
+      (expected.sum() / 2).backward();
+      const at::Tensor own_x = x.detach().to(dtype).requires_grad_();
+      const at::Tensor own = group.LocalSlice(weight, 0).detach().to(dtype).requires_grad_();
+      const auto [each, sum] = ChunkedCrossEntropy(own_x, own, targets, 5, group, /*chunk=*/4);
+      (sum / 2).backward();
+      group.AllReduce(own_x.grad());
+      EXPECT_TRUE(Near(each, expected, tolerance));
+      EXPECT_TRUE(Near(sum, expected.sum(), tolerance));
+      EXPECT_TRUE(Near(own_x.grad(), x.grad(), tolerance));
+      EXPECT_TRUE(Near(own.grad(), group.LocalSlice(weight.grad(), 0), tolerance));
+    }
+  });
+}
+
 TEST(RotaryTest, PositionsStayApartInBFloat16) {
   const at::Tensor x = Values({1, 0}).to(at::kBFloat16).expand({1, 258, 1, 2});
   RotaryEmbedding rotary(2, 10000);

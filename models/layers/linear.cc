@@ -1,5 +1,7 @@
 #include "models/layers/linear.h"
 
+#include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "autograd/redistribute.h"
@@ -13,12 +15,27 @@ LinearBase::LinearBase(int64_t in, int64_t out, const LinearOptions& options)
 }
 
 at::Tensor Linear::forward(const at::Tensor& x, const Sharding& held) const {
-  CheckReady();
+  return Together({this}, x, held)[0];
+}
+
+std::vector<at::Tensor> Linear::Together(const std::vector<const Linear*>& layers,
+                                         const at::Tensor& x, const Sharding& held) {
   TORCH_CHECK(!held.Splits(-1), "Only a linear layer's own group may split its features");
-  // Each is named in turn, so that the order of their collectives does not depend on the compiler.
-  const at::Tensor shared_weight = AlignWith(weight(), held);
-  const at::Tensor shared_bias = bias().defined() ? AlignWith(bias(), held) : bias();
-  return MultiplyLocally(x, {shared_weight}, {shared_bias}, matmul())[0];
+  const MatmulOptions& options = layers.at(0)->matmul();
+  std::vector<at::Tensor> results;
+  if (std::ranges::any_of(layers,
+                          [&](const Linear* layer) { return !layer->matmul().IsLike(options); })) {
+    for (const Linear* layer : layers) results.push_back(layer->forward(x, held));
+    return results;
+  }
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> biases;
+  for (const Linear* layer : layers) {
+    layer->CheckReady();
+    weights.push_back(AlignWith(layer->weight(), held));
+    biases.push_back(layer->bias().defined() ? AlignWith(layer->bias(), held) : at::Tensor());
+  }
+  return MultiplyLocally(x, weights, biases, options);
 }
 
 ParallelLinear::ParallelLinear(int64_t in, int64_t out, Group group, const Style& style,

@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "autograd/matmul_options.h"
 #include "autograd/ops/ops.h"
@@ -55,6 +56,10 @@ class Linear : public LinearBase {
   // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as
   // `held`.
   at::Tensor forward(const at::Tensor& x, const Sharding& held) const;
+
+  // The same for several layers, which is quicker than one by one.
+  static std::vector<at::Tensor> Together(const std::vector<const Linear*>& layers,
+                                          const at::Tensor& x, const Sharding& held);
 };
 
 // A layer in any style. To apply one or several to a tensor that is held in any way, see Project.

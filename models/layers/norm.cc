@@ -59,14 +59,25 @@ at::Tensor RmsNorm::Normalize(const at::Tensor& x, const Sharding& sharding) con
   return ops::RmsNorm(x, AlignWith(weight_, sharding), epsilon_, kernels_);
 }
 
-LayerNorm::LayerNorm(int64_t dim, double epsilon)
+std::pair<at::Tensor, at::Tensor> RmsNorm::OfSum(const at::Tensor& x, const at::Tensor& branch,
+                                                 const Sharding& from) const {
+  if (has_style() || from.Splits(-1)) {
+    const at::Tensor sum = x + branch;
+    return {sum, forward(sum, from, Gives(from))};
+  }
+  CheckReady();
+  return ops::AddRmsNorm(x, branch, AlignWith(weight_, from), epsilon_, kernels_);
+}
+
+LayerNorm::LayerNorm(int64_t dim, double epsilon, Kernels kernels)
     : epsilon_(epsilon),
+      kernels_(kernels),
       weight_(AddParameter("weight", Sharding({dim}), {.mean = 1})),
       bias_(AddParameter("bias", Sharding({dim}), {})) {}
 
 at::Tensor LayerNorm::Normalize(const at::Tensor& x, const Sharding& sharding) const {
   const at::Tensor weight = AlignWith(weight_, sharding);
-  return ops::LayerNorm(x, weight, AlignWith(bias_, sharding), epsilon_);
+  return ops::LayerNorm(x, weight, AlignWith(bias_, sharding), epsilon_, kernels_);
 }
 
 }  // namespace tessera

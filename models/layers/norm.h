@@ -12,6 +12,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "autograd/ops/ops.h"
 #include "models/layers/style.h"
@@ -36,6 +37,9 @@ class Norm : public ShardedModule, public Styled {
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& to) const;
 
+ protected:
+  bool has_style() const { return style_.has_value(); }
+
  private:
   virtual at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const = 0;
   Sharding In(Style::Layout layout, const Sharding& from) const;
@@ -49,6 +53,10 @@ class RmsNorm : public Norm {
  public:
   explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast);
 
+  // x + branch, held as both are, and its norm, held as Gives says.
+  std::pair<at::Tensor, at::Tensor> OfSum(const at::Tensor& x, const at::Tensor& branch,
+                                          const Sharding& from) const;
+
  private:
   at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
 
@@ -59,12 +67,14 @@ class RmsNorm : public Norm {
 
 class LayerNorm : public Norm {
  public:
-  explicit LayerNorm(int64_t dim, double epsilon = 1e-5);
+  explicit LayerNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast);
+  LayerNorm(int64_t dim, Kernels kernels) : LayerNorm(dim, 1e-5, kernels) {}
 
  private:
   at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
 
   double epsilon_;
+  Kernels kernels_;
   at::Tensor weight_;
   at::Tensor bias_;
 };

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include <vector>
+
 #include "autograd/redistribute.h"
 #include "models/layers/grid.h"
 
@@ -15,7 +17,8 @@ constexpr double kCountEpsilon = 1e-3;
 
 OuterProductMean::OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim,
                                    Kernels kernels)
-    : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(msa_dim))),
+    : kernels_(kernels),
+      norm_(register_module("layer_norm", std::make_shared<LayerNorm>(msa_dim, kernels))),
       left_(register_module(
           "linear_1",
           std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
@@ -32,15 +35,14 @@ at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held
   grid::CheckWholeAlong(kRowDim, msa, held, "The outer product mean");
   const at::Tensor x = norm_->forward(msa, held);
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
-  const at::Tensor left = left_->forward(x, held) * own_mask;  // [batch, S, I / ranks, hidden]
+  const std::vector<at::Tensor> both = Linear::Together({left_.get(), right_.get()}, x, held);
+  const at::Tensor left = both[0] * own_mask;  // [batch, S, I / ranks, hidden]
   const Sharding hidden = held.Resized(-1, left.size(-1));
   const Sharding gathered = hidden.Unsplit(kColumnDim, Placement::Copied());
-  const at::Tensor right = Redistribute(right_->forward(x, held) * own_mask, hidden, gathered);
+  const at::Tensor right = Redistribute(both[1] * own_mask, hidden, gathered);
 
   const at::Tensor sums =
-      left.flatten(2)
-          .mT()
-          .bmm(right.flatten(2))
+      ops::BatchedMatmul(left.flatten(2).mT(), right.flatten(2), kernels_)
           .view({left.size(0), left.size(2), left.size(3), right.size(2), right.size(3)})
           .transpose(2, 3)
           .flatten(3);  // [batch, I / ranks, J, hidden * hidden]

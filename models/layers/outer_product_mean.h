@@ -23,6 +23,7 @@ class OuterProductMean : public ShardedModule {
                      const at::Tensor& mask = {}) const;
 
  private:
+  Kernels kernels_;
   std::shared_ptr<LayerNorm> norm_;
   std::shared_ptr<Linear> left_;
   std::shared_ptr<Linear> right_;

@@ -51,8 +51,7 @@ Tensors WithBiases(Tensors products, const Tensors& biases) {
 
 bool AreAlike(const Projection& a, const Projection& b) {
   return a.style.split == b.style.split && a.style.input == b.style.input && a.async == b.async &&
-         a.matmul.kernels == b.matmul.kernels &&
-         a.matmul.fp8.has_value() == b.matmul.fp8.has_value();
+         a.matmul.IsLike(b.matmul);
 }
 
 // Projections that are alike, applied to one input.
@@ -192,11 +191,7 @@ Placement Projection::Gives(const Sharding& from) const {
 Tensors MultiplyLocally(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
                         const MatmulOptions& options) {
   if (options.fp8) return WithBiases(Matmul(x, weights, options), biases);
-  Tensors products;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    products.push_back(ops::Linear(x, weights[i], biases[i], options.kernels));
-  }
-  return products;
+  return ops::Linears(x, weights, biases, options.kernels);
 }
 
 Tensors Project(std::vector<Projection> projections, const at::Tensor& x, const Sharding& from,

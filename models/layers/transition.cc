@@ -7,7 +7,7 @@
 namespace tessera {
 
 Transition::Transition(int64_t dim, int64_t hidden_dim, const Group& tensor, Kernels kernels)
-    : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(dim))),
+    : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(dim, kernels))),
       up_(register_module("linear_1",
                           std::make_shared<ColumnParallelLinear>(dim, hidden_dim, tensor,
                                                                  grid::Projection(dim, kernels)))),

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <utility>
+#include <vector>
 
 #include "autograd/redistribute.h"
 #include "models/layers/grid.h"
@@ -11,29 +12,33 @@ namespace tessera {
 namespace {
 
 // [batch, channels, rows, columns]
-at::Tensor ByChannel(const at::Tensor& grid) { return grid.permute({0, 3, 1, 2}).contiguous(); }
+at::Tensor ByChannel(const at::Tensor& grid, Kernels kernels) {
+  return ops::Transpose(grid.flatten(1, 2), kernels).unflatten(2, grid.sizes().slice(1, 2));
+}
 
 }  // namespace
 
 at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, const at::Tensor& b,
-                           const Sharding& held) {
+                           const Sharding& held, Kernels kernels) {
   const bool outgoing = through == AxialAttention::kRows;
   grid::CheckWholeAlong(outgoing ? kColumnDim : kRowDim, a, held, "Triangle multiplication");
   // The ranks transpose their own parts, before the gather.
   const Sharding by_channel = held.Transposed(2, 3).Transposed(1, 2);
   const Sharding gathered = by_channel.Unsplit(outgoing ? 2 : 3, Placement::Copied());
-  const at::Tensor own = ByChannel(outgoing ? a : b);
-  const at::Tensor all = Redistribute(ByChannel(outgoing ? b : a), by_channel, gathered);
-  return (outgoing ? own.matmul(all.mT()) : all.mT().matmul(own))
-      .permute({0, 2, 3, 1})
-      .contiguous();
+  const at::Tensor own = ByChannel(outgoing ? a : b, kernels);
+  const at::Tensor all = Redistribute(ByChannel(outgoing ? b : a, kernels), by_channel, gathered);
+  const at::Tensor product = outgoing ? ops::BatchedMatmul(own, all.mT(), kernels)
+                                      : ops::BatchedMatmul(all.mT(), own, kernels);
+  return ops::Transpose(product.flatten(2), kernels).unflatten(1, product.sizes().slice(2));
 }
 
 TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, int64_t dim,
                                                int64_t hidden_dim, Kernels kernels)
     : through_(through),
-      norm_in_(register_module("layer_norm_in", std::make_shared<LayerNorm>(dim))),
-      norm_out_(register_module("layer_norm_out", std::make_shared<LayerNorm>(hidden_dim))) {
+      kernels_(kernels),
+      norm_in_(register_module("layer_norm_in", std::make_shared<LayerNorm>(dim, kernels))),
+      norm_out_(
+          register_module("layer_norm_out", std::make_shared<LayerNorm>(hidden_dim, kernels))) {
   const auto project = [&](const char* name, int64_t out) {
     return register_module(name,
                            std::make_shared<Linear>(dim, out, grid::Projection(dim, kernels)));
@@ -50,23 +55,22 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
 at::Tensor TriangleMultiplication::forward(const at::Tensor& pair, const Sharding& held,
                                            const at::Tensor& mask) const {
   const at::Tensor x = norm_in_->forward(pair, held);
-  const auto gated = [&](const Linear& gate, const at::Tensor& values) {
-    return gate.forward(x, held).sigmoid() * values;
-  };
+  const std::vector<at::Tensor> projected =
+      Linear::Together({a_gate_.get(), a_.get(), b_gate_.get(), b_.get(), gate_.get()}, x, held);
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
-  const at::Tensor a = gated(*a_gate_, a_->forward(x, held)) * own_mask;
-  const at::Tensor b = gated(*b_gate_, b_->forward(x, held)) * own_mask;
+  const at::Tensor a = ops::Gate(projected[0], projected[1], own_mask, kernels_);
+  const at::Tensor b = ops::Gate(projected[2], projected[3], own_mask, kernels_);
   const Sharding hidden = held.Resized(-1, a.size(-1));
-  return gated(*gate_,
-               output_->forward(norm_out_->forward(TriangleProduct(through_, a, b, hidden), hidden),
-                                hidden));
+  const at::Tensor normed =
+      norm_out_->forward(TriangleProduct(through_, a, b, hidden, kernels_), hidden);
+  return ops::Gate(projected[4], output_->forward(normed, hidden), {}, kernels_);
 }
 
 TriangleAttention::TriangleAttention(AxialAttention::Within through, AxialAttentionSizes sizes,
                                      Group tensor, Kernels kernels)
     : through_(through),
       heads_(sizes.heads),
-      norm_(register_module("layer_norm", std::make_shared<LayerNorm>(sizes.dim))),
+      norm_(register_module("layer_norm", std::make_shared<LayerNorm>(sizes.dim, kernels))),
       bias_(register_module("linear", std::make_shared<Linear>(
                                           sizes.dim, sizes.heads,
                                           grid::Projection(sizes.dim, kernels, /*bias=*/false)))),

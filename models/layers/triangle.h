@@ -17,7 +17,7 @@ namespace tessera {
 
 // The sum over k of a[i, k] * b[j, k] through kRows, and of a[k, i] * b[k, j] through kColumns.
 at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, const at::Tensor& b,
-                           const Sharding& held);
+                           const Sharding& held, Kernels kernels = Kernels::kFast);
 
 // "Outgoing" through kRows, and "incoming" through kColumns.
 class TriangleMultiplication : public ShardedModule {
@@ -30,6 +30,7 @@ class TriangleMultiplication : public ShardedModule {
 
  private:
   AxialAttention::Within through_;
+  Kernels kernels_;
   std::shared_ptr<LayerNorm> norm_in_;
   std::shared_ptr<LayerNorm> norm_out_;
   std::shared_ptr<Linear> a_;

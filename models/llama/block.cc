@@ -61,7 +61,7 @@ LlamaBlock::LlamaBlock(std::string path, const LlamaOptions& options, const Mode
   mlp_norm_ = register_module("post_attention_layernorm", norm());
 }
 
-Stage::Output LlamaBlock::forward(at::Tensor x, const Stream& stream,
+Stage::Output LlamaBlock::forward(const at::Tensor& x, const Stream& stream,
                                   const Geometry& geometry) const {
   const Sharding& held = stream.held();
   const double dropout = is_training() ? dropout_ : 0;
@@ -69,10 +69,10 @@ Stage::Output LlamaBlock::forward(at::Tensor x, const Stream& stream,
   at::Tensor branch =
       attention_->forward(attention_norm_->forward(x, held, from), from, held, geometry.rotary,
                           geometry.mask, stream.To(layout_.o_proj));
-  x = x + stream.Dropout(branch, dropout, path_ + ".self_attn");
+  const auto [sum, normed] =
+      mlp_norm_->OfSum(x, stream.Dropout(branch, dropout, path_ + ".self_attn"), held);
 
   from = mlp_norm_->Gives(held);
-  const at::Tensor normed = mlp_norm_->forward(x, held, from);
   Stage::Output output;
   if (mlp_) {
     const Regrouping mlp = stream.To(layout_.mlp);
@@ -83,7 +83,7 @@ Stage::Output LlamaBlock::forward(at::Tensor x, const Stream& stream,
     branch = mlp_ ? branch + routed : routed;
     output.loss_sums = {{kBalance, load.balance}, {kBusiest, load.busiest}, {kIdle, load.idle}};
   }
-  output.activations = {x + stream.Dropout(branch, dropout, path_ + ".mlp")};
+  output.activations = {sum + stream.Dropout(branch, dropout, path_ + ".mlp")};
   return output;
 }
 

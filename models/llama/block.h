@@ -59,7 +59,7 @@ class LlamaBlock : public ShardedModule {
   LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout);
 
   const std::string& path() const { return path_; }
-  Stage::Output forward(at::Tensor x, const Stream& stream, const Geometry& geometry) const;
+  Stage::Output forward(const at::Tensor& x, const Stream& stream, const Geometry& geometry) const;
 
  private:
   std::string path_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "autograd/collectives.h"
+#include "autograd/redistribute.h"
 #include "models/layers/embedding.h"
 #include "models/layers/linear.h"
 #include "models/layers/loss.h"
@@ -119,8 +120,8 @@ class Llama final : public Model {
         embedding_->forward(table.Share(stream.Part("tokens"), 0), table.Inside(stream.held())));
   }
 
-  // A mask is as large as the logits of a head, so all blocks share the latest. Unless examples are
-  // packed, it lasts as long as the rotary tables.
+  // A mask may be as large as the logits of a head, so all blocks share the latest. Unless examples
+  // are packed, it lasts as long as the rotary tables.
   Geometry GeometryOf(const Batch& batch, const at::Tensor& x) {
     const at::Tensor& tokens = batch.at("tokens");
     const int64_t length = tokens.size(1);
@@ -144,12 +145,25 @@ class Llama final : public Model {
     const Sharding inside = regrouping.Inside(normed);
     const Projection head = head_ ? head_->AsProjection() : embedding_->AsProjection();
     const bool by_vocabulary = head.Gives(inside).is_split();
-    const at::Tensor logits =
-        Project({head}, regrouping.Enter(norm_->forward(x, stream.held(), normed), normed), inside,
-                by_vocabulary ? Placement::Split(-1) : Placement::Replicated())[0];
-    const at::Tensor losses = VocabParallelCrossEntropy(
-        logits, regrouping.Share(stream.Part("targets"), kIgnoredTarget), options_.vocab_size,
-        by_vocabulary ? head_group_ : Group(), layout_.kernels);
+    const Group classes = by_vocabulary ? head_group_ : Group();
+    const at::Tensor entered = regrouping.Enter(norm_->forward(x, stream.held(), normed), normed);
+    const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
+    const std::optional<int64_t> chunk =
+        LossChunk(targets.numel(), options_.dim, options_.vocab_size / classes.size());
+    if (chunk && layout_.kernels == Kernels::kFast &&
+        head.style == Style{by_vocabulary ? Style::kColumnWise : Style::kReplicated}) {
+      const Sharding from = inside.Spanning(head_group_);
+      const Sharding whole =
+          from.With(head_group_, by_vocabulary ? Placement::Copied() : Placement::Replicated());
+      const auto [each, sum] = ChunkedCrossEntropy(Redistribute(entered, from, whole), head.weight,
+                                                   targets, options_.vocab_size, classes, *chunk);
+      // The value counts this rank's own samples, and the gradient those of the head's whole group.
+      return Reduce(regrouping.Sum(each) + (sum - sum.detach()), layout_.context);
+    }
+    const at::Tensor logits = Project(
+        {head}, entered, inside, by_vocabulary ? Placement::Split(-1) : Placement::Replicated())[0];
+    const at::Tensor losses =
+        VocabParallelCrossEntropy(logits, targets, options_.vocab_size, classes, layout_.kernels);
     return Reduce(regrouping.Sum(losses), layout_.context);
   }
 

@@ -14,7 +14,7 @@ namespace {
 using torch::autograd::variable_list;
 
 // Stands in for a parameter's AccumulateGrad, and like it runs as soon as its gradient is ready.
-class DepositNode final : public torch::autograd::Node {
+class DepositNode final : public torch::autograd::Node, public GradientSink {
  public:
   DepositNode(std::shared_ptr<Reducer> reducer, size_t slot, const at::Tensor& parameter)
       : Node(/*sequence_nr=*/std::numeric_limits<uint64_t>::max()),
@@ -23,10 +23,15 @@ class DepositNode final : public torch::autograd::Node {
     add_input_metadata(parameter);
   }
 
+  Place Open() override { return reducer_->Open(slot_); }
+
  private:
   variable_list apply(variable_list&& gradients) override {
     const variable_list taken = std::move(gradients);
-    if (taken[0].defined()) reducer_->Deposit(slot_, taken[0]);
+    if (!taken[0].defined()) return {};
+    const auto [target, adds] = Open();
+    adds ? target.add_(taken[0])
+         : target.copy_(taken[0].is_sparse() ? taken[0].to_dense() : taken[0]);
     return {};
   }
 
@@ -81,7 +86,7 @@ Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups
   if (!scatters_) {
     deposit_dtype_ = bucket_->master().scalar_type();
   } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_) {
-    deposit_dtype_ = compute;  // The reduce-scatter widens it, so fewer bytes give the same sum.
+    deposit_dtype_ = compute;  // It travels in fewer bytes, and the reduce-scatter widens it.
   }
 }
 
@@ -104,21 +109,17 @@ void Reducer::ExpectMicroBatches() {
   deposit_dtype_ = at::promoteTypes(deposit_dtype_, gradient_dtype_);
 }
 
-void Reducer::Deposit(size_t slot, const at::Tensor& gradient) {
+GradientSink::Place Reducer::Open(size_t slot) {
   TORCH_CHECK(
       bucket_->is_bound(), "The gradient of ", bucket_->slots()[slot].parameter.name,
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
   if (!deposits_.defined()) {
     deposits_ = at::empty({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
   }
-  const at::Tensor target = Bucket::InWhole(deposits_, bucket_->slots()[slot]);
-  if (deposited_[slot]) {
-    target.add_(gradient);
-  } else {
-    target.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-  }
+  const bool adds = deposited_[slot];
   deposited_[slot] = true;
   used_[slot] = 1;
+  return {Bucket::InWhole(deposits_, bucket_->slots()[slot]), adds};
 }
 
 // With zeros wherever nothing was deposited.

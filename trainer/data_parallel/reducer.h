@@ -1,6 +1,6 @@
 // Takes one bucket's gradients from autograd to the `.grad` of its resting parameters:
 //
-//   Deposit       copies each into a flat tensor, as soon as backward has it
+//   Open          gives backward the place in a flat tensor where it is to deposit each
 //   StartScatter  sums that over the shard group, leaving each rank its shard
 //   EndScatter    adds the shard to those of earlier micro-batches
 //   StartSync     sums the total over the replicas
@@ -17,6 +17,7 @@
 #include <span>
 #include <vector>
 
+#include "autograd/differentiable.h"
 #include "parallel/group.h"
 #include "trainer/data_parallel/bucket.h"
 #include "trainer/data_parallel/options.h"
@@ -32,10 +33,10 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
 
   const DataParallelGroups& groups() const { return groups_; }
 
-  // Until the result is dropped, uses of the bound parameters send their gradients to Deposit. Any
+  // Until the result is dropped, uses of the bound parameters deposit their gradients here. Any
   // other use, such as a penalty on the resting weights, accumulates as usual.
   [[nodiscard]] std::shared_ptr<void> Intercept();
-  void Deposit(size_t slot, const at::Tensor& gradient);
+  GradientSink::Place Open(size_t slot);
 
   // Says that a slot may get several deposits before a scatter. All ranks must agree on it.
   void ExpectSums();

@@ -8,7 +8,8 @@
 namespace tessera::kernels::HWY_NAMESPACE {
 namespace {
 
-bool MultipliesBFloat16() { return HWY_NATIVE_DOT_BF16 != 0; }
+// Of the sets that the kernels are built for, Intel's processors with these instructions get AVX3.
+bool MultipliesBFloat16() { return HWY_TARGET <= HWY_AVX3 && __builtin_cpu_supports("avx512bf16"); }
 
 }  // namespace
 }  // namespace tessera::kernels::HWY_NAMESPACE

@@ -8,7 +8,8 @@ namespace tessera::kernels {
 
 using BFloat16 = hwy::bfloat16_t;
 
-// Whether the instruction set that Highway picked can multiply in bfloat16.
+// Whether the processor can multiply in bfloat16, unless a test has set Highway back to before
+// that.
 bool HasBFloat16Instructions();
 
 }  // namespace tessera::kernels

@@ -41,11 +41,11 @@ void Backward(const float* grads, const T* logits, const int64_t* targets, const
     const auto softmax = [&](auto at) HWY_ATTR {
       return Splat(grads[2 * row]) * Exp(at.Load(logits) - Splat(statistics[2 * row]));
     };
+    const bool is_here = targets[row] >= 0 && targets[row] < classes;
+    const Chunk<false> target{is_here ? targets[row] : 0, 1};
+    const Floats chosen = softmax(target) + Splat(grads[2 * row + 1]);
     ForEachChunk(classes, [&](auto at) HWY_ATTR { at.Store(softmax(at), dlogits); });
-    if (targets[row] >= 0 && targets[row] < classes) {
-      const Chunk<false> at{targets[row], 1};
-      at.Store(softmax(at) + Splat(grads[2 * row + 1]), dlogits);
-    }
+    if (is_here) target.Store(chosen, dlogits);
   }
 }
 

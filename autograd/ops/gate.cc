@@ -1,0 +1,87 @@
+#include "autograd/ops/kernels/gate.h"
+
+#include <ATen/ATen.h>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/dispatch.h"
+#include "autograd/ops/ops.h"
+#include "autograd/ops/parallel_for.h"
+
+namespace tessera::ops {
+namespace {
+
+// `inputs` are the rows of the gate and of the values, and a scale for each or none. `visit` gets
+// each row, and its place in a contiguous tensor.
+template <typename Visit>
+void ForEachRow(const Tensors& inputs, bool is_swiglu, const Visit& visit) {
+  const int64_t width = inputs[0].size(1);
+  const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
+  WithElement(inputs[0], [&]<typename T>() {
+    const T* const gate = RowOf<T>(inputs[0], 0);
+    const T* const values = RowOf<T>(inputs[1], 0);
+    const int64_t gate_stride = inputs[0].stride(0);
+    const int64_t values_stride = inputs[1].stride(0);
+    const auto own = visit.template operator()<T>();
+    ForRows(inputs[0].size(0), width, [&](Range rows) {
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        own({is_swiglu, gate + row * gate_stride, values + row * values_stride,
+             scales ? scales[row] : 1, width},
+            row * width);
+      }
+    });
+  });
+}
+
+Tensors GatedBackward(const Backward& in, bool is_swiglu) {
+  const at::Tensor dy = Dense(in.grads[0]);
+  Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
+  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu, [&]<typename T>() {
+    return [source = At<T>(dy), dgate = At<T>(grads[0]), dvalues = At<T>(grads[1])](
+               const kernels::GatedRow<T>& row, int64_t place) {
+      kernels::GateBackward(row, source + place, dgate + place, dvalues + place);
+    };
+  });
+  return grads;
+}
+
+at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& scales,
+                 bool is_swiglu) {
+  const Tensors inputs = {AsRows(gate), AsRows(values), scales};
+  const at::Tensor y = at::empty(gate.sizes(), gate.options());
+  ForEachRow(inputs, is_swiglu, [&]<typename T>() {
+    return [target = At<T>(y)](const kernels::GatedRow<T>& row, int64_t place) {
+      kernels::Gate(row, target + place);
+    };
+  });
+  return Differentiable(
+      is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
+      [is_swiglu](const Backward& in) { return GatedBackward(in, is_swiglu); })[0];
+}
+
+void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
+  TORCH_CHECK(gate.dim() > 0 && gate.sizes() == values.sizes() && gate.dtype() == values.dtype(),
+              "A gate of ", gate.dtype(), " ", gate.sizes(), " does not fit values of ",
+              values.dtype(), " ", values.sizes());
+}
+
+}  // namespace
+
+at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels) {
+  CheckAlike(gate, up);
+  return UsesKernel(kernels, gate) ? Gated(gate, up, {}, /*is_swiglu=*/true) : at::silu(gate) * up;
+}
+
+at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
+                Kernels kernels) {
+  CheckAlike(gate, values);
+  TORCH_CHECK(!mask.defined() || mask.sizes().equals(Resized(gate.sizes(), gate.dim() - 1, 1)),
+              "A gate of shape ", gate.sizes(), " cannot use a mask of shape ", mask.sizes());
+  if (UsesKernel(kernels, gate)) {
+    return Gated(gate, values, mask.defined() ? Dense(mask).to(at::kFloat) : mask,
+                 /*is_swiglu=*/false);
+  }
+  const at::Tensor y = gate.sigmoid() * values;
+  return mask.defined() ? y * mask.detach() : y;
+}
+
+}  // namespace tessera::ops

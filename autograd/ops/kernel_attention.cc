@@ -1,0 +1,122 @@
+#include "autograd/ops/kernel_attention.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernels/attention.h"
+#include "autograd/ops/parallel_for.h"
+
+namespace tessera::ops {
+namespace {
+
+// Fixed blocks of lines each sum the bias's gradient, so the thread count cannot change it.
+// Together their sums are no larger than the keys.
+int64_t BlockLines(const at::Tensor& key) {
+  const int64_t blocks = std::clamp<int64_t>(key.size(1) * key.size(4) / key.size(2), 1, 8);
+  return std::max<int64_t>(32, CeilDiv(key.size(1), blocks));
+}
+
+at::Tensor WithAdjacentFeatures(const at::Tensor& x) {
+  return x.stride(-1) == 1 ? x.detach() : Dense(x);
+}
+
+// In the same order of dims, if that keeps the features adjacent.
+at::Tensor EmptyLike(const at::Tensor& x) {
+  const at::Tensor y = at::empty_like(x);
+  return y.stride(-1) == 1 ? y : at::empty(x.sizes(), x.options());
+}
+
+// One call of the kernel.
+struct Task {
+  // This KV head's heads of a tensor.
+  std::vector<kernels::Matrix> In(const at::Tensor& x) const {
+    const int64_t shares = x.size(3) / kv_heads;
+    std::vector<kernels::Matrix> heads;
+    for (int64_t i = head * shares; i < (head + 1) * shares; ++i) {
+      heads.push_back(
+          MatrixOf(x, 2, 4, sample * x.stride(0) + line * x.stride(1) + i * x.stride(3)));
+    }
+    return heads;
+  }
+
+  // Of the first three.
+  kernels::Heads In(const Tensors& x) const { return {In(x[0]), In(x[1])[0], In(x[2])[0]}; }
+
+  kernels::Logits LogitsIn(const Tensors& saved, bool is_causal) const {
+    const auto own = [&]<typename T>(const at::Tensor& x, int64_t second, T /*type*/) -> const T* {
+      if (!x.defined()) return nullptr;
+      return At<T>(x, sample % x.size(0) * x.stride(0) + second * x.stride(1));
+    };
+    return {is_causal, own(saved[3], 0, int64_t{}), own(saved[4], line, float{}),
+            own(saved[5], head, float{})};
+  }
+
+  int64_t kv_heads;
+  int64_t sample;
+  int64_t head;
+  int64_t line;
+};
+
+void ForEachTask(const at::Tensor& key, const std::function<void(const Task&)>& run) {
+  const int64_t lines = key.size(1);
+  const int64_t block_lines = BlockLines(key);
+  const int64_t blocks = CeilDiv(lines, block_lines);
+  const int64_t heads = key.size(3);
+  ForRows(key.size(0) * blocks * heads, key.size(2) * key.size(2), [&](Range some) {
+    for (int64_t i = some.begin; i < some.end; ++i) {
+      const int64_t first = i / heads % blocks * block_lines;
+      for (int64_t line = first; line < std::min(first + block_lines, lines); ++line) {
+        run({heads, i / heads / blocks, i % heads, line});
+      }
+    }
+  });
+}
+
+Tensors AttentionBackward(const Backward& in, bool is_causal) {
+  const at::Tensor dy = WithAdjacentFeatures(in.grads[0]);
+  Tensors gradients = {EmptyLike(in.saved[0]), EmptyLike(in.saved[1]), EmptyLike(in.saved[2]), {}};
+  const int64_t block_lines = BlockLines(in.saved[1]);
+  at::Tensor parts;  // [blocks, batch, heads, query, key]
+  if (in.wanted[3]) {
+    parts = at::zeros_like(in.saved[5].expand({CeilDiv(dy.size(1), block_lines), -1, -1, -1, -1}),
+                           at::MemoryFormat::Contiguous);
+  }
+  ForEachTask(in.saved[1], [&](const Task& task) {
+    float* const dbias =
+        parts.defined()
+            ? At<float>(parts, task.line / block_lines * parts.stride(0) +
+                                   task.sample * parts.stride(1) + task.head * parts.stride(2))
+            : nullptr;
+    kernels::AttentionBackward(task.In(in.saved), task.LogitsIn(in.saved, is_causal), task.In(dy),
+                               task.In(gradients), dbias);
+  });
+  if (parts.defined()) gradients[3] = parts.sum(0);
+  return gradients;
+}
+
+}  // namespace
+
+at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const AttentionLogits& logits) {
+  const auto dense = [](const at::Tensor& x, at::ScalarType dtype) {
+    return x.defined() ? Dense(x).to(dtype) : x;
+  };
+  const Tensors saved = {WithAdjacentFeatures(query),        WithAdjacentFeatures(key),
+                         WithAdjacentFeatures(value),        dense(logits.reach, at::kLong),
+                         dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat)};
+  const at::Tensor y = EmptyLike(saved[0]);
+  const bool is_causal = logits.is_causal;
+  ForEachTask(key, [&](const Task& task) {
+    kernels::Attention(task.In(saved), task.LogitsIn(saved, is_causal), task.In(y));
+  });
+  return Differentiable(
+      "Attention", {query, key, value, logits.bias}, {y}, saved,
+      [is_causal](const Backward& in) { return AttentionBackward(in, is_causal); })[0];
+}
+
+}  // namespace tessera::ops
