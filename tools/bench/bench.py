@@ -8,6 +8,7 @@ import argparse
 import os
 import statistics
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -19,16 +20,27 @@ from workloads import DTYPES, LAYOUTS, WORKLOADS
 
 PEERS = ("eager", "compiled")
 
-Sides = dict[str, list[Run]]  # By "tessera" or the peer's name, a run for each round.
+# Tessera as it would run across hosts. The peer always does.
+GLOO = "tessera on Gloo"
+
+Sides = dict[str, list[Run]]  # By "tessera", GLOO or the peer's name, a run for each round.
 
 
 def median_ms(runs: list[Run]) -> float:
     return 1e3 * statistics.median(seconds for run in runs for seconds in run.seconds)
 
 
-def speed_up(sides: Sides) -> float:
-    peers = [median_ms(runs) for name, runs in sides.items() if name != "tessera"]
-    return min(peers) / median_ms(sides["tessera"])
+def speed_up(sides: Sides, ours: str = "tessera") -> float:
+    peers = [median_ms(runs) for name, runs in sides.items() if name in PEERS]
+    return min(peers) / median_ms(sides[ours])
+
+
+def describe_speed_up(sides: Sides, ours: str) -> str:
+    if ours not in sides:
+        return ""
+    rounds = range(len(sides[ours]))
+    each = [speed_up({name: [side[i]] for name, side in sides.items()}, ours) for i in rounds]
+    return f"{speed_up(sides, ours):.2f} ({min(each):.2f} to {max(each):.2f})"
 
 
 def use_cores(count: int) -> None:
@@ -52,8 +64,13 @@ def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> 
     runs: dict[Cell, Sides] = {cell: defaultdict(list) for cell in cells}
     for number in range(1, rounds + 1):
         for cell in cells:
-            for name in ("tessera", *peers):
-                run = run_tessera(trainer, cell) if name == "tessera" else run_peer(cell, name)
+            on_gloo = cell.device == "cpu" and cell.layout != "ddp"
+            for name in ["tessera", *peers] + [GLOO] * on_gloo:
+                if name in PEERS:
+                    run = run_peer(cell, name)
+                else:
+                    backend = "GLOO" if name == GLOO else "AUTO"
+                    run = run_tessera(trainer, cell, f"parallelism {{ backend: {backend} }}")
                 runs[cell][name].append(run)
                 progress = f"Round {number} of {rounds}: {title(cell)}, {name}"
                 print(f"{progress}, {median_ms([run]):,.0f} ms", file=sys.stderr, flush=True)
@@ -65,14 +82,12 @@ def title(cell: Cell) -> str:
 
 
 def report_speed(runs: dict[Cell, Sides]) -> None:
-    names = [f"{name.title()}, ms" for name in next(iter(runs.values()))]
-    print(heading("Cell", *names, "Speed-up", "By round"))
+    names = [name for name in next(iter(runs.values())) if name != GLOO]
+    print(heading("Cell", *[f"{name.title()}, ms" for name in names], "Speed-up", "On Gloo"))
     for cell, sides in runs.items():
-        times = [f"{median_ms(side):,.0f}" for side in sides.values()]
-        rounds = range(len(sides["tessera"]))
-        each = [speed_up({name: [side[i]] for name, side in sides.items()}) for i in rounds]
-        spread = f"{min(each):.2f} to {max(each):.2f}"
-        print(row(title(cell), *times, f"{speed_up(sides):.2f}", spread))
+        times = [f"{median_ms(sides[name]):,.0f}" for name in names]
+        ratios = [describe_speed_up(sides, ours) for ours in ("tessera", GLOO)]
+        print(row(title(cell), *times, *ratios))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
     print(f"\nGeometric mean: {mean:.2f} times the tuned peer.")
 
@@ -97,6 +112,28 @@ def report_memory(trainer: Path, dtype: str) -> None:
     for ranks in (1, 2, 4):
         run = run_tessera(trainer, Cell("medium", "fsdp", dtype, ranks))
         print(row(ranks, *[f"{run.bytes[key] / 2**20:,.0f}" for key in keys]))
+    print("\n" + heading("Cell", "Tessera's peak RSS, MiB", "The default peer's", "Share"))
+    for layout in LAYOUTS:
+        cell = Cell("medium", layout, dtype)
+        ours, theirs = (
+            run.bytes["peak_rss_bytes"] / 2**20
+            for run in (run_tessera(trainer, cell), run_peer(cell, "eager", tuned=False))
+        )
+        print(row(title(cell), f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
+
+
+def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
+    print(heading("Cell", "Tessera, ms", "Eager, ms", "Share"))
+    for layout in LAYOUTS:
+        cell = Cell("small", layout, dtype)
+        ours, theirs = [], []
+        for _ in range(rounds):
+            start = time.perf_counter()
+            run_tessera(trainer, cell, "steps: 1")
+            ours.append(time.perf_counter() - start)
+            theirs.append(run_peer(cell, "eager").launch_seconds)
+        times = [1e3 * statistics.median(side) for side in (ours, theirs)]
+        print(row(title(cell), *[f"{ms:,.0f}" for ms in times], f"{times[0] / times[1]:.2f}"))
 
 
 def main() -> None:
@@ -111,23 +148,26 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
-        choices=("speed", "throughput", "memory", "checkpoints", "start", "evoformer"),
+        choices=("speed", "throughput", "memory", "launch", "checkpoints", "start", "evoformer"),
         default="speed",
-        help="step times; tokens/s, MFU and memory; or, for Tessera alone, FSDP's memory on 1, 2 "
-        "and 4 CPU ranks, the cost of saving and loading, or the time to a first step by corpus; "
-        "or the speed and memory of an Evoformer block",
+        help="step times; tokens/s, MFU and memory; memory on 1, 2 and 4 CPU ranks and beside the "
+        "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
+        "loading, or the time to a first step by corpus; or the speed and memory of an Evoformer",
     )
     args = parser.parse_args()
     if args.device == "cpu":
         use_cores(args.ranks)
         print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report in ("memory", "evoformer") and args.device != "cpu":
+    if args.report in ("memory", "launch", "evoformer") and args.device != "cpu":
         parser.error(f"--report={args.report} runs on the CPU")
     if args.report == "evoformer":
         report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
         return
     if args.report == "memory":
         report_memory(args.trainer, args.dtype)
+        return
+    if args.report == "launch":
+        report_launch(args.trainer, args.dtype, args.rounds)
         return
     if args.report in ("checkpoints", "start"):
         cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks, args.device)

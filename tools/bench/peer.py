@@ -1,6 +1,7 @@
 """Trains a workload with PyTorch's own DDP, FSDP2 or tensor parallelism, under torchrun.
 
-The first rank prints one JSON line: the seconds of each step, and the largest rank's peak memory.
+The first rank prints one JSON line: the seconds of each step, when the first ended, and the
+largest rank's peak memory.
 """
 
 import argparse
@@ -114,8 +115,8 @@ class StepClock:
 
 def train(
     workload: Workload, layout: str, dtype: torch.dtype, compiled: bool, device: str
-) -> list[float]:
-    """Returns the seconds of each step."""
+) -> tuple[list[float], float]:
+    """Returns the seconds of each step, and the time of day at which the first ended."""
     model = build(workload, layout, dtype, compiled, device)
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
@@ -138,7 +139,7 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
         clock.tick()
-    return clock.seconds()
+    return clock.seconds(), time.time() - (time.perf_counter() - clock.times[1])
 
 
 def main() -> None:
@@ -155,14 +156,15 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
     workload, dtype = WORKLOADS[args.workload], getattr(torch, args.dtype)
-    seconds = train(workload, args.layout, dtype, args.mode == "compiled", args.device)
+    seconds, first = train(workload, args.layout, dtype, args.mode == "compiled", args.device)
     own = {"peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
     if on_gpu:
         own["peak_device_bytes"] = torch.cuda.max_memory_allocated()
     most = torch.tensor(list(own.values()), device=args.device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(json.dumps({"seconds": seconds, "bytes": dict(zip(own, most.tolist(), strict=True))}))
+        peaks = dict(zip(own, most.tolist(), strict=True))
+        print(json.dumps({"seconds": seconds, "first_step_end": first, "bytes": peaks}))
     dist.destroy_process_group()
 
 

@@ -1,8 +1,9 @@
-"""Trains the Evoformer workload in PyTorch, and prints the seconds of each step as JSON."""
+"""Trains the Evoformer workload in PyTorch, and prints its step times and peak memory as JSON."""
 
 import argparse
 import copy
 import json
+import resource
 import time
 
 import torch
@@ -57,7 +58,9 @@ def main() -> None:
     parser.add_argument("recompute", type=int, choices=(0, 1))
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    print(json.dumps(train(getattr(torch, args.dtype), args.mode == "compiled", args.recompute)))
+    seconds = train(getattr(torch, args.dtype), args.mode == "compiled", args.recompute)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps({"seconds": seconds, "peak_rss_bytes": peak}))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Run:
     seconds: list[float]  # Of each step after the warm-up.
     bytes: dict[str, int]  # Of the largest rank, by the names in metrics.jsonl.
     ideal_seconds: float | None = None  # Of a step at 100% MFU.
+    launch_seconds: float = 0  # For the peer, until the end of its first step.
 
 
 def output_of(command: list[str], environment: dict[str, str]) -> str:
@@ -70,9 +72,9 @@ def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> list[dic
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def run_tessera(trainer: Path, cell: Cell) -> Run:
+def run_tessera(trainer: Path, cell: Cell, *configs: str) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        lines = train_in(Path(folder), trainer, cell)
+        lines = train_in(Path(folder), trainer, cell, *configs)
     return Run(
         [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
         {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
@@ -80,7 +82,7 @@ def run_tessera(trainer: Path, cell: Cell) -> Run:
     )
 
 
-def run_peer(cell: Cell, mode: str) -> Run:
+def run_peer(cell: Cell, mode: str, tuned: bool = True) -> Run:
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     peer = [
@@ -91,6 +93,12 @@ def run_peer(cell: Cell, mode: str) -> Run:
         mode,
         cell.device,
     ]
-    output = output_of(torchrun + loopback + peer, TUNED_MALLOC | {"GLOO_SOCKET_IFNAME": "lo"})
+    malloc = TUNED_MALLOC if tuned else {}
+    start = time.time()
+    output = output_of(torchrun + loopback + peer, malloc | {"GLOO_SOCKET_IFNAME": "lo"})
     result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-    return Run(result["seconds"][WARM_UP_STEPS:], result["bytes"])
+    return Run(
+        result["seconds"][WARM_UP_STEPS:],
+        result["bytes"],
+        launch_seconds=result["first_step_end"] - start,
+    )

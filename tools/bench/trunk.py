@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import TUNED_MALLOC, output_of
+from runs import TUNED_MALLOC, Run, output_of
 from table import heading, row
 from workloads import TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, WARM_UP_STEPS, Trunk
 
@@ -46,33 +46,42 @@ def run_tessera(
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
-def time_steps(trainer: Path, dtype: str, side: str, cores: int, recompute: bool) -> list[float]:
+def measure(trainer: Path, dtype: str, side: str, cores: int, recompute: bool) -> Run:
+    """The memory is that of all ranks together."""
     with on_cores(cores):
         if side == "tessera":
             lines = run_tessera(trainer, dtype, cores, recompute, TRUNK_STEPS)
-            return [line["step_seconds"] for line in lines[WARM_UP_STEPS:]]
-        peer = [sys.executable, str(Path(__file__).with_name("peer_trunk.py"))]
-        output = output_of([*peer, dtype, side, str(cores), str(int(recompute))], TUNED_MALLOC)
-        return list(json.loads(output.splitlines()[-1])[WARM_UP_STEPS:])
+            seconds = [line["step_seconds"] for line in lines]
+            peak = cores * lines[-1]["peak_rss_bytes"]
+        else:
+            peer = [sys.executable, str(Path(__file__).with_name("peer_trunk.py"))]
+            output = output_of([*peer, dtype, side, str(cores), str(int(recompute))], TUNED_MALLOC)
+            result = json.loads(output.splitlines()[-1])
+            seconds, peak = result["seconds"], result["peak_rss_bytes"]
+    return Run(seconds[WARM_UP_STEPS:], {"peak_rss_bytes": peak})
 
 
 def report_evoformer(trainer: Path, dtype: str, peers: list[str], rounds: int) -> None:
     sides = ["tessera", *peers]
     cells = [(recompute, cores) for recompute in (False, True) for cores in (1, 2)]
     seconds: dict[tuple[bool, int, str], list[float]] = defaultdict(list)
+    peaks: dict[tuple[bool, int, str], int] = {}
     for number in range(1, rounds + 1):
         print(f"Round {number} of {rounds}", file=sys.stderr, flush=True)
         for side in sides:
             for recompute, cores in cells:
-                seconds[recompute, cores, side] += time_steps(
-                    trainer, dtype, side, cores, recompute
-                )
+                run = measure(trainer, dtype, side, cores, recompute)
+                seconds[recompute, cores, side] += run.seconds
+                peaks[recompute, cores, side] = run.bytes["peak_rss_bytes"]
     names = [f"{side.title()}, ms" for side in sides]
-    print(heading("Recomputation", "Cores", *names, "Against one core", "Against PyTorch"))
+    ratio_names = ("Against one core", "Against PyTorch", "Peak RSS, MiB", "Share of PyTorch's")
+    print(heading("Recomputation", "Cores", *names, *ratio_names))
     for recompute, cores in cells:
         ours, *theirs = times = [median(seconds[recompute, cores, side]) for side in sides]
         ratios = (median(seconds[recompute, 1, "tessera"]) / ours, min(theirs) / ours)
         figures = [f"{1e3 * time:,.0f}" for time in times] + [f"{ratio:.2f}" for ratio in ratios]
+        own, *others = (peaks[recompute, cores, side] for side in sides)
+        figures += [f"{own / 2**20:,.0f}", f"{own / min(others):.2f}"]
         print(row("yes" if recompute else "no", cores, *figures))
 
     print("\n" + heading("Axial degree", "Activations a rank, MiB", "Share", "Peak RSS, MiB"))
