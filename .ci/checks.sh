@@ -1,5 +1,10 @@
 # shellcheck shell=bash
-# Runs checks and counts them, for .ci/run and .ci/full.
+# Finds the real data, runs checks and counts them, for .ci/run and .ci/full.
+
+if [[ -z ${TESSERA_TEST_DATA:-} && -d ../shared/data ]]; then
+  TESSERA_TEST_DATA=$(readlink -f ../shared/data)
+  export TESSERA_TEST_DATA
+fi
 
 passed=0
 failed=0

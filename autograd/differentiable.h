@@ -17,6 +17,11 @@ namespace tessera {
 
 using Tensors = std::vector<at::Tensor>;
 
+inline Tensors Joined(Tensors first, const Tensors& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 // An autograd node that only stores the gradient that it gets may derive from this too. A backward
 // can then compute the gradient in that very place.
 class GradientSink {

@@ -8,6 +8,7 @@
 
 #include "autograd/collectives.h"
 #include "autograd/differentiable.h"
+#include "autograd/ops/simulation.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -19,6 +20,13 @@ std::span<const int64_t> ValuesOf(const at::Tensor& dense) {
 
 int64_t SumOf(std::span<const int64_t> values, Range range) {
   return std::reduce(values.begin() + range.begin, values.begin() + range.end);
+}
+
+// The counts of all members, and then the choices of this one.
+at::Tensor EvenRouting(int64_t choices, int64_t experts, int members) {
+  Simulation::Current()->Assume("Expert routing is assumed to be even.");
+  const at::Tensor in_turn = at::arange(choices, at::kLong).remainder(experts);
+  return at::cat({in_turn.bincount({}, experts).repeat({members}), in_turn});
 }
 
 }  // namespace
@@ -58,8 +66,9 @@ Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroup
   const at::Tensor flat = choices.flatten();
   const at::Tensor own =
       at::zeros({1, experts}, flat.options()).index_add_(1, flat, at::ones_like(flat).unsqueeze(0));
-  const at::Tensor on_host =
-      at::cat({groups.both.AllGather(own, 0, members).flatten(), flat}).cpu();
+  const at::Tensor all = groups.both.AllGather(own, 0, members);
+  const at::Tensor on_host = Simulation::Has(choices) ? EvenRouting(flat.numel(), experts, members)
+                                                      : at::cat({all.flatten(), flat}).cpu();
   const at::Tensor counts = on_host.narrow(0, 0, members * experts).view({members, experts});
   PlanSending(on_host.slice(0, members * experts), counts[groups.both.rank()], choices.device());
   PlanReceiving(counts, choices.device());

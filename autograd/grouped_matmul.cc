@@ -62,14 +62,12 @@ at::Tensor GroupedMatmul(const at::Tensor& x, const Tensors& weights,
   TORCH_CHECK(end == x.size(0), "The groups have ", end, " rows, but the input has ", x.size(0));
 
   const Multiplier by(options, x);
-  Tensors inputs = {x};
-  inputs.insert(inputs.end(), weights.begin(), weights.end());
+  const Tensors inputs = Joined({x}, weights);
   const auto find_scales = [&] { return by.Scales(inputs, fp8::kValues); };
   const at::Tensor scales =
       options.fp8 ? Replay::Costly(find_scales, Replay::Kind::kFp8Scale) : at::Tensor();
   const Factor packed = Multiplier::Pack(x, scales, 0, fp8::kValues);
-  Tensors saved = {scales, packed.values};
-  saved.insert(saved.end(), weights.begin(), weights.end());
+  const Tensors saved = Joined({scales, packed.values}, weights);
 
   const at::Tensor y = Replay::Costly([&] {
     at::Tensor product = at::empty({end, out}, x.options());

@@ -16,11 +16,6 @@
 namespace tessera {
 namespace {
 
-Tensors Joined(Tensors first, const Tensors& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // Returns `dim`, counted from the front.
 int64_t Check(const at::Tensor& x, const Tensors& weights, int64_t dim) {
   const int64_t wrapped = c10::maybe_wrap_dim(dim, x.dim(), /*wrap_scalar=*/false);

@@ -1,17 +1,15 @@
 #include "autograd/multiplier.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/accumulate.h>
 
 #include "autograd/fp8.h"
+#include "autograd/ops/dispatch.h"
 #include "autograd/ops/product.h"
 
 namespace tessera {
 namespace {
 
-at::Tensor AsMatrix(const at::Tensor& x) {
-  return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
-}
+using ops::AsMatrix;
 
 // Row-major, and with both sizes a multiple of 16, as a GPU wants it. The code 0 is the number 0.
 at::Tensor Aligned(const at::Tensor& codes, at::ScalarType format) {
@@ -64,8 +62,7 @@ Factor Multiplier::Packed(const at::Tensor& values, const at::Tensor& scales, si
 }
 
 Factor Multiplier::Ready(const Factor& packed) const {
-  if (!packed.scale.defined()) return packed.With(AsMatrix(packed.values));
-  if (multiplies_codes_) return packed.With(AsMatrix(packed.values));
+  if (!packed.scale.defined() || multiplies_codes_) return packed.With(AsMatrix(packed.values));
   return {.values = AsMatrix(fp8::Decode(packed.values, packed.scale, packed.format, dtype_))};
 }
 

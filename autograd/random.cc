@@ -20,6 +20,7 @@ at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const
               "A box of ", box.Numel(), " elements has none from ", elements.begin, " to ",
               elements.end);
   if (device.is_cuda()) return DrawOnGpu(RequestFor(key, distribution, box, elements), device);
+  if (device.is_meta()) return at::zeros({elements.size()}, at::device(device).dtype(at::kFloat));
   const uint64_t hash = HashOf(key);
   const at::Tensor result = at::empty({elements.size()}, at::kFloat);
   auto* const values = result.data_ptr<float>();

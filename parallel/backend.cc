@@ -46,6 +46,19 @@ std::string Call::ToString() const {
   return "barrier";
 }
 
+int64_t Call::bytes() const {
+  const at::Tensor& whole =
+      kind == Kind::kReduceScatter || kind == Kind::kAllToAll ? input : output;
+  size_t sum = whole.defined() ? whole.nbytes() : 0;
+  for (const Message& message : sends) sum += message.tensor.nbytes();
+  for (const Message& message : receives) sum += message.tensor.nbytes();
+  return static_cast<int64_t>(sum);
+}
+
+double WallSeconds() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 void Call::ForEachTensor(const std::function<void(at::Tensor&, bool is_output)>& visit) {
   if (input.defined()) visit(input, false);
   if (output.defined()) visit(output, true);

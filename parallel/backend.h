@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -46,12 +47,25 @@ struct Call {
   std::vector<Message> receives;
   std::string group;  // Its name, as several groups may share a backend.
 
+  // If it is there, a backend that knows when it did the work notes that, before the wait ends.
+  struct Times {
+    double begin = 0;
+    double end = 0;
+  };
+  std::shared_ptr<Times> times;
+
+  // Of the whole tensor, or of all messages.
+  int64_t bytes() const;
+
   // Such as "all-reduce (sum) of 8 Float". It is the same on all ranks of a correct collective.
   std::string ToString() const;
 
   // Visits the tensors that the call has, which `visit` may replace.
   void ForEachTensor(const std::function<void(at::Tensor&, bool is_output)>& visit);
 };
+
+// Since 1970, so that hosts agree as well as their clocks do.
+double WallSeconds();
 
 // A view of the bytes of a call's tensor.
 at::Tensor AsBytes(const at::Tensor& flat);

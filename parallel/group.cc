@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "parallel/timeline.h"
+
 namespace tessera {
 namespace {
 
@@ -130,18 +132,18 @@ Work Group::StartExchange(std::vector<Message> sends, std::vector<Message> recei
   return Start(PlanExchange(std::move(sends), std::move(receives)));
 }
 
-void Group::Barrier() const {
-  if (backend_) backend_->Run({.kind = Call::Kind::kBarrier, .group = name()});
-}
+void Group::Barrier() const { Run(PlanBarrier()); }
 
-Work Group::StartBarrier() const {
-  Plan plan = Plan::Done({});
-  if (backend_) plan.call = {.kind = Call::Kind::kBarrier};
-  return Start(std::move(plan));
-}
+Work Group::StartBarrier() const { return Start(PlanBarrier()); }
 
 std::vector<at::Tensor> Group::SharedBuffers(int64_t bytes) const {
   return backend_ ? backend_->SharedBuffers(bytes) : std::vector<at::Tensor>();
+}
+
+Group::Plan Group::PlanBarrier() const {
+  Plan plan = Plan::Done({});
+  if (backend_) plan.call = {.kind = Call::Kind::kBarrier};
+  return plan;
 }
 
 Group::Plan Group::PlanInPlace(Call call, const at::Tensor& tensor) const {
@@ -266,7 +268,7 @@ Group::Plan Group::PlanExchange(std::vector<Message> sends, std::vector<Message>
 at::Tensor Group::Run(Plan plan) const {
   if (plan.call) {
     plan.call->group = name();
-    backend_->Run(*std::move(plan.call));
+    TimedCall(*plan.call, membership_).Wait([&] { backend_->Run(*std::move(plan.call)); });
   }
   return plan.finish();
 }
@@ -274,10 +276,12 @@ at::Tensor Group::Run(Plan plan) const {
 Work Group::Start(Plan plan) const {
   if (!plan.call) return Work(std::move(plan.finish));
   plan.call->group = name();
-  return Work([wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
-    wait();
-    return finish();
-  });
+  const TimedCall timed(*plan.call, membership_);
+  return Work(
+      [timed, wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
+        timed.Wait(wait);
+        return finish();
+      });
 }
 
 }  // namespace tessera

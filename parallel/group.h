@@ -118,6 +118,7 @@ class Group {
  private:
   struct Plan;
 
+  Plan PlanBarrier() const;
   Plan PlanInPlace(Call call, const at::Tensor& tensor) const;
   Plan PlanBroadcast(const at::Tensor& tensor, int root) const;
   Plan PlanAllGather(const at::Tensor& local, int64_t dim, int64_t size) const;

@@ -44,7 +44,7 @@ class Cut {
 
   // Each member's buffer has room for so many slices. There are none if they share no memory.
   std::vector<at::Tensor> SharedBuffers(const Group& group, int64_t slices) const {
-    if (!options_.device().is_cpu()) return {};
+    if (!options_.device().is_cpu() && !options_.device().is_meta()) return {};
     return group.SharedBuffers(slices * Room());
   }
   // The slice of `member`, as the one with number `place` in a buffer.

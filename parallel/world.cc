@@ -96,16 +96,33 @@ absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int ran
   return world;
 }
 
+World World::Simulated(int rank, int size, int ranks_per_host, Connector connect) {
+  TORCH_CHECK(rank >= 0 && rank < size && ranks_per_host > 0, "A job of ", size,
+              " ranks has no rank ", rank);
+  World world;
+  world.hosts_.resize(size);
+  for (int i = 0; i < size; ++i) world.hosts_[i].id = absl::StrCat(i / ranks_per_host);
+  world.rank_ = rank;
+  world.device_ = at::kMeta;
+  world.simulated_ = std::move(connect);
+  return world;
+}
+
 World World::Alone() const {
   World alone;
   alone.device_ = device_;
   return alone;
 }
 
-int World::num_hosts() const {
-  std::set<std::string> ids;
-  for (const Host& host : hosts_) ids.insert(host.id);
-  return static_cast<int>(ids.size());
+int World::num_hosts() const { return std::ranges::max(HostNumbers()) + 1; }
+
+std::vector<int> World::HostNumbers() const {
+  std::map<std::string_view, int> known;
+  std::vector<int> numbers;
+  numbers.reserve(hosts_.size());
+  for (const Host& host : hosts_)
+    numbers.push_back(known.emplace(host.id, known.size()).first->second);
+  return numbers;
 }
 
 int World::RanksOnOwnCores() const {
@@ -151,6 +168,7 @@ Group World::Everyone() {
 }
 
 std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership& membership) {
+  if (simulated_) return simulated_(membership);
   const auto store = c10::make_intrusive<c10d::PrefixStore>(key, store_);
   std::shared_ptr<Backend> on_host = ConnectHosts(store, membership);
   if (nccl_ || stand_in_.connect) {

@@ -60,12 +60,18 @@ class World {
                                     const WorldOptions& options = {},
                                     Host host = Host::OfThisProcess(), StandIn stand_in = {});
 
+  // One rank of a job whose others do not exist, on the meta device. `connect` answers for them.
+  using Connector = std::function<std::shared_ptr<Backend>(const Membership&)>;
+  static World Simulated(int rank, int size, int ranks_per_host, Connector connect);
+
   // A job of just this rank, on its device.
   World Alone() const;
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   int num_hosts() const;
+  // For each rank the number of its host, in the order of their first ranks.
+  std::vector<int> HostNumbers() const;
 
   // Groups carry tensors that are there, and CPU tensors.
   at::Device device() const { return device_; }
@@ -102,6 +108,7 @@ class World {
   std::optional<Group> everyone_;
   at::Device device_ = at::kCPU;
   StandIn stand_in_;
+  Connector simulated_;
   bool nccl_ = false;
   std::vector<std::shared_ptr<Backend>> backends_;  // In the order in which they were made.
   bool uses_shared_memory_ = false;

@@ -11,6 +11,7 @@ namespace {
 
 Platform Slow(Platform platform, int most_ranks) {
   platform.most_ranks = most_ranks;
+  platform.most_ranks_in_sweep = Soaks() ? most_ranks : 3;
   platform.is_slow = true;
   return platform;
 }
@@ -39,6 +40,7 @@ std::vector<Platform> Platforms() {
       Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo}), Soaks() ? 16 : 5),
       {.name = "FakeGpuNccl",
        .run = RunOnStrictNccl,
+       .most_ranks_in_sweep = Soaks() ? 16 : 4,
        .is_slow = true,
        .option_draws = 24,
        .mesh_draws = 8,

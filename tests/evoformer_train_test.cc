@@ -9,6 +9,7 @@
 
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
+#include "tests/soak.h"
 #include "tests/test_data.h"
 #include "tests/trainer_fixture.h"
 #include "trainer/data/protein/protein_source.h"
@@ -125,6 +126,7 @@ TEST_F(EvoformerTrainTest, RealFilesOfDifferentSizesTrainTogether) {
 }
 
 TEST_F(EvoformerTrainTest, OnHeldOutSequencesItBeatsTheProfileOfEachColumn) {
+  TESSERA_SKIP_UNLESS_SOAKING();
   TESSERA_SKIP_WITHOUT("protein/deep_1024x73.a3m");
   // Every eighth distinct sequence is held out.
   const Alignment all = ReadMerged({TestData("protein/deep_1024x73.a3m")}).value();

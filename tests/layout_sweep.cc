@@ -149,7 +149,8 @@ std::vector<Place> Places(const std::function<bool(const Platform&, const Case&)
   for (const Platform& platform : Platforms()) {
     for (const Case& layout : Cases()) {
       const bool fits =
-          layout.ranks() >= platform.fewest_ranks_in_sweep && layout.ranks() <= platform.most_ranks;
+          layout.ranks() >= platform.fewest_ranks_in_sweep &&
+          layout.ranks() <= std::min(platform.most_ranks, platform.most_ranks_in_sweep);
       // An Evoformer makes many more calls.
       const bool is_spared =
           platform.is_slow && !layout.is_llama() &&

@@ -22,6 +22,7 @@ struct Platform {
   std::function<void(int ranks, std::chrono::milliseconds timeout, const RankBody&)> run;
   int most_ranks = 16;
   int fewest_ranks_in_sweep = 1;  // Smaller layouts are another target's.
+  int most_ranks_in_sweep = 16;   // Larger ones are left to the soak.
   bool shares_memory = true;      // Whether ranks see the test's variables.
   bool is_slow = false;           // It is spared the longest tests.
   int option_draws = 8;           // Random combinations of options.

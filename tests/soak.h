@@ -1,4 +1,4 @@
-// The long form of the tests that draw or repeat, which TESSERA_SOAK=1 asks for.
+// The long form of the tests that draw, repeat or train at length, which TESSERA_SOAK=1 asks for.
 #pragma once
 
 #include <cstdlib>
@@ -10,5 +10,8 @@ inline bool Soaks() {
   const char* const value = std::getenv("TESSERA_SOAK");
   return value != nullptr && std::string_view(value) == "1";
 }
+
+#define TESSERA_SKIP_UNLESS_SOAKING() \
+  if (!Soaks()) GTEST_SKIP() << "It takes minutes. Set TESSERA_SOAK=1."
 
 }  // namespace tessera

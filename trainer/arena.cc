@@ -83,6 +83,7 @@ void* Arena::Allocate(size_t bytes) {
   }
   blocks_[offset] = bytes;
   in_use_ += bytes;
+  peak_in_use_ = std::max(peak_in_use_, in_use_);
   return base_ + offset;
 }
 
@@ -118,6 +119,11 @@ size_t Arena::bytes_in_use() const {
   return in_use_;
 }
 
+size_t Arena::peak_in_use() const {
+  const std::scoped_lock lock(mutex_);
+  return peak_in_use_;
+}
+
 size_t Arena::high_water() const {
   const std::scoped_lock lock(mutex_);
   return high_water_;
@@ -145,6 +151,8 @@ void Arena::RemoveGap(size_t offset) {
 }
 
 size_t TensorBytesInArena() { return TensorArena().bytes_in_use(); }
+
+size_t PeakTensorBytesInArena() { return TensorArena().peak_in_use(); }
 
 void UseArenaForTensors() {
   static auto* const allocator = new ArenaAllocator;

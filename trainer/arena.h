@@ -30,6 +30,7 @@ class Arena {
   void Free(void* block);
 
   size_t bytes_in_use() const;
+  size_t peak_in_use() const;
   // How much of the range has ever been given out.
   size_t high_water() const;
 
@@ -45,6 +46,7 @@ class Arena {
   size_t top_ = 0;  // All is free from here on. No gap touches it.
   size_t high_water_ = 0;
   size_t in_use_ = 0;
+  size_t peak_in_use_ = 0;
   size_t writable_ = 0;
   std::unordered_map<size_t, size_t> blocks_;  // Offset to bytes.
   std::map<size_t, size_t> gaps_;
@@ -54,7 +56,8 @@ class Arena {
 // Makes an arena the allocator of this process's CPU tensors, for good.
 void UseArenaForTensors();
 
-// What they take of it just now. Tensors below 16 KiB are elsewhere.
+// What they take of it just now, and the most so far. Tensors below 16 KiB are elsewhere.
 size_t TensorBytesInArena();
+size_t PeakTensorBytesInArena();
 
 }  // namespace tessera

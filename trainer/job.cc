@@ -18,6 +18,7 @@
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/model_groups.h"
+#include "trainer/phase.h"
 #include "trainer/report/format.h"
 
 namespace tessera {
@@ -123,7 +124,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                         .seed = config.seed(),
                         .input = parts.model->input(),
                         .vocab_size = parts.model->vocab_size(),
-                        .has_tokenizer = HasTokenizer(origin.side_files)};
+                        .has_tokenizer = HasTokenizer(origin.side_files),
+                        .shapes_only = world.device().is_meta()};
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
     if (!parts.train || parts.train->size() < 1) {
@@ -201,7 +203,7 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
       const std::vector<MicroBatch> batches,
       train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
   const at::Tensor means = runner_.Backpropagate(batches);
-  const cuda::NvtxRange range("gradient norm");
+  const Phase phase("gradient norm");
   grad_norm_ = engine().GradientNorm(settings_.kernels);
   const at::Tensor readings = at::cat({means, grad_norm_.view(1)});
   diverged_ = diverged_ | ~readings.isfinite().all();
@@ -209,7 +211,7 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
 }
 
 void Job::Update() {
-  const cuda::NvtxRange range("optimizer");
+  const Phase phase("optimizer");
   optimizer_.Step(settings_.schedule.RateAt(++steps_done_), grad_norm_, diverged_);
   position_ += settings_.batch.global_size;
 }
@@ -243,15 +245,27 @@ Job::StateBytes Job::MeasureState() const {
           runner_.activation_bytes()};
 }
 
-std::string Job::Describe() const {
+int64_t Job::CountParameters() const {
   int64_t count = 0;
   for (const Parameter& parameter : ListParameters(runner_.model())) {
     count += c10::multiply_integers(parameter.sharding.whole_shape());
   }
-  std::string text = absl::StrCat("Model:      ", FormatCount(count), " parameters, computing in ",
-                                  FormatDtype(settings_.engine.param_dtype.value()),
-                                  settings_.layers.fp8 ? " and fp8" : "", ", reducing in ",
-                                  FormatDtype(settings_.engine.reduce_dtype.value()));
+  return count;
+}
+
+std::string Job::DescribeLayout() const {
+  const size_t ranks = layout_.mesh().ranks().size();
+  if (ranks == 1) return "1 rank";
+  const bool by_sequence = layout_.tensor_degree() > 1 && settings_.sequence_parallel;
+  return absl::StrCat(ranks, " ranks as ", layout_.ToString(),
+                      by_sequence ? " with sequence parallelism" : "");
+}
+
+std::string Job::Describe() const {
+  std::string text = absl::StrCat(
+      "Model:      ", FormatCount(CountParameters()), " parameters, computing in ",
+      FormatDtype(settings_.engine.param_dtype.value()), settings_.layers.fp8 ? " and fp8" : "",
+      ", reducing in ", FormatDtype(settings_.engine.reduce_dtype.value()));
   absl::StrAppend(&text, "\nWeights:    ", origin_.empty() ? "initial" : origin_);
   std::vector<std::string_view> options;
   if (!settings_.layers.rules.empty()) options.emplace_back("a layer plan");

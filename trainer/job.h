@@ -82,9 +82,14 @@ class Job {
   std::optional<double> FlopsPerStep() const { return flops_per_step_; }
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
+  const Runner& runner() const { return runner_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
   StateBytes MeasureState() const;
 
+  int64_t CountParameters() const;  // Of the whole model.
+
+  // Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
+  std::string DescribeLayout() const;
   // Lines on the model, its weights and the data.
   std::string Describe() const;
 

@@ -5,11 +5,18 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <string>
 #include <string_view>
 
 namespace tessera {
 
 using Json = nlohmann::json;
+
+// On one line. Bytes that are not UTF-8 are replaced.
+template <typename AnyJson>
+std::string DumpJson(const AnyJson& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
 
 // It must be an object, nested at most 64 deep. Errors begin with `name`.
 absl::StatusOr<Json> ParseJsonObject(std::string_view text, std::string_view name);

@@ -34,6 +34,8 @@ struct SourceRequest {
   Model::Input input = Model::Input::kTokens;
   std::optional<int64_t> vocab_size;  // The model's.
   bool has_tokenizer = false;         // Whether one came with its weights.
+  // For `plan`, which looks at no values. The source is to open no file.
+  bool shapes_only = false;
 };
 
 // Makers run on every rank. They report a mistake in the config as absl::InvalidArgumentError.

@@ -12,6 +12,7 @@
 #include "trainer/agree.h"
 #include "trainer/arena.h"
 #include "trainer/model_groups.h"
+#include "trainer/phase.h"
 #include "trainer/pipeline/executor.h"
 #include "trainer/transfer.h"
 
@@ -102,6 +103,7 @@ DataParallelEngine MakeEngine(const Model& model, const StagePlan& plan,
     return names.contains(name);
   };
   options.device = world.device();
+  for (const size_t stage : stages) options.unit_names.push_back(plan.entries[stage].stage.name);
   const DataParallelGroups groups = DataParallelGroups::Of(world, layout);
   return {model, UnitsOf(plan, stages), groups,
           PlaceParameters(std::move(options), model, plan, world, layout)};
@@ -193,7 +195,6 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
 // Takes `activations` through a chunk. Returns its sum of each term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
                            Tensors& activations, Pictures* pictures) const {
-  const cuda::NvtxRange range("forward");
   for (auto& [name, tensor] : batch.tensors) tensor = Upload(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
   DataParallelEngine::Pass pass = engine_.StartPass(options);
@@ -201,7 +202,7 @@ at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& optio
   for (size_t unit = 0; unit < stages_.size(); ++unit) {
     if (plan_.partition.ChunkOf(stages_[unit]) != chunk) continue;
     const StagePlan::Entry& entry = plan_.entries[stages_[unit]];
-    const cuda::NvtxRange stage_range(entry.stage.name);
+    const Phase phase(entry.stage.name);
     const auto call = std::make_shared<StageCall>(entry.stage, batch);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
     activations = pass.Run(

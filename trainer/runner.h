@@ -38,6 +38,7 @@ class Runner {
          const DataParallelOptions& options, std::optional<StagePlan> plan = {});
 
   const Model& model() const { return *model_; }
+  const StagePlan& plan() const { return plan_; }
   const Partition& partition() const { return plan_.partition; }
   const DataParallelEngine& engine() const { return engine_; }
 

@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@
 #include "trainer/commands/command_line.h"
 #include "trainer/commands/eval.h"
 #include "trainer/commands/export.h"
+#include "trainer/commands/plan.h"
 #include "trainer/commands/stop_request.h"
 #include "trainer/commands/train.h"
 #include "trainer/commands/verify.h"
@@ -39,7 +41,6 @@ using Command = CommandLine::Command;
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
 constexpr int kResumable = 75;  // EX_TEMPFAIL
-constexpr int kDemoRanks = 2;
 
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
@@ -108,15 +109,40 @@ absl::Status RunCommand(const Request& request, World& world) {
   }
   Console console(world.rank());
   const Invocation call{request.line, request.config, request.registry, world, console};
+  if (request.line.calibrate) return PrintCalibration(call);
   if (request.line.command == Command::kEval) return Eval(call);
   if (request.line.command == Command::kExport) return Export(call);
   return request.line.command == Command::kVerify ? Verify(call) : Train(call);
 }
 
-int RunRank(const Request& request, const Rendezvous& place) {
+// Returns the status of `run`, or reports what it throws.
+int Guarded(const std::string& who, const std::function<int()>& run) {
   std::string failure;
-  std::optional<World> world;  // Peers must not see it end before this rank has said why.
   try {
+    const int status = run();
+    if (status != 0 || (std::fflush(stdout) == 0 && std::ferror(stdout) == 0)) return status;
+    return Report(absl::UnavailableError("Could not write to standard output."));
+  } catch (const c10::Error& error) {
+    LogError(error.what());
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    LogError(error.what());
+    failure = error.what();
+  }
+  return Report(absl::InternalError(absl::StrCat(who, ": ", failure)));
+}
+
+int RunPlan(const Request& request) {
+  return Guarded("plan", [&] {
+    at::set_num_threads(1);
+    EnableSavedTensorHooks();
+    return Report(Plan(request.line, request.config, request.registry));
+  });
+}
+
+int RunRank(const Request& request, const Rendezvous& place) {
+  std::optional<World> world;  // Peers must not see it end before this rank has said why.
+  return Guarded(absl::StrCat("Rank ", place.rank), [&] {
     absl::StatusOr<World> joined = World::Join(place, request.world);
     if (!joined.ok()) return ReportJoin(request.config.Locate(joined.status()), place.rank);
     world = *std::move(joined);
@@ -132,21 +158,12 @@ int RunRank(const Request& request, const Rendezvous& place) {
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0) Report(status);
     world->Leave();
-    if (status.ok() && std::ferror(stdout) != 0) {
-      return Report(absl::UnavailableError("Could not write to standard output."));
-    }
     return ExitStatus(status);
-  } catch (const c10::Error& error) {
-    LogError(error.what());
-    failure = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    LogError(error.what());
-    failure = error.what();
-  }
-  return Report(absl::InternalError(absl::StrCat("Rank ", place.rank, ": ", failure)));
+  });
 }
 
 int Launch(Request& request) {
+  if (request.line.command == Command::kPlan && !request.line.calibrate) return RunPlan(request);
   const std::vector<int> caught =
       request.line.command == Command::kTrain ? CatchStopSignals() : std::vector<int>();
   if (!request.line.ranks) {
@@ -154,12 +171,10 @@ int Launch(Request& request) {
     if (!place.ok()) return Report(place.status());
     if (place->has_value()) return RunRank(request, place->value());
   }
-  const bool is_demo = !request.line.ranks && request.line.configs.empty() &&
-                       request.line.command != Command::kExport;
-  request.world.may_share_gpus = is_demo;
-  const int ranks = is_demo ? kDemoRanks : request.line.ranks.value_or(1);
+  request.world.may_share_gpus = request.line.is_demo();
   const LaunchResult result = LaunchLocalRanks(
-      ranks, [&](const Rendezvous& place) { return RunRank(request, place); }, caught);
+      request.line.RanksToStart(), [&](const Rendezvous& place) { return RunRank(request, place); },
+      caught);
   const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
   if (result.exit_status == 0 || (result.rank_exited && is_ours)) {
     return result.exit_status;

@@ -15,7 +15,7 @@ at::Tensor Upload(const at::Tensor& on_host, at::Device device) {
 
 Download::Download(const at::Tensor& tensor)
     : on_host_(tensor.to(at::kCPU, /*non_blocking=*/true)) {
-  if (tensor.is_cpu()) return;
+  if (tensor.is_cpu() || tensor.is_meta()) return;
   const at::Device device = tensor.device();
   copied_.emplace(device.type())
       .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));

@@ -26,7 +26,7 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
   // An empty batch must still reach all three in backward, or this rank would skip collectives.
   if (query.numel() == 0) return query + key.sum() + value.sum();
   if (const int64_t shares = query.size(2) / key.size(2);
-      kernels == Kernels::kFast && query.is_cuda() &&
+      kernels == Kernels::kFast && Simulation::TypeOf(query) == at::kCUDA &&
       (query.scalar_type() == at::kFloat || mask.defined()) && shares > 1) {
     // On a GPU only flash attention shares KV heads, and it takes no float32 and no mask. The
     // fallback would hold all the logits.
@@ -35,17 +35,20 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
   }
   // As a view, the values would keep the whole result of a fused product alive.
   const at::Tensor values = value.contiguous();
-  if (!UsesKernel(kernels, query)) {
+  const bool is_ours = UsesKernel(kernels, query);
+  if (!is_ours && !StandsIn(query)) {
     return Swapped(at::scaled_dot_product_attention(
         Swapped(query), Swapped(key), Swapped(values),
         mask.defined() ? std::optional(mask) : std::nullopt, /*dropout_p=*/0,
         /*is_causal=*/!mask.defined(), /*scale=*/{}, /*enable_gqa=*/key.size(2) != query.size(2)));
   }
-  TORCH_CHECK(!mask.defined() || (mask.dim() == 2 && mask.size(1) == query.size(1) &&
-                                  (mask.size(0) == 1 || mask.size(0) == query.size(0))),
+  TORCH_CHECK(!is_ours || !mask.defined() ||
+                  (mask.dim() == 2 && mask.size(1) == query.size(1) &&
+                   (mask.size(0) == 1 || mask.size(0) == query.size(0))),
               "Queries ", query.sizes(), " cannot use a mask of shape ", mask.sizes());
-  return KernelAttention(query.unsqueeze(1), key.unsqueeze(1), values.unsqueeze(1),
-                         {.is_causal = true, .reach = mask})
+  return KernelAttention(
+             query.unsqueeze(1), key.unsqueeze(1), values.unsqueeze(1),
+             {.is_causal = is_ours || !mask.defined(), .reach = is_ours ? mask : at::Tensor()})
       .squeeze(1);
 }
 

@@ -8,18 +8,23 @@
 #include "autograd/ops/kernels/element.h"
 #include "autograd/ops/kernels/matrix.h"
 #include "autograd/ops/ops.h"
+#include "autograd/ops/simulation.h"
 
 namespace tessera::ops {
 
 // For this device and dtype.
 inline bool HasKernel(Kernels kernels, const at::Tensor& x) {
-  return kernels == Kernels::kFast && x.is_cpu() &&
+  return kernels == Kernels::kFast && Simulation::TypeOf(x) == at::kCPU &&
          (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
 }
 
 inline bool UsesKernel(Kernels kernels, const at::Tensor& x) {
   return HasKernel(kernels, x) && x.numel() > 0;
 }
+
+// Whether our kernel is to be simulated in place of a fused one of libtorch's, which saves the same
+// but does not exist for the meta device.
+inline bool StandsIn(const at::Tensor& x) { return Simulation::Has(x) && x.numel() > 0; }
 
 // Calls `body.operator()<T>()` with the kernels' type for a tensor that UsesKernel accepts.
 template <typename Body>
@@ -45,18 +50,22 @@ T* At(const at::Tensor& tensor, int64_t offset = 0) {
 // A contiguous alias or copy outside autograd.
 inline at::Tensor Dense(const at::Tensor& x) { return x.detach().contiguous(); }
 
-// [..., width] as [rows, width] with adjacent columns, outside autograd. It is a view if it can be.
+// [..., width] as [rows, width]. It is a view if it can be.
+inline at::Tensor AsMatrix(const at::Tensor& x) {
+  return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+}
+
+// The same with adjacent columns, outside autograd.
 inline at::Tensor AsRows(const at::Tensor& x) {
-  const at::Tensor rows =
-      x.detach().reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
+  const at::Tensor rows = AsMatrix(x.detach());
   return rows.stride(1) == 1 ? rows : rows.contiguous();
 }
 
-// The start of a row of such a tensor.
+// The first element of such a tensor.
 template <typename T>
-T* RowOf(const at::Tensor& rows, int64_t row) {
+T* FirstOf(const at::Tensor& rows) {
   TORCH_CHECK(rows.element_size() == sizeof(T), "A kernel got mixed dtypes");
-  return static_cast<T*>(rows.data_ptr()) + row * rows.stride(0);
+  return static_cast<T*>(rows.data_ptr());
 }
 
 // Two dims of a CPU tensor of floats or bfloat16, from its element number `offset` on.

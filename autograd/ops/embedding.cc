@@ -16,7 +16,7 @@ at::Tensor TableGradient(const Backward& in, int64_t rows) {
   const at::Tensor hits = (flat.ge(0) & flat.lt(rows)).nonzero().view(-1);
   const auto [used, slots] =
       at::_unique(flat.index_select(0, hits), /*sorted=*/true, /*return_inverse=*/true);
-  const at::Tensor sums = at::zeros({used.numel(), dim}, at::kFloat);
+  const at::Tensor sums = at::zeros({used.numel(), dim}, grad.options().dtype(at::kFloat));
   sums.index_add_(0, slots, Widened(grad.reshape({-1, dim}).index_select(0, hits)));
   const auto place = in.PlaceFor(0);
   const at::Tensor table = place ? place->tensor : at::empty({rows, dim}, grad.options());

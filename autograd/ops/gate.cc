@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <array>
+
 #include "autograd/differentiable.h"
 #include "autograd/ops/dispatch.h"
 #include "autograd/ops/ops.h"
@@ -11,22 +13,27 @@ namespace tessera::ops {
 namespace {
 
 // `inputs` are the rows of the gate and of the values, and a scale for each or none. `visit` gets
-// each row, and its place in a contiguous tensor.
-template <typename Visit>
-void ForEachRow(const Tensors& inputs, bool is_swiglu, const Visit& visit) {
+// each row, and its place in each of the `dense` tensors.
+template <size_t kCount, typename Visit>
+void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
+                const Visit& visit) {
+  if (Simulation::Skips({inputs[0], inputs[1]}, {.bytes = kCount * Simulation::BytesOf(dense[0])}))
+    return;
   const int64_t width = inputs[0].size(1);
   const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
   WithElement(inputs[0], [&]<typename T>() {
-    const T* const gate = RowOf<T>(inputs[0], 0);
-    const T* const values = RowOf<T>(inputs[1], 0);
+    const T* const gate = FirstOf<T>(inputs[0]);
+    const T* const values = FirstOf<T>(inputs[1]);
     const int64_t gate_stride = inputs[0].stride(0);
     const int64_t values_stride = inputs[1].stride(0);
-    const auto own = visit.template operator()<T>();
     ForRows(inputs[0].size(0), width, [&](Range rows) {
+      std::array<T*, kCount> places{};
+      for (size_t i = 0; i < kCount; ++i) places[i] = At<T>(dense[i], rows.begin * width);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        own({is_swiglu, gate + row * gate_stride, values + row * values_stride,
-             scales ? scales[row] : 1, width},
-            row * width);
+        visit(kernels::GatedRow<T>{is_swiglu, gate + row * gate_stride,
+                                   values + row * values_stride, scales ? scales[row] : 1, width},
+              places);
+        for (T*& place : places) place += width;
       }
     });
   });
@@ -35,12 +42,10 @@ void ForEachRow(const Tensors& inputs, bool is_swiglu, const Visit& visit) {
 Tensors GatedBackward(const Backward& in, bool is_swiglu) {
   const at::Tensor dy = Dense(in.grads[0]);
   Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
-  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu, [&]<typename T>() {
-    return [source = At<T>(dy), dgate = At<T>(grads[0]), dvalues = At<T>(grads[1])](
-               const kernels::GatedRow<T>& row, int64_t place) {
-      kernels::GateBackward(row, source + place, dgate + place, dvalues + place);
-    };
-  });
+  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu,
+             std::array{dy, grads[0], grads[1]}, [](const auto& row, const auto& places) {
+               kernels::GateBackward(row, places[0], places[1], places[2]);
+             });
   return grads;
 }
 
@@ -48,11 +53,8 @@ at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Ten
                  bool is_swiglu) {
   const Tensors inputs = {AsRows(gate), AsRows(values), scales};
   const at::Tensor y = at::empty(gate.sizes(), gate.options());
-  ForEachRow(inputs, is_swiglu, [&]<typename T>() {
-    return [target = At<T>(y)](const kernels::GatedRow<T>& row, int64_t place) {
-      kernels::Gate(row, target + place);
-    };
-  });
+  ForEachRow(inputs, is_swiglu, std::array{y},
+             [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
   return Differentiable(
       is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
       [is_swiglu](const Backward& in) { return GatedBackward(in, is_swiglu); })[0];

@@ -62,7 +62,13 @@ struct Task {
   int64_t line;
 };
 
-void ForEachTask(const at::Tensor& key, const std::function<void(const Task&)>& run) {
+// Each task multiplies so many times by a matrix of the size of the logits.
+void ForEachTask(const Tensors& saved, bool is_causal, int products,
+                 const std::function<void(const Task&)>& run) {
+  const at::Tensor& key = saved[1];
+  const double flops = (is_causal ? 1 : 2) * products * static_cast<double>(saved[0].numel()) *
+                       static_cast<double>(key.size(2));
+  if (Simulation::Skips({saved[0], key, saved[2]}, {Cost::Kind::kAttention, flops})) return;
   const int64_t lines = key.size(1);
   const int64_t block_lines = BlockLines(key);
   const int64_t blocks = CeilDiv(lines, block_lines);
@@ -86,7 +92,7 @@ Tensors AttentionBackward(const Backward& in, bool is_causal) {
     parts = at::zeros_like(in.saved[5].expand({CeilDiv(dy.size(1), block_lines), -1, -1, -1, -1}),
                            at::MemoryFormat::Contiguous);
   }
-  ForEachTask(in.saved[1], [&](const Task& task) {
+  ForEachTask(in.saved, is_causal, /*products=*/5, [&](const Task& task) {
     float* const dbias =
         parts.defined()
             ? At<float>(parts, task.line / block_lines * parts.stride(0) +
@@ -111,7 +117,7 @@ at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const
                          dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat)};
   const at::Tensor y = EmptyLike(saved[0]);
   const bool is_causal = logits.is_causal;
-  ForEachTask(key, [&](const Task& task) {
+  ForEachTask(saved, is_causal, /*products=*/2, [&](const Task& task) {
     kernels::Attention(task.In(saved), task.LogitsIn(saved, is_causal), task.In(y));
   });
   return Differentiable(

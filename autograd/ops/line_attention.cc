@@ -15,7 +15,8 @@
 namespace tessera::ops {
 namespace {
 
-// Logits at a time. A CPU works best on what stays in its cache, and a GPU on few large calls.
+// Logits at a time. A GPU works best on few large calls, and a CPU, in a dtype that has no kernel,
+// on what stays in its cache.
 constexpr int64_t kCpuChunk = 1 << 17;
 constexpr int64_t kDeviceChunk = 1 << 25;
 
@@ -61,7 +62,9 @@ std::vector<Chunk> ChunksOf(const at::Tensor& query) {
   if (query.numel() == 0) return chunks;
   const int64_t a_line = query.size(3) * query.size(2) * query.size(2);
   const int64_t lines = std::max<int64_t>(
-      1, (query.is_cpu() ? kCpuChunk * at::get_num_threads() : kDeviceChunk) / a_line);
+      1,
+      (Simulation::TypeOf(query) == at::kCPU ? kCpuChunk * at::get_num_threads() : kDeviceChunk) /
+          a_line);
   for (int64_t sample = 0; sample < query.size(0); ++sample) {
     for (const Range part : Chunks({0, query.size(1)}, lines)) chunks.push_back({sample, part});
   }

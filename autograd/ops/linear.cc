@@ -88,12 +88,9 @@ Tensors Linears(const at::Tensor& x, const Tensors& weights, const Tensors& bias
     }
     return products;
   }
-  Tensors saved = {x};
-  saved.insert(saved.end(), weights.begin(), weights.end());
-  Tensors inputs = saved;
-  inputs.insert(inputs.end(), biases.begin(), biases.end());
+  const Tensors saved = Joined({x}, weights);
   return Differentiable(
-      "Linear", inputs,
+      "Linear", Joined(saved, biases),
       Replay::Costly(weights.size(), [&] { return Products(x, weights, biases, kernels); }), saved,
       [kernels](const Backward& in) { return LinearsBackward(in, kernels); });
 }

@@ -13,9 +13,10 @@ namespace {
 constexpr int64_t kBlockRows = 64;
 
 // `saved` is the input, the weight and the statistics. Calls `visit` with each block, its number
-// and its first element.
+// and its first element. That touches so many `more` tensors of the input's size.
 template <typename Visit>
-void ForEachBlock(const Tensors& saved, bool centers, const Visit& visit) {
+void ForEachBlock(const Tensors& saved, bool centers, int more, const Visit& visit) {
+  if (Simulation::Skips({saved[0]}, {.bytes = more * Simulation::BytesOf(saved[0])})) return;
   const at::Tensor weight = Dense(saved[1]);
   const int64_t width = weight.numel();
   const int64_t rows = saved[2].size(0);
@@ -37,9 +38,10 @@ Tensors NormBackward(const Backward& in, bool centers) {
   const at::Tensor dy = Dense(in.grads[0]);
   const at::Tensor residual = in.grads.size() > 1 ? Dense(in.grads[1]) : at::Tensor();
   const at::Tensor dx = at::empty(dy.sizes(), dy.options());
-  const at::Tensor parts = at::zeros(
-      {CeilDiv(in.saved[2].size(0), kBlockRows), centers ? 2 : 1, dy.size(-1)}, at::kFloat);
-  ForEachBlock(in.saved, centers,
+  const at::Tensor parts =
+      at::zeros({CeilDiv(in.saved[2].size(0), kBlockRows), centers ? 2 : 1, dy.size(-1)},
+                dy.options().dtype(at::kFloat));
+  ForEachBlock(in.saved, centers, residual.defined() ? 3 : 2,
                [&]<typename T>(const kernels::NormRows<T>& rows, int64_t block, int64_t first) {
                  kernels::NormBackward(rows, At<T>(dy, first),
                                        residual.defined() ? At<T>(residual, first) : nullptr,
@@ -59,8 +61,8 @@ Tensors Normalize(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
   Tensors outputs = {at::empty(x.sizes(), x.options())};
   if (branch.defined()) outputs.push_back(at::empty(x.sizes(), x.options()));
   const Tensors saved = {branch.defined() ? outputs[1] : input, weight,
-                         at::empty({x.numel() / x.size(-1), 2}, at::kFloat)};
-  ForEachBlock(saved, centers,
+                         at::empty({x.numel() / x.size(-1), 2}, x.options().dtype(at::kFloat))};
+  ForEachBlock(saved, centers, branch.defined() ? 3 : 1,
                [&]<typename T>(const kernels::NormRows<T>& rows, int64_t, int64_t first) {
                  if (addend.defined()) {
                    kernels::Add(At<T>(input, first), At<T>(addend, first), rows.rows * rows.width,
@@ -92,7 +94,8 @@ Tensors WideLayerNormBackward(const Backward& in) {
 
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels) {
   CheckWidth(x, weight);
-  if (!UsesKernel(kernels, x)) return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
+  if (!UsesKernel(kernels, x) && !StandsIn(x))
+    return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
   return Normalize(x, weight, {}, {}, epsilon)[0];
 }
 
@@ -112,7 +115,7 @@ at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Te
                      double epsilon, Kernels kernels) {
   CheckWidth(x, weight);
   CheckWidth(x, bias);
-  if (UsesKernel(kernels, x) && weight.dtype() == x.dtype()) {
+  if ((UsesKernel(kernels, x) && weight.dtype() == x.dtype()) || StandsIn(x)) {
     return Normalize(x, weight, bias, {}, epsilon)[0];
   }
   if (!x.is_cpu() || !at::isReducedFloatingType(x.scalar_type())) {

@@ -21,6 +21,11 @@ at::Tensor WithUnitStride(const at::Tensor& x) {
   return x.stride(-1) == 1 || x.stride(-2) == 1 ? x.detach() : Dense(x);
 }
 
+Cost CostOf(const at::Tensor& factor, const at::Tensor& product) {
+  return {Cost::Kind::kProduct,
+          2 * static_cast<double>(factor.size(-1)) * static_cast<double>(product.numel())};
+}
+
 // Each thread packs its own rows and columns, so their parts are as square as can be.
 void GemmOnThreads(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& c) {
   const int64_t threads =
@@ -43,15 +48,18 @@ void GemmOnThreads(const Matrix& a, const Matrix& b, const Matrix& addend, const
 
 void MultiplyByKernel(const at::Tensor& target, const Terms& terms, const at::Tensor& addend) {
   const bool sums_apart = terms.size() > 1 && target.scalar_type() != at::kFloat;
-  const at::Tensor partial = sums_apart ? at::empty(target.sizes(), at::kFloat) : target;
-  const at::Tensor first = addend.defined() ? Dense(addend).expand_as(target) : addend;
-  Matrix so_far = first.defined() ? MatrixOf(first) : Matrix();
+  const at::Tensor partial =
+      sums_apart ? at::empty(target.sizes(), target.options().dtype(at::kFloat)) : target;
+  at::Tensor so_far = addend.defined() ? Dense(addend).expand_as(target) : addend;
   for (size_t i = 0; i < terms.size(); ++i) {
     const at::Tensor a = WithUnitStride(terms[i].first);
     const at::Tensor b = WithUnitStride(terms[i].second);
-    GemmOnThreads(MatrixOf(a), MatrixOf(b), so_far,
-                  MatrixOf(i + 1 == terms.size() ? target : partial));
-    so_far = MatrixOf(partial);
+    const at::Tensor& c = i + 1 == terms.size() ? target : partial;
+    if (!Simulation::Skips({a, b, so_far, c}, CostOf(a, c))) {
+      GemmOnThreads(MatrixOf(a), MatrixOf(b), so_far.defined() ? MatrixOf(so_far) : Matrix(),
+                    MatrixOf(c));
+    }
+    so_far = partial;
   }
 }
 
@@ -71,6 +79,7 @@ at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
   const at::Tensor a = WithUnitStride(a_in);
   const at::Tensor b = WithUnitStride(b_in);
   at::Tensor c = at::empty({a.size(0), a.size(1), b.size(2)}, a.options());
+  if (Simulation::Skips({a, b, c}, CostOf(a, c))) return c;
   const auto multiply = [&](Range samples, auto* gemm) {
     for (int64_t i = samples.begin; i < samples.end; ++i) {
       const auto own = [i](const at::Tensor& x) { return MatrixOf(x, 1, 2, i * x.stride(0)); };
@@ -102,6 +111,7 @@ at::Tensor Transposed(const at::Tensor& x) {
   at::Tensor source = WithUnitStride(x).mT();
   if (source.is_contiguous()) return source;
   at::Tensor y = at::empty(source.sizes(), x.options());
+  if (Simulation::Skips({source, y})) return y;
   for (int64_t i = 0; i < y.size(0); ++i) {
     const Matrix from = MatrixOf(source[i]);
     const Matrix to = MatrixOf(y[i]);

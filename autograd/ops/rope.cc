@@ -16,13 +16,14 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   const at::Tensor input = AsRows(x.detach().flatten(2));
   const int64_t stride = input.stride(0);
   at::Tensor y = at::empty(x.sizes(), x.options());
+  if (Simulation::Skips({input, y})) return y;
   const int64_t length = x.size(1);
   const int64_t heads = x.size(2);
   const int64_t half = cos.size(-1);
   const int64_t table_rows = cos.numel() / half;
   const int64_t width = heads * 2 * half;
   WithElement(x, [&]<typename T>() {
-    const T* const source = RowOf<T>(input, 0);
+    const T* const source = FirstOf<T>(input);
     T* const target = At<T>(y);
     const float* const cosines = At<float>(cos);
     const float* const sines = At<float>(sin);

@@ -23,9 +23,23 @@ at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
   return at::stack({wide.logsumexp(1), chosen.masked_fill(outside, 0)}, 1);
 }
 
-// The tensors are those that SoftmaxStatistics saves.
+// The tensors are the logits, the targets and the statistics.
+void FindStatistics(const Tensors& saved) {
+  const at::Tensor& logits = saved[0];
+  if (Simulation::Skips({logits})) return;
+  const int64_t classes = logits.size(1);
+  WithElement(logits, [&]<typename T>() {
+    ForRows(logits.size(0), classes, [&](Range rows) {
+      const int64_t row = rows.begin;
+      kernels::SoftmaxStatistics(At<T>(logits, row * classes), At<int64_t>(saved[1], row),
+                                 rows.size(), classes, At<float>(saved[2], 2 * row));
+    });
+  });
+}
+
 void GradientInto(const at::Tensor& dlogits, const at::Tensor& grads, const Tensors& saved) {
   const at::Tensor& logits = saved[0];
+  if (Simulation::Skips({logits, dlogits})) return;
   const int64_t classes = logits.size(1);
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
@@ -51,15 +65,9 @@ at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets
               targets.sizes());
   if (!UsesKernel(kernels, logits)) return Twin(logits, targets);
 
-  const Tensors saved = {Dense(logits), Dense(targets), at::empty({logits.size(0), 2}, at::kFloat)};
-  const int64_t classes = logits.size(1);
-  WithElement(logits, [&]<typename T>() {
-    ForRows(logits.size(0), classes, [&](Range rows) {
-      const int64_t row = rows.begin;
-      kernels::SoftmaxStatistics(At<T>(saved[0], row * classes), At<int64_t>(saved[1], row),
-                                 rows.size(), classes, At<float>(saved[2], 2 * row));
-    });
-  });
+  const Tensors saved = {Dense(logits), Dense(targets),
+                         at::empty({logits.size(0), 2}, logits.options().dtype(at::kFloat))};
+  FindStatistics(saved);
   return Differentiable("SoftmaxStatistics", {logits}, {saved[2]}, saved, StatisticsBackward)[0];
 }
 

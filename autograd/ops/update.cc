@@ -15,11 +15,12 @@ namespace tessera::ops {
 namespace {
 
 bool HasFastForm(Kernels kernels, const at::Tensor& x) {
-  return kernels == Kernels::kFast && (x.is_cpu() || x.is_cuda()) &&
+  return kernels == Kernels::kFast && (x.is_cpu() || x.is_cuda() || StandsIn(x)) &&
          x.scalar_type() == at::kFloat && x.is_contiguous() && x.numel() > 0;
 }
 
 at::Tensor SumOfSquaresOnCpu(const at::Tensor& x) {
+  if (Simulation::Skips({x})) return at::empty({}, x.options().dtype(at::kDouble));
   // Fixed blocks are summed in float32 and their sums in float64, whatever the thread count.
   constexpr int64_t kBlock = 4096;
   const at::Tensor sums = at::empty({CeilDiv(x.numel(), kBlock)}, at::kDouble);
@@ -58,7 +59,12 @@ void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
 }
 
 void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
-  if (step.skip.item<bool>()) return;
+  // The weight and both moments are read and written.
+  if (Simulation::Skips({tensors.gradients[i]},
+                        {.bytes = 6 * Simulation::BytesOf(tensors.weights[i])}) ||
+      step.skip.item<bool>()) {
+    return;
+  }
   const kernels::AdamWFactors factors{.gradient_scale = step.gradient_scale.item<float>(),
                                       .mean_rate = static_cast<float>(1 - step.beta1),
                                       .square_rate = static_cast<float>(1 - step.beta2),
@@ -85,7 +91,7 @@ at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels)
   for (const at::Tensor& x : tensors) {
     if (!HasFastForm(kernels, x)) {
       sums.push_back(Widened(x).square().sum().to(at::kDouble));
-    } else if (x.is_cpu()) {
+    } else if (!x.is_cuda()) {
       sums.push_back(SumOfSquaresOnCpu(x));
     } else {
       fused.push_back(x);
@@ -115,7 +121,7 @@ void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels ker
     if (weight.numel() == 0) continue;
     if (!HasFastForm(kernels, weight)) {
       AdamWTwin(step, tensors, i);
-    } else if (weight.is_cpu()) {
+    } else if (!weight.is_cuda()) {
       AdamWOnCpu(step, tensors, i);
     } else {
       fused.weights.push_back(weight);

@@ -19,8 +19,15 @@ void ReduceBlocks(void* target, std::span<const void* const> sources, int64_t co
   for (int64_t begin = 0; begin < count; begin += kBlock) {
     const int64_t size = std::min(kBlock, count - begin);
     const auto* first = static_cast<const Source*>(sources[0]) + begin;
-    for (int64_t i = 0; i < size; ++i) block[i] = static_cast<Wide>(first[i]);
-    for (const void* source : sources.subspan(1)) {
+    if (sources.size() == 1) {
+      for (int64_t i = 0; i < size; ++i) block[i] = static_cast<Wide>(first[i]);
+    } else {
+      const auto* second = static_cast<const Source*>(sources[1]) + begin;
+      for (int64_t i = 0; i < size; ++i) {
+        block[i] = combine(static_cast<Wide>(first[i]), static_cast<Wide>(second[i]));
+      }
+    }
+    for (const void* source : sources.subspan(std::min<size_t>(2, sources.size()))) {
       const auto* next = static_cast<const Source*>(source) + begin;
       for (int64_t i = 0; i < size; ++i) block[i] = combine(block[i], static_cast<Wide>(next[i]));
     }

@@ -3,11 +3,13 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <c10/util/error.h>
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -37,6 +39,18 @@ bool ProcessHasEnded(int pid) {
   const bool ended = poll(&request, 1, 0) == 1;
   close(fd);
   return ended;
+}
+
+bool ReadProcess(int pid, const std::byte* address, std::span<std::byte> target) {
+  while (!target.empty()) {
+    const iovec to{target.data(), target.size()};
+    const iovec from{const_cast<std::byte*>(address), target.size()};
+    const ssize_t count = process_vm_readv(pid, &to, 1, &from, 1, 0);
+    if (count <= 0) return false;
+    address += count;
+    target = target.subspan(count);
+  }
+  return true;
 }
 
 }  // namespace
@@ -87,6 +101,7 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Join(c10d::Store& store, Membe
         absl::StrCat("Rank ", group.ranks[member], " cannot use shared memory: ", result)));
   }
   if (!first_error.ok()) return first_error;
+  segment->seat(group.index).reads_peers = segment->CanReadPeers();
   return segment;
 }
 
@@ -95,8 +110,27 @@ absl::Status Segment::Map(int fd) {
   if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "mapping shared memory");
   memory_ = static_cast<std::byte*>(memory);
   seat(membership_.index).pid = getpid();
+  seat(membership_.index).mapped_at = memory_;
   window_ = std::make_shared<Window>(fd, bytes_, membership_.size(), membership_.index);
   return absl::OkStatus();
+}
+
+// It takes the right to trace them, which Yama or a seccomp filter may deny.
+bool Segment::CanReadPeers() const {
+  std::byte sample{};
+  for (int member = 0; member < membership_.size(); ++member) {
+    if (!ReadProcess(seat(member).pid, seat(member).mapped_at, {&sample, 1})) return false;
+  }
+  return true;
+}
+
+void Segment::ReadFrom(int member, const std::byte* address, std::span<std::byte> target) const {
+  const bool was_read = ReadProcess(seat(member).pid, address, target);
+  // One that has given up waiting may have freed the memory.
+  TORCH_CHECK(!seat(member).left && (was_read || errno != ESRCH), "rank ",
+              membership_.ranks[member], " has left the group.");
+  TORCH_CHECK(was_read, "cannot read the memory of rank ", membership_.ranks[member], ": ",
+              c10::utils::str_error(errno));
 }
 
 Segment::~Segment() {

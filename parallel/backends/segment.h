@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
@@ -29,6 +30,8 @@ class Segment {
     std::atomic<uint64_t> rounds_written;
     std::atomic<bool> left;
     int pid;
+    const std::byte* mapped_at;  // In its own process.
+    bool reads_peers;            // Whether the kernel lets it use ReadFrom.
     struct Heading {
       int64_t rounds;
       std::array<char, 120> call;
@@ -60,6 +63,9 @@ class Segment {
   std::byte* slot(int member, uint64_t round) const;
   Mailbox& mailbox(int from, int to) const;
 
+  // Copies from an address in a member's own process.
+  void ReadFrom(int member, const std::byte* address, std::span<std::byte> target) const;
+
   // Returns when `awaited` gives no member. Throws at the timeout, or if one of them has gone.
   void WaitFor(const std::function<std::vector<int>()>& awaited) const;
 
@@ -72,6 +78,7 @@ class Segment {
   Segment(Membership membership, bool spin);
 
   absl::Status Map(int fd);
+  bool CanReadPeers() const;
   Bell& bell() const;
 
   Membership membership_;

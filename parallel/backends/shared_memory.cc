@@ -24,6 +24,10 @@ using Bytes = std::span<std::byte>;
 constexpr int64_t kCacheLine = 64;
 // Up to this size, one round in which every rank sums everything beats two rounds that share it.
 constexpr int64_t kSmallAllReduceBytes = 32 << 10;
+// From this size on, a block does not stay in the cache, and one copy by the kernel beats two
+// through a slot.
+constexpr int64_t kLargeBlockBytes = 1 << 20;
+constexpr int64_t kCachedPieceBytes = 256 << 10;
 
 Bytes BytesOf(const at::Tensor& flat) {
   TORCH_CHECK(flat.is_cpu(), "shared memory carries CPU tensors, but this one is on ",
@@ -95,7 +99,7 @@ class SharedMemoryTransport final : public Transport {
       case Call::Kind::kExchange:
         return Exchange(call.sends, call.receives);
       case Call::Kind::kBarrier:
-        return InRounds(1, [](int64_t) {}, [](int64_t) {});
+        return Barrier();
     }
   }
 
@@ -166,7 +170,38 @@ class SharedMemoryTransport final : public Transport {
                 " bytes where ", expected.size(), " were expected.");
   }
 
+  // If the blocks are large and the kernel allows it, calls `read` with the address of each
+  // member's `own` in its process, and waits until all are through.
+  template <typename ReadPeers>
+  bool InPlace(Bytes own, const std::vector<Bytes>& blocks, ReadPeers read) {
+    if (!in_place_ || MostPieces(blocks, kLargeBlockBytes) < 2) return false;
+    std::vector<const std::byte*> places(size_);
+    InRounds(
+        1, [&](int64_t) { *reinterpret_cast<const std::byte**>(Slot(self_)) = own.data(); },
+        [&](int64_t) {
+          for (int member = 0; member < size_; ++member) {
+            places[member] = *reinterpret_cast<const std::byte**>(Slot(member));
+            in_place_ &= segment_->seat(member).reads_peers;
+          }
+        });
+    if (!in_place_) return false;
+    read(places);
+    Barrier();
+    return true;
+  }
+
+  void Barrier() {
+    InRounds(1, [](int64_t) {}, [](int64_t) {});
+  }
+
   void AllGather(Bytes own, const std::vector<Bytes>& blocks) {
+    const auto read_peers = [&](const std::vector<const std::byte*>& places) {
+      Read(blocks[self_], own.data());
+      for (int member = 0; member < size_; ++member) {
+        if (member != self_) segment_->ReadFrom(member, places[member], blocks[member]);
+      }
+    };
+    if (InPlace(own, blocks, read_peers)) return;
     InRounds(
         MostPieces(blocks, slot_bytes_),
         [&](int64_t i) {
@@ -207,23 +242,41 @@ class SharedMemoryTransport final : public Transport {
   void ReduceScatter(const at::Tensor& input, const std::vector<int64_t>& elements,
                      const at::Tensor& output, ReduceOp op) {
     const std::vector<Bytes> blocks = BlocksOf(input, elements);
-    const int64_t output_piece_bytes = lane_bytes_ / input.element_size() * output.element_size();
     std::vector<const void*> sources(size_);
+    const auto reduce = [&](int64_t i, int64_t piece_bytes) {
+      const Bytes target =
+          Piece(BytesOf(output), i, piece_bytes / input.element_size() * output.element_size());
+      ReduceInto(target.data(), output.scalar_type(), sources, input.scalar_type(),
+                 std::ssize(target) / output.element_size(), op);
+    };
+    // The peers' pieces land in this member's next slot, which nobody else reads before a barrier.
+    const auto read_peers = [&](const std::vector<const std::byte*>& places) {
+      const int64_t piece_bytes = std::min(kCachedPieceBytes, lane_bytes_);
+      for (int64_t i = 0; i < CeilDiv(std::ssize(blocks[self_]), piece_bytes); ++i) {
+        const Bytes own = Piece(blocks[self_], i, piece_bytes);
+        for (int member = 0; member < size_; ++member) {
+          sources[member] = member == self_ ? own.data() : Lane(self_, member);
+          if (member == self_) continue;
+          segment_->ReadFrom(member, places[member] + (own.data() - blocks[0].data()),
+                             {Lane(self_, member), own.size()});
+        }
+        reduce(i, piece_bytes);
+      }
+    };
+    if (InPlace(BytesOf(input), blocks, read_peers)) return;
     InRounds(
         MostPieces(blocks, lane_bytes_), [&](int64_t i) { WriteLanes(blocks, i); },
         [&](int64_t i) {
           for (int member = 0; member < size_; ++member) {
             sources[member] = Incoming(member, blocks[self_], i);
           }
-          const Bytes target = Piece(BytesOf(output), i, output_piece_bytes);
-          ReduceInto(target.data(), output.scalar_type(), sources, input.scalar_type(),
-                     std::ssize(target) / output.element_size(), op);
+          reduce(i, lane_bytes_);
         });
   }
 
   void AllReduce(const at::Tensor& flat, ReduceOp op) {
     const Bytes bytes = BytesOf(flat);
-    if (size_ > 2 && std::ssize(bytes) > kSmallAllReduceBytes) {
+    if (std::ssize(bytes) > (size_ > 2 ? kSmallAllReduceBytes : 2 * kLargeBlockBytes)) {
       const std::vector<int64_t> elements = SplitSizes(flat.numel(), size_);
       const at::Tensor own = flat.split_with_sizes(elements)[self_];
       ReduceScatter(flat, elements, own, op);
@@ -298,7 +351,8 @@ class SharedMemoryTransport final : public Transport {
   const int64_t table_bytes_;
   const int64_t lane_bytes_;
   uint64_t round_ = 0;
-  std::string call_;  // The one being executed.
+  bool in_place_ = true;  // Until all have learnt that one cannot read its peers.
+  std::string call_;      // The one being executed.
 };
 
 }  // namespace

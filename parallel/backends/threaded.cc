@@ -68,10 +68,12 @@ class Queue {
   void Execute(Call call, std::unique_lock<std::mutex>& lock) {
     if (transport_) {
       lock.unlock();
+      if (call.times) call.times->begin = WallSeconds();
       std::optional<std::string> failure =
           FailureOf(call, membership_, [&] { transport_->Execute(call); });
-      call = {};
+      if (call.times) call.times->end = WallSeconds();
       if (failure) transport_.reset();  // Peers see this rank leave, and so fail at once too.
+      call = {};
       lock.lock();
       if (failure) {
         failure_ = *std::move(failure);

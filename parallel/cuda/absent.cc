@@ -17,6 +17,7 @@ CudaFacts Probe() { return {}; }
 void Bind(c10::Device) { Refuse(); }
 std::string NameOf(c10::Device) { Refuse(); }
 bool MultipliesFp8(c10::Device) { Refuse(); }
+int64_t MemoryBytes(c10::Device) { Refuse(); }
 int64_t AllocatedBytes(c10::Device) { Refuse(); }
 int64_t PeakAllocatedBytes(c10::Device) { Refuse(); }
 void NvtxRange::Push(const char*) {}

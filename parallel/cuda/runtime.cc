@@ -8,6 +8,15 @@
 #include <nvtx3/nvToolsExt.h>
 
 namespace tessera::cuda {
+namespace {
+
+cudaDeviceProp PropertiesOf(c10::Device device) {
+  cudaDeviceProp properties{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
+  return properties;
+}
+
+}  // namespace
 
 CudaFacts Probe() {
   CudaFacts facts{.build_version = CUDART_VERSION};
@@ -37,16 +46,15 @@ void Bind(c10::Device device) {
   C10_CUDA_CHECK(cudaSetDevice(device.index()));
 }
 
-std::string NameOf(c10::Device device) {
-  cudaDeviceProp properties{};
-  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
-  return properties.name;
-}
+std::string NameOf(c10::Device device) { return PropertiesOf(device).name; }
 
 bool MultipliesFp8(c10::Device device) {
-  cudaDeviceProp properties{};
-  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
+  const cudaDeviceProp properties = PropertiesOf(device);
   return 10 * properties.major + properties.minor >= 89;
+}
+
+int64_t MemoryBytes(c10::Device device) {
+  return static_cast<int64_t>(PropertiesOf(device).totalGlobalMem);
 }
 
 // The first entry of `allocated_bytes` sums the allocator's pools.

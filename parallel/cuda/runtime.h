@@ -13,10 +13,11 @@ namespace tessera::cuda {
 // It starts the driver, so a process must not fork afterwards.
 CudaFacts Probe();
 
-// These five take a GPU that Probe found.
+// These six take a GPU that Probe found.
 void Bind(c10::Device device);  // Makes it the calling thread's.
 std::string NameOf(c10::Device device);
 bool MultipliesFp8(c10::Device device);
+int64_t MemoryBytes(c10::Device device);
 int64_t AllocatedBytes(c10::Device device);
 int64_t PeakAllocatedBytes(c10::Device device);
 

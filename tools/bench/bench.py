@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from planning import report_plan, report_search
 from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
 from table import heading, row
@@ -72,13 +73,9 @@ def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> 
                     backend = "GLOO" if name == GLOO else "AUTO"
                     run = run_tessera(trainer, cell, f"parallelism {{ backend: {backend} }}")
                 runs[cell][name].append(run)
-                progress = f"Round {number} of {rounds}: {title(cell)}, {name}"
+                progress = f"Round {number} of {rounds}: {cell.title}, {name}"
                 print(f"{progress}, {median_ms([run]):,.0f} ms", file=sys.stderr, flush=True)
     return runs
-
-
-def title(cell: Cell) -> str:
-    return f"{cell.workload} {cell.layout.upper()}"
 
 
 def report_speed(runs: dict[Cell, Sides]) -> None:
@@ -87,7 +84,7 @@ def report_speed(runs: dict[Cell, Sides]) -> None:
     for cell, sides in runs.items():
         times = [f"{median_ms(sides[name]):,.0f}" for name in names]
         ratios = [describe_speed_up(sides, ours) for ours in ("tessera", GLOO)]
-        print(row(title(cell), *times, *ratios))
+        print(row(cell.title, *times, *ratios))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
     print(f"\nGeometric mean: {mean:.2f} times the tuned peer.")
 
@@ -103,7 +100,7 @@ def report_throughput(runs: dict[Cell, Sides]) -> None:
             seconds = median_ms(side) / 1e3
             mfu = f"{ideal / seconds:.1%}" if ideal else "unknown"
             peak = max(run.bytes[memory] for run in side) / 2**20
-            print(row(title(cell), name, f"{tokens / seconds:,.0f}", mfu, f"{peak:,.0f}"))
+            print(row(cell.title, name, f"{tokens / seconds:,.0f}", mfu, f"{peak:,.0f}"))
 
 
 def report_memory(trainer: Path, dtype: str) -> None:
@@ -119,7 +116,7 @@ def report_memory(trainer: Path, dtype: str) -> None:
             run.bytes["peak_rss_bytes"] / 2**20
             for run in (run_tessera(trainer, cell), run_peer(cell, "eager", tuned=False))
         )
-        print(row(title(cell), f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
+        print(row(cell.title, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
 
 
 def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
@@ -133,7 +130,7 @@ def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
             ours.append(time.perf_counter() - start)
             theirs.append(run_peer(cell, "eager").launch_seconds)
         times = [1e3 * statistics.median(side) for side in (ours, theirs)]
-        print(row(title(cell), *[f"{ms:,.0f}" for ms in times], f"{times[0] / times[1]:.2f}"))
+        print(row(cell.title, *[f"{ms:,.0f}" for ms in times], f"{times[0] / times[1]:.2f}"))
 
 
 def main() -> None:
@@ -148,11 +145,22 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
-        choices=("speed", "throughput", "memory", "launch", "checkpoints", "start", "evoformer"),
+        choices=(
+            "speed",
+            "throughput",
+            "memory",
+            "launch",
+            "checkpoints",
+            "start",
+            "evoformer",
+            "plan",
+            "search",
+        ),
         default="speed",
         help="step times; tokens/s, MFU and memory; memory on 1, 2 and 4 CPU ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
-        "loading, or the time to a first step by corpus; or the speed and memory of an Evoformer",
+        "loading, or the time to a first step by corpus; the speed and memory of an Evoformer; "
+        "or how well `plan` predicts and searches",
     )
     args = parser.parse_args()
     if args.device == "cpu":
@@ -169,11 +177,17 @@ def main() -> None:
     if args.report == "launch":
         report_launch(args.trainer, args.dtype, args.rounds)
         return
-    if args.report in ("checkpoints", "start"):
+    if args.report == "plan":
+        report_plan(args.trainer, args.dtype, args.ranks, args.device, args.rounds)
+        return
+    if args.report in ("checkpoints", "start", "search"):
         cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks, args.device)
-        (report_start if args.report == "start" else report_checkpoints)(
-            args.trainer, cell, args.rounds
-        )
+        reports = {
+            "checkpoints": report_checkpoints,
+            "start": report_start,
+            "search": report_search,
+        }
+        reports[args.report](args.trainer, cell, args.rounds)
         return
     cells = [
         Cell(name, layout, args.dtype, args.ranks, args.device)

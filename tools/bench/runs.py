@@ -25,6 +25,10 @@ class Cell:
     ranks: int = 2
     device: str = "cpu"
 
+    @property
+    def title(self) -> str:
+        return f"{self.workload} {self.layout.upper()}"
+
 
 @dataclass(frozen=True)
 class Run:

@@ -34,6 +34,9 @@ class Workload:
 WORKLOADS = {
     "small": Workload(256, 4, 8, 4, ffn=768, vocab=256, sequence=128, batch=8, steps=22),
     "medium": Workload(768, 8, 12, 4, ffn=2048, vocab=32000, sequence=256, batch=4, steps=7),
+    # Two more shapes, for checking `plan`.
+    "long": Workload(384, 3, 6, 6, ffn=1024, vocab=4096, sequence=1024, batch=2, steps=7),
+    "wide": Workload(1536, 2, 12, 2, ffn=4096, vocab=512, sequence=64, batch=6, steps=7),
     # 1.1 billion parameters, for GPUs of 80 GB.
     "large": Workload(
         2048, 16, 32, 8, ffn=8192, vocab=32000, sequence=2048, batch=4, steps=22, per_rank=True

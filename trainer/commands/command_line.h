@@ -11,14 +11,21 @@
 #include <string_view>
 #include <vector>
 
+#include "parallel/range.h"
+
 namespace tessera {
 
 struct CommandLine {
-  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kHelp };
+  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kHelp };
 
-  // `arguments` come without the program's name. A flag is --name=value or --name value.
+  // `arguments` come without the program's name. A flag is --name=value or --name value, or a
+  // switch, --name.
   static absl::StatusOr<CommandLine> Parse(std::span<const std::string> arguments);
   static std::string_view Usage();
+
+  // With no config and no --ranks, the trainer shows itself on two.
+  bool is_demo() const { return !ranks && configs.empty() && command != Command::kExport; }
+  int RanksToStart() const { return ranks.value_or(is_demo() ? 2 : 1); }
 
   Command command = Command::kTrain;
   std::vector<std::string> configs;
@@ -29,6 +36,14 @@ struct CommandLine {
   std::optional<int64_t> step;
   std::optional<std::string> to;
   std::optional<c10::ScalarType> dtype;
+  std::optional<std::vector<Range>> trace;  // The steps, if it names any.
+
+  // For plan.
+  std::vector<std::string> hardware;
+  std::optional<int> as_rank;
+  bool json = false;
+  bool search = false;
+  bool calibrate = false;
 };
 
 }  // namespace tessera

@@ -24,6 +24,20 @@ TEST(CommandLineTest, FlagsRepeatInOrderAndInEitherSpelling) {
   EXPECT_EQ(line.ranks, 3);
 }
 
+TEST(CommandLineTest, ASwitchLeavesTheNextWordAlone) {
+  const CommandLine line =
+      CommandLine::Parse(std::vector<std::string>{"--json", "plan", "--ranks=16384"}).value();
+  EXPECT_TRUE(line.json);
+  EXPECT_EQ(line.command, CommandLine::Command::kPlan);
+  EXPECT_THAT(CommandLine::Parse(std::vector<std::string>{"--trace=3,10-12"})->trace.value(),
+              ElementsAre(Range{3, 4}, Range{10, 13}));
+  EXPECT_THAT(ErrorIn({"plan", "--json=false"}), HasSubstr("takes no value"));
+  EXPECT_THAT(ErrorIn({"--search"}), HasSubstr("belongs to the command plan"));
+  EXPECT_THAT(ErrorIn({"plan", "--calibrate", "--ranks=512"}), HasSubstr("from 1 to 256"));
+  EXPECT_THAT(ErrorIn({"--trace=4-3"}), HasSubstr("as in --trace=3,10-12"));
+  EXPECT_THAT(ErrorIn({"--trace=1-9999"}), HasSubstr("1000 at most"));
+}
+
 TEST(CommandLineTest, ATildeMeansHome) {
   setenv("HOME", "/somewhere", /*replace=*/1);
   EXPECT_EQ(CommandLine::Parse(std::vector<std::string>{"--out=~/run"})->out, "/somewhere/run");

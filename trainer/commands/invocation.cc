@@ -57,7 +57,7 @@ absl::Status Invocation::LogInto(const std::string& folder, const std::string& c
 }
 
 void Invocation::Introduce(const Job& job) const {
-  console.Say(absl::StrCat("Layout:     ", DescribeLayout(job), "; ", world.DescribeBackends(),
+  console.Say(absl::StrCat("Layout:     ", job.DescribeLayout(), "; ", world.DescribeBackends(),
                            "; ",
                            world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
                                                     : Several(at::get_num_threads(), "thread"),
@@ -78,15 +78,6 @@ absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& regist
   absl::StatusOr<Job> job = Job::Create(config.config(), registry, world, purpose, origin);
   if (!job.ok()) return config.Locate(job.status());
   return job;
-}
-
-std::string DescribeLayout(const Job& job) {
-  const Layout& layout = job.layout();
-  const size_t ranks = layout.mesh().ranks().size();
-  if (ranks == 1) return "1 rank";
-  const bool by_sequence = layout.tensor_degree() > 1 && job.settings().sequence_parallel;
-  return absl::StrCat(ranks, " ranks as ", layout.ToString(),
-                      by_sequence ? " with sequence parallelism" : "");
 }
 
 }  // namespace tessera

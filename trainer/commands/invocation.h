@@ -53,7 +53,4 @@ class WithoutGlooChatter {
   std::streambuf* real_;
 };
 
-// Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
-std::string DescribeLayout(const Job& job);
-
 }  // namespace tessera

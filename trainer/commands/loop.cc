@@ -9,6 +9,7 @@
 
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
+#include "trainer/arena.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/peak_flops.h"
 
@@ -40,10 +41,11 @@ std::optional<double> PeakFlops(const Invocation& call, const Job& job) {
 
 class Loop {
  public:
-  Loop(const Invocation& call, Job& job, Recorder& recorder)
+  Loop(const Invocation& call, Job& job, Recorder& recorder, RunReport& report)
       : call_(call),
         job_(job),
         recorder_(recorder),
+        report_(report),
         peak_flops_(PeakFlops(call, job)),
         progress_(job.last_step()) {}
 
@@ -87,9 +89,12 @@ class Loop {
 
   absl::Status Launch() {
     const cuda::NvtxRange range(absl::StrCat("step ", job_.steps_done() + 1));
+    std::optional<Timeline> timeline;
+    if (report_.Wants(job_.steps_done() + 1)) timeline.emplace();
     TESSERA_ASSIGN_OR_RETURN(Job::Step step, job_.Backpropagate());
     launched_.push_back({std::move(step), job_.MeasureState()});
     job_.Update();
+    if (timeline) report_.Add(job_.steps_done(), timeline->intervals());
     return absl::OkStatus();
   }
 
@@ -106,7 +111,8 @@ class Loop {
     const at::Device device = call_.world.device();
     const at::Tensor numbers =
         at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer,
-                    device.is_cuda() ? cuda::PeakAllocatedBytes(device) : 0,
+                    device.is_cuda() ? cuda::PeakAllocatedBytes(device)
+                                     : static_cast<int64_t>(PeakTensorBytesInArena()),
                     static_cast<int64_t>(PendingStop(job_.settings().max_seconds)),
                     int64_t{recorder_.has_outcome()}, state.activations});
     call_.world.Everyone().AllReduce(numbers, ReduceOp::kMax);
@@ -116,6 +122,7 @@ class Loop {
     metrics.gradient_bytes = most[2];
     metrics.optimizer_bytes = most[3];
     metrics.activation_bytes = most[7];
+    metrics.peak_tensor_bytes = most[4];
     if (device.is_cuda()) metrics.peak_device_bytes = most[4];
     stop_ = static_cast<StopRequest>(most[5]);
     return most[6] != 0 ? recorder_.Wait() : absl::OkStatus();
@@ -172,6 +179,7 @@ class Loop {
   Invocation call_;
   Job& job_;
   Recorder& recorder_;
+  RunReport& report_;
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;
@@ -182,8 +190,9 @@ class Loop {
 
 }  // namespace
 
-absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder) {
-  Loop loop(call, job, recorder);
+absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder,
+                                     RunReport& report) {
+  Loop loop(call, job, recorder, report);
   const absl::Status ran = loop.Run();
   // These leave the weights and the metrics as good as they were. No other error is sure to.
   const absl::Status saved =

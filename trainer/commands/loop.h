@@ -5,12 +5,14 @@
 
 #include "trainer/commands/invocation.h"
 #include "trainer/commands/recorder.h"
+#include "trainer/commands/run_report.h"
 #include "trainer/commands/stop_request.h"
 
 namespace tessera {
 
 // Runs to the job's last step, or until any rank is asked to stop, and then saves. It saves too if
 // bad data stops it. A collective.
-absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder);
+absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder,
+                                     RunReport& report);
 
 }  // namespace tessera

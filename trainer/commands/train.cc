@@ -12,6 +12,7 @@
 #include "trainer/agree.h"
 #include "trainer/commands/loop.h"
 #include "trainer/commands/recorder.h"
+#include "trainer/commands/run_report.h"
 #include "trainer/origin.h"
 #include "trainer/report/format.h"
 #include "trainer/report/out_folder.h"
@@ -83,6 +84,7 @@ absl::Status Train(const Invocation& call) {
                            newest ? Origin::OfOwnRun(*newest, config.config(), /*resumes=*/true)
                                   : Origin::OfNewRun(config, call.world.Everyone()));
   TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(config, call.registry, call.world, origin));
+  TESSERA_RETURN_IF_ERROR(CheckTracedSteps(call.line, job));
   if (newest) {
     TESSERA_RETURN_IF_ERROR(
         Agree(call.world.Everyone(), CheckSameData(*newest, job.source().Identity())));
@@ -110,11 +112,18 @@ absl::Status Train(const Invocation& call) {
   }
 
   const absl::Time start = absl::Now();
-  TESSERA_ASSIGN_OR_RETURN(const StopRequest stop, RunSteps(call, job, recorder));
+  RunReport report(call, job);
+  const absl::StatusOr<StopRequest> stop = RunSteps(call, job, recorder, report);
+  const absl::Duration took = absl::Now() - start;
+  // A run that has failed needs its report the most, and one that has not is no worse without.
+  if (const absl::Status written = report.Write(out->folder); !written.ok() && stop.ok()) {
+    call.console.Say(absl::StrCat("The report is missing. ", written.message()));
+  }
+  TESSERA_RETURN_IF_ERROR(stop.status());
   call.console.Say(absl::StrCat(
       "Trained on ", FormatCount((job.steps_done() - origin.steps_done) * job.tokens_per_step()),
-      " tokens in ", FormatDuration(absl::ToDoubleSeconds(absl::Now() - start)), "."));
-  return Conclude(call, job, out->folder, stop);
+      " tokens in ", FormatDuration(absl::ToDoubleSeconds(took)), "."));
+  return Conclude(call, job, out->folder, *stop);
 }
 
 }  // namespace tessera

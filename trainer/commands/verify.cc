@@ -139,7 +139,7 @@ absl::Status Verify(const Invocation& call) {
   if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out, "verify"));
   call.Introduce(job);
   if (reference) {
-    call.console.Say(absl::StrCat("Against:    ", DescribeLayout(*reference), ", in ",
+    call.console.Say(absl::StrCat("Against:    ", reference->DescribeLayout(), ", in ",
                                   FormatDtype(reference->settings().engine.param_dtype.value())));
   }
 

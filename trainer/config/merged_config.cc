@@ -4,8 +4,6 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
-#include <google/protobuf/io/tokenizer.h>
-#include <google/protobuf/text_format.h>
 #include <google/protobuf/util/field_mask_util.h>
 
 #include <algorithm>
@@ -19,40 +17,15 @@
 #include "trainer/config/hints.h"
 #include "trainer/config/mentions.h"
 #include "trainer/config/messages.h"
+#include "trainer/config/text_proto.h"
 #include "trainer/files.h"
 
 namespace tessera {
 namespace {
 
-constexpr int64_t kMostBytes = 4 << 20;
-
 const Schema& ConfigSchema() {
   static const auto* const schema = new Schema(ListFields(*config::Config::descriptor()));
   return *schema;
-}
-
-struct ParseError {
-  int line;
-  int column;
-  std::string message;
-};
-
-class FirstError final : public google::protobuf::io::ErrorCollector {
- public:
-  void RecordError(int line, int column, absl::string_view message) override {
-    if (!error) error = {line, column, std::string(message)};
-  }
-
-  std::optional<ParseError> error;
-};
-
-// Takes away what editors add. A lone CR would otherwise let a comment swallow the whole file.
-absl::StatusOr<std::string> Normalize(std::string_view text, const std::string& origin) {
-  if (absl::StrContains(text, '\0')) {
-    return BadInput(origin, " is binary, or UTF-16. Save it as plain text in UTF-8.");
-  }
-  return absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"),
-                             {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
 // Gives the line to blame, and what is wrong there.
@@ -110,7 +83,7 @@ absl::Status MergedConfig::MergeText(std::string_view text, const std::string& o
 }
 
 absl::Status MergedConfig::MergeFile(const std::string& file) {
-  TESSERA_ASSIGN_OR_RETURN(const std::string text, ReadFileWhole(file, kMostBytes));
+  TESSERA_ASSIGN_OR_RETURN(const std::string text, ReadFileWhole(file, kMostTextProtoBytes));
   return Merge(text, file, /*has_lines=*/true);
 }
 
@@ -122,13 +95,8 @@ absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin
   const std::vector<Mention> mentions = FindMentions(text);
 
   config::Config overlay;
-  FirstError errors;
-  google::protobuf::TextFormat::Parser parser;
-  parser.RecordErrorsTo(&errors);
-  parser.SetRecursionLimit(100);
-  if (!parser.ParseFromString(text, &overlay) || errors.error) {
-    const auto [line, message] =
-        Explain(errors.error.value_or(ParseError{0, 0, "It does not parse"}), mentions);
+  if (const std::optional<ParseError> error = ParseTextProto(text, overlay)) {
+    const auto [line, message] = Explain(*error, mentions);
     return BadInput(place(line), ": ", message);
   }
   // An empty list leaves no trace in `overlay`, but it replaces a list too.

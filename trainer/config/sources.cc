@@ -99,6 +99,7 @@ Registry::SourceOrError MixSources(
   } else if (request.validation) {
     return nullptr;
   }
+  if (request.shapes_only) return open({.seed = request.seed});
   Registry::SourceOrError source = OpenAll(sources, request, open);
   if (source.ok()) return source;
   const char* const training_field = data.files().empty() ? "data.sources: " : "data.files: ";

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <iterator>
+#include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -26,12 +28,21 @@ absl::StatusOr<std::vector<TokenFile>> Open(const config::Source& source, const 
   return OpenTokenFiles({source.files().begin(), source.files().end()}, options);
 }
 
+// One example of zeros, which fills a sample.
+TokenFile BlankFile(int64_t sequence_length) {
+  const int64_t size = sequence_length + 1;
+  const auto zeros = std::make_shared<const std::string>(size, '\0');
+  return {.tokens = TokenArray({"a blank", *zeros, zeros}, 0, size, {}),
+          .examples = {{"a blank", 1, [size](int64_t example) { return example * size; }}}};
+}
+
 Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data,
                                  const SourceRequest& request) {
   TokenSourceOptions options{.sequence_length = data.sequence_length(),
                              .vocab_size = request.vocab_size,
                              .pack = data.pack(),
                              .truncate = data.truncate()};
+  if (request.shapes_only) return MakeTokenSource({BlankFile(data.sequence_length())}, options);
   options.remark = part.warning;
   if (data.shuffle() && !request.validation) options.shuffle_seed = part.seed;
   if (part.lists.empty() && request.has_tokenizer) {

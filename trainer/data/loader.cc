@@ -18,9 +18,9 @@ Loader::Loader(std::shared_ptr<const BatchSource> source, World& world, const La
   if (options.prefetch) thread_.emplace(/*pool_size=*/1);
 }
 
-int64_t Loader::micro_batches() const {
-  const int64_t most = CeilDiv(options_.global_size, parts_);
-  return CeilDiv(most, options_.micro_size.value_or(most));
+int64_t BatchOptions::MicroBatches(int parts) const {
+  const int64_t most = CeilDiv(global_size, parts);
+  return CeilDiv(most, micro_size.value_or(most));
 }
 
 Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {

@@ -19,6 +19,9 @@
 namespace tessera {
 
 struct BatchOptions {
+  // Of each rank, if the ranks divide a whole batch into so many `parts`.
+  int64_t MicroBatches(int parts) const;
+
   int64_t global_size = 1;
   std::optional<int64_t> micro_size;
   uint64_t seed = 0;  // For the micro-batches.
@@ -34,7 +37,7 @@ class Loader {
 
   const BatchSource& source() const { return *source_; }
   int64_t batch_size() const { return options_.global_size; }
-  int64_t micro_batches() const;  // Of a whole batch.
+  int64_t micro_batches() const { return options_.MicroBatches(parts_); }
 
   // The batch that starts at `position`, and ends at `end` if that comes first. Every rank gets the
   // same number of micro-batches, so some may be empty. It is a collective, which gives all the

@@ -62,6 +62,8 @@ bool BackwardPass::IsNeededSoon(size_t part) const {
 }
 
 void BackwardPass::Open() {
+  const std::vector<std::string>& names = units_->options.unit_names;
+  if (!names.empty()) span_.emplace(names.at(calls_[call_]));
   units_->StartGather(PartsOf(call_));
   if (!units_->options.backward_prefetch_late) Prefetch();
   for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->Bind();
@@ -88,6 +90,7 @@ void BackwardPass::Close() {
     return units_->parts[part].bucket->shard().size() == 1;
   };
   if (std::ranges::all_of(scattering_, is_whole)) MoveScatteredOn();
+  span_.reset();
 }
 
 void BackwardPass::MoveScatteredOn() {

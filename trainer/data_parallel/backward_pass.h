@@ -10,8 +10,10 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "parallel/timeline.h"
 #include "trainer/data_parallel/pass_options.h"
 #include "trainer/data_parallel/units.h"
 
@@ -47,6 +49,7 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
 
   size_t call_ = 0;  // While running, the call that was opened last.
   bool open_ = false;
+  std::optional<Span> span_;
   std::vector<size_t> scattering_;  // Parts.
   std::vector<size_t> syncing_;
 };

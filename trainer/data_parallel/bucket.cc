@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "autograd/fp8.h"
+#include "autograd/ops/simulation.h"
 
 namespace tessera {
 namespace {
@@ -18,6 +19,7 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
   const size_t bytes = allocated ? flat.nbytes() : 0;
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
+  Simulation::Mark(flat, Simulation::kBuffers);
 }
 
 }  // namespace
@@ -103,6 +105,7 @@ void Bucket::StartGather() {
 
 void Bucket::StartGatherOfCodes() {
   codes_ = at::zeros({size()}, gathered_.options().dtype(at::kByte));
+  Simulation::Mark(codes_, Simulation::kBuffers);
   const at::Tensor own = master_.to(device(), compute_dtype(), /*non_blocking=*/true);
   for (int64_t i = 0; const Slot& slot : slots_) {
     InShard(shard_.LocalSlice(codes_, 0), slot)

@@ -83,6 +83,8 @@ struct DataParallelOptions {
   // Where the module is to be; by default, where it is. Of its weights, only a rank's shard goes
   // there.
   std::optional<at::Device> device;
+  // For a Timeline to show each unit's backward by, if there are any.
+  std::vector<std::string> unit_names;
 };
 
 }  // namespace tessera

@@ -8,6 +8,8 @@
 #include <limits>
 #include <utility>
 
+#include "autograd/ops/simulation.h"
+
 namespace tessera {
 namespace {
 
@@ -115,6 +117,7 @@ GradientSink::Place Reducer::Open(size_t slot) {
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
   if (!deposits_.defined()) {
     deposits_ = at::empty({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
+    Simulation::Mark(deposits_, Simulation::kGradients);
   }
   const bool adds = deposited_[slot];
   deposited_[slot] = true;
@@ -153,6 +156,7 @@ void Reducer::EndScatter() {
   if (!scatter_) return;
   const at::Tensor shard = scatter_->Wait().to(bucket_->master().device());
   scatter_.reset();
+  Simulation::Mark(shard, Simulation::kGradients);
   total_ = total_.defined() ? total_.add_(shard) : shard.to(gradient_dtype_);
 }
 
@@ -167,6 +171,7 @@ void Reducer::StartSync() {
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
+  Simulation::Mark(sum, Simulation::kGradients);
   // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
   // good.
   (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);

@@ -198,7 +198,7 @@ void Units::Release(const std::vector<size_t>& some) {
     frees |= parts[part].bucket->is_resident();
     parts[part].bucket->Release();
   }
-  if (!frees || !options.limit_all_gathers || device().is_cpu()) return;
+  if (!frees || !options.limit_all_gathers || device().is_cpu() || device().is_meta()) return;
   releases.emplace_back(device().type())
       .record(c10::impl::VirtualGuardImpl(device().type()).getStream(device()));
 }

@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "parallel/cuda/runtime.h"
+#include "trainer/phase.h"
 #include "trainer/pipeline/link.h"
 
 namespace tessera {
@@ -32,7 +32,6 @@ struct Visit {
   }
 
   void Backward(Link& link) {
-    const cuda::NvtxRange range("backward");
     Tensors gradients = link.Wait(std::exchange(arrival, {}));
     auto [roots, loss] = std::exchange(output, {});
     std::erase_if(roots, std::not_fn(NeedsGradient));
@@ -67,6 +66,7 @@ void RunTimetable(const Timetable& timetable, const Group& pipeline, at::Device 
   Link link(pipeline, device);
   std::map<std::pair<int, int>, Visit> visits;
   for (const Action& action : timetable.actions[pipeline.rank()]) {
+    const Phase phase(action.Describe());
     const auto place = visits.try_emplace({action.chunk, action.micro_batch}).first;
     Visit& visit = place->second;
     const bool is_last = action.chunk + 1 == timetable.chunks;

@@ -108,6 +108,12 @@ std::string Action::ToString() const {
   return absl::StrCat(std::array{"F", "B", "SF", "RF", "SB", "RB"}[kind], chunk, ".", micro_batch);
 }
 
+std::string Action::Describe() const {
+  return absl::StrCat(std::array{"forward", "backward", "send outputs", "receive inputs",
+                                 "send gradients", "receive gradients"}[kind],
+                      " ", chunk, ".", micro_batch);
+}
+
 std::vector<Actions> GPipe(const PipelineShape& shape) {
   return InRounds(shape, [](int) { return INT32_MAX; });
 }

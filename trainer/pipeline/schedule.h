@@ -26,6 +26,7 @@ struct Action {
   };
 
   std::string ToString() const;  // Such as "F2.0", for chunk 2 and micro-batch 0.
+  std::string Describe() const;  // Such as "forward 2.0".
   auto operator<=>(const Action&) const = default;
 
   Kind kind;

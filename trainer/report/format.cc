@@ -4,6 +4,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace tessera {
@@ -14,6 +15,8 @@ std::string FormatCount(int64_t count) {
 }
 
 std::string FormatBytes(int64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  if (bytes < 1 << 20) return absl::StrFormat("%.0f KiB", static_cast<double>(bytes) / 1024);
   const double mebibytes = static_cast<double>(bytes) / (1 << 20);
   return mebibytes < 1024 ? absl::StrFormat("%.0f MiB", mebibytes)
                           : absl::StrFormat("%.1f GiB", mebibytes / 1024);
@@ -24,6 +27,28 @@ std::string FormatDuration(double seconds) {
   if (whole < 60) return absl::StrCat(whole, "s");
   if (whole < 3600) return absl::StrFormat("%dm%02ds", whole / 60, whole % 60);
   return absl::StrFormat("%dh%02dm", whole / 3600, whole / 60 % 60);
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds >= 1) return absl::StrFormat("%.2f s", seconds);
+  return absl::StrFormat("%.*f ms", seconds < 0.01 ? 2 : 1, 1e3 * seconds);
+}
+
+std::string FormatTable(const Table& table) {
+  std::vector<int> widths(table.at(0).size());
+  for (const std::vector<std::string>& row : table) {
+    for (size_t i = 0; i < widths.size(); ++i) {
+      widths[i] = std::max(widths[i], static_cast<int>(row.at(i).size()));
+    }
+  }
+  std::string text;
+  for (const std::vector<std::string>& row : table) {
+    for (size_t i = 0; i < widths.size(); ++i) {
+      absl::StrAppendFormat(&text, "  %*s", i == 0 ? -widths[i] : widths[i], row[i]);
+    }
+    text += '\n';
+  }
+  return text;
 }
 
 std::string FormatDtype(c10::ScalarType dtype) {

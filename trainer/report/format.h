@@ -5,12 +5,19 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace tessera {
 
 std::string FormatCount(int64_t count);          // 1,234,567
 std::string FormatBytes(int64_t bytes);          // 512 MiB, or 1.5 GiB
 std::string FormatDuration(double seconds);      // 42s, 3m05s, or 2h07m
+std::string FormatSeconds(double seconds);       // 12.3 ms, or 4.56 s
 std::string FormatDtype(c10::ScalarType dtype);  // bfloat16
+
+// The first row is the heading.
+using Table = std::vector<std::vector<std::string>>;
+// In lines, with the first column to the left and the others to the right.
+std::string FormatTable(const Table& table);
 
 }  // namespace tessera

@@ -27,6 +27,7 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   line["gradient_bytes"] = gradient_bytes;
   line["optimizer_bytes"] = optimizer_bytes;
   line["activation_bytes"] = activation_bytes;
+  line["peak_tensor_bytes"] = peak_tensor_bytes;
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
   if (validation_loss) line["validation_loss"] = *validation_loss;

@@ -26,6 +26,7 @@ struct StepMetrics {
   int64_t gradient_bytes = 0;
   int64_t optimizer_bytes = 0;
   int64_t activation_bytes = 0;
+  int64_t peak_tensor_bytes = 0;
   std::optional<int64_t> peak_device_bytes;
   std::optional<double> mfu;  // From 0 to 1.
   std::optional<double> validation_loss;

@@ -17,7 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.textproto";
-constexpr const char* kMetrics = "metrics.jsonl";
 
 absl::Status FolderError(const fs::path& folder, const std::error_code& error) {
   return BadInput("Cannot create the folder ", folder.string(), ": ", error.message(),
@@ -37,7 +36,7 @@ absl::StatusOr<std::string> CreateFirstFree(const Name& name) {
 absl::Status MoveEarlierRunAside(const fs::path& folder) {
   fs::path earlier;
   std::vector<std::string> files = EventFile::NamesIn(folder);
-  files.insert(files.end(), {kConfig, kMetrics, kPicturesFolder});
+  files.insert(files.end(), {kConfig, kMetrics, kPicturesFolder, kReport, kTrace});
   for (const std::string& file : files) {
     std::error_code error;
     if (!fs::exists(folder / file, error)) continue;

@@ -14,6 +14,9 @@
 namespace tessera {
 
 inline constexpr const char* kPicturesFolder = "pictures";
+inline constexpr const char* kMetrics = "metrics.jsonl";
+inline constexpr const char* kReport = "report.html";
+inline constexpr const char* kTrace = "trace.json";
 
 // Such as "runs/20260131-235959", and no other run's.
 absl::StatusOr<std::string> NewOutFolder();

@@ -1,0 +1,53 @@
+#include "parallel/network.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace tessera {
+
+Network::Spread Network::SpreadOf(const std::vector<int>& ranks) const {
+  std::set<int> hosts;
+  for (const int rank : ranks) hosts.insert(HostOf(rank));
+  return {static_cast<int>(ranks.size()), static_cast<int>(hosts.size())};
+}
+
+double Network::Seconds(int64_t bytes, int from, int to) const {
+  const Link& link = HostOf(from) == HostOf(to) ? inside_host : between_hosts;
+  return link.latency_seconds + static_cast<double>(bytes) / link.bytes_per_second;
+}
+
+// Data goes round rings, and the members of a host share what must leave it. Latency grows as in a
+// tree.
+double Network::Seconds(const Call& call, const Membership& group, Spread spread) const {
+  if (call.kind == Call::Kind::kExchange) {
+    const auto one_way = [&](const std::vector<Message>& messages) {
+      double seconds = 0;
+      for (const auto& [tensor, peer] : messages) {
+        seconds += Seconds(static_cast<int64_t>(tensor.nbytes()), group.ranks[group.index],
+                           group.ranks[peer]);
+      }
+      return seconds;
+    };
+    return std::max(one_way(call.sends), one_way(call.receives));
+  }
+  const double members = spread.members;
+  const double neighbours = members / spread.hosts;  // On a host, with this member.
+  const auto bytes = static_cast<double>(call.bytes());
+  double inside = bytes * (members - 1) / members;
+  double between = inside / neighbours;
+  if (call.kind == Call::Kind::kAllToAll) {
+    inside = bytes * (neighbours - 1) / members;
+    between = bytes * (members - neighbours) / members;
+  } else if (call.kind == Call::Kind::kBroadcast) {
+    inside = bytes;
+    between = bytes / neighbours;
+  }
+  const double latency = std::ceil(std::log2(neighbours)) * inside_host.latency_seconds +
+                         std::ceil(std::log2(spread.hosts)) * between_hosts.latency_seconds;
+  const double transfer = std::max(neighbours > 1 ? inside / inside_host.bytes_per_second : 0,
+                                   spread.hosts > 1 ? between / between_hosts.bytes_per_second : 0);
+  return (call.kind == Call::Kind::kAllReduce ? 2 : 1) * (latency + transfer);
+}
+
+}  // namespace tessera

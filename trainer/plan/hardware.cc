@@ -1,0 +1,129 @@
+#include "trainer/plan/hardware.h"
+
+#include <algorithm>
+#include <map>
+#include <string_view>
+
+#include "parallel/status.h"
+#include "trainer/config/text_proto.h"
+#include "trainer/files.h"
+
+namespace tessera {
+namespace {
+
+absl::StatusOr<std::string> TextOf(const std::string& source) {
+  const std::map<std::string, std::string> shipped = {
+#include "trainer/plan/shipped_hardware.inc"
+  };
+  if (const auto known = shipped.find(source); known != shipped.end()) return known->second;
+  const absl::StatusOr<std::string> text = ReadFileWhole(WithHome(source), kMostTextProtoBytes);
+  if (text.ok()) return Normalize(*text, source);
+  return BadInput(text.status().message(), " --hardware takes a100, h100, cpu or a file.");
+}
+
+struct Bounds {
+  std::string field;
+  double value;
+  double least;
+  double most;
+};
+
+std::vector<Bounds> BoundsOf(const config::Hardware& fields) {
+  constexpr double kSmallestShare = 1e-3;
+  constexpr double kMost = 1e18;
+  std::vector<Bounds> all = {
+      {"devices_per_host", static_cast<double>(fields.devices_per_host()), 1, 1 << 20},
+      {"memory_bytes", fields.memory_bytes(), 1, kMost},
+      {"reserved_bytes", fields.reserved_bytes(), 0, fields.memory_bytes() - 1},
+      {"memory_bytes_per_second", fields.memory_bytes_per_second(), 1e3, kMost},
+      {"memory_share", fields.memory_share(), kSmallestShare, 1},
+      {"operation_seconds", fields.operation_seconds(), 0, 1}};
+  const auto add_arithmetic = [&](const std::string& name, const config::Arithmetic& own) {
+    all.insert(all.end(), {{name + ".flops_per_second", own.flops_per_second(), 1e3, kMost},
+                           {name + ".product_share", own.product_share(), kSmallestShare, 1},
+                           {name + ".attention_share", own.attention_share(), kSmallestShare, 1}});
+  };
+  const auto add_link = [&](const std::string& name, const config::Link& own) {
+    all.insert(all.end(), {{name + ".latency_seconds", own.latency_seconds(), 0, 1},
+                           {name + ".bytes_per_second", own.bytes_per_second(), 1e3, kMost},
+                           {name + ".share", own.share(), kSmallestShare, 1}});
+  };
+  add_arithmetic("float32", fields.float32());
+  if (fields.has_bfloat16()) add_arithmetic("bfloat16", fields.bfloat16());
+  if (fields.has_fp8()) add_arithmetic("fp8", fields.fp8());
+  if (fields.has_inside_host()) add_link("inside_host", fields.inside_host());
+  if (fields.has_between_hosts()) add_link("between_hosts", fields.between_hosts());
+  return all;
+}
+
+Network::Link LinkFrom(const config::Link& link) {
+  return {link.latency_seconds(), link.bytes_per_second() * link.share()};
+}
+
+}  // namespace
+
+absl::StatusOr<Hardware> Hardware::Load(const std::vector<std::string>& sources) {
+  config::Hardware fields;
+  for (const std::string& source : sources) {
+    TESSERA_ASSIGN_OR_RETURN(const std::string text, TextOf(source));
+    config::Hardware overlay;
+    if (const std::optional<ParseError> error = ParseTextProto(text, overlay)) {
+      return BadInput(source, ":", std::max(error->line, 0) + 1, ": ", error->message,
+                      " See configs/hardware.proto.");
+    }
+    if (!overlay.has_name()) {
+      overlay.set_name(fields.has_name() ? absl::StrCat(fields.name(), " with ", source) : source);
+    }
+    fields.MergeFrom(overlay);
+  }
+  return From(std::move(fields));
+}
+
+absl::StatusOr<Hardware> Hardware::From(config::Hardware fields) {
+  for (const auto& [field, value, least, most] : BoundsOf(fields)) {
+    if (value >= least && value <= most) continue;
+    return BadInput("In the hardware \"", fields.name(), "\", ", field, " is ", value,
+                    ", but must be from ", least, " to ", most, ".");
+  }
+  return Hardware(std::move(fields));
+}
+
+const config::Arithmetic& Hardware::ArithmeticOf(at::ScalarType dtype) const {
+  const size_t bytes = c10::elementSize(dtype);
+  if (bytes == 1 && fields_.has_fp8()) return fields_.fp8();
+  return bytes <= 2 && fields_.has_bfloat16() ? fields_.bfloat16() : fields_.float32();
+}
+
+double Hardware::PeakFlops(at::ScalarType dtype) const {
+  return ArithmeticOf(dtype).flops_per_second() / (dtype == at::kDouble ? 2 : 1);
+}
+
+// The slower of the arithmetic and the memory decides.
+double Hardware::Seconds(const Cost& cost) const {
+  const config::Arithmetic& arithmetic = ArithmeticOf(cost.dtype);
+  const double share = cost.kind == Cost::Kind::kAttention ? arithmetic.attention_share()
+                                                           : arithmetic.product_share();
+  return fields_.operation_seconds() +
+         std::max(cost.flops / (PeakFlops(cost.dtype) * share),
+                  cost.bytes / (fields_.memory_bytes_per_second() * fields_.memory_share()));
+}
+
+absl::StatusOr<Network> Hardware::NetworkFor(int ranks) const {
+  if (ranks > devices_per_host() && !fields_.has_between_hosts()) {
+    return BadInput("--ranks is ", ranks, ", but the hardware \"", name(), "\" has ",
+                    devices_per_host(),
+                    " devices a host and no between_hosts. Describe that link, ",
+                    "or calibrate with so many ranks.");
+  }
+  if (std::min(ranks, devices_per_host()) > 1 && !fields_.has_inside_host()) {
+    return BadInput("--ranks is ", ranks, ", but the hardware \"", name(),
+                    "\" has no inside_host.");
+  }
+  return Network{.ranks_per_host = devices_per_host(),
+                 .inside_host = LinkFrom(fields_.inside_host()),
+                 .between_hosts = LinkFrom(fields_.between_hosts()),
+                 .overlaps = is_gpu(),
+                 .shares_memory = !is_gpu()};
+}
+
+}  // namespace tessera

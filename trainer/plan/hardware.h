@@ -1,0 +1,44 @@
+// The machines of configs/hardware.proto, and how long they take for an operation.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "autograd/ops/simulation.h"
+#include "configs/hardware.pb.h"
+#include "parallel/network.h"
+
+namespace tessera {
+
+class Hardware {
+ public:
+  // Each is a file, or the name of one in configs/hardware. Later ones merge over earlier ones.
+  static absl::StatusOr<Hardware> Load(const std::vector<std::string>& sources);
+  static absl::StatusOr<Hardware> From(config::Hardware fields);
+
+  const std::string& name() const { return fields_.name(); }
+  bool is_gpu() const { return fields_.kind() == config::Hardware::GPU; }
+  int devices_per_host() const { return fields_.devices_per_host(); }
+  int64_t bytes_for_tensors() const {
+    return static_cast<int64_t>(fields_.memory_bytes() - fields_.reserved_bytes());
+  }
+
+  double PeakFlops(at::ScalarType dtype) const;
+  double Seconds(const Cost& cost) const;
+
+  // It is an error if a job of so many ranks needs a link that is not described.
+  absl::StatusOr<Network> NetworkFor(int ranks) const;
+
+ private:
+  explicit Hardware(config::Hardware fields) : fields_(std::move(fields)) {}
+
+  const config::Arithmetic& ArithmeticOf(at::ScalarType dtype) const;
+
+  config::Hardware fields_;
+};
+
+}  // namespace tessera

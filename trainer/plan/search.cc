@@ -1,0 +1,263 @@
+#include "trainer/plan/search.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <functional>
+#include <future>
+#include <iterator>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "parallel/host.h"
+#include "parallel/status.h"
+
+namespace tessera {
+namespace {
+
+using Found = Search::Found;
+using Choices = std::vector<Choice>;
+
+constexpr size_t kFinalists = 4;
+
+std::vector<int> DivisorsOf(int n) {
+  std::vector<int> divisors;
+  for (int i = 1; i <= n; ++i) {
+    if (n % i == 0) divisors.push_back(i);
+  }
+  return divisors;
+}
+
+double SecondsOf(const Found& found) { return found.prediction.step_seconds; }
+
+double WaitsForShards(const Prediction& prediction) {
+  double seconds = 0;
+  for (const auto& [group, traffic] : prediction.traffic) {
+    if (group.ends_with(Layout::kShard)) seconds += traffic.exposed_seconds;
+  }
+  return seconds;
+}
+
+std::string FirstLine(const absl::Status& status) {
+  return std::string(status.message().substr(0, status.message().find('\n')));
+}
+
+class Searcher {
+ public:
+  Searcher(const MergedConfig& config, const Registry& registry, const Hardware& hardware,
+           int ranks)
+      : config_(config),
+        registry_(registry),
+        hardware_(hardware),
+        plain_{.ranks = ranks},
+        samples_(config.config().data().global_batch_size()) {}
+
+  absl::StatusOr<Search> Run() {
+    const absl::Status plain = FindDegrees();
+    for (const int stages : degrees_[Choice::kPipeline]) {
+      TuneAll(Widened(Widened({plain_.With(Choice::kPipeline, stages)}, Choice::kTensor),
+                      Choice::kExpert));
+    }
+    SplitSequences();
+    Choices replicated;
+    for (const Choice& choice : Finalists()) {
+      for (const int replicas : DivisorsOf(choice.DataRanks())) {
+        if (replicas > 1) replicated.emplace_back(choice).replicas = replicas;
+      }
+    }
+    InParallel(replicated,
+               [this](const Choice& choice, Search& into) { Try(choice, into).IgnoreError(); });
+    if (result_.found.empty()) TESSERA_RETURN_IF_ERROR(plain);
+    std::ranges::stable_sort(result_.found, {}, SecondsOf);
+    return std::move(result_);
+  }
+
+ private:
+  absl::StatusOr<Prediction> Predict(const Choice& choice, int64_t memory_limit) const {
+    MergedConfig config = config_;
+    TESSERA_RETURN_IF_ERROR(config.MergeText(choice.ToText(), "the search"));
+    return Prediction::Of(
+        config.config(), registry_, hardware_,
+        {.ranks = plain_.ranks, .most_micro_batches = 0, .memory_limit = memory_limit});
+  }
+
+  // A job is checked before it takes any memory.
+  absl::Status Check(const Choice& choice) const {
+    if (choice.degrees[Choice::kTensor] > hardware_.devices_per_host()) {
+      return BadInput("A tensor group would cross hosts.");
+    }
+    const absl::Status status = Predict(choice, /*memory_limit=*/-1).status();
+    return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+  }
+
+  // Finds those that the model takes on each axis alone. Returns the error of plain FSDP.
+  absl::Status FindDegrees() {
+    absl::Status plain = Check(plain_);
+    for (size_t axis = 0; axis < degrees_.size(); ++axis) {
+      std::optional<std::string> reason;
+      for (const int degree : DivisorsOf(plain_.ranks)) {
+        const absl::Status status =
+            degree == 1 ? absl::OkStatus()
+                        : Check(plain_.With(static_cast<Choice::Axis>(axis), degree));
+        if (status.ok() || (!plain.ok() && status == plain)) {
+          degrees_[axis].insert(degree);
+          continue;
+        }
+        reason = reason.value_or(FirstLine(status));
+        result_.dropped[*reason].push_back(absl::StrCat(Choice::kAxisNames[axis], " ", degree));
+      }
+    }
+    return config_.Locate(plain);
+  }
+
+  Choices Widened(const Choices& meshes, Choice::Axis axis) const {
+    Choices widened;
+    for (const Choice& mesh : meshes) {
+      for (const int degree : degrees_[axis]) {
+        if (mesh.With(axis, degree).IsWhole()) widened.push_back(mesh.With(axis, degree));
+      }
+    }
+    return widened;
+  }
+
+  // A step at a time, for as long as a mesh is a finalist, has too few samples, or nothing fits.
+  void SplitSequences() {
+    std::set<decltype(plain_.degrees)> seen;
+    for (bool goes_on = true; goes_on;) {
+      Choices narrow = result_.found.empty() ? tried_ : Finalists();
+      std::ranges::copy_if(tried_, std::back_inserter(narrow),
+                           [this](const Choice& mesh) { return mesh.DataRanks() > samples_; });
+      Choices wider;
+      for (const Choice& choice : narrow) {
+        for (const Choice::Axis axis : {Choice::kContext, Choice::kAxial}) {
+          const auto next = degrees_[axis].upper_bound(choice.degrees[axis]);
+          if (next == degrees_[axis].end()) continue;
+          const Choice mesh = Choice{plain_.ranks, choice.degrees}.With(axis, *next);
+          if (mesh.IsWhole() && seen.insert(mesh.degrees).second) wider.push_back(mesh);
+        }
+      }
+      TuneAll(wider);
+      goes_on = !wider.empty();
+    }
+  }
+
+  // Whether its bubble leaves it less time to compute than the fastest so far spends, even if a
+  // quarter of that were recomputation.
+  bool IsOutrun(const Choice& mesh) const {
+    if (result_.found.empty()) return false;
+    const Prediction& best = std::ranges::min_element(result_.found, {}, SecondsOf)->prediction;
+    const config::PipelineParallel& pipeline = config_.config().parallelism().pipeline();
+    const int chunks = pipeline.schedule() == config::PipelineParallel::INTERLEAVED_1F1B
+                           ? std::max(2, pipeline.chunks_per_rank())
+                           : 1;
+    const auto turns = static_cast<double>(CeilDiv(samples_, mesh.DataRanks()) * chunks);
+    return turns / (turns + mesh.degrees[Choice::kPipeline] - 1) <
+           0.75 * (1 - best.bubble - best.exposed_seconds() / best.step_seconds);
+  }
+
+  void TuneAll(const Choices& meshes) {
+    Choices hopeful;
+    for (const Choice& mesh : meshes) {
+      tried_.push_back(mesh);
+      if (mesh.DataRanks() > samples_) {
+        result_.dropped["It has more data-parallel ranks than samples."].push_back(
+            mesh.DescribeMesh());
+      } else if (IsOutrun(mesh)) {
+        result_.dropped["Its bubble alone makes it slower than the best."].push_back(
+            mesh.DescribeMesh());
+      } else {
+        hopeful.push_back(mesh);
+      }
+    }
+    InParallel(hopeful, [this](const Choice& mesh, Search& into) { Tune(mesh, into); });
+  }
+
+  // Micro-batches double while they fit and help. Recomputation grows until one fits, and further
+  // while larger ones would hide much of FSDP's traffic.
+  void Tune(Choice choice, Search& into) const {
+    const int64_t most = CeilDiv(samples_, choice.DataRanks());
+    for (const auto recomputation :
+         {Choice::kNone, Choice::kSelective, Choice::kEverySecond, Choice::kEvery}) {
+      choice.recomputation = recomputation;
+      absl::Status status;
+      while ((status = Try(choice, into)).ok()) {
+        const size_t count = into.found.size();
+        const bool is_slower = count > 1 &&
+                               into.found[count - 2].choice.recomputation == recomputation &&
+                               SecondsOf(into.found[count - 1]) > SecondsOf(into.found[count - 2]);
+        if (is_slower || choice.micro_batch_size == most) return;
+        choice.micro_batch_size = std::min(2 * choice.micro_batch_size, most);
+      }
+      if (into.found.empty()) continue;
+      const Prediction& last = into.found.back().prediction;
+      if (WaitsForShards(last) < 0.1 * last.step_seconds) return;
+    }
+  }
+
+  absl::Status Try(const Choice& choice, Search& into) const {
+    absl::StatusOr<Prediction> prediction = Predict(choice, hardware_.bytes_for_tensors());
+    if (prediction.ok()) {
+      into.found.emplace_back(choice, *std::move(prediction));
+      return absl::OkStatus();
+    }
+    into.dropped[FirstLine(prediction.status())].push_back(choice.Describe());
+    return prediction.status();
+  }
+
+  // The fastest choice of each.
+  Choices Finalists() const {
+    std::map<decltype(plain_.degrees), const Found*> fastest;
+    for (const Found& found : result_.found) {
+      const Found*& best = fastest[found.choice.degrees];
+      if (best == nullptr || SecondsOf(found) < SecondsOf(*best)) best = &found;
+    }
+    std::multimap<double, Choice> by_potential;
+    for (const auto& [degrees, found] : fastest) {
+      by_potential.emplace(SecondsOf(*found) - WaitsForShards(found->prediction), found->choice);
+    }
+    Choices finalists;
+    for (const auto& [seconds, choice] : by_potential) {
+      if (finalists.size() < kFinalists) finalists.push_back(choice);
+    }
+    return finalists;
+  }
+
+  // The result does not depend on the number of threads.
+  void InParallel(const Choices& choices, const std::function<void(const Choice&, Search&)>& work) {
+    std::vector<Search> parts(choices.size());
+    std::atomic<size_t> next = 0;
+    std::vector<std::future<void>> threads(
+        std::min<size_t>(Host::OfThisProcess().cores, choices.size()));
+    for (std::future<void>& thread : threads) {
+      thread = std::async(std::launch::async, [&] {
+        for (size_t i = next++; i < choices.size(); i = next++) work(choices[i], parts[i]);
+      });
+    }
+    for (std::future<void>& thread : threads) thread.get();
+    for (Search& part : parts) {
+      std::ranges::move(part.found, std::back_inserter(result_.found));
+      for (auto& [reason, names] : part.dropped) {
+        std::ranges::move(names, std::back_inserter(result_.dropped[reason]));
+      }
+    }
+  }
+
+  const MergedConfig& config_;
+  const Registry& registry_;
+  const Hardware& hardware_;
+  Choice plain_;
+  int64_t samples_;
+  std::array<std::set<int>, Choice::kAxisNames.size()> degrees_;
+  Choices tried_;  // Meshes.
+  Search result_;
+};
+
+}  // namespace
+
+absl::StatusOr<Search> Search::Run(const MergedConfig& config, const Registry& registry,
+                                   const Hardware& hardware, int ranks) {
+  return Searcher(config, registry, hardware, ranks).Run();
+}
+
+}  // namespace tessera
