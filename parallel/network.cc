@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <map>
 
 namespace tessera {
 
 Network::Spread Network::SpreadOf(const std::vector<int>& ranks) const {
-  std::set<int> hosts;
-  for (const int rank : ranks) hosts.insert(HostOf(rank));
-  return {static_cast<int>(ranks.size()), static_cast<int>(hosts.size())};
+  std::map<int, int> counts;
+  for (const int rank : ranks) ++counts[HostOf(rank)];
+  const auto [fewest, most] =
+      std::ranges::minmax_element(counts, {}, [](const auto& host) { return host.second; });
+  return {static_cast<int>(ranks.size()), static_cast<int>(counts.size()), fewest->second,
+          most->second};
 }
 
 double Network::Seconds(int64_t bytes, int from, int to) const {
@@ -32,20 +35,20 @@ double Network::Seconds(const Call& call, const Membership& group, Spread spread
     return std::max(one_way(call.sends), one_way(call.receives));
   }
   const double members = spread.members;
-  const double neighbours = members / spread.hosts;  // On a host, with this member.
+
   const auto bytes = static_cast<double>(call.bytes());
   double inside = bytes * (members - 1) / members;
-  double between = inside / neighbours;
+  double between = inside / spread.fewest;
   if (call.kind == Call::Kind::kAllToAll) {
-    inside = bytes * (neighbours - 1) / members;
-    between = bytes * (members - neighbours) / members;
+    inside = bytes * (spread.most - 1) / members;
+    between = bytes * (members - spread.fewest) / members;
   } else if (call.kind == Call::Kind::kBroadcast) {
     inside = bytes;
-    between = bytes / neighbours;
+    between = bytes / spread.fewest;
   }
-  const double latency = std::ceil(std::log2(neighbours)) * inside_host.latency_seconds +
+  const double latency = std::ceil(std::log2(spread.most)) * inside_host.latency_seconds +
                          std::ceil(std::log2(spread.hosts)) * between_hosts.latency_seconds;
-  const double transfer = std::max(neighbours > 1 ? inside / inside_host.bytes_per_second : 0,
+  const double transfer = std::max(spread.most > 1 ? inside / inside_host.bytes_per_second : 0,
                                    spread.hosts > 1 ? between / between_hosts.bytes_per_second : 0);
   return (call.kind == Call::Kind::kAllReduce ? 2 : 1) * (latency + transfer);
 }

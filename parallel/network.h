@@ -18,6 +18,8 @@ struct Network {
   struct Spread {
     int members = 1;
     int hosts = 1;
+    int fewest = 1;  // On one of those.
+    int most = 1;
   };
 
   int HostOf(int rank) const { return rank / ranks_per_host; }

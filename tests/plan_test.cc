@@ -176,7 +176,7 @@ TEST_F(PlanTest, ASearchRanksWhatFitsAndItsConfigGivesItsPrediction) {
   EXPECT_EQ(again.at("peak_bytes_per_rank"), best.at("peak_bytes_per_rank"));
   EXPECT_NEAR(again.at("step_seconds"), best.at("step_seconds"), 1e-6);
   EXPECT_THAT(Trainer({kLlama, "--ranks=4", flags.back()}), Succeeds());
-  EXPECT_THAT(Trainer({"plan", "--search", Shipped("llama3_8b")}), FailsWith(1, "No layout fits"));
+  EXPECT_THAT(Trainer({"plan", "--search", Shipped("llama3_8b")}), FailsWith(1, "found no layout"));
 }
 
 TEST_F(PlanTest, ACalibrationIsAHardwareFile) {
@@ -198,6 +198,8 @@ TEST_F(PlanTest, MistakesNameTheFix) {
             "inside_host.bytes_per_second is nan"},
            {{"--hardware=h200"}, "takes a100, h100, cpu or a file"},
            {{"--hardware=h100", "--set=device: CPU"}, "The config is for CPUs"},
+           {{"--search", "--set=parallelism { fsdp { sharding_strategy: NO_SHARD } }"},
+            "Leave it out"},
            {{"--as_rank=2"}, "the ranks are 0 to 1"},
            {{"--ranks=3", "--set=parallelism { tensor { degree: 2 } }"},
             "parallelism.tensor.degree"},

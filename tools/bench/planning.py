@@ -39,18 +39,23 @@ def spread(values: list[float]) -> str:
 
 
 def report_plan(trainer: Path, dtype: str, ranks: int, device: str, rounds: int) -> None:
-    """A shared machine drifts, so each run has a calibration of its own."""
+    """A shared machine drifts, so a run is set against the calibrations before and after it."""
     shapes = [(name, layout) for name in ("small", "medium") for layout in LAYOUTS]
     cells = [
         Cell(*shape, dtype, ranks, device) for shape in [*shapes, ("long", "tp"), ("wide", "fsdp")]
     ]
     times: dict[Cell, list[tuple[float, float]]] = defaultdict(list)
     peaks: dict[Cell, float] = {}
+    hardware = calibrate(trainer, cells[0])
     for number in range(1, rounds + 1):
         for cell in cells:
-            predicted = plan(trainer, cell, calibrate(trainer, cell))
+            predicted = plan(trainer, cell, hardware)
             run = run_tessera(trainer, cell)
-            times[cell].append((predicted["step_seconds"], median(run.seconds)))
+            hardware = calibrate(trainer, cell)
+            seconds = (
+                predicted["step_seconds"] + plan(trainer, cell, hardware)["step_seconds"]
+            ) / 2
+            times[cell].append((seconds, median(run.seconds)))
             peaks[cell] = predicted["peak_bytes_per_rank"] / run.bytes["peak_tensor_bytes"]
             print(
                 f"Round {number} of {rounds}: {cell.title}, {times[cell][-1]}",

@@ -58,8 +58,7 @@ absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& 
     TESSERA_ASSIGN_OR_RETURN(const Search search,
                              Search::Run(config, registry, hardware, request.ranks));
     Print(line, search, hardware);
-    if (search.found.empty())
-      return absl::ResourceExhaustedError("No layout fits. Try more --ranks.");
+    if (search.found.empty()) return absl::ResourceExhaustedError("The search found no layout.");
     if (!writes) return absl::OkStatus();
     TESSERA_RETURN_IF_ERROR(config.MergeText(search.found[0].choice.ToText(), "the search"));
   }

@@ -91,7 +91,10 @@ absl::Status CheckTracedSteps(const CommandLine& line, const Job& job) {
 }
 
 RunReport::RunReport(const Invocation& call, const Job& job)
-    : call_(call), job_(job), usual_step_(std::min(job.steps_done() + 2, job.last_step())) {}
+    : call_(call),
+      job_(job),
+      first_step_(job.steps_done() + 1),
+      usual_step_(std::min(job.steps_done() + 2, job.last_step())) {}
 
 bool RunReport::IsTraced(int64_t step) const {
   const std::optional<std::vector<Range>>& chosen = call_.line.trace;
@@ -127,11 +130,14 @@ absl::Status RunReport::Write(const std::filesystem::path& folder) const {
   return FromFirstRank(
              call_.world.Everyone(),
              [&]() -> absl::StatusOr<std::string> {
-               // A resumed run may be past the steps, and is then to keep their trace.
-               if (!traced.by_rank().empty())
-                 TESSERA_RETURN_IF_ERROR(traced.Write(folder / kTrace));
-               if (call_.line.trace && traced.by_rank().empty())
+               if (!traced.by_rank().empty()) {
+                 TESSERA_RETURN_IF_ERROR(traced.Write(
+                     folder / (first_step_ == 1
+                                   ? kTrace
+                                   : absl::StrCat("trace-from-", first_step_, ".json"))));
+               } else if (call_.line.trace) {
                  call_.console.Say("This run took none of the steps of --trace.");
+               }
                const std::vector<Json> lines = ReadMetrics(folder / kMetrics, job_.steps_done());
                Page page("A run of " + job_.DescribeLayout());
                page.AddFacts(FactsOf(job_, call_.world));

@@ -33,6 +33,7 @@ class RunReport {
 
   Invocation call_;
   const Job& job_;
+  int64_t first_step_;
   int64_t usual_step_;  // The second that is taken, as the first warms up.
   Trace traced_;
   Trace shown_;

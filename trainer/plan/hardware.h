@@ -22,6 +22,7 @@ class Hardware {
 
   const std::string& name() const { return fields_.name(); }
   bool is_gpu() const { return fields_.kind() == config::Hardware::GPU; }
+  bool has_fp8() const { return fields_.has_fp8(); }
   int devices_per_host() const { return fields_.devices_per_host(); }
   int64_t bytes_for_tensors() const {
     return static_cast<int64_t>(fields_.memory_bytes() - fields_.reserved_bytes());

@@ -93,6 +93,7 @@ void AddView(const Ensemble& ensemble, const std::vector<int>& line, const PlanR
   prediction.stage = static_cast<int>(
       request.as_rank ? std::ranges::find(line, *request.as_rank) - line.begin()
                       : std::ranges::max_element(peaks, {}, &Memory::total) - peaks.begin());
+  prediction.peak_bytes = std::ranges::max(peaks, {}, &Memory::total).total();
   prediction.rank = line[prediction.stage];
   prediction.traffic = ensemble.TrafficOf(prediction.stage);
   for (int stage = 0; stage < stages && !request.memory_limit; ++stage) {
@@ -101,10 +102,39 @@ void AddView(const Ensemble& ensemble, const std::vector<int>& line, const PlanR
   }
 }
 
-}  // namespace
+bool LieAlike(const Mesh& mesh, const Network& network) {
+  for (const Mesh::Axis& axis : mesh.axes()) {
+    if (axis.size == 1) continue;
+    std::set<int> counts;
+    for (const std::vector<int>& group : mesh.Groups({axis.name}))
+      counts.insert(network.SpreadOf(group).hosts);
+    if (counts.size() > 1) return false;
+  }
+  return true;
+}
 
-absl::StatusOr<Prediction> Prediction::Of(config::Config config, const Registry& registry,
-                                          const Hardware& hardware, const PlanRequest& request) {
+std::set<std::string> AssumptionsOf(const Settings& settings, const Hardware& hardware,
+                                    const Mesh& mesh, const Network& network) {
+  std::set<std::string> sentences;
+  if (settings.world.backend == BackendKind::kGloo ||
+      (hardware.is_gpu() && settings.world.backend == BackendKind::kSharedMemory)) {
+    sentences.insert("The links are taken to be as fast with this backend.");
+  }
+  if (settings.layers.fp8 && !hardware.has_fp8()) {
+    sentences.insert(
+        "The hardware has no rate for fp8, which a GPU below compute capability 8.9 refuses.");
+  }
+  if (!LieAlike(mesh, network)) {
+    sentences.insert(
+        "Some groups span more hosts than others of their axis. The times are of the first "
+        "rank's.");
+  }
+  return sentences;
+}
+
+// As if all pipelines were like that of the request's rank.
+absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& registry,
+                                         const Hardware& hardware, const PlanRequest& request) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
   TESSERA_RETURN_IF_ERROR(CheckPlayable(settings, hardware));
   Cluster cluster{
@@ -115,14 +145,10 @@ absl::StatusOr<Prediction> Prediction::Of(config::Config config, const Registry&
       Layout layout,
       settings.layout.Create(request.ranks, cluster.network.HostOf(request.ranks - 1) + 1));
   Prediction prediction{std::move(layout)};
-  if (const BackendKind backend = settings.world.backend;
-      backend == BackendKind::kGloo ||
-      (hardware.is_gpu() && backend == BackendKind::kSharedMemory)) {
-    cluster.network.shares_memory = false;
-    prediction.assumptions.insert("The links are taken to be as fast with this backend.");
-  }
-
   const Mesh& mesh = prediction.layout.mesh();
+  prediction.assumptions = AssumptionsOf(settings, hardware, mesh, cluster.network);
+  cluster.network.shares_memory &= settings.world.backend != BackendKind::kGloo;
+
   const int parts = mesh.Size(Layout::DataAxes());
   const int64_t count = prediction.micro_batches = settings.batch.MicroBatches(parts);
   if (count * prediction.layout.pipeline_degree() >
@@ -132,7 +158,11 @@ absl::StatusOr<Prediction> Prediction::Of(config::Config config, const Registry&
   }
   config::Data& data = *config.mutable_data();
   data.set_prefetch(false);
-  if (count > std::max(request.most_micro_batches, kFewestPlayed)) {
+  // In a smaller batch, other ranks would go short of samples.
+  const bool has_full_share =
+      data.global_batch_size() % parts == 0 ||
+      mesh.IndexInGroup(request.as_rank.value_or(0), Layout::DataAxes()) == 0;
+  if (has_full_share && count > std::max(request.most_micro_batches, kFewestPlayed)) {
     data.set_global_batch_size(data.global_batch_size() -
                                (count - kFewestPlayed) * data.micro_batch_size() * parts);
   }
@@ -158,12 +188,27 @@ absl::StatusOr<Prediction> Prediction::Of(config::Config config, const Registry&
                      settings.peak_flops_per_rank.value_or(
                          hardware.PeakFlops(settings.engine.param_dtype.value()));
   }
-  if (request.memory_limit && prediction.peak_bytes() > *request.memory_limit) return TooLarge();
+  if (request.memory_limit && prediction.peak_bytes > *request.memory_limit) return TooLarge();
   return prediction;
 }
 
-int64_t Prediction::peak_bytes() const {
-  return std::ranges::max(peaks, {}, &Memory::total).total();
+}  // namespace
+
+// The first rank's pipeline has the largest part of whatever does not divide, and so sets the pace.
+absl::StatusOr<Prediction> Prediction::Of(const config::Config& config, const Registry& registry,
+                                          const Hardware& hardware, const PlanRequest& request) {
+  TESSERA_ASSIGN_OR_RETURN(Prediction own, OfOnePipeline(config, registry, hardware, request));
+  if (own.intervals.contains(0) || !request.as_rank) return own;
+  PlanRequest usual = request;
+  usual.as_rank.reset();
+  TESSERA_ASSIGN_OR_RETURN(Prediction whole, OfOnePipeline(config, registry, hardware, usual));
+  whole.peak_bytes = std::max(whole.peak_bytes, own.peak_bytes);
+  whole.rank = own.rank;
+  whole.stage = own.stage;
+  whole.peaks = std::move(own.peaks);
+  whole.traffic = std::move(own.traffic);
+  whole.intervals = std::move(own.intervals);
+  return whole;
 }
 
 double Prediction::exposed_seconds() const {

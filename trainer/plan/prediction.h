@@ -32,12 +32,11 @@ struct PlanRequest {
 };
 
 struct Prediction {
-  static absl::StatusOr<Prediction> Of(config::Config config, const Registry& registry,
+  static absl::StatusOr<Prediction> Of(const config::Config& config, const Registry& registry,
                                        const Hardware& hardware, const PlanRequest& request);
 
   const Memory& memory() const { return peaks[stage]; }
-  int64_t peak_bytes() const;  // Of the worst stage.
-  bool fits() const { return peak_bytes() <= bytes_for_tensors; }
+  bool fits() const { return peak_bytes <= bytes_for_tensors; }
   double exposed_seconds() const;
 
   Layout layout;
@@ -45,10 +44,12 @@ struct Prediction {
   int64_t parameters = 0;
   int64_t micro_batches = 0;
   int64_t bytes_for_tensors = 0;
-  std::vector<Memory> peaks;  // By stage.
+  int64_t peak_bytes = 0;  // Of the rank that needs the most.
 
+  // The view of one rank.
   int rank = 0;
   int stage = 0;
+  std::vector<Memory> peaks;               // By stage of its pipeline.
   std::map<std::string, Traffic> traffic;  // By group.
 
   double step_seconds = 0;

@@ -28,7 +28,7 @@ TEST(PredictionTest, ThreeMicroBatchesStandForAll) {
     const Prediction all = Predict(text, {.ranks = 8, .most_micro_batches = 100});
     const Prediction three = Predict(text, {.ranks = 8, .most_micro_batches = 0});
     EXPECT_NEAR(three.step_seconds / all.step_seconds, 1, 1e-3) << layout;
-    EXPECT_NEAR(three.peak_bytes(), all.peak_bytes(), 1e-3 * all.peak_bytes()) << layout;
+    EXPECT_NEAR(three.peak_bytes, all.peak_bytes, 1e-3 * all.peak_bytes) << layout;
     for (const auto& [group, traffic] : all.traffic) {
       EXPECT_EQ(three.traffic.at(group).calls, traffic.calls) << layout;
       EXPECT_EQ(three.traffic.at(group).bytes, traffic.bytes) << layout;
@@ -45,6 +45,20 @@ TEST(PredictionTest, AStageThatIsNotPlayedIsAsIfItWere) {
   EXPECT_NEAR(third.step_seconds / usual.step_seconds, 1, 1e-9);
   EXPECT_EQ(usual.stage, 0);
   EXPECT_GT(usual.peaks[1].total(), usual.peaks[2].total());
+}
+
+TEST(PredictionTest, ARankWithFewSamplesShowsItsOwnMemoryButTheJobsPace) {
+  const std::string text = "data { global_batch_size: 100 micro_batch_size: 1 }";
+  const Prediction usual = Predict(text, {.ranks = 24, .most_micro_batches = 0});
+  const auto view = [&](int rank) {
+    return Predict(text, {.ranks = 24, .as_rank = rank, .most_micro_batches = 0});
+  };
+  EXPECT_EQ(view(19).memory().bytes[Simulation::kActivations],
+            usual.memory().bytes[Simulation::kActivations]);
+  const Prediction empty = view(20);
+  EXPECT_LT(empty.memory().total(), usual.memory().total());
+  EXPECT_EQ(empty.peak_bytes, usual.peak_bytes);
+  EXPECT_EQ(empty.step_seconds, usual.step_seconds);
 }
 
 TEST(PredictionTest, PrefetchingHidesTrafficAndTakesMemory) {
@@ -72,6 +86,7 @@ TEST(NetworkTest, TheMembersOfAHostShareWhatLeavesIt) {
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllGather, {0, 2}), 10 + 200.0 / 10);
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kReduceScatter, {0, 1, 2, 3}), 11 + 300.0 / 2 / 10);
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllReduce, {0, 1, 2, 3}), 2 * (11 + 300.0 / 2 / 10));
+  EXPECT_DOUBLE_EQ(seconds(Call::Kind::kBroadcast, {0, 1, 2}), 11 + 400.0 / 10);
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllToAll, {0, 1, 2, 3}), 11 + 200.0 / 10);
 }
 

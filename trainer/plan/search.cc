@@ -12,6 +12,7 @@
 
 #include "parallel/host.h"
 #include "parallel/status.h"
+#include "trainer/config/settings.h"
 
 namespace tessera {
 namespace {
@@ -43,15 +44,33 @@ std::string FirstLine(const absl::Status& status) {
   return std::string(status.message().substr(0, status.message().find('\n')));
 }
 
+// These would contradict the config that the search prints, which cannot unset them.
+absl::Status CheckIsOpen(const config::Parallelism& parallelism) {
+  const config::Fsdp& fsdp = parallelism.fsdp();
+  const bool only_shards = fsdp.sharding_strategy() == config::Fsdp::FULL_SHARD ||
+                           fsdp.sharding_strategy() == config::Fsdp::SHARD_GRAD_OP;
+  for (const auto& [field, is_set] :
+       {std::pair{"fsdp.sharding_strategy", !only_shards},
+        {"fsdp.process_group", !fsdp.process_group().empty()},
+        {"fsdp.data_parallel_shard_degree", fsdp.data_parallel_shard_degree() > 0},
+        {"fsdp.data_parallel_replicate_degree", fsdp.data_parallel_replicate_degree() > 0},
+        {"fsdp.activation_checkpointing", fsdp.has_activation_checkpointing()},
+        {"tensor.tensor_parallel_degree", parallelism.tensor().has_tensor_parallel_degree()}}) {
+    if (is_set) return BadInput(field, " says what --search is to find. Leave it out.");
+  }
+  return absl::OkStatus();
+}
+
 class Searcher {
  public:
   Searcher(const MergedConfig& config, const Registry& registry, const Hardware& hardware,
-           int ranks)
+           int ranks, const Settings& settings)
       : config_(config),
         registry_(registry),
         hardware_(hardware),
         plain_{.ranks = ranks},
-        samples_(config.config().data().global_batch_size()) {}
+        samples_(settings.batch.global_size),
+        chunks_per_rank_(settings.stages.pipeline.chunks_per_rank) {}
 
   absl::StatusOr<Search> Run() {
     const absl::Status plain = FindDegrees();
@@ -84,9 +103,6 @@ class Searcher {
 
   // A job is checked before it takes any memory.
   absl::Status Check(const Choice& choice) const {
-    if (choice.degrees[Choice::kTensor] > hardware_.devices_per_host()) {
-      return BadInput("A tensor group would cross hosts.");
-    }
     const absl::Status status = Predict(choice, /*memory_limit=*/-1).status();
     return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
   }
@@ -97,6 +113,12 @@ class Searcher {
     for (size_t axis = 0; axis < degrees_.size(); ++axis) {
       std::optional<std::string> reason;
       for (const int degree : DivisorsOf(plain_.ranks)) {
+        const std::string name = absl::StrCat(Choice::kAxisNames[axis], " ", degree);
+        if (const int host = hardware_.devices_per_host();
+            axis == Choice::kTensor && plain_.ranks > host && host % degree != 0) {
+          result_.dropped["A tensor group would cross hosts."].push_back(name);
+          continue;
+        }
         const absl::Status status =
             degree == 1 ? absl::OkStatus()
                         : Check(plain_.With(static_cast<Choice::Axis>(axis), degree));
@@ -105,7 +127,7 @@ class Searcher {
           continue;
         }
         reason = reason.value_or(FirstLine(status));
-        result_.dropped[*reason].push_back(absl::StrCat(Choice::kAxisNames[axis], " ", degree));
+        result_.dropped[*reason].push_back(name);
       }
     }
     return config_.Locate(plain);
@@ -147,11 +169,7 @@ class Searcher {
   bool IsOutrun(const Choice& mesh) const {
     if (result_.found.empty()) return false;
     const Prediction& best = std::ranges::min_element(result_.found, {}, SecondsOf)->prediction;
-    const config::PipelineParallel& pipeline = config_.config().parallelism().pipeline();
-    const int chunks = pipeline.schedule() == config::PipelineParallel::INTERLEAVED_1F1B
-                           ? std::max(2, pipeline.chunks_per_rank())
-                           : 1;
-    const auto turns = static_cast<double>(CeilDiv(samples_, mesh.DataRanks()) * chunks);
+    const auto turns = static_cast<double>(CeilDiv(samples_, mesh.DataRanks()) * chunks_per_rank_);
     return turns / (turns + mesh.degrees[Choice::kPipeline] - 1) <
            0.75 * (1 - best.bubble - best.exposed_seconds() / best.step_seconds);
   }
@@ -248,6 +266,7 @@ class Searcher {
   const Hardware& hardware_;
   Choice plain_;
   int64_t samples_;
+  int chunks_per_rank_;
   std::array<std::set<int>, Choice::kAxisNames.size()> degrees_;
   Choices tried_;  // Meshes.
   Search result_;
@@ -257,7 +276,9 @@ class Searcher {
 
 absl::StatusOr<Search> Search::Run(const MergedConfig& config, const Registry& registry,
                                    const Hardware& hardware, int ranks) {
-  return Searcher(config, registry, hardware, ranks).Run();
+  TESSERA_RETURN_IF_ERROR(config.Locate(CheckIsOpen(config.config().parallelism())));
+  TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config.config()));
+  return Searcher(config, registry, hardware, ranks, settings).Run();
 }
 
 }  // namespace tessera

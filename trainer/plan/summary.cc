@@ -67,7 +67,7 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
        absl::StrCat(FormatCount(hosts), hosts == 1 ? " host of " : " hosts of ", hardware.name())},
       {"Layout", prediction.description},
       {"Model", FormatCount(prediction.parameters) + " parameters"},
-      {"Memory", absl::StrCat(FormatBytes(prediction.peak_bytes()), " of ",
+      {"Memory", absl::StrCat(FormatBytes(prediction.peak_bytes), " of ",
                               FormatBytes(prediction.bytes_for_tensors), " a rank: it ",
                               prediction.fits() ? "fits" : "DOES NOT FIT")},
       {"Step",
@@ -83,7 +83,8 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
        absl::StrCat("rank ", prediction.rank,
                     prediction.peaks.size() == 1
                         ? ""
-                        : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"))}};
+                        : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"),
+                    ", with a peak of ", FormatBytes(prediction.memory().total()))}};
   for (const std::string& sentence : prediction.assumptions) facts.emplace_back("Note", sentence);
   return facts;
 }
@@ -174,13 +175,13 @@ std::string Describe(const Search& search, const Hardware& hardware) {
   for (const auto& [choice, prediction] :
        std::span(search.found).first(std::min(kMostRows, search.found.size()))) {
     table.push_back({choice.DescribeMesh(), FormatCount(choice.micro_batch_size),
-                     choice.DescribeRecomputation(), FormatBytes(prediction.peak_bytes()),
+                     choice.DescribeRecomputation(), FormatBytes(prediction.peak_bytes),
                      FormatSeconds(prediction.step_seconds), Rate(prediction),
                      prediction.mfu ? Percent(*prediction.mfu) : ""});
   }
   std::string text =
       search.found.empty()
-          ? absl::StrCat("Nothing fits on hosts of ", hardware.name(), ".\n")
+          ? absl::StrCat("Nothing is left for hosts of ", hardware.name(), ".\n")
           : absl::StrCat("The fastest of the ", search.found.size(), " that fit on hosts of ",
                          hardware.name(), ":\n\n", FormatTable(table));
   if (!search.dropped.empty()) text += "\nDropped:\n";
