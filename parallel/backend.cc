@@ -71,6 +71,21 @@ at::Tensor AsBytes(const at::Tensor& flat) {
   return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
 }
 
+std::string DescribeRanks(std::span<const int> ranks) {
+  if (ranks.size() <= 16) return absl::StrJoin(ranks, ", ");
+  return absl::StrCat(absl::StrJoin(ranks.first(3), ", "), " ... ", ranks.back(), ", ",
+                      ranks.size(), " in all");
+}
+
+std::string Describe(const Call& call, const Membership& membership) {
+  std::string text = absl::StrCat(call.ToString(), " on group \"",
+                                  call.group.empty() ? membership.name : call.group, "\" (ranks ",
+                                  DescribeRanks(membership.ranks), "), call ", call.number);
+  if (call.shape) absl::StrAppend(&text, ", of shape [", absl::StrJoin(*call.shape, ", "), "]");
+  if (!call.caller.empty()) absl::StrAppend(&text, ", in ", call.caller);
+  return text;
+}
+
 std::optional<std::string> FailureOf(const Call& call, const Membership& membership,
                                      const std::function<void()>& action) {
   std::string cause;
@@ -82,9 +97,7 @@ std::optional<std::string> FailureOf(const Call& call, const Membership& members
   } catch (const std::exception& error) {
     cause = error.what();
   }
-  return absl::StrCat("The ", call.ToString(), " on group \"",
-                      call.group.empty() ? membership.name : call.group, "\" (ranks ",
-                      absl::StrJoin(membership.ranks, ", "), ") failed: ", cause);
+  return absl::StrCat("The ", Describe(call, membership), ", failed: ", cause);
 }
 
 }  // namespace tessera

@@ -4,6 +4,7 @@
 // tensors and counts of elements.
 #pragma once
 
+#include <ATen/core/DimVector.h>
 #include <ATen/core/Tensor.h>
 
 #include <chrono>
@@ -11,6 +12,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -46,6 +48,11 @@ struct Call {
   std::vector<Message> sends;  // Messages between two ranks arrive in order.
   std::vector<Message> receives;
   std::string group;  // Its name, as several groups may share a backend.
+  // For reports: its place among this rank's calls on the backend, from 1, the shape of the
+  // caller's tensor, and the spans around it.
+  int64_t number = 0;
+  std::optional<at::DimVector> shape;
+  std::string caller;
 
   // If it is there, a backend that knows when it did the work notes that, before the wait ends.
   struct Times {
@@ -70,15 +77,25 @@ double WallSeconds();
 // A view of the bytes of a call's tensor.
 at::Tensor AsBytes(const at::Tensor& flat);
 
+class CallHistory;
+
 // Who a group is.
 struct Membership {
   std::string name = "self";
   std::vector<int> ranks = {0};  // Ranks of the job, in the group's order.
   int index = 0;                 // This rank's place among them.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  std::shared_ptr<CallHistory> history;  // If there is one, it is told of every call.
 
   int size() const { return static_cast<int>(ranks.size()); }
 };
+
+// Such as "0, 2, 4, 6", with the middle of a long list left out.
+std::string DescribeRanks(std::span<const int> ranks);
+
+// Such as: all-reduce (sum) of 8 Float on group "tensor" (ranks 0, 1), call 7, of shape [2, 4], in
+// forward 0.0 > lm_head
+std::string Describe(const Call& call, const Membership& membership);
 
 // Runs `action`, and if it throws, returns a message that names the call, the group and the cause.
 std::optional<std::string> FailureOf(const Call& call, const Membership& membership,
@@ -106,6 +123,11 @@ class Backend {
 
   // The orderly end, on all members together. It may wait for them, and no call may follow.
   virtual void Close() {}
+
+  int64_t NumberNextCall() { return ++calls_; }
+
+ private:
+  int64_t calls_ = 0;
 };
 
 }  // namespace tessera

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "parallel/call_history.h"
 #include "parallel/timeline.h"
 
 namespace tessera {
@@ -39,6 +40,29 @@ std::pair<at::Tensor, std::function<at::Tensor()>> Writable(const at::Tensor& te
             return tensor;
           }};
 }
+
+// Labels a call, and follows it on the timeline and in the history.
+class Tracked {
+ public:
+  Tracked(Call& call, const std::shared_ptr<const Membership>& group, Backend& backend)
+      : timed_(call, group), history_(group->history) {
+    call.group = group->name;
+    call.number = backend.NumberNextCall();
+    call.caller = Span::Path();
+    if (history_) entry_ = history_->Add(Describe(call, *group));
+  }
+
+  void Wait(const std::function<void()>& wait) const {
+    if (history_) history_->Set(entry_, CallHistory::State::kAwaited);
+    timed_.Wait(wait);
+    if (history_) history_->Set(entry_, CallHistory::State::kDone);
+  }
+
+ private:
+  TimedCall timed_;
+  std::shared_ptr<CallHistory> history_;
+  int64_t entry_ = 0;
+};
 
 }  // namespace
 
@@ -150,6 +174,7 @@ Group::Plan Group::PlanInPlace(Call call, const at::Tensor& tensor) const {
   if (!backend_) return Plan::Done(tensor);
   auto [flat, finish] = Writable(tensor);
   call.output = std::move(flat);
+  call.shape.emplace(tensor.sizes());
   return {std::move(call), std::move(finish)};
 }
 
@@ -183,7 +208,8 @@ Group::Plan Group::PlanAllGather(const at::Tensor& local, int64_t dim, int64_t s
   return {Call{.kind = Call::Kind::kAllGather,
                .input = Flat(local),
                .output = output,
-               .output_blocks = blocks},
+               .output_blocks = blocks,
+               .shape = at::DimVector(shape)},
           std::move(join)};
 }
 
@@ -212,7 +238,8 @@ Group::Plan Group::PlanReduceScatter(const at::Tensor& whole, int64_t dim,
   return {Call{.kind = Call::Kind::kReduceScatter,
                .input = input,
                .output = Flat(result),
-               .input_blocks = blocks},
+               .input_blocks = blocks,
+               .shape = at::DimVector(whole.sizes())},
           Plan::Done(result).finish};
 }
 
@@ -235,7 +262,8 @@ Group::Plan Group::PlanAllToAll(const at::Tensor& input, at::IntArrayRef send_ro
                .input = Flat(input),
                .output = Flat(result),
                .input_blocks = Blocks(input.sizes(), 0, send_rows),
-               .output_blocks = Blocks(input.sizes(), 0, receive_rows)},
+               .output_blocks = Blocks(input.sizes(), 0, receive_rows),
+               .shape = at::DimVector(input.sizes())},
           Plan::Done(result).finish};
 }
 
@@ -267,19 +295,18 @@ Group::Plan Group::PlanExchange(std::vector<Message> sends, std::vector<Message>
 
 at::Tensor Group::Run(Plan plan) const {
   if (plan.call) {
-    plan.call->group = name();
-    TimedCall(*plan.call, membership_).Wait([&] { backend_->Run(*std::move(plan.call)); });
+    Tracked(*plan.call, membership_, *backend_).Wait([&] { backend_->Run(*std::move(plan.call)); });
   }
   return plan.finish();
 }
 
 Work Group::Start(Plan plan) const {
   if (!plan.call) return Work(std::move(plan.finish));
-  plan.call->group = name();
-  const TimedCall timed(*plan.call, membership_);
+
+  const Tracked tracked(*plan.call, membership_, *backend_);
   return Work(
-      [timed, wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
-        timed.Wait(wait);
+      [tracked, wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
+        tracked.Wait(wait);
         return finish();
       });
 }

@@ -58,9 +58,11 @@ class Supervisor {
 
   // `signals` must be blocked.
   LaunchResult WaitForAll(const sigset_t& signals) {
+    bool signalled = false;
     while (!running_.empty()) {
       const timespec tick{.tv_nsec = 100'000'000};
       const int signal = sigtimedwait(&signals, nullptr, &tick);
+      signalled |= signal > 0 && signal != SIGCHLD && signal != SIGQUIT;
       if (Forwards(signal)) {
         SignalAll(signal);
       } else if (signal > 0 && signal != SIGCHLD) {
@@ -70,6 +72,7 @@ class Supervisor {
                     [this](const auto& child) { return Reap(child.first, child.second); });
       if (kill_at_ && Clock::now() > *kill_at_) SignalAll(SIGKILL);
     }
+    result_.signalled = signalled;
     return result_;
   }
 
@@ -82,8 +85,9 @@ class Supervisor {
     if (waitpid(pid, &status, WNOHANG) == 0) return false;
     if (WIFSIGNALED(status)) {
       const int signal = WTERMSIG(status);
-      Stop({1, absl::StrCat("Rank ", rank, " was ended by signal ", signal, " (", strsignal(signal),
-                            ").")});
+      Stop({1, absl::StrCat(
+                   "Rank ", rank, " was ended by signal ", signal, " (", strsignal(signal), ").",
+                   signal == SIGKILL ? " The kernel does that when memory runs out." : "")});
     } else if (const int code = WEXITSTATUS(status); code != 0) {
       Stop({code, absl::StrCat("Rank ", rank, " exited with status ", code, "."),
             /*rank_exited=*/true});
@@ -108,9 +112,14 @@ class Supervisor {
 }  // namespace
 
 LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
-                              const std::vector<int>& forwarded) {
-  const absl::StatusOr<LoopbackListener> listener = LoopbackListener::Open(0);
-  if (!listener.ok()) return {1, std::string(listener.status().message())};
+                              const std::vector<int>& forwarded, std::optional<Rendezvous> first) {
+  std::optional<LoopbackListener> listener;
+  if (!first) {
+    const absl::StatusOr<LoopbackListener> opened = LoopbackListener::Open(0);
+    if (!opened.ok()) return {1, std::string(opened.status().message())};
+    listener = *opened;
+    first = {.world_size = ranks, .port = opened->port, .launcher_serves_store = true};
+  }
 
   sigset_t signals;
   sigset_t old_mask;
@@ -128,15 +137,12 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
   Supervisor supervisor(forwarded);
   const pid_t launcher = getpid();
   std::fflush(nullptr);
-  for (int rank = 0; rank < ranks; ++rank) {
+  for (int rank = first->rank; rank < first->rank + ranks; ++rank) {
     const pid_t pid = fork();
     if (pid == 0) {
-      close(listener->fd);
-      BeRank({.rank = rank,
-              .world_size = ranks,
-              .port = listener->port,
-              .launcher_serves_store = true},
-             launcher, old_mask, rank_main);
+      if (listener) close(listener->fd);
+      first->rank = rank;
+      BeRank(*first, launcher, old_mask, rank_main);
     }
     if (pid < 0) {
       supervisor.Stop({1, absl::StrCat("Could not start rank ", rank, ": ", std::strerror(errno))});
@@ -145,7 +151,7 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     supervisor.Add(pid, rank);
   }
   // The store has a thread, so it starts after the forks. Until then, connections queue.
-  const auto store = listener->Serve(kStoreTimeout);
+  const auto store = listener ? listener->Serve(kStoreTimeout) : c10::intrusive_ptr<c10d::Store>();
   return supervisor.WaitForAll(signals);
 }
 

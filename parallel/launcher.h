@@ -8,6 +8,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct LaunchResult {
   std::string failure;
   // The failed rank ended by itself, and so has had its chance to say why.
   bool rank_exited = false;
+  // This process got a signal to stop, whether or not it passed it on.
+  bool signalled = false;
 };
 
 // Forks a process for each rank, whose exit status is what `rank_main` returns, and serves their
@@ -32,8 +35,12 @@ struct LaunchResult {
 // The `forwarded` signals stop nothing, but are passed on to the ranks, which inherit this
 // process's handlers.
 //
+// In a job of several hosts, `first` is the place of this host's first rank, and no store is
+// served.
+//
 // Call it before anything starts a thread, as a parallel tensor operation does: a fork has none.
 LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
-                              const std::vector<int>& forwarded = {});
+                              const std::vector<int>& forwarded = {},
+                              std::optional<Rendezvous> first = {});
 
 }  // namespace tessera

@@ -1,8 +1,7 @@
 #include "parallel/rendezvous.h"
 
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
-#include <c10/util/env.h>
+#include <arpa/inet.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -16,25 +15,6 @@
 namespace tessera {
 namespace {
 
-constexpr int kMaxWorldSize = 1 << 20;
-
-absl::StatusOr<std::string> Required(const char* name) {
-  std::string value = c10::utils::get_env(name).value_or("");
-  if (!value.empty()) return value;
-  return BadInput(
-      "The environment variable ", name,
-      " is not set. A launcher must set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.");
-}
-
-absl::StatusOr<int> RequiredNumber(const char* name, int least, int most) {
-  TESSERA_ASSIGN_OR_RETURN(const std::string text, Required(name));
-  if (int value = 0; absl::SimpleAtoi(text, &value) && value >= least && value <= most) {
-    return value;
-  }
-  return BadInput("The environment variable ", name, " is \"", text,
-                  "\", but must be a number from ", least, " to ", most, ".");
-}
-
 c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host, int port, bool serve,
                                           std::chrono::milliseconds timeout,
                                           std::optional<int> listener = std::nullopt) {
@@ -46,30 +26,43 @@ c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host, int port, boo
                                   .masterListenFd = listener});
 }
 
-}  // namespace
-
-absl::StatusOr<std::optional<Rendezvous>> Rendezvous::FromEnvironment() {
-  using c10::utils::get_env;
-  if (!get_env("RANK") && !get_env("WORLD_SIZE")) return std::nullopt;
-  Rendezvous place;
-  TESSERA_ASSIGN_OR_RETURN(place.world_size, RequiredNumber("WORLD_SIZE", 1, kMaxWorldSize));
-  TESSERA_ASSIGN_OR_RETURN(place.rank, RequiredNumber("RANK", 0, place.world_size - 1));
-  if (place.world_size == 1) return place;
-  TESSERA_ASSIGN_OR_RETURN(place.host, Required("MASTER_ADDR"));
-  TESSERA_ASSIGN_OR_RETURN(place.port, RequiredNumber("MASTER_PORT", 1, 65535));
-  place.launcher_serves_store = get_env("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  place.attempt = absl::StrCat(get_env("TORCHELASTIC_RUN_ID").value_or(""), "/",
-                               get_env("TORCHELASTIC_RESTART_COUNT").value_or(""));
-  return place;
+// All of 127.0.0.0/8 is this host.
+std::optional<in_addr> AsLoopback(const std::string& host) {
+  in_addr address{};
+  const bool parses =
+      inet_pton(AF_INET, host == "localhost" ? "127.0.0.1" : host.c_str(), &address) == 1;
+  return parses && ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
+             ? std::optional(address)
+             : std::nullopt;
 }
+
+absl::StatusOr<LoopbackListener> Listen(const std::string& host, int port) {
+  sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = AsLoopback(host).value()};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof(address);
+  const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int yes = 1;
+  if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes)) == 0 &&
+      bind(fd, generic, length) == 0 && listen(fd, SOMAXCONN) == 0 &&
+      getsockname(fd, generic, &length) == 0) {
+    return LoopbackListener{fd, ntohs(address.sin_port)};
+  }
+  absl::Status error =
+      absl::ErrnoToStatus(errno, absl::StrCat("Cannot listen on port ", port, " of ", host));
+  if (fd >= 0) close(fd);
+  return error;
+}
+
+}  // namespace
 
 absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Rendezvous::Connect(
     std::chrono::milliseconds timeout) const {
   c10::intrusive_ptr<c10d::Store> store;
   try {
-    if (serves_store() && (host == "127.0.0.1" || host == "localhost")) {
-      TESSERA_ASSIGN_OR_RETURN(const LoopbackListener listener, LoopbackListener::Open(port));
-      store = listener.Serve(timeout);
+    if (serves_store() && AsLoopback(host)) {
+      TESSERA_ASSIGN_OR_RETURN(const LoopbackListener listener, Listen(host, port));
+      store = OpenStore(host, port, /*serve=*/true, timeout, listener.fd);
     } else {
       store = OpenStore(host, port, serves_store(), timeout);
     }
@@ -82,22 +75,7 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Rendezvous::Connect(
 }
 
 absl::StatusOr<LoopbackListener> LoopbackListener::Open(int port) {
-  sockaddr_in address{.sin_family = AF_INET,
-                      .sin_port = htons(port),
-                      .sin_addr = {.s_addr = htonl(INADDR_LOOPBACK)}};
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t length = sizeof(address);
-  const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int yes = 1;
-  if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes)) == 0 &&
-      bind(fd, generic, length) == 0 && listen(fd, SOMAXCONN) == 0 &&
-      getsockname(fd, generic, &length) == 0) {
-    return LoopbackListener{fd, ntohs(address.sin_port)};
-  }
-  absl::Status error =
-      absl::ErrnoToStatus(errno, absl::StrCat("Cannot listen on port ", port, " of 127.0.0.1"));
-  if (fd >= 0) close(fd);
-  return error;
+  return Listen("127.0.0.1", port);
 }
 
 c10::intrusive_ptr<c10d::Store> LoopbackListener::Serve(std::chrono::milliseconds timeout) const {

@@ -18,8 +18,7 @@ struct Rendezvous {
   bool launcher_serves_store = false;  // If not, rank 0 does.
   std::string attempt;                 // Tells apart the jobs that one store sees in turn.
 
-  // Reads torchrun's variables: RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and TORCHELASTIC_*.
-  // Gives nothing if neither of the first two is set.
+  // Reads the variables of torchrun, mpirun or srun, and gives nothing if there are none.
   static absl::StatusOr<std::optional<Rendezvous>> FromEnvironment();
 
   bool serves_store() const { return rank == 0 && !launcher_serves_store; }

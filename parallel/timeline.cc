@@ -1,5 +1,6 @@
 #include "parallel/timeline.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <utility>
@@ -22,6 +23,7 @@ struct Timeline::Log {
 namespace {
 
 thread_local std::shared_ptr<Timeline::Log> current;
+thread_local std::string path;
 
 const char* NameOf(const Call& call) {
   if (call.kind == Call::Kind::kExchange && call.sends.empty() != call.receives.empty()) {
@@ -44,13 +46,17 @@ Timeline::~Timeline() {
 
 const std::vector<Interval>& Timeline::intervals() const { return log_->intervals; }
 
-Span::Span(const std::string& name) : log_(current) {
+const std::string& Span::Path() { return path; }
+
+Span::Span(const std::string& name) : outer_length_(path.size()), log_(current) {
+  path.append(path.empty() ? "" : " > ").append(name);
   if (!log_) return;
   index_ = log_->Begin({.name = name});
   ++log_->depth;
 }
 
 Span::~Span() {
+  path.resize(std::min(outer_length_, path.size()));
   if (!log_) return;
   log_->intervals[index_].end = log_->clock();
   --log_->depth;

@@ -56,7 +56,7 @@ class Timeline {
   std::shared_ptr<Log> outer_;
 };
 
-// A stretch of work. Without a timeline it does nothing.
+// A stretch of work. Even without a timeline, a call that fails in it names it.
 class Span {
  public:
   explicit Span(const std::string& name);
@@ -64,7 +64,11 @@ class Span {
   Span& operator=(const Span&) = delete;
   ~Span();
 
+  // The calling thread's open ones, such as "forward 0.0 > lm_head".
+  static const std::string& Path();
+
  private:
+  size_t outer_length_;
   std::shared_ptr<Timeline::Log> log_;
   size_t index_ = 0;
 };

@@ -14,6 +14,7 @@
 #include "parallel/backends/gloo.h"
 #include "parallel/backends/shared_memory.h"
 #include "parallel/backends/threaded.h"
+#include "parallel/call_history.h"
 #include "parallel/cuda/nccl.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/devices.h"
@@ -92,6 +93,7 @@ absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int ran
   world.stand_in_ = std::move(stand_in);
   world.store_ = std::move(store);
   world.options_ = options;
+  if (size > 1) world.history_ = std::make_shared<CallHistory>();
   world.rank_ = rank;
   return world;
 }
@@ -144,7 +146,8 @@ Group World::GroupOf(const std::string& name, const std::vector<int>& ranks, Cha
       .name = name,
       .ranks = ranks,
       .index = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
-      .timeout = options_.timeout};
+      .timeout = options_.timeout,
+      .history = history_};
   if (ranks.size() == 1 && !stand_in_.connect) return {membership, nullptr};
   const std::string key = absl::StrCat(channel, "/", channel == Channel::kOwn ? name : "", "/",
                                        absl::StrJoin(ranks, ","));

@@ -1,6 +1,6 @@
 // This rank's place in a job, and the source of its groups.
 //
-//   World world = World::FromEnvironment().value();  // Under torchrun, or alone.
+//   World world = World::FromEnvironment().value();  // Under a launcher, or alone.
 //   const Mesh mesh = Mesh::Create({{"data", world.size() / 2}, {"tensor", 2}}).value();
 //   const Group tensor = world.GroupAlong(mesh, {"tensor"});
 //   ...
@@ -90,6 +90,9 @@ class World {
   // What carries the groups made so far, such as "shared memory and Gloo".
   std::string DescribeBackends() const;
 
+  // Its latest collectives. It is null in a job that has no other ranks.
+  std::shared_ptr<const CallHistory> history() const { return history_; }
+
   // Waits until every rank has called it, so that none ends while a peer still needs it. It then
   // shuts NCCL down, which the destructor would abort.
   void Leave();
@@ -109,6 +112,7 @@ class World {
   at::Device device_ = at::kCPU;
   StandIn stand_in_;
   Connector simulated_;
+  std::shared_ptr<CallHistory> history_;
   bool nccl_ = false;
   std::vector<std::shared_ptr<Backend>> backends_;  // In the order in which they were made.
   bool uses_shared_memory_ = false;

@@ -253,6 +253,13 @@ int64_t Job::CountParameters() const {
   return count;
 }
 
+std::map<std::string, std::string> Job::DataIdentities() const {
+  std::map<std::string, std::string> identities;
+  if (train_) identities["the training data"] = train_->source().Identity();
+  if (validation_) identities["the validation data"] = validation_->source().Identity();
+  return identities;
+}
+
 std::string Job::DescribeLayout() const {
   const size_t ranks = layout_.mesh().ranks().size();
   if (ranks == 1) return "1 rank";

@@ -12,6 +12,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -90,6 +91,9 @@ class Job {
 
   // Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
   std::string DescribeLayout() const;
+  // What each source says of itself, by its role.
+  std::map<std::string, std::string> DataIdentities() const;
+
   // Lines on the model, its weights and the data.
   std::string Describe() const;
 

@@ -1,22 +1,24 @@
 #include "trainer/trainer_main.h"
 
-#include <ATen/Parallel.h>
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 #include <c10/util/Logging.h>
-#include <fcntl.h>
+#include <torch/version.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "autograd/saved_tensors.h"
+#include "parallel/call_history.h"
 #include "parallel/launcher.h"
 #include "parallel/status.h"
 #include "trainer/arena.h"
@@ -29,14 +31,20 @@
 #include "trainer/commands/train.h"
 #include "trainer/commands/verify.h"
 #include "trainer/config/merged_config.h"
+#include "trainer/config/messages.h"
 #include "trainer/config/settings.h"
 #include "trainer/files.h"
+#include "trainer/first_failure.h"
+#include "trainer/process.h"
 #include "trainer/report/log.h"
+#include "trainer/sameness.h"
 
 namespace tessera {
 namespace {
 
 using Command = CommandLine::Command;
+
+constexpr const char* kVersion = "0.1.0";
 
 constexpr int kFailed = 1;
 constexpr int kBadInput = 2;
@@ -86,20 +94,17 @@ absl::Status Load(Request& request) {
   return request.config.Locate(settings.status());
 }
 
-int Threads(const World& world) {
-  const char* const limit = std::getenv("OMP_NUM_THREADS");
-  int most = 0;
-  const bool limited = limit != nullptr && absl::SimpleAtoi(limit, &most) && most > 0;
-  return limited ? std::min(most, world.threads_per_rank()) : world.threads_per_rank();
-}
-
-// Or the next file that is opened would get the number of a closed stream, and its text.
-void FillClosedStreams() {
-  int fd = 0;
-  do {
-    fd = open("/dev/null", O_RDWR);
-  } while (fd >= 0 && fd <= STDERR_FILENO);
-  if (fd >= 0) close(fd);
+// All that decides which collectives a rank makes, and what it computes.
+std::map<std::string, std::string> FactsOf(const Request& request) {
+  const CommandLine& line = request.line;
+  std::map<std::string, std::string> facts = Flatten(request.config.config());
+  facts.insert({{"the version", absl::StrCat(kVersion, " with libtorch ", TORCH_VERSION)},
+                {"the command", CommandLine::NameOf(line.command)},
+                {"--against", absl::StrJoin(line.againsts, " ")},
+                {"--out", line.out ? "given" : "not given"},
+                {"--trace", line.trace ? "given" : "not given"}});
+  if (line.step) facts["--step"] = absl::StrCat(*line.step);
+  return facts;
 }
 
 absl::Status RunCommand(const Request& request, World& world) {
@@ -107,6 +112,7 @@ absl::Status RunCommand(const Request& request, World& world) {
     const WithoutGlooChatter quiet;
     world.Everyone();
   }
+  TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(), FactsOf(request)));
   Console console(world.rank());
   const Invocation call{request.line, request.config, request.registry, world, console};
   if (request.line.calibrate) return PrintCalibration(call);
@@ -115,8 +121,9 @@ absl::Status RunCommand(const Request& request, World& world) {
   return request.line.command == Command::kVerify ? Verify(call) : Train(call);
 }
 
-// Returns the status of `run`, or reports what it throws.
-int Guarded(const std::string& who, const std::function<int()>& run) {
+// Returns the status of `run`, or hands what it throws to `report`.
+int Guarded(const std::function<int()>& run,
+            const std::function<void(const std::string&)>& report) {
   std::string failure;
   try {
     const int status = run();
@@ -129,28 +136,43 @@ int Guarded(const std::string& who, const std::function<int()>& run) {
     LogError(error.what());
     failure = error.what();
   }
-  return Report(absl::InternalError(absl::StrCat(who, ": ", failure)));
+  report(failure);
+  return kFailed;
 }
 
 int RunPlan(const Request& request) {
-  return Guarded("plan", [&] {
-    at::set_num_threads(1);
+  const auto run = [&] {
+    UseThreads(1);
     EnableSavedTensorHooks();
     return Report(Plan(request.line, request.config, request.registry));
-  });
+  };
+  return Guarded(run, [](const std::string& failure) { Report(absl::InternalError(failure)); });
 }
 
 int RunRank(const Request& request, const Rendezvous& place) {
+  c10::intrusive_ptr<c10d::Store> store;
   std::optional<World> world;  // Peers must not see it end before this rank has said why.
-  return Guarded(absl::StrCat("Rank ", place.rank), [&] {
-    absl::StatusOr<World> joined = World::Join(place, request.world);
+  const auto run = [&] {
+    if (place.world_size > 1) {
+      const auto connected = place.Connect(request.world.timeout);
+      if (!connected.ok()) return Report(connected.status());
+      store = *connected;
+    }
+    absl::StatusOr<World> joined =
+        store ? World::Join(store, place.rank, place.world_size, request.world)
+              : World::Join(place, request.world);
     if (!joined.ok()) return ReportJoin(request.config.Locate(joined.status()), place.rank);
     world = *std::move(joined);
     // When NCCL times out, its watchdog's log is the only report.
     if (world->device().is_cuda()) {
       FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
     }
-    at::set_num_threads(Threads(*world));
+    UseThreads(world->threads_per_rank());
+    ExplainBusErrors(kBadInput);
+    PrintOnQuit([rank = place.rank, history = world->history()] {
+      return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
+                          history ? history->ToString() : "");
+    });
     UseArenaForTensors();
     EnableSavedTensorHooks();
 
@@ -159,28 +181,51 @@ int RunRank(const Request& request, const Rendezvous& place) {
     if (place.rank == 0) Report(status);
     world->Leave();
     return ExitStatus(status);
+  };
+  return Guarded(run, [&](const std::string& failure) {
+    if (!store || IsFirstFailure(store, failure))
+      absl::FPrintF(stderr, "Rank %d: %s\n", place.rank, failure);
+    world.reset();
+    if (store && place.serves_store())
+      sleep(2);  // For the others to learn that they are not the first.
   });
+}
+
+int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
+  const CommandLine& line = request.line;
+  const int ranks = line.RanksToStart();
+  std::optional<Rendezvous> first;
+  if (line.hosts)
+    first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host, line.port};
+  for (int restarts = 0;; ++restarts) {
+    const LaunchResult result = LaunchLocalRanks(
+        ranks, [&](const Rendezvous& place) { return RunRank(request, place); }, forwarded, first);
+    const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
+    const int status = result.exit_status == 0 || (result.rank_exited && is_ours)
+                           ? result.exit_status
+                           : Report(absl::AbortedError(absl::StrCat(
+                                 isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+    if (status != kFailed || result.signalled || restarts == line.max_restarts.value_or(0))
+      return status;
+    absl::FPrintF(stderr, "Restart %d of %d.\n", restarts + 1, line.max_restarts.value());
+    // The first rank serves the store, and the one that has failed is to be gone.
+    if (line.host_index > 0) sleep(3);
+  }
 }
 
 int Launch(Request& request) {
   if (request.line.command == Command::kPlan && !request.line.calibrate) return RunPlan(request);
-  const std::vector<int> caught =
+  std::vector<int> caught =
       request.line.command == Command::kTrain ? CatchStopSignals() : std::vector<int>();
+  std::signal(SIGQUIT, SIG_IGN);  // Until a rank has something to print.
+  caught.push_back(SIGQUIT);
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return Report(place.status());
     if (place->has_value()) return RunRank(request, place->value());
   }
   request.world.may_share_gpus = request.line.is_demo();
-  const LaunchResult result = LaunchLocalRanks(
-      request.line.RanksToStart(), [&](const Rendezvous& place) { return RunRank(request, place); },
-      caught);
-  const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
-  if (result.exit_status == 0 || (result.rank_exited && is_ours)) {
-    return result.exit_status;
-  }
-  return Report(
-      absl::AbortedError(absl::StrCat(isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+  return LaunchRanks(request, caught);
 }
 
 }  // namespace

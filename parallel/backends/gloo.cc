@@ -3,8 +3,18 @@
 
 #include "parallel/backends/gloo.h"
 
+#include <c10/util/env.h>
+#include <netdb.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
 #include <mutex>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "parallel/backends/c10d.h"
 
@@ -20,14 +30,45 @@ c10::intrusive_ptr<c10d::Work> StartFirstCall(c10d::Backend& engine) {
   return engine.barrier();
 }
 
+// This host's address on the way to the store, unless that is on the loopback. Gloo would go by the
+// host's name, which often stands for the loopback or for another network.
+std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>& store) {
+  auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  const auto* const tcp = dynamic_cast<c10d::TCPStore*>(
+      prefixed ? prefixed->getUnderlyingNonPrefixStore().get() : store.get());
+  const addrinfo wanted{.ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  if (!tcp || getaddrinfo(tcp->getHost().c_str(), std::to_string(tcp->getPort()).c_str(), &wanted,
+                          &found) != 0)
+    return std::nullopt;
+  const int fd = socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  sockaddr_storage own{};
+  auto* const generic = reinterpret_cast<sockaddr*>(&own);
+  socklen_t length = sizeof own;
+  std::array<char, NI_MAXHOST> text{};
+  // Connecting such a socket only chooses a route, and sends nothing.
+  const bool is_known =
+      fd >= 0 && connect(fd, found->ai_addr, found->ai_addrlen) == 0 &&
+      getsockname(fd, generic, &length) == 0 &&
+      getnameinfo(generic, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+  freeaddrinfo(found);
+  if (fd >= 0) close(fd);
+  const std::string address = text.data();
+  return is_known && !address.starts_with("127.") && address != "::1" ? std::optional(address)
+                                                                      : std::nullopt;
+}
+
 }  // namespace
 
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                        const Membership& membership, bool one_host) {
   using Gloo = c10d::ProcessGroupGloo;
-  const auto options = one_host ? Gloo::Options::create(membership.timeout)
-                                : Gloo::Options::create_default(membership.timeout);
-  if (one_host) options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
+  std::optional<std::string> address = "127.0.0.1";
+  if (!one_host)
+    address = c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
+  const auto options = address ? Gloo::Options::create(membership.timeout)
+                               : Gloo::Options::create_default(membership.timeout);
+  if (address) options->devices.push_back(Gloo::createDeviceForHostname(*address));
   options->threads = 1;  // It gets one call at a time.
   const c10::intrusive_ptr<c10d::Backend> engine =
       c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);

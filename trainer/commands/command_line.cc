@@ -3,8 +3,11 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 
 #include <algorithm>
+#include <array>
+#include <tuple>
 #include <utility>
 
 #include "parallel/status.h"
@@ -16,7 +19,11 @@ namespace {
 
 using Command = CommandLine::Command;
 
+constexpr std::array kCommands = {"train", "eval", "verify", "export", "plan"};
+
 constexpr int kMostLocalRanks = 256;
+constexpr int kMostHosts = 4096;
+constexpr int kMostRestarts = 1000;
 constexpr int kMostPlannedRanks = 1 << 20;
 constexpr int64_t kMostTracedSteps = 1000;
 
@@ -28,15 +35,12 @@ absl::Status Unknown(std::string_view kind, std::string_view prefix, const std::
 }
 
 absl::StatusOr<Command> ParseCommand(const std::string& word) {
-  if (word == "train") return Command::kTrain;
-  if (word == "eval") return Command::kEval;
-  if (word == "verify") return Command::kVerify;
-  if (word == "export") return Command::kExport;
-  if (word == "plan") return Command::kPlan;
+  const auto* const known = std::ranges::find(kCommands, word);
+  if (known != kCommands.end()) return static_cast<Command>(known - kCommands.begin());
   if (word.ends_with("proto") || word.ends_with("pb")) {
     return BadInput("To use that config, write --config=", word);
   }
-  return Unknown("command", "", word, {"train", "eval", "verify", "export", "plan"});
+  return Unknown("command", "", word, {kCommands.begin(), kCommands.end()});
 }
 
 absl::StatusOr<c10::ScalarType> ParseDtype(const std::string& word) {
@@ -93,7 +97,40 @@ absl::Status CheckFlagsOfPlan(const CommandLine& line) {
   return absl::OkStatus();
 }
 
+absl::Status CheckFlagsOfLaunch(const CommandLine& line) {
+  if (line.max_restarts && (line.command != Command::kTrain || !line.out || !line.ranks)) {
+    return BadInput(
+        "--max_restarts belongs to the command train, with --out to resume from, and --ranks.");
+  }
+  if (!line.hosts && !line.host_index && line.port == 0) return absl::OkStatus();
+  if (line.command == Command::kPlan && !line.calibrate) {
+    return BadInput(
+        "For plan, --ranks is those of all hosts. It takes no --hosts, --host_index or "
+        "--rendezvous.");
+  }
+  if (!line.hosts || !line.host_index || line.port == 0 || !line.ranks) {
+    return BadInput("Several hosts need all of --hosts, --host_index, --rendezvous and --ranks.");
+  }
+  if (*line.host_index < *line.hosts) return absl::OkStatus();
+  return BadInput("--host_index is ", *line.host_index, ", but must be below --hosts (",
+                  *line.hosts, ").");
+}
+
+absl::Status SetRendezvous(const std::string& text, CommandLine& line) {
+  const size_t colon = text.rfind(':');
+  line.first_host =
+      absl::StripSuffix(absl::StripPrefix(std::string_view(text).substr(0, colon), "["), "]");
+  if (colon != std::string::npos && !line.first_host.empty() &&
+      absl::SimpleAtoi(text.substr(colon + 1), &line.port) && line.port > 0 &&
+      line.port < 1 << 16) {
+    return absl::OkStatus();
+  }
+  return BadInput("--rendezvous is ", text,
+                  ", but must be the first host and a free port there, as in node0:29500.");
+}
+
 absl::Status CheckFlagsOfCommand(const CommandLine& line) {
+  TESSERA_RETURN_IF_ERROR(CheckFlagsOfLaunch(line));
   TESSERA_RETURN_IF_ERROR(CheckFlagsOfPlan(line));
   const int most =
       line.command == Command::kPlan && !line.calibrate ? kMostPlannedRanks : kMostLocalRanks;
@@ -132,9 +169,10 @@ absl::Status SetSwitch(const std::string& name, const std::optional<std::string>
 
 absl::Status SetFlag(const std::string& name, const std::optional<std::string>& value,
                      CommandLine& line) {
-  const std::vector<std::string> known = {"against",  "as_rank", "calibrate", "config", "dtype",
-                                          "hardware", "json",    "out",       "ranks",  "search",
-                                          "set",      "step",    "to",        "trace"};
+  const std::vector<std::string> known = {
+      "against",    "as_rank", "calibrate", "config",       "dtype",      "hardware",
+      "host_index", "hosts",   "json",      "max_restarts", "rendezvous", "out",
+      "ranks",      "search",  "set",       "step",         "to",         "trace"};
   if (std::ranges::count(known, name) == 0) return Unknown("flag", "--", name, known);
   if (IsSwitch(name)) return SetSwitch(name, value, line);
   if (!value || (value->empty() && name != "set")) return BadInput("--", name, " needs a value.");
@@ -154,9 +192,17 @@ absl::Status SetFlag(const std::string& name, const std::optional<std::string>& 
     return BadInput("--ranks is ", *value, ", but must be a number from 1 to ", kMostLocalRanks,
                     ", or for plan to ", kMostPlannedRanks, ".");
   }
-  if (name == "as_rank" &&
-      (!absl::SimpleAtoi(*value, &line.as_rank.emplace()) || line.as_rank < 0)) {
-    return BadInput("--as_rank is ", *value, ", but must be a number from 0 on.");
+  if (name == "rendezvous") return SetRendezvous(*value, line);
+  for (const auto& [flag, number, least, most] :
+       {std::tuple{"as_rank", &line.as_rank, 0, kMostPlannedRanks - 1},
+        {"host_index", &line.host_index, 0, kMostHosts - 1},
+        {"hosts", &line.hosts, 1, kMostHosts},
+        {"max_restarts", &line.max_restarts, 0, kMostRestarts}}) {
+    if (name == flag &&
+        (!absl::SimpleAtoi(*value, &number->emplace()) || *number < least || *number > most)) {
+      return BadInput("--", name, " is ", *value, ", but must be a number from ", least, " to ",
+                      most, ".");
+    }
   }
   return absl::OkStatus();
 }
@@ -195,44 +241,8 @@ absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> argu
   return line;
 }
 
-std::string_view CommandLine::Usage() {
-  return R"(Usage: trainer [COMMAND] [--config=FILE]... [--set='TEXTPROTO']... [--ranks=N] [--out=DIR]
-
-Commands:
-  train    Trains, and resumes if --out holds a checkpoint. This is the default.
-  eval     Prints the validation loss of the checkpoint in --out, or of the initial weights.
-  verify   Runs a few steps on the layout and on one rank, and compares each parameter's gradient.
-           It works in float64, unless --set names a dtype.
-  export   Writes the checkpoint in --out as a Hugging Face folder, or for OpenFold.
-  plan     Predicts memory, traffic and time for --ranks, in one process with no GPU and no data.
-
-Flags:
-  --config=FILE          A textproto, as configs/config.proto describes. Later ones win.
-  --set='TEXTPROTO'      Wins over all files.
-  --ranks=N              Starts N processes on this host. Without it, torchrun's environment
-                         decides; failing that, it is 1 with a --config and 2 without.
-  --out=DIR              For checkpoints, metrics and logs. train defaults to runs/TIME.
-  --against='TEXTPROTO'  For verify: compares with this change to the config, on the same ranks.
-  --step=N               For eval and export: the checkpoint of this step, and not the newest.
-  --to=DIR               For export: a new or empty folder.
-  --dtype=T              For export: float32 (the default), bfloat16 or float16.
-  --trace[=STEPS]        For train and plan: writes a Chrome trace of steps such as 3,10-12.
-  --hardware=NAME        For plan: h100 (the default), a100, cpu or a file. Later ones win.
-  --as_rank=R            For plan: shows this rank, and not the one that needs the most memory.
-  --json                 For plan: prints JSON.
-  --search               For plan: ranks the layouts that fit, and prints the best as a config.
-  --calibrate            For plan: measures this machine, and prints a file for --hardware.
-
-Examples:
-  trainer --set='data { files: "corpus/*.txt" } steps: 1000'
-  trainer --config=configs/hsdp_tp.textproto --ranks=8
-  trainer verify --config=configs/tp.textproto --ranks=2
-  trainer plan --config=configs/llama3_70b.textproto --ranks=512 --search
-  trainer export --out=runs/first --to=my-model --dtype=bfloat16
-
-The exit status is 0; 2 for a bad config or input; 75 if SIGTERM, SIGUSR1 or max_seconds stopped a
-run that can be resumed; and 1 for any other failure.
-)";
+std::string CommandLine::NameOf(Command command) {
+  return kCommands.at(static_cast<size_t>(command));
 }
 
 }  // namespace tessera

@@ -22,6 +22,7 @@ struct CommandLine {
   // switch, --name.
   static absl::StatusOr<CommandLine> Parse(std::span<const std::string> arguments);
   static std::string_view Usage();
+  static std::string NameOf(Command command);
 
   // With no config and no --ranks, the trainer shows itself on two.
   bool is_demo() const { return !ranks && configs.empty() && command != Command::kExport; }
@@ -32,6 +33,12 @@ struct CommandLine {
   std::vector<std::string> sets;
   std::vector<std::string> againsts;
   std::optional<int> ranks;
+  // For a job of several hosts, each with `ranks`. All four or none are given.
+  std::optional<int> hosts;
+  std::optional<int> host_index;
+  std::string first_host;
+  int port = 0;
+  std::optional<int> max_restarts;
   std::optional<std::string> out;
   std::optional<int64_t> step;
   std::optional<std::string> to;

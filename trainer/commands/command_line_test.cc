@@ -38,6 +38,17 @@ TEST(CommandLineTest, ASwitchLeavesTheNextWordAlone) {
   EXPECT_THAT(ErrorIn({"--trace=1-9999"}), HasSubstr("1000 at most"));
 }
 
+TEST(CommandLineTest, SeveralHostsNeedAllTheirFlags) {
+  std::vector<std::string> flags = {"--ranks=2", "--hosts=2", "--host_index=1"};
+  EXPECT_THAT(ErrorIn(flags), HasSubstr("need all of"));
+  flags.emplace_back("--rendezvous=[::1]:29500");
+  EXPECT_EQ(CommandLine::Parse(flags)->first_host, "::1");
+  flags.emplace_back("--host_index=2");
+  EXPECT_THAT(ErrorIn(flags), HasSubstr("must be below --hosts (2)"));
+  EXPECT_THAT(ErrorIn({"--rendezvous=node0"}), HasSubstr("as in node0:29500"));
+  EXPECT_THAT(ErrorIn({"--max_restarts=2"}), HasSubstr("with --out"));
+}
+
 TEST(CommandLineTest, ATildeMeansHome) {
   setenv("HOME", "/somewhere", /*replace=*/1);
   EXPECT_EQ(CommandLine::Parse(std::vector<std::string>{"--out=~/run"})->out, "/somewhere/run");

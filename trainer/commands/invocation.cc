@@ -10,6 +10,7 @@
 #include "trainer/agree.h"
 #include "trainer/report/log.h"
 #include "trainer/report/out_folder.h"
+#include "trainer/sameness.h"
 
 namespace tessera {
 namespace {
@@ -77,6 +78,7 @@ absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& regist
   const WithoutGlooChatter quiet;
   absl::StatusOr<Job> job = Job::Create(config.config(), registry, world, purpose, origin);
   if (!job.ok()) return config.Locate(job.status());
+  TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(), job->DataIdentities()));
   return job;
 }
 

@@ -1,12 +1,10 @@
 #include "trainer/report/trace.h"
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <span>
 #include <utility>
 
 #include "trainer/files.h"
@@ -17,12 +15,6 @@ namespace tessera {
 namespace {
 
 using Kind = Interval::Kind;
-
-std::string DescribeRanks(std::span<const int> ranks) {
-  if (ranks.size() <= 16) return absl::StrJoin(ranks, ", ");
-  return absl::StrCat(absl::StrJoin(ranks.first(3), ", "), " ... ", ranks.back(), " (",
-                      ranks.size(), ")");
-}
 
 Json ChromeEvent(const Trace::Event& event, double origin) {
   Json json = {

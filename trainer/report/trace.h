@@ -23,7 +23,7 @@ class Trace {
     double end;
     int depth;
     std::string group;
-    std::string ranks;  // Such as "0, 2, 4, 6", with the middle of a long list left out.
+    std::string ranks;  // By DescribeRanks.
     int64_t bytes;
     std::string dtype;
   };

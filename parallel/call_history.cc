@@ -1,0 +1,37 @@
+#include "parallel/call_history.h"
+
+#include <absl/strings/str_format.h>
+
+#include <array>
+#include <utility>
+
+namespace tessera {
+
+int64_t CallHistory::Add(std::string description) {
+  constexpr size_t kKept = 16;
+  const std::scoped_lock lock(mutex_);
+  if (entries_.size() == kKept) {
+    entries_.pop_front();
+    ++forgotten_;
+  }
+  entries_.push_back({std::move(description)});
+  return forgotten_ + std::ssize(entries_) - 1;
+}
+
+void CallHistory::Set(int64_t call, State state) {
+  const std::scoped_lock lock(mutex_);
+  if (call >= forgotten_) entries_[call - forgotten_].state = state;
+}
+
+std::string CallHistory::ToString() const {
+  const std::scoped_lock lock(mutex_);
+  std::string text;
+  for (const auto& [description, state] : entries_) {
+    absl::StrAppendFormat(&text, "  %-9s%s\n",
+                          std::array{"started", "WAITING", "done"}[static_cast<size_t>(state)],
+                          description);
+  }
+  return text;
+}
+
+}  // namespace tessera

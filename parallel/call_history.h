@@ -1,0 +1,33 @@
+// A rank's latest collectives, for finding out where a job is stuck. Any thread may use it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <string>
+
+namespace tessera {
+
+class CallHistory {
+ public:
+  enum class State : uint8_t { kStarted, kAwaited, kDone };
+
+  // Returns what to call it by.
+  int64_t Add(std::string description);
+  void Set(int64_t call, State state);
+
+  // A line for each, the oldest first.
+  std::string ToString() const;
+
+ private:
+  struct Entry {
+    std::string description;
+    State state = State::kStarted;
+  };
+
+  mutable std::mutex mutex_;
+  std::deque<Entry> entries_;
+  int64_t forgotten_ = 0;
+};
+
+}  // namespace tessera

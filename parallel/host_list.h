@@ -1,0 +1,14 @@
+// Slurm's compressed lists of hosts, such as "gpu[01-04,7],rack[1-2]n[8-9],login".
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <string_view>
+
+namespace tessera {
+
+// "gpu01", of the list above. It is an error if any of the list is malformed.
+absl::StatusOr<std::string> FirstOfHostList(std::string_view list);
+
+}  // namespace tessera

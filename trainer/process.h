@@ -1,0 +1,22 @@
+// What the trainer changes about its whole process. No library does any of this by itself.
+#pragma once
+
+#include <functional>
+#include <string>
+
+namespace tessera {
+
+// Or the next file that is opened would get the number of a closed stream, and its text.
+void FillClosedStreams();
+
+// So many, or as many as OMP_NUM_THREADS allows.
+void UseThreads(int most);
+
+// A mapped file that shrinks, or whose disk fails, then ends the process with its name and this
+// status, and not with a bare bus error.
+void ExplainBusErrors(int exit_status);
+
+// From now on SIGQUIT prints what `describe` gives, on another thread, and the process goes on.
+void PrintOnQuit(std::function<std::string()> describe);
+
+}  // namespace tessera
