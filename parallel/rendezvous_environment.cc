@@ -109,11 +109,11 @@ absl::StatusOr<Rendezvous> FromSlurm() {
 }  // namespace
 
 // Each of these may run under the next. The script of a Slurm job has SLURM_PROCID too, but no
-// step.
+// step, and the shell of `srun --pty` is no rank either.
 absl::StatusOr<std::optional<Rendezvous>> Rendezvous::FromEnvironment() {
   if (get_env("RANK")) return FromTorchrun();
   if (get_env("OMPI_COMM_WORLD_SIZE")) return FromOpenMpi();
-  if (get_env("SLURM_STEP_NUM_TASKS")) return FromSlurm();
+  if (get_env("SLURM_STEP_NUM_TASKS") && !get_env("SLURM_PTY_PORT")) return FromSlurm();
   if (get_env("WORLD_SIZE")) return FromTorchrun();
   return std::nullopt;
 }

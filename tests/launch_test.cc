@@ -147,6 +147,10 @@ TEST_F(LaunchTest, SlurmsAndOpenMpisVariablesAndOurFlagsStartTheSameJob) {
 TEST_F(LaunchTest, TheScriptOfASlurmJobIsNoRankAndMpirunAcrossHostsNeedsAnAddress) {
   EXPECT_THAT(Process(Command({kTiny}), folder(), {"SLURM_PROCID=0", "SLURM_NTASKS=64"}).Wait(),
               Succeeds());
+  EXPECT_THAT(Process(Command({kTiny}), folder(),
+                      {"SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=8", "SLURM_PTY_PORT=1"})
+                  .Wait(),
+              Succeeds());
   EXPECT_THAT(
       Process(Command({kTiny}), folder(),
               {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_LOCAL_SIZE=1"})
