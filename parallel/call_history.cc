@@ -9,8 +9,10 @@ namespace tessera {
 
 int64_t CallHistory::Add(std::string description) {
   constexpr size_t kKept = 16;
+  constexpr size_t kMostKept = 256;  // Nobody need wait for a call.
   const std::scoped_lock lock(mutex_);
-  if (entries_.size() == kKept) {
+  while (entries_.size() >= kMostKept ||
+         (entries_.size() >= kKept && entries_.front().state == State::kDone)) {
     entries_.pop_front();
     ++forgotten_;
   }
