@@ -192,6 +192,22 @@ TEST_F(LaunchTest, AfterARestartTheLossesAreThoseOfAnUnbrokenRun) {
   }
 }
 
+TEST_F(LaunchTest, TwoHostsRestartTogether) {
+  const auto host = [this, port = FreePort()](int index) {
+    return Process(
+        Command({kTiny, "--set=steps: 200 parallelism { timeout_seconds: 60 }", "--ranks=1",
+                 "--hosts=2", "--out=out", "--max_restarts=1", absl::StrCat("--host_index=", index),
+                 absl::StrCat("--rendezvous=localhost:", port)}),
+        folder());
+  };
+  Process first = host(0);
+  Process second = host(1);
+  kill(RanksOf(second).at(0), SIGKILL);
+  EXPECT_THAT(first.Wait(), FailsWith(0, "Restart 1 of 1."));
+  EXPECT_THAT(second.Wait(), FailsWith(0, "Restart 1 of 1."));
+  EXPECT_EQ(Metrics("out").size(), 200);
+}
+
 TEST_F(LaunchTest, AStuckRankIsReportedOnceAndSigquitShowsWhereTheOthersWait) {
   Process launcher(Command({kTiny, "--set=steps: 100000000 parallelism { timeout_seconds: 8 }",
                             "--ranks=3", "--out=out"}),

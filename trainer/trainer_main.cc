@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -90,8 +91,11 @@ absl::Status Load(Request& request) {
     TESSERA_RETURN_IF_ERROR(request.config.MergeText(text, "--set"));
   }
   const absl::StatusOr<Settings> settings = Settings::From(request.config.config());
-  if (settings.ok()) request.world = settings->world;
-  return request.config.Locate(settings.status());
+  if (!settings.ok()) return request.config.Locate(settings.status());
+  request.world = settings->world;
+  if (settings->checkpoint.enabled || !request.line.max_restarts) return absl::OkStatus();
+  return request.config.Locate(
+      BadInput("checkpoint.enabled is false, so --max_restarts has nothing to resume from."));
 }
 
 // All that decides which collectives a rank makes, and what it computes.
@@ -149,12 +153,32 @@ int RunPlan(const Request& request) {
   return Guarded(run, [](const std::string& failure) { Report(absl::InternalError(failure)); });
 }
 
+// The first rank of several hosts serves the store. After a restart, that of the failed attempt may
+// still be there, and knows this rank already.
+absl::StatusOr<c10::intrusive_ptr<c10d::Store>> ConnectAfresh(const Rendezvous& place,
+                                                              std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  do {
+    TESSERA_ASSIGN_OR_RETURN(auto store, place.Connect(timeout));
+    try {
+      if (store->add(absl::StrCat("arrivals/", place.rank), 1) == 1) return store;
+    } catch (const c10::Error& error) {
+      LogError(error.what());  // It has just ended.
+    }
+    sleep(1);
+  } while (std::chrono::steady_clock::now() < deadline);
+  return absl::UnavailableError(absl::StrCat("The job at ", place.host, ":", place.port,
+                                             " has a rank ", place.rank,
+                                             " already. Give each host its own --host_index."));
+}
+
 int RunRank(const Request& request, const Rendezvous& place) {
   c10::intrusive_ptr<c10d::Store> store;
   std::optional<World> world;  // Peers must not see it end before this rank has said why.
   const auto run = [&] {
     if (place.world_size > 1) {
-      const auto connected = place.Connect(request.world.timeout);
+      const auto connected = request.line.hosts ? ConnectAfresh(place, request.world.timeout)
+                                                : place.Connect(request.world.timeout);
       if (!connected.ok()) return Report(connected.status());
       store = *connected;
     }
@@ -205,11 +229,12 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
                            ? result.exit_status
                            : Report(absl::AbortedError(absl::StrCat(
                                  isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+    if (status == kFailed && result.rank_exited && line.hosts) {
+      absl::FPrintF(stderr, "%s The cause is printed on one of the hosts.\n", result.failure);
+    }
     if (status != kFailed || result.signalled || restarts == line.max_restarts.value_or(0))
       return status;
     absl::FPrintF(stderr, "Restart %d of %d.\n", restarts + 1, line.max_restarts.value());
-    // The first rank serves the store, and the one that has failed is to be gone.
-    if (line.host_index > 0) sleep(3);
   }
 }
 
