@@ -57,7 +57,7 @@ absl::StatusOr<std::string> FirstOfHostList(std::string_view list) {
     if (!TakeEntry(rest)) first.reset();
   }
   if (first) return *first;
-  return BadInput("\"", list, "\" is no list of hosts, such as \"n[01-04],m7\".");
+  return BadInput("\"", list, "\" is no list of hosts, such as n[01-04],m7.");
 }
 
 }  // namespace tessera

@@ -96,8 +96,9 @@ absl::StatusOr<Rendezvous> FromSlurm() {
   const bool on_one_host = Variable("SLURM_STEP_NUM_NODES") == "1";
   if (!on_one_host && Variable("MASTER_ADDR").empty()) {
     const absl::StatusOr<std::string> first = FirstOfHostList(Variable("SLURM_STEP_NODELIST"));
-    if (!first.ok())
+    if (!first.ok()) {
       return BadInput("SLURM_STEP_NODELIST: ", first.status().message(), " Set MASTER_ADDR.");
+    }
     place.host = *first;
   }
   return AtOwnPort(place,

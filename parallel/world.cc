@@ -122,8 +122,9 @@ std::vector<int> World::HostNumbers() const {
   std::map<std::string_view, int> known;
   std::vector<int> numbers;
   numbers.reserve(hosts_.size());
-  for (const Host& host : hosts_)
+  for (const Host& host : hosts_) {
     numbers.push_back(known.emplace(host.id, known.size()).first->second);
+  }
   return numbers;
 }
 

@@ -179,8 +179,9 @@ TEST_F(LaunchTest, AfterARestartTheLossesAreThoseOfAnUnbrokenRun) {
   ASSERT_THAT(Trainer({kTiny, steps, "--ranks=2", "--out=unbroken"}), Succeeds());
   Process launcher(Command({kTiny, steps, "--ranks=2", "--out=out", "--max_restarts=1"}), folder());
   const std::vector<pid_t> ranks = RanksOf(launcher);
-  while (!absl::StrContains(ReadText(folder() / "out/rank-0.log"), "Saved"))
+  while (!absl::StrContains(ReadText(folder() / "out/rank-0.log"), "Saved")) {
     std::this_thread::yield();
+  }
   kill(ranks.at(1), SIGKILL);
   const Outcome outcome = launcher.Wait();
   EXPECT_THAT(outcome, FailsWith(0, "Restart 1 of 1."));

@@ -11,8 +11,9 @@ namespace tessera {
 absl::Status CheckSameOnAll(const Group& everyone,
                             const std::map<std::string, std::string>& facts) {
   Json own = Json::object();
-  for (const auto& [name, value] : facts)
+  for (const auto& [name, value] : facts) {
     own[name] = absl::CEscape(value);  // It need not be UTF-8.
+  }
   const Json first = Json::parse(BroadcastText(everyone, own.dump(), 0));
   Json both = first;
   both.update(own);

@@ -172,6 +172,21 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> ConnectAfresh(const Rendezvous& 
                                              " already. Give each host its own --host_index."));
 }
 
+void SetUpProcess(const World& world) {
+  // When NCCL times out, its watchdog's log is the only report.
+  if (world.device().is_cuda()) {
+    FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
+  }
+  UseThreads(world.threads_per_rank());
+  ExplainBusErrors(kBadInput);
+  PrintOnQuit([rank = world.rank(), history = world.history()] {
+    return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
+                        history ? history->ToString() : "");
+  });
+  UseArenaForTensors();
+  EnableSavedTensorHooks();
+}
+
 int RunRank(const Request& request, const Rendezvous& place) {
   c10::intrusive_ptr<c10d::Store> store;
   std::optional<World> world;  // Peers must not see it end before this rank has said why.
@@ -187,19 +202,7 @@ int RunRank(const Request& request, const Rendezvous& place) {
               : World::Join(place, request.world);
     if (!joined.ok()) return ReportJoin(request.config.Locate(joined.status()), place.rank);
     world = *std::move(joined);
-    // When NCCL times out, its watchdog's log is the only report.
-    if (world->device().is_cuda()) {
-      FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
-    }
-    UseThreads(world->threads_per_rank());
-    ExplainBusErrors(kBadInput);
-    PrintOnQuit([rank = place.rank, history = world->history()] {
-      return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
-                          history ? history->ToString() : "");
-    });
-    UseArenaForTensors();
-    EnableSavedTensorHooks();
-
+    SetUpProcess(*world);
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0) Report(status);
@@ -207,11 +210,13 @@ int RunRank(const Request& request, const Rendezvous& place) {
     return ExitStatus(status);
   };
   return Guarded(run, [&](const std::string& failure) {
-    if (!store || IsFirstFailure(store, failure))
+    if (!store || IsFirstFailure(store, failure)) {
       absl::FPrintF(stderr, "Rank %d: %s\n", place.rank, failure);
+    }
     world.reset();
-    if (store && place.serves_store())
+    if (store && place.serves_store()) {
       sleep(2);  // For the others to learn that they are not the first.
+    }
   });
 }
 
@@ -219,8 +224,9 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   const CommandLine& line = request.line;
   const int ranks = line.RanksToStart();
   std::optional<Rendezvous> first;
-  if (line.hosts)
+  if (line.hosts) {
     first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host, line.port};
+  }
   for (int restarts = 0;; ++restarts) {
     const LaunchResult result = LaunchLocalRanks(
         ranks, [&](const Rendezvous& place) { return RunRank(request, place); }, forwarded, first);
@@ -232,8 +238,9 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
     if (status == kFailed && result.rank_exited && line.hosts) {
       absl::FPrintF(stderr, "%s The cause is printed on one of the hosts.\n", result.failure);
     }
-    if (status != kFailed || result.signalled || restarts == line.max_restarts.value_or(0))
+    if (status != kFailed || result.signalled || restarts == line.max_restarts.value_or(0)) {
       return status;
+    }
     absl::FPrintF(stderr, "Restart %d of %d.\n", restarts + 1, line.max_restarts.value());
   }
 }

@@ -126,8 +126,9 @@ Rule RuleFor(const c10::OperatorHandle& op) {
       known != Rules().end() && !schema.is_mutable()) {
     return known->second;
   }
-  if (HasMetaKernel(op) || !op.hasTag(at::Tag::pointwise) || schema.returns().size() > 1)
+  if (HasMetaKernel(op) || !op.hasTag(at::Tag::pointwise) || schema.returns().size() > 1) {
     return nullptr;
+  }
   return schema.is_mutable() ? PointwiseInto : Pointwise;
 }
 
@@ -204,8 +205,9 @@ void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (was_inside || Simulation::Current() == nullptr) return;
   const Arguments out = torch::jit::last(*stack, op.schema().returns().size());
   if (treatment.counts_results) ForEachTensor(out, count);
-  if (depth > 0)
+  if (depth > 0) {
     cost.flops = 2 * static_cast<double>(depth) * static_cast<double>(out[0].toTensor().numel());
+  }
   Simulation::Current()->Spend(cost);
 }
 

@@ -17,8 +17,10 @@ namespace {
 template <size_t kCount, typename Visit>
 void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
                 const Visit& visit) {
-  if (Simulation::Skips({inputs[0], inputs[1]}, {.bytes = kCount * Simulation::BytesOf(dense[0])}))
+  if (Simulation::Skips({inputs[0], inputs[1]},
+                        {.bytes = kCount * Simulation::BytesOf(dense[0])})) {
     return;
+  }
   const int64_t width = inputs[0].size(1);
   const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
   WithElement(inputs[0], [&]<typename T>() {

@@ -94,8 +94,9 @@ Tensors WideLayerNormBackward(const Backward& in) {
 
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels) {
   CheckWidth(x, weight);
-  if (!UsesKernel(kernels, x) && !StandsIn(x))
+  if (!UsesKernel(kernels, x) && !StandsIn(x)) {
     return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
+  }
   return Normalize(x, weight, {}, {}, epsilon)[0];
 }
 

@@ -38,9 +38,10 @@ std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>&
       prefixed ? prefixed->getUnderlyingNonPrefixStore().get() : store.get());
   const addrinfo wanted{.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
-  if (!tcp || getaddrinfo(tcp->getHost().c_str(), std::to_string(tcp->getPort()).c_str(), &wanted,
-                          &found) != 0)
+  if (tcp == nullptr || getaddrinfo(tcp->getHost().c_str(), std::to_string(tcp->getPort()).c_str(),
+                                    &wanted, &found) != 0) {
     return std::nullopt;
+  }
   const int fd = socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   sockaddr_storage own{};
   auto* const generic = reinterpret_cast<sockaddr*>(&own);
@@ -64,8 +65,9 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
                                        const Membership& membership, bool one_host) {
   using Gloo = c10d::ProcessGroupGloo;
   std::optional<std::string> address = "127.0.0.1";
-  if (!one_host)
+  if (!one_host) {
     address = c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
+  }
   const auto options = address ? Gloo::Options::create(membership.timeout)
                                : Gloo::Options::create_default(membership.timeout);
   if (address) options->devices.push_back(Gloo::createDeviceForHostname(*address));

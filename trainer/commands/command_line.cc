@@ -89,10 +89,12 @@ absl::Status CheckFlagsOfPlan(const CommandLine& line) {
   }
   if (line.search && line.as_rank) return BadInput("--as_rank does not go with --search.");
   if (!line.trace) return absl::OkStatus();
-  if (!plans && line.command != Command::kTrain)
+  if (!plans && line.command != Command::kTrain) {
     return BadInput("--trace belongs to the commands train and plan.");
-  if (plans && !line.trace->empty())
+  }
+  if (plans && !line.trace->empty()) {
     return BadInput("A plan has one step, so its --trace takes no value.");
+  }
   if (line.json && !line.out) return BadInput("With --json, --trace needs --out=DIR.");
   return absl::OkStatus();
 }

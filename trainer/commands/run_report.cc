@@ -29,8 +29,10 @@ std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) 
   const int64_t stride = CeilDiv(std::max<int64_t>(steps, 1), kMostPoints);
   int64_t number = 0;
   for (std::string line; std::getline(stream, line); ++number) {
-    if (number % stride != 0 && stream.peek() != EOF && !absl::StrContains(line, "validation_loss"))
+    if (number % stride != 0 && stream.peek() != EOF &&
+        !absl::StrContains(line, "validation_loss")) {
       continue;
+    }
     absl::StatusOr<Json> json = ParseJsonObject(line, file.string());
     if (json.ok()) lines.push_back(*std::move(json));
   }
@@ -47,8 +49,9 @@ Curve CurveOf(const std::vector<Json>& lines, const char* key) {
   Curve curve{key};
   for (const Json& line : lines) {
     const std::optional<double> step = NumberIn(line, "step");
-    if (const std::optional<double> value = NumberIn(line, key); value && step)
+    if (const std::optional<double> value = NumberIn(line, key); value && step) {
       curve.points.emplace_back(*step, *value);
+    }
   }
   return curve;
 }
@@ -119,8 +122,9 @@ void RunReport::Add(int64_t step, const std::vector<Interval>& intervals) {
 
 Trace RunReport::Gathered(const Trace& own) const {
   Trace all;
-  for (const std::string& packed : GatherTexts(call_.world.Everyone(), own.Pack()))
+  for (const std::string& packed : GatherTexts(call_.world.Everyone(), own.Pack())) {
     all.AddPacked(packed);
+  }
   return all;
 }
 
@@ -145,8 +149,9 @@ absl::Status RunReport::Write(const std::filesystem::path& folder) const {
                    "Loss", DrawCurves({CurveOf(lines, "loss"), CurveOf(lines, "validation_loss")}));
                page.AddFigure("Throughput", DrawCurves({CurveOf(lines, "tokens_per_second")}));
                page.AddFigure("The mesh", DrawMesh(job_.layout(), call_.world.HostNumbers()));
-               if (!lines.empty())
+               if (!lines.empty()) {
                  page.AddFigure("Memory of the largest rank", DrawMemory(lines.back()));
+               }
                page.AddFigure(absl::StrCat("Step ", usual_step_), DrawTimeline(shown));
                TESSERA_RETURN_IF_ERROR(page.Write(folder / kReport));
                return "";

@@ -193,10 +193,12 @@ config::Hardware Calibrate(World& world) {
                                                  : 3e-6);
   *hardware.mutable_float32() = ArithmeticOf(bench, "float32", sizes);
   *hardware.mutable_bfloat16() = ArithmeticOf(bench, "bfloat16", sizes);
-  if (inside.size() > 1)
+  if (inside.size() > 1) {
     *hardware.mutable_inside_host() = LinkOf(bench, "inside", inside.size(), sizes);
-  if (between.size() > 1)
+  }
+  if (between.size() > 1) {
     *hardware.mutable_between_hosts() = LinkOf(bench, "between", between.size(), sizes);
+  }
   return hardware;
 }
 

@@ -16,8 +16,9 @@ bool IsTransfer(const Action* action) {
 // The send that brings what an action works on.
 std::optional<Action> SourceOf(const Action& action, int chunks) {
   const auto [kind, chunk, micro_batch] = action;
-  if (kind == Action::kForward && chunk > 0)
+  if (kind == Action::kForward && chunk > 0) {
     return {{Action::kSendOutputs, chunk - 1, micro_batch}};
+  }
   if (kind != Action::kBackward || chunk + 1 == chunks) return std::nullopt;
   return {{Action::kSendGradients, chunk + 1, micro_batch}};
 }

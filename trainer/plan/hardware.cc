@@ -32,7 +32,7 @@ std::vector<Bounds> BoundsOf(const config::Hardware& fields) {
   constexpr double kSmallestShare = 1e-3;
   constexpr double kMost = 1e18;
   std::vector<Bounds> all = {
-      {"devices_per_host", static_cast<double>(fields.devices_per_host()), 1, 1 << 20},
+      {"devices_per_host", static_cast<double>(fields.devices_per_host()), 1, 4096},
       {"memory_bytes", fields.memory_bytes(), 1, kMost},
       {"reserved_bytes", fields.reserved_bytes(), 0, fields.memory_bytes() - 1},
       {"memory_bytes_per_second", fields.memory_bytes_per_second(), 1e3, kMost},

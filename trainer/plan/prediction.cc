@@ -106,8 +106,9 @@ bool LieAlike(const Mesh& mesh, const Network& network) {
   for (const Mesh::Axis& axis : mesh.axes()) {
     if (axis.size == 1) continue;
     std::set<int> counts;
-    for (const std::vector<int>& group : mesh.Groups({axis.name}))
+    for (const std::vector<int>& group : mesh.Groups({axis.name})) {
       counts.insert(network.SpreadOf(group).hosts);
+    }
     if (counts.size() > 1) return false;
   }
   return true;

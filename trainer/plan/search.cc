@@ -109,7 +109,7 @@ class Searcher {
 
   // Finds those that the model takes on each axis alone. Returns the error of plain FSDP.
   absl::Status FindDegrees() {
-    absl::Status plain = Check(plain_);
+    const absl::Status plain = Check(plain_);
     for (size_t axis = 0; axis < degrees_.size(); ++axis) {
       std::optional<std::string> reason;
       for (const int degree : DivisorsOf(plain_.ranks)) {

@@ -103,8 +103,9 @@ std::string Describe(const Prediction& prediction, const Hardware& hardware) {
   for (const auto& [name, value] : FactsOf(prediction, hardware)) {
     absl::StrAppendFormat(&text, "%-12s%s\n", name + ":", value);
   }
-  for (const Table& table : TablesOf(prediction, hardware))
+  for (const Table& table : TablesOf(prediction, hardware)) {
     absl::StrAppend(&text, "\n", FormatTable(table));
+  }
   return text;
 }
 
@@ -152,10 +153,12 @@ Page PageOf(const Prediction& prediction, const Hardware& hardware) {
   Page page("A plan for " + prediction.description);
   page.AddFacts(FactsOf(prediction, hardware));
   std::vector<int> hosts(RanksOf(prediction));
-  for (int rank = 0; rank < std::ssize(hosts); ++rank)
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
     hosts[rank] = rank / hardware.devices_per_host();
+  }
   page.AddFigure("The mesh", DrawMesh(prediction.layout, hosts));
   std::vector<Bar> bars;
+  bars.reserve(prediction.peaks.size());
   for (const Memory& peak : prediction.peaks) {
     bars.push_back({prediction.peaks.size() == 1 ? "A rank" : absl::StrCat("Stage ", bars.size()),
                     {peak.bytes.begin(), peak.bytes.end()}});
@@ -163,8 +166,9 @@ Page PageOf(const Prediction& prediction, const Hardware& hardware) {
   page.AddFigure("Memory at the peak", DrawBars({Memory::kNames.begin(), Memory::kNames.end()},
                                                 bars, prediction.bytes_for_tensors));
   page.AddFigure("A step", DrawTimeline(TraceOf(prediction)));
-  if (!prediction.traffic.empty())
+  if (!prediction.traffic.empty()) {
     page.AddTable(absl::StrCat("Traffic of rank ", prediction.rank), TrafficOf(prediction));
+  }
   return page;
 }
 
@@ -192,8 +196,9 @@ std::string Describe(const Search& search, const Hardware& hardware) {
         shown < names.size() ? absl::StrCat("; and ", names.size() - shown, " more") : "", "\n");
   }
   if (search.found.empty()) return text;
-  for (const std::string& sentence : search.found[0].prediction.assumptions)
+  for (const std::string& sentence : search.found[0].prediction.assumptions) {
     absl::StrAppend(&text, "\n", sentence, "\n");
+  }
   return absl::StrCat(text, "\n# The best, for a further --config or --set:\n",
                       search.found[0].choice.ToText());
 }

@@ -38,8 +38,9 @@ struct Scale {
     step = std::max(step, smallest_step);
     std::vector<double> ticks;
     for (int i = 0; i < 12; ++i) {
-      if (const double tick = (std::ceil(least / step) + i) * step; tick <= most)
+      if (const double tick = (std::ceil(least / step) + i) * step; tick <= most) {
         ticks.push_back(tick);
+      }
     }
     return ticks;
   }
@@ -133,8 +134,9 @@ std::vector<WideAxis> WideAxes(const Layout& layout) {
   for (const auto& [name, size] : layout.mesh().axes()) {
     if (size > 1) axes.push_back({name, layout.mesh(), name});
   }
-  if (layout.expert_degree() > 1)
+  if (layout.expert_degree() > 1) {
     axes.push_back({Layout::kExpert, layout.mesh(Layout::kMoe), Layout::kExpert});
+  }
   for (const Layout::Module module : Layout::kModules) {
     const int degree = layout.tensor_degree(module);
     if (degree > 1 && (module == Layout::kMoe || degree != layout.tensor_degree())) {
@@ -148,8 +150,9 @@ Figure DrawMesh(const Layout& layout, const std::vector<int>& hosts) {
   constexpr int kMostHosts = 32;
   const int count = std::ranges::max(hosts) + 1;
   Figure figure;
-  for (const WideAxis& wide : WideAxes(layout))
+  for (const WideAxis& wide : WideAxes(layout)) {
     figure.markup += DrawAxis(wide, hosts, std::min(count, kMostHosts)).markup;
+  }
   if (figure.markup.empty()) return figure;
   absl::StrAppend(&figure.markup, "<p>A square is a rank, and a colour is a group.",
                   count > 1 ? " A column is a host." : "",

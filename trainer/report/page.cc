@@ -36,8 +36,9 @@ std::string EscapeMarkup(std::string_view text) {
 
 void Page::AddFacts(const Facts& facts) {
   body_ += "<dl>\n";
-  for (const auto& [name, value] : facts)
+  for (const auto& [name, value] : facts) {
     absl::StrAppend(&body_, Element("dt", name), Element("dd", value), "\n");
+  }
   body_ += "</dl>\n";
 }
 
@@ -52,8 +53,9 @@ void Page::AddTable(const std::string& heading, const Table& table) {
 }
 
 void Page::AddFigure(const std::string& heading, const Figure& figure) {
-  if (!figure.markup.empty())
+  if (!figure.markup.empty()) {
     absl::StrAppend(&body_, Element("h2", heading), "\n", figure.markup, "\n");
+  }
 }
 
 absl::Status Page::Write(const std::filesystem::path& file) const {
