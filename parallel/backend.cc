@@ -1,7 +1,7 @@
 #include "parallel/backend.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 namespace tessera {
 namespace {

@@ -2,10 +2,9 @@
 // ranks.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/host.h"
 #include "parallel/world_options.h"
 

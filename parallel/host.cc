@@ -1,6 +1,5 @@
 #include "parallel/host.h"
 
-#include <absl/strings/str_cat.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 #include <system_error>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "parallel/range.h"
 
 namespace tessera {

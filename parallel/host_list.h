@@ -1,10 +1,10 @@
 // Slurm's compressed lists of hosts, such as "gpu[01-04,7],rack[1-2]n[8-9],login".
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <string>
 #include <string_view>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

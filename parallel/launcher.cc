@@ -1,7 +1,5 @@
 #include "parallel/launcher.h"
 
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,6 +14,9 @@
 #include <map>
 #include <optional>
 #include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 
 namespace tessera {
 namespace {

@@ -1,14 +1,13 @@
 #include "parallel/layout.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <numeric>
 #include <set>
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -6,8 +6,6 @@
 //   layout.mesh(Layout::kMoe).GroupOf(5, Layout::DataAxes());    // All 8.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -15,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/mesh.h"
 
 namespace tessera {

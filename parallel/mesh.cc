@@ -1,8 +1,5 @@
 #include "parallel/mesh.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
@@ -10,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -6,10 +6,10 @@
 //   mesh.IndexInGroup(5, {"tensor"});  // 1
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <string>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

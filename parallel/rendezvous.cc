@@ -1,6 +1,5 @@
 #include "parallel/rendezvous.h"
 
-#include <absl/strings/str_cat.h>
 #include <arpa/inet.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -10,6 +9,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -1,12 +1,12 @@
 // How the ranks of a job find each other: through a key-value store that one process serves.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <chrono>
 #include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

@@ -1,11 +1,11 @@
 // What torchrun, Open MPI and Slurm tell a rank about its job.
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
 #include <c10/util/env.h>
 #include <unistd.h>
 
 #include <cstdint>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "parallel/host_list.h"
 #include "parallel/rendezvous.h"
 #include "parallel/status.h"

@@ -4,11 +4,11 @@
 //   TESSERA_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(axes));
 #pragma once
 
-#include <absl/status/status.h>
-#include <absl/status/statusor.h>
-#include <absl/strings/str_cat.h>
-
 #include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 
 #define TESSERA_RETURN_IF_ERROR(expression)                   \
   do {                                                        \

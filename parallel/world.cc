@@ -1,14 +1,13 @@
 #include "parallel/world.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <numeric>
 #include <set>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "parallel/backends/by_device.h"
 #include "parallel/backends/checked.h"
 #include "parallel/backends/gloo.h"

@@ -7,8 +7,6 @@
 //   world.Leave();
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -18,6 +16,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "parallel/host.h"
 #include "parallel/mesh.h"

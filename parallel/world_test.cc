@@ -1,7 +1,4 @@
-#include "parallel/world.h"
-
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -10,6 +7,8 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "absl/strings/str_cat.h"
+#include "parallel/world.h"
 #include "tests/ranks.h"
 
 namespace tessera {

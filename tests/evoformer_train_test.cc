@@ -1,12 +1,12 @@
 // The trainer on an Evoformer.
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 
 #include <array>
 #include <iostream>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
 #include "tests/soak.h"

@@ -1,7 +1,6 @@
 // Each of Composer's options has its effect.
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
-#include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "tests/fake_gpu.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"

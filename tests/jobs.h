@@ -1,12 +1,11 @@
 // Tiny jobs from pieces of config, and what they compute.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/world.h"
 #include "trainer/comparison.h"
 #include "trainer/job.h"

@@ -1,5 +1,4 @@
 // Kills and a full disk, in the middle of saving.
-#include <absl/strings/str_cat.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -9,6 +8,7 @@
 #include <random>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "tests/soak.h"
 #include "tests/trainer_fixture.h"
 

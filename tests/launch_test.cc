@@ -1,6 +1,4 @@
 // How the ranks of a job start, find each other and end, under each launcher.
-#include <absl/strings/match.h>
-#include <absl/strings/str_cat.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -12,6 +10,8 @@
 #include <map>
 #include <thread>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {

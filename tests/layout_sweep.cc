@@ -1,7 +1,6 @@
 // The promise that a layout never changes the result, on a Llama and an Evoformer in which no size
 // divides evenly.
 #include <ATen/ATen.h>
-#include <absl/cleanup/cleanup.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "tests/platform.h"
 #include "tests/soak.h"
 #include "trainer/agree.h"

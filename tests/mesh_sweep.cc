@@ -1,8 +1,6 @@
 // Seeded random layouts over all axes give the losses and gradients of one rank, and resume each
 // other's checkpoints.
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 #include <unistd.h>
 
@@ -13,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "tests/dice.h"
 #include "tests/jobs.h"
 #include "tests/platform.h"

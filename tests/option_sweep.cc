@@ -1,8 +1,6 @@
 // Options that should not change the result do not: seeded random combinations of them and of
 // layouts give the gradients of one rank.
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -10,6 +8,8 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "tests/dice.h"
 #include "tests/jobs.h"
 #include "tests/platform.h"

@@ -1,12 +1,11 @@
 // `plan` against real runs, and the files that both write.
-#include <absl/strings/str_cat.h>
-
 #include <algorithm>
 #include <iostream>
 #include <map>
 #include <set>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {

@@ -1,11 +1,10 @@
 // Stopping a run and going on with it.
-#include <absl/strings/str_cat.h>
-
 #include <chrono>
 #include <csignal>
 #include <numeric>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {

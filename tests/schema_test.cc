@@ -1,5 +1,4 @@
 // Every field of the config is set by a shipped config or by a test.
-#include <absl/strings/str_cat.h>
 #include <gmock/gmock.h>
 #include <google/protobuf/descriptor.h>
 
@@ -10,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "configs/config.pb.h"
 #include "trainer/files.h"
 

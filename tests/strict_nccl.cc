@@ -1,12 +1,12 @@
 #include "tests/strict_nccl.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "parallel/backends/c10d.h"
 #include "parallel/backends/checked.h"
 #include "parallel/backends/shared_memory.h"

@@ -1,9 +1,8 @@
 // What `train` and `eval` compute, print and write.
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
-
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {

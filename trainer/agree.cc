@@ -1,10 +1,10 @@
 #include "trainer/agree.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 #include "trainer/json.h"
 

@@ -1,14 +1,13 @@
 // Small collectives by which the ranks of a job take one decision.
 #pragma once
 
-#include <absl/status/status.h>
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 
 namespace tessera {

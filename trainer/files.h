@@ -1,14 +1,14 @@
 // Whole files, with errors that name the file and the cause.
 #pragma once
 
-#include <absl/status/status.h>
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <ostream>
 #include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

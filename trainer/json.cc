@@ -1,9 +1,8 @@
 #include "trainer/json.h"
 
-#include <absl/strings/match.h>
-
 #include <string>
 
+#include "absl/strings/match.h"
 #include "parallel/status.h"
 #include "trainer/files.h"
 

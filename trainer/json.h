@@ -1,12 +1,12 @@
 // JSON from files that anyone may have written.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

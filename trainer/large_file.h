@@ -1,14 +1,14 @@
 // Files that are read or written a part at a time. Errors name the file and the cause.
 #pragma once
 
-#include <absl/crc/crc32c.h>
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string_view>
 #include <utility>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

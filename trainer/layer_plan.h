@@ -1,12 +1,11 @@
 // Gives the layers of any model their styles, and turns on overlap and fp8 in them.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <set>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "models/layers/style.h"
 #include "models/model.h"
 #include "parallel/group.h"

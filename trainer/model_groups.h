@@ -4,8 +4,7 @@
 // A parameter belongs to a module's mesh if its Sharding has that module's tensor group.
 #pragma once
 
-#include <absl/status/status.h>
-
+#include "absl/status/status.h"
 #include "models/model.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"

@@ -1,9 +1,8 @@
 #include "trainer/name_patterns.h"
 
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/checkpoint/rules.h"
 

@@ -1,12 +1,12 @@
 // Chooses modules, stages or parameters by patterns, in which * stands for any text.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

@@ -1,10 +1,9 @@
 // The weights of an Evoformer as OpenFold stores them.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <string>
 
+#include "absl/status/status.h"
 #include "models/evoformer/options.h"
 #include "trainer/checkpoint/stored_tensors.h"
 

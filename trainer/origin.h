@@ -1,12 +1,11 @@
 // What a job starts from: the seed alone, stored weights, or a checkpoint of its own run.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <optional>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/checkpoint/load.h"

@@ -1,8 +1,6 @@
 #include "trainer/process.h"
 
 #include <ATen/Parallel.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_cat.h>
 #include <fcntl.h>
 #include <semaphore.h>
 #include <unistd.h>
@@ -17,6 +15,9 @@
 #include <string>
 #include <thread>
 #include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 
 namespace tessera {
 namespace {

@@ -11,7 +11,6 @@
 //   model { custom { [type.googleapis.com/MyNetConfig] { width: 8 } } }
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <google/protobuf/message.h>
 
 #include <cstdint>
@@ -21,6 +20,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "models/model.h"
 #include "trainer/data/batch_source.h"

@@ -1,11 +1,10 @@
 // What the trainer keeps in a checkpoint beside the tensors, and what a later start may change.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/config/merged_config.h"

@@ -1,7 +1,6 @@
 #include "trainer/sameness.h"
 
-#include <absl/strings/escaping.h>
-
+#include "absl/strings/escaping.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/json.h"

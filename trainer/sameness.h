@@ -1,11 +1,10 @@
 // Checks that the ranks of a job were all given the same.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <map>
 #include <string>
 
+#include "absl/status/status.h"
 #include "parallel/group.h"
 
 namespace tessera {

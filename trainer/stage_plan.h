@@ -1,14 +1,13 @@
 // Where each of a model's stages runs, how it is gathered, and how its activations are kept.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "autograd/recompute.h"
 #include "models/model.h"
 #include "trainer/pipeline/partition.h"

@@ -3,8 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/TypeProperties.h>
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/match.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -15,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "autograd/ops/simulation.h"
 #include "parallel/range.h"
 

@@ -6,10 +6,9 @@
 // cross-entropy.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 
+#include "absl/status/statusor.h"
 #include "models/evoformer/options.h"
 #include "models/model.h"
 

@@ -1,9 +1,9 @@
 // The sizes of an Evoformer, by default AlphaFold2's. config.proto describes each.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
+
+#include "absl/status/status.h"
 
 namespace tessera {
 

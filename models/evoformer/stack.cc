@@ -1,7 +1,6 @@
 #include "models/evoformer/stack.h"
 
-#include <absl/strings/str_cat.h>
-
+#include "absl/strings/str_cat.h"
 #include "autograd/redistribute.h"
 #include "models/layers/grid.h"
 

@@ -1,11 +1,10 @@
 // An embedding whose rows are split over a group. The vocabulary need not divide.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <optional>
 
+#include "absl/status/status.h"
 #include "autograd/ops/ops.h"
 #include "models/layers/projection.h"
 #include "models/layers/style.h"

@@ -7,12 +7,11 @@
 // Other axes of a Sharding may split any dim but the last.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "autograd/matmul_options.h"
 #include "autograd/ops/ops.h"
 #include "models/layers/projection.h"

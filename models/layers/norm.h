@@ -8,12 +8,11 @@
 // The result is a plain local tensor. Every rank gets the whole gradient of the weight and bias.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <optional>
 #include <utility>
 
+#include "absl/status/status.h"
 #include "autograd/ops/ops.h"
 #include "models/layers/style.h"
 #include "models/sharded_module.h"

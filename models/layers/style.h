@@ -5,11 +5,10 @@
 //   up->Restyle({.split = Style::kReplicated}, group);  // Before it gets its values.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <optional>
 
+#include "absl/status/status.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
 

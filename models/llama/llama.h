@@ -7,10 +7,9 @@
 // its own example.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 
+#include "absl/status/statusor.h"
 #include "models/llama/options.h"
 #include "models/model.h"
 

@@ -1,11 +1,10 @@
 // The sizes of a Llama, and the rules that they must obey.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <optional>
 
+#include "absl/status/statusor.h"
 #include "models/layers/rotary.h"
 
 namespace tessera {

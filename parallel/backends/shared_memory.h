@@ -4,11 +4,10 @@
 // that make different calls get an error that shows both.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <memory>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "absl/status/statusor.h"
 #include "parallel/backends/threaded.h"
 
 namespace tessera {

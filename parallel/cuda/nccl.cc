@@ -3,12 +3,12 @@
 
 #include "parallel/cuda/nccl.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <torch/csrc/cuda/nccl.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "parallel/backends/c10d.h"
 
 namespace tessera::cuda {

@@ -1,11 +1,12 @@
 #include "parallel/cuda/runtime.h"
 
 #include <ATen/Context.h>
-#include <absl/strings/escaping.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
+
+#include "absl/strings/escaping.h"
 
 namespace tessera::cuda {
 namespace {

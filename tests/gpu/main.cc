@@ -8,9 +8,6 @@
 //
 // With too few GPUs the exit status is 77, for skipped, or 1 if TESSERA_REQUIRE_GPUS is N or more.
 #include <ATen/Parallel.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_cat.h>
-#include <absl/strings/strip.h>
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -18,6 +15,9 @@
 #include <span>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "parallel/cuda/nccl.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/launcher.h"

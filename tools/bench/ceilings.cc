@@ -2,7 +2,6 @@
 //
 //   tools/bazel run //tools/bench:ceilings -- [ROUNDS [TABLE]]
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
 #include <sys/resource.h>
 
 #include <functional>
@@ -14,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "autograd/ops/product.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"

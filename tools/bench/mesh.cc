@@ -2,13 +2,13 @@
 //
 //   tools/bazel run //tools/bench:mesh -- [ROUNDS [TABLE]]
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
 
 #include <memory>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"
 #include "tools/bench/turns.h"

@@ -3,7 +3,6 @@
 //   tools/bazel run //tools/bench:options -- [ROUNDS [TABLE]]
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
-#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <functional>
@@ -13,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "models/layers/feed_forward.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"

@@ -1,12 +1,12 @@
 #include "tools/bench/turns.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
 #include <gtest/gtest.h>
 
 #include <chrono>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "tests/jobs.h"
 #include "trainer/arena.h"
 

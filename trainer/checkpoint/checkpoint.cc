@@ -1,12 +1,12 @@
 #include "trainer/checkpoint/checkpoint.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_join.h>
-#include <absl/strings/str_split.h>
 
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/checkpoint/load.h"

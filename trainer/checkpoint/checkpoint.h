@@ -7,8 +7,6 @@
 // checkpoint that they have opened while the object lives.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -16,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "parallel/shard.h"
 #include "trainer/checkpoint/rules.h"

@@ -13,14 +13,13 @@
 // outcome. Each folder has one save under way at a time.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "parallel/shard.h"
 #include "parallel/world.h"
 #include "trainer/checkpoint/checkpoint.h"

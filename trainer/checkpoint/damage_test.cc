@@ -1,11 +1,11 @@
 // Which checkpoints are kept, and what becomes of damaged ones.
 #include <ATen/ATen.h>
-#include <absl/crc/crc32c.h>
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_replace.h>
 
 #include <set>
 
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "tests/ranks.h"
 #include "tests/temp_folder.h"
 #include "trainer/checkpoint/checkpoints.h"

@@ -1,13 +1,12 @@
 // Shards without their values: what ranks tell each other before they save or load.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstddef>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "parallel/shard.h"
 

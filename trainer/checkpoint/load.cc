@@ -1,7 +1,6 @@
 #include "trainer/checkpoint/load.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <map>
@@ -10,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/checkpoint/holdings.h"

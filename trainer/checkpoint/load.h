@@ -1,12 +1,11 @@
 // Fills a state from stored tensors, whatever layout stored them.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <functional>
 #include <set>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "parallel/shard.h"
 #include "trainer/checkpoint/rules.h"

@@ -1,11 +1,10 @@
 #include "trainer/checkpoint/manifest.h"
 
-#include <absl/strings/str_format.h>
-
 #include <optional>
 #include <stdexcept>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/checkpoint/safetensors.h"
 #include "trainer/files.h"

@@ -1,8 +1,6 @@
 // manifest.json: what a checkpoint holds, and where. docs/checkpoint_format.md describes it.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -10,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/checkpoint/stored_tensors.h"
 #include "trainer/json.h"
 #include "trainer/large_file.h"

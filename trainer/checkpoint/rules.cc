@@ -1,11 +1,10 @@
 #include "trainer/checkpoint/rules.h"
 
-#include <absl/strings/str_split.h>
-#include <absl/strings/strip.h>
-
 #include <algorithm>
 #include <string_view>
 
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -3,13 +3,14 @@
 //   {{.pattern = "optimizer/*", .skip = true}, {.pattern = "old.*", .rename = "new.*"}}
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <c10/core/ScalarType.h>
 
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

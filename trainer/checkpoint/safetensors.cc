@@ -1,6 +1,5 @@
 #include "trainer/checkpoint/safetensors.h"
 
-#include <absl/strings/match.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "parallel/status.h"
 #include "trainer/large_file.h"
 

@@ -1,8 +1,6 @@
 // The safetensors format: the length of a header, that header in JSON, and then the tensors' bytes.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -10,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/checkpoint/stored_tensors.h"
 #include "trainer/json.h"
 

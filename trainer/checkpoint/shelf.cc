@@ -1,7 +1,5 @@
 #include "trainer/checkpoint/shelf.h"
 
-#include <absl/strings/match.h>
-#include <absl/time/clock.h>
 #include <fcntl.h>
 #include <sys/file.h>
 
@@ -12,6 +10,8 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"

@@ -5,14 +5,13 @@
 // damaged later.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/large_file.h"
 
 namespace tessera {

@@ -1,13 +1,13 @@
 #include "trainer/checkpoint/tensor_files.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
 
 #include <cstring>
 #include <map>
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/large_file.h"

@@ -4,10 +4,9 @@
 // the plan's own pieces. The first rank's `manifest` gets the files and the tensors.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <vector>
 
+#include "absl/status/status.h"
 #include "parallel/group.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/write_plan.h"

@@ -8,9 +8,9 @@
 // `model`.
 #pragma once
 
-#include <absl/status/status.h>
 #include <torch/optim/optimizer.h>
 
+#include "absl/status/status.h"
 #include "parallel/shard.h"
 #include "trainer/checkpoint/checkpoint.h"
 

@@ -3,12 +3,11 @@
 // It follows from the ranks' shards alone, so it knows nothing of the layout that made them.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "trainer/checkpoint/holdings.h"
 #include "trainer/checkpoint/rules.h"

@@ -1,9 +1,8 @@
 #include "trainer/commands/eval.h"
 
-#include <absl/strings/str_format.h>
-
 #include <optional>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/origin.h"

@@ -1,8 +1,7 @@
 // The command `eval`. Every rank runs it, and gets the same status.
 #pragma once
 
-#include <absl/status/status.h>
-
+#include "absl/status/status.h"
 #include "trainer/commands/invocation.h"
 
 namespace tessera {

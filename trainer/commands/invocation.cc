@@ -1,10 +1,10 @@
 #include "trainer/commands/invocation.h"
 
 #include <ATen/Parallel.h>
-#include <absl/strings/str_join.h>
 
 #include <iostream>
 
+#include "absl/strings/str_join.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"

@@ -1,12 +1,11 @@
 // What a command has to work with on one rank, and the steps with which all commands begin.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <optional>
 #include <sstream>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "parallel/world.h"
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/commands/command_line.h"

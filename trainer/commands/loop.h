@@ -1,8 +1,7 @@
 // The loop of `train`: it takes the steps, and reports, validates and saves on the way.
 #pragma once
 
-#include <absl/status/statusor.h>
-
+#include "absl/status/statusor.h"
 #include "trainer/commands/invocation.h"
 #include "trainer/commands/recorder.h"
 #include "trainer/commands/run_report.h"

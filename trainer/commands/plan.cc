@@ -1,11 +1,10 @@
 #include "trainer/commands/plan.h"
 
-#include <absl/strings/str_format.h>
-
 #include <filesystem>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/config/messages.h"
 #include "trainer/json.h"

@@ -1,8 +1,7 @@
 // The command `plan`.
 #pragma once
 
-#include <absl/status/status.h>
-
+#include "absl/status/status.h"
 #include "trainer/commands/command_line.h"
 #include "trainer/commands/invocation.h"
 #include "trainer/config/merged_config.h"

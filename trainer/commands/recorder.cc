@@ -1,10 +1,9 @@
 #include "trainer/commands/recorder.h"
 
-#include <absl/strings/str_format.h>
-#include <absl/time/clock.h>
-
 #include <utility>
 
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/config/messages.h"

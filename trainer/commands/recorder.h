@@ -3,12 +3,11 @@
 // Its methods are collectives, but for `has_outcome`.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <optional>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/commands/invocation.h"
 #include "trainer/report/metrics.h"

@@ -1,15 +1,14 @@
 #include "trainer/commands/run_report.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <absl/strings/str_split.h>
-
 #include <algorithm>
 #include <fstream>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/json.h"

@@ -1,12 +1,11 @@
 // The report of a training run, and the trace of the steps that --trace chooses.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "parallel/timeline.h"
 #include "trainer/commands/invocation.h"
 #include "trainer/report/trace.h"

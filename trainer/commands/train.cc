@@ -1,13 +1,12 @@
 #include "trainer/commands/train.h"
 
-#include <absl/time/clock.h>
-
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/commands/loop.h"

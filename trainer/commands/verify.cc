@@ -1,7 +1,5 @@
 #include "trainer/commands/verify.h"
 
-#include <absl/strings/str_format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -9,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/comparison.h"

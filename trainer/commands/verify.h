@@ -1,8 +1,7 @@
 // The command `verify`: checks that a layout gives the gradients of one rank, or of another layout.
 #pragma once
 
-#include <absl/status/status.h>
-
+#include "absl/status/status.h"
 #include "trainer/commands/invocation.h"
 
 namespace tessera {

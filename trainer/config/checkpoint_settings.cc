@@ -1,11 +1,10 @@
 #include "trainer/config/checkpoint_settings.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <absl/strings/str_replace.h>
-
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "parallel/status.h"
 #include "trainer/checkpoint/shelf.h"
 

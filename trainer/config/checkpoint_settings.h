@@ -1,12 +1,12 @@
 // The part of a config that is about checkpoints, as plain structs.
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/checkpoint/rules.h"

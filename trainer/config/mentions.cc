@@ -1,8 +1,9 @@
 #include "trainer/config/mentions.h"
 
-#include <absl/strings/str_cat.h>
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include "absl/strings/str_cat.h"
 
 namespace tessera {
 namespace {

@@ -1,9 +1,5 @@
 #include "trainer/config/merged_config.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <absl/strings/str_replace.h>
-#include <absl/strings/strip.h>
 #include <google/protobuf/util/field_mask_util.h>
 
 #include <algorithm>
@@ -13,6 +9,10 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "parallel/status.h"
 #include "trainer/config/hints.h"
 #include "trainer/config/mentions.h"

@@ -1,12 +1,11 @@
 // A config merged from several textprotos, which remembers where each field was set.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <map>
 #include <string>
 #include <string_view>
 
+#include "absl/status/status.h"
 #include "configs/config.pb.h"
 
 namespace tessera {

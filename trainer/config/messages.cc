@@ -1,12 +1,13 @@
 #include "trainer/config/messages.h"
 
-#include <absl/strings/str_cat.h>
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/text_format.h>
 
 #include <string>
 #include <tuple>
 #include <vector>
+
+#include "absl/strings/str_cat.h"
 
 namespace tessera {
 namespace {

@@ -1,12 +1,11 @@
 #include "trainer/config/parallelism_settings.h"
 
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_replace.h>
-
 #include <optional>
 #include <string_view>
 #include <tuple>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
 #include "parallel/status.h"
 #include "trainer/config/checkpoint_settings.h"
 

@@ -1,12 +1,11 @@
 // Resolves `parallelism.data` and Composer's `parallelism.fsdp`, which overlap, into plain structs.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "trainer/data_parallel/options.h"

@@ -1,13 +1,14 @@
 // Reads the text of any protobuf message.
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <google/protobuf/message.h>
 
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

@@ -1,11 +1,10 @@
 // Where the trainer's samples come from.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "models/model.h"
 #include "parallel/range.h"
 

@@ -1,7 +1,5 @@
 #include "trainer/data/headerless.h"
 
-#include <absl/strings/ascii.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -9,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "parallel/status.h"
 
 namespace tessera {

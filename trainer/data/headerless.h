@@ -5,8 +5,7 @@
 // one is then the upper half of an id, and so next to nothing.
 #pragma once
 
-#include <absl/status/statusor.h>
-
+#include "absl/status/statusor.h"
 #include "trainer/data/token_array.h"
 #include "trainer/data/token_file.h"
 

@@ -1,7 +1,6 @@
 // Reads this rank's part of each global batch, in micro-batches, and the next one meanwhile.
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <c10/core/thread_pool.h>
 
 #include <cstdint>
@@ -10,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "models/model.h"
 #include "parallel/group.h"
 #include "parallel/layout.h"

@@ -1,8 +1,7 @@
 // Megatron's token files: a .bin of bare tokens, and an .idx with their type and their documents.
 #pragma once
 
-#include <absl/status/statusor.h>
-
+#include "absl/status/statusor.h"
 #include "trainer/data/token_array.h"
 #include "trainer/data/token_file.h"
 

@@ -1,9 +1,6 @@
 #include "trainer/data/mixture.h"
 
 #include <ATen/ATen.h>
-#include <absl/numeric/int128.h>
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,6 +8,9 @@
 #include <string>
 #include <utility>
 
+#include "absl/numeric/int128.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 
 namespace tessera {

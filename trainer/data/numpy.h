@@ -1,8 +1,7 @@
 // NumPy's .npy format, for arrays of integers or booleans.
 #pragma once
 
-#include <absl/status/statusor.h>
-
+#include "absl/status/statusor.h"
 #include "trainer/data/token_array.h"
 
 namespace tessera {

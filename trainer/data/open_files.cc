@@ -1,13 +1,13 @@
 #include "trainer/data/open_files.h"
 
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/match.h>
 #include <glob.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <system_error>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "parallel/status.h"
 #include "trainer/data/headerless.h"
 #include "trainer/data/megatron.h"

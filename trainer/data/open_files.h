@@ -2,11 +2,10 @@
 // opening it reads only a little of it. docs/data.md lists the formats.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/data/token_file.h"
 
 namespace tessera {

@@ -1,10 +1,8 @@
-#include "trainer/data/open_files.h"
-
-#include <absl/strings/str_cat.h>
-
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "tests/temp_folder.h"
+#include "trainer/data/open_files.h"
 
 namespace tessera {
 namespace {

@@ -4,11 +4,10 @@
 // An example of n tokens takes n - 1 places, as its last token is only a target.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/range.h"
 #include "trainer/data/token_file.h"
 

@@ -1,14 +1,13 @@
 // Integers of any width and byte order in memory, and the mapping of a file into it.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/range.h"
 
 namespace tessera {

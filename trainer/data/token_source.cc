@@ -1,9 +1,6 @@
 #include "trainer/data/token_source.h"
 
 #include <ATen/ATen.h>
-#include <absl/crc/crc32c.h>
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
 
 #include <algorithm>
 #include <limits>
@@ -11,6 +8,9 @@
 #include <string>
 #include <utility>
 
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "models/layers/loss.h"
 #include "parallel/status.h"
 #include "trainer/data/packing.h"

@@ -5,14 +5,13 @@
 // is kIgnoredTarget.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/data/batch_source.h"
 #include "trainer/data/token_file.h"
 

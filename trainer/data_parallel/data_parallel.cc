@@ -1,12 +1,12 @@
 #include "trainer/data_parallel/data_parallel.h"
 
 #include <ATen/ATen.h>
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
 #include <torch/serialize/output-archive.h>
 
 #include <ostream>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "autograd/ops/update.h"
 #include "trainer/files.h"
 

@@ -22,7 +22,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <absl/status/status.h>
 #include <torch/nn/module.h>
 #include <torch/nn/modules/container/sequential.h>
 
@@ -34,6 +33,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "trainer/data_parallel/engine.h"
 #include "trainer/data_parallel/options.h"
 

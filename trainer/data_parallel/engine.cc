@@ -1,13 +1,13 @@
 #include "trainer/data_parallel/engine.h"
 
 #include <ATen/ATen.h>
-#include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "autograd/ops/update.h"
 #include "trainer/data_parallel/backward_pass.h"
 #include "trainer/data_parallel/units.h"

@@ -1,8 +1,6 @@
 #include "trainer/hugging_face/folder.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
-#include <absl/strings/strip.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
 #include "trainer/checkpoint/safetensors.h"

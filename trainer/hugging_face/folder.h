@@ -1,13 +1,12 @@
 // A Hugging Face model's folder: its weights, and the small files beside them.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "trainer/checkpoint/stored_tensors.h"
 

@@ -1,10 +1,9 @@
 // The Llama that a Hugging Face config.json describes, as transformers reads it.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <string>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "trainer/json.h"
 

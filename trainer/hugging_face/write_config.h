@@ -1,11 +1,11 @@
 // The config.json with which transformers computes as a Llama of ours does.
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
 
+#include "absl/status/statusor.h"
 #include "models/llama/options.h"
 #include "trainer/json.h"
 

@@ -1,12 +1,12 @@
 #include "trainer/optimizer/adamw.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_cat.h>
 
 #include <map>
 #include <string>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "autograd/ops/update.h"
 
 namespace tessera {

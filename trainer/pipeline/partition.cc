@@ -1,11 +1,10 @@
 #include "trainer/pipeline/partition.h"
 
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/name_patterns.h"
 

@@ -1,12 +1,11 @@
 // Cuts a model's stages into the chunks of a pipeline.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "models/model.h"
 #include "trainer/pipeline/schedule.h"
 

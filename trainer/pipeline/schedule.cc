@@ -1,7 +1,5 @@
 #include "trainer/pipeline/schedule.h"
 
-#include <absl/strings/str_cat.h>
-
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -9,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "parallel/range.h"
 #include "parallel/status.h"
 

@@ -6,11 +6,11 @@
 // A model is cut into chunks, and chunk c is on rank c % ranks.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

@@ -1,9 +1,9 @@
-#include "trainer/pipeline/schedule.h"
-
-#include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "trainer/pipeline/schedule.h"
 
 namespace tessera {
 namespace {

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <unistd.h>
 
@@ -16,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "autograd/ops/ops.h"
 #include "parallel/cuda/runtime.h"
 

@@ -1,7 +1,7 @@
 #include "trainer/plan/choice.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 
 namespace tessera {
 namespace {

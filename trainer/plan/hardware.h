@@ -1,13 +1,12 @@
 // The machines of configs/hardware.proto, and how long they take for an operation.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "autograd/ops/simulation.h"
 #include "configs/hardware.pb.h"
 #include "parallel/network.h"

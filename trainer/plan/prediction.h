@@ -1,8 +1,6 @@
 // What a config would take on a cluster, from one process with no device and no data.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -10,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "parallel/timeline.h"

@@ -5,12 +5,11 @@
 // tried with their sequences split, and with replicas.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/plan/choice.h"
 #include "trainer/plan/hardware.h"

@@ -1,8 +1,6 @@
 // Plays one training step of one rank alone: the real Job, on a simulated device and backend.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -11,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "parallel/network.h"
 #include "parallel/timeline.h"

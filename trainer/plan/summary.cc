@@ -1,13 +1,12 @@
 #include "trainer/plan/summary.h"
 
-#include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <cmath>
 #include <span>
 #include <vector>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "trainer/report/charts.h"
 #include "trainer/report/format.h"
 

@@ -1,8 +1,5 @@
 #include "trainer/report/charts.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -10,6 +7,8 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "trainer/report/format.h"
 
 namespace tessera {

@@ -1,6 +1,5 @@
 #include "trainer/report/console.h"
 
-#include <absl/strings/str_format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "trainer/report/log.h"
 
 namespace tessera {

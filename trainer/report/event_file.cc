@@ -1,15 +1,14 @@
 #include "trainer/report/event_file.h"
 
-#include <absl/crc/crc32c.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
-#include <absl/time/clock.h>
-
 #include <algorithm>
 #include <bit>
 #include <string_view>
 #include <system_error>
 
+#include "absl/crc/crc32c.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/files.h"
 #include "trainer/report/event.pb.h"

@@ -1,10 +1,11 @@
 #include "trainer/report/log.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
 #include <glog/logging.h>
 
 #include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace tessera {
 namespace {

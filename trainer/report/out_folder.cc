@@ -1,13 +1,13 @@
 #include "trainer/report/out_folder.h"
 
-#include <absl/time/clock.h>
-#include <absl/time/time.h>
 #include <unistd.h>
 
 #include <map>
 #include <system_error>
 #include <vector>
 
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "parallel/status.h"
 #include "trainer/files.h"
 

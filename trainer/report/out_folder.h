@@ -1,13 +1,12 @@
 // The folder that holds what a run writes.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <filesystem>
 #include <fstream>
 #include <string>
 #include <string_view>
 
+#include "absl/status/statusor.h"
 #include "trainer/report/event_file.h"
 #include "trainer/report/metrics.h"
 

@@ -1,8 +1,7 @@
 #include "trainer/report/page.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_replace.h>
-
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "trainer/files.h"
 
 namespace tessera {

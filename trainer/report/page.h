@@ -1,14 +1,13 @@
 // An HTML page that needs no other file, and has no script.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <filesystem>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "trainer/report/format.h"
 
 namespace tessera {

@@ -1,8 +1,8 @@
 #include "trainer/report/peak_flops.h"
 
-#include <absl/strings/match.h>
-
 #include <utility>
+
+#include "absl/strings/match.h"
 
 namespace tessera {
 

@@ -1,11 +1,10 @@
 // Writes what a model draws as PNG files.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <filesystem>
 
+#include "absl/status/status.h"
 #include "models/model.h"
 
 namespace tessera {

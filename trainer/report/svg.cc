@@ -1,8 +1,8 @@
 #include "trainer/report/svg.h"
 
-#include <absl/strings/str_format.h>
-
 #include <array>
+
+#include "absl/strings/str_format.h"
 
 namespace tessera {
 

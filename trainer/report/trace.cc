@@ -1,12 +1,11 @@
 #include "trainer/report/trace.h"
 
-#include <absl/strings/str_cat.h>
-
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "trainer/files.h"
 #include "trainer/json.h"
 #include "trainer/report/format.h"

@@ -1,14 +1,13 @@
 // The timelines of several ranks, and their form as a Chrome trace.
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "parallel/timeline.h"
 
 namespace tessera {

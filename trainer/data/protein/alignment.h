@@ -1,12 +1,12 @@
 // A multiple sequence alignment, with one column for each residue of its query.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 

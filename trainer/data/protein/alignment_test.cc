@@ -1,7 +1,3 @@
-#include "trainer/data/protein/alignment.h"
-
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_replace.h>
 #include <zlib-ng.h>
 
 #include <algorithm>
@@ -9,9 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "models/evoformer/features.h"
 #include "tests/temp_folder.h"
 #include "tests/test_data.h"
+#include "trainer/data/protein/alignment.h"
 
 namespace tessera {
 namespace {

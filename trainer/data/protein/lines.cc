@@ -1,12 +1,12 @@
 #include "trainer/data/protein/lines.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/strip.h>
 #include <zlib-ng.h>
 
 #include <algorithm>
 #include <memory>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "trainer/files.h"
 #include "trainer/large_file.h"
 

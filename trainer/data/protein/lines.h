@@ -1,14 +1,13 @@
 // Text files that may be gzipped, a line at a time.
 #pragma once
 
-#include <absl/status/status.h>
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -1,13 +1,13 @@
 #include "trainer/data/protein/protein_source.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "autograd/random.h"
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"

@@ -1,13 +1,12 @@
 // The proteins of a data set, each of which is read only when it is wanted.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "trainer/data/protein/alignment.h"
 #include "trainer/data/protein/structure.h"
 

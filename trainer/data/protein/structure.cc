@@ -1,8 +1,5 @@
 #include "trainer/data/protein/structure.h"
 
-#include <absl/strings/match.h>
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <cctype>
 #include <cmath>
@@ -15,6 +12,8 @@
 #include <gemmi/resinfo.hpp>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
 #include "trainer/data/protein/alignment.h"

@@ -1,12 +1,12 @@
 // Where the residues of an alignment's query lie, from an mmCIF or PDB file.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <array>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "absl/status/statusor.h"
 
 namespace tessera {
 
