@@ -1,15 +1,13 @@
 """The rules for Tessera's own C++ code.
 
-They add the precompiled header to targets that list LIBTORCH in `deps`, under our toolchain only.
+Under our toolchain they add a precompiled header to tests, and to targets with LIBTORCH in `deps`.
 """
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
-load("@tessera_deps//:variant.bzl", "CUDA")
+load("@tessera_choices//:variant.bzl", "CUDA")
 
-ABSL = "@tessera_deps//:absl"
-LIBTORCH = "@tessera_deps//:libtorch"
-
-_PCH = "@tessera_deps//toolchain:pch"
+ABSL = "@tessera_choices//:absl"
+LIBTORCH = "@tessera_choices//:libtorch"
 
 def only_if(condition):
     """A `target_compatible_with` by which Bazel skips the target unless `condition` holds."""
@@ -19,50 +17,52 @@ CUDA_ONLY = only_if(CUDA)
 
 def _if_pch(values):
     return select({
-        "@tessera_deps//toolchain:in_use": values,
-        "@tessera_deps//toolchain:in_use_without_pch": [],
         "//conditions:default": [],
+        "//tools/build:our_toolchain": values,
+        "//tools/build:our_toolchain_without_pch": [],
     })
 
-def tessera_library(name, deps = [], copts = [], **kwargs):
+def tessera_library(name, deps = [], copts = [], optimize = True, **kwargs):
     """A cc_library.
 
     Args:
       name: Gives the defaults of `srcs` and `hdrs`, NAME.cc and NAME.h.
       deps: With LIBTORCH among them, the precompiled header is used.
       copts: Added to our own.
+      optimize: Test cases compile in half the time without.
       **kwargs: Passed on.
     """
     kwargs.setdefault("srcs", [name + ".cc"])
     kwargs.setdefault("hdrs", [name + ".h"])
-    copts = ["-std=c++20"] + copts
-    if LIBTORCH in deps:
-        copts += _if_pch(["-include-pch", "$(location {})".format(_PCH)])
-        kwargs["additional_compiler_inputs"] = _if_pch([_PCH])
+    copts = ["-std=c++20"] + ([] if optimize else ["-O0"]) + copts
+    if LIBTORCH in deps or not optimize:
+        pch = "@tessera_deps//toolchain:" + ("pch" if optimize else "unoptimized_pch")
+        copts += _if_pch(["-include-pch", "$(location {})".format(pch)])
+        kwargs["additional_compiler_inputs"] = _if_pch([pch])
     cc_library(name = name, copts = copts, deps = deps, **kwargs)
 
-def _program_code(name, srcs, deps, testonly, options):
+def _program_code(name, srcs, deps, options, **kwargs):
     # In Bazel 7 only a cc_library can be given the precompiled header as an input.
     tessera_library(
         name = name + "_code",
-        testonly = testonly,
         srcs = [name + ".cc"] if srcs == None else srcs,
         hdrs = [],
         deps = deps,
         alwayslink = True,
         target_compatible_with = options.get("target_compatible_with"),
         visibility = ["//visibility:private"],
+        **kwargs
     )
     return name + "_code"
 
 def tessera_binary(name, deps, srcs = None, testonly = False, **kwargs):
     """A cc_binary. `srcs` defaults to NAME.cc."""
-    code = _program_code(name, srcs, deps, testonly, kwargs)
+    code = _program_code(name, srcs, deps, kwargs, testonly = testonly)
     cc_binary(name = name, testonly = testonly, deps = [code], **kwargs)
 
 def tessera_test(name, deps, srcs = None, size = "medium", **kwargs):
     """A GoogleTest program. `srcs` defaults to NAME.cc."""
-    code = _program_code(name, srcs, deps + ["@tessera_deps//:gtest_main"], testonly = True, options = kwargs)
+    code = _program_code(name, srcs, deps + ["@tessera_deps//:gtest_main"], kwargs, testonly = True, optimize = False)
     cc_test(name = name, size = size, deps = [code], **kwargs)
 
 def tessera_proto_library(name, src, **kwargs):

@@ -13,7 +13,7 @@ def _precompiled_header(ctx):
             feature_configuration = features,
             cc_toolchain = toolchain,
             use_pic = True,
-            user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts,
+            user_compile_flags = ctx.fragments.cpp.copts + ctx.fragments.cpp.cxxopts + ctx.attr.copts,
         ),
     )
     out = ctx.actions.declare_file(ctx.label.name + ".pch")
@@ -35,6 +35,7 @@ def _precompiled_header(ctx):
 precompiled_header = rule(
     implementation = _precompiled_header,
     attrs = {
+        "copts": attr.string_list(),
         "headers": attr.string_list(
             doc = "Absolute paths: the result records them, so they must outlive the sandbox.",
         ),

@@ -18,7 +18,7 @@ def prebuilt_library(name, libraries, include_subfolders = [], linkopts = [], **
     # Our clang has the environment on its search path. That spares every sandbox some ten thousand
     # links, and gives the precompiled header the fixed paths that it needs.
     def for_other_toolchains(values):
-        return select({"//toolchain:in_use": [], "//conditions:default": values})
+        return select({Label(":our_toolchain"): [], "//conditions:default": values})
 
     cc_library(
         name = name,

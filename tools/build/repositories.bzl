@@ -27,10 +27,14 @@ def _install(ctx, lock):
     ctx.watch(prefix + "/.complete")
     return prefix
 
-def _dependencies(ctx):
+def _cuda_version(ctx):
     cuda = ctx.getenv("TESSERA_CUDA") or ""
     if cuda not in ("", "12", "13"):
         fail("TESSERA_CUDA is \"{}\", but must be 12, 13 or empty.".format(cuda))
+    return cuda
+
+def _dependencies(ctx):
+    cuda = _cuda_version(ctx)
     prefix = _install(ctx, ctx.attr._lock.same_package_label("locks/cuda{}.lock".format(cuda)) if cuda else ctx.attr._lock)
     libtorch = find_libtorch(ctx, prefix, cuda)
     for folder in libtorch.header_folders:
@@ -87,14 +91,30 @@ _gemmi_repository = repository_rule(
     },
 )
 
+def _choices(ctx):
+    ctx.file("variant.bzl", "CUDA = {}\n".format(bool(_cuda_version(ctx))))
+    ctx.file("BUILD.bazel", "".join([
+        'alias(name = "{}", actual = "{}", visibility = ["//visibility:public"])\n'.format(name, given or "@tessera_deps//:" + name)
+        for name, given in [("absl", ctx.attr.absl), ("libtorch", ctx.attr.libtorch)]
+    ]))
+
+_choices_repository = repository_rule(
+    implementation = _choices,
+    attrs = {"absl": attr.label(), "libtorch": attr.label()},
+)
+
 # buildifier: disable=unnamed-macro
-def tessera_dependencies():
-    """Declares @tessera_deps, and @tessera_gemmi, which is fetched only for the trainer.
+def tessera_dependencies(absl = None, libtorch = None):
+    """Declares what Tessera builds with. Each part is installed only when a target needs it.
 
-    The clang of @tessera_deps is used only by those who register its toolchain.
+    The clang of @tessera_deps is used only by those who register its toolchain. The environment
+    variables TESSERA_CUDA (12 or 13) and LIBTORCH_ROOT choose its libtorch.
 
-    The environment variables TESSERA_CUDA (12 or 13) and LIBTORCH_ROOT choose its libtorch.
+    Args:
+      absl: The label of your own cc_library that brings Abseil, in place of ours.
+      libtorch: The same for libtorch. It needs a toolchain of your own.
     """
+    _choices_repository(name = "tessera_choices", absl = absl, libtorch = libtorch)
     _dependencies_repository(name = "tessera_deps")
     _gemmi_repository(name = "tessera_gemmi")
 

@@ -1,6 +1,7 @@
 # The template of @tessera_deps//toolchain: conda-forge's clang, lld, libstdc++ and sysroot.
 
 load("@bazel_tools//tools/cpp:unix_cc_toolchain_config.bzl", "cc_toolchain_config")
+load("@rules_cc//cc:defs.bzl", "cc_toolchain")
 load("//:variant.bzl", "INCLUDES", "LIBTORCH_INCLUDE", "PREFIX")
 load("%{tessera}//tools/build:pch.bzl", "precompiled_header")
 
@@ -20,17 +21,6 @@ BINUTILS = [
     "objdump",
     "strip",
 ]
-
-config_setting(
-    name = "in_use",
-    flag_values = {"@bazel_tools//tools/cpp:compiler": COMPILER},
-)
-
-config_setting(
-    name = "in_use_without_pch",
-    define_values = {"tessera_pch": "off"},
-    flag_values = {"@bazel_tools//tools/cpp:compiler": COMPILER},
-)
 
 cc_toolchain_config(
     name = "config",
@@ -90,13 +80,31 @@ toolchain(
     toolchain_type = "@bazel_tools//tools/cpp:toolchain_type",
 )
 
-precompiled_header(
-    name = "pch",
-    headers = [PREFIX + "/include/" + header for header in [
-        "absl/status/statusor.h",
-        "absl/strings/str_cat.h",
-        "absl/strings/str_format.h",
-        "absl/strings/str_join.h",
-        "gmock/gmock.h",
-    ]] + [LIBTORCH_INCLUDE + "/torch/csrc/api/include/torch/torch.h"],
-)
+# Not torch/torch.h: clang would read most of that back for every file, which takes 3 s each time.
+HEADERS = [PREFIX + "/include/" + header for header in [
+    "absl/status/statusor.h",
+    "absl/strings/str_cat.h",
+    "absl/strings/str_format.h",
+    "absl/strings/str_join.h",
+    "absl/strings/str_split.h",
+    "gmock/gmock.h",
+    "google/protobuf/any.pb.h",
+    "nlohmann/json.hpp",
+]] + [LIBTORCH_INCLUDE + "/" + header for header in [
+    "ATen/ATen.h",
+    "torch/csrc/api/include/torch/nn/module.h",
+    "torch/csrc/autograd/custom_function.h",
+    "torch/csrc/distributed/c10d/Store.hpp",
+]]
+
+[precompiled_header(
+    name = name,
+    copts = ["-DPROTOBUF_USE_DLLS"] + copts,
+    headers = HEADERS,
+) for name, copts in [
+    ("pch", []),
+    (
+        "unoptimized_pch",
+        ["-O0"],
+    ),
+]]
