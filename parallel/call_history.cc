@@ -1,9 +1,10 @@
 #include "parallel/call_history.h"
 
-#include <absl/strings/str_format.h>
-
+#include <algorithm>
 #include <array>
 #include <utility>
+
+#include "absl/strings/str_format.h"
 
 namespace tessera {
 
@@ -23,6 +24,18 @@ int64_t CallHistory::Add(std::string description) {
 void CallHistory::Set(int64_t call, State state) {
   const std::scoped_lock lock(mutex_);
   if (call >= forgotten_) entries_[call - forgotten_].state = state;
+}
+
+std::optional<std::string> CallHistory::Awaited() const {
+  const std::scoped_lock lock(mutex_);
+  const auto found =
+      std::ranges::find(entries_.rbegin(), entries_.rend(), State::kAwaited, &Entry::state);
+  return found == entries_.rend() ? std::nullopt : std::optional(found->description);
+}
+
+std::string CallHistory::Newest() const {
+  const std::scoped_lock lock(mutex_);
+  return entries_.empty() ? "" : entries_.back().description;
 }
 
 std::string CallHistory::ToString() const {

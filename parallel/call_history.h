@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 
 namespace tessera {
@@ -15,6 +16,11 @@ class CallHistory {
   // Returns what to call it by.
   int64_t Add(std::string description);
   void Set(int64_t call, State state);
+
+  // The newest call that is being waited for, if there is one.
+  std::optional<std::string> Awaited() const;
+  // Empty before the first.
+  std::string Newest() const;
 
   // A line for each, the oldest first.
   std::string ToString() const;

@@ -1,8 +1,5 @@
 #include "parallel/backends/segment.h"
 
-#include <absl/cleanup/cleanup.h>
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_join.h>
 #include <c10/util/error.h>
 #include <fcntl.h>
 #include <linux/futex.h>
@@ -16,10 +13,18 @@
 #include <cerrno>
 #include <chrono>
 #include <climits>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <thread>
 #include <utility>
+
+#include "absl/base/config.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "parallel/backends/mapping.h"
+#include "parallel/status.h"
 
 namespace tessera {
 namespace {
@@ -106,11 +111,9 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Join(c10d::Store& store, Membe
 }
 
 absl::Status Segment::Map(int fd) {
-  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-  if (memory == MAP_FAILED) return absl::ErrnoToStatus(errno, "mapping shared memory");
-  memory_ = static_cast<std::byte*>(memory);
+  TESSERA_ASSIGN_OR_RETURN(memory_, MapShared(fd, 0, static_cast<int64_t>(bytes_)));
   seat(membership_.index).pid = getpid();
-  seat(membership_.index).mapped_at = memory_;
+  seat(membership_.index).mapped_at = memory_.get();
   window_ = std::make_shared<Window>(fd, bytes_, membership_.size(), membership_.index);
   return absl::OkStatus();
 }
@@ -125,6 +128,10 @@ bool Segment::CanReadPeers() const {
 }
 
 void Segment::ReadFrom(int member, const std::byte* address, std::span<std::byte> target) const {
+#ifdef ABSL_HAVE_THREAD_SANITIZER
+  // It cannot see what the kernel reads.
+  if (seat(member).pid == getpid()) std::memcpy(target.data(), address, target.size());
+#endif
   const bool was_read = ReadProcess(seat(member).pid, address, target);
   // One that has given up waiting may have freed the memory.
   TORCH_CHECK(!seat(member).left && (was_read || errno != ESRCH), "rank ",
@@ -137,21 +144,22 @@ Segment::~Segment() {
   if (memory_ == nullptr) return;
   seat(membership_.index).left = true;
   Wake();
-  munmap(memory_, bytes_);
 }
 
-Segment::Bell& Segment::bell() const { return *reinterpret_cast<Bell*>(memory_); }
+Segment::Bell& Segment::bell() const { return *reinterpret_cast<Bell*>(memory_.get()); }
 
 Segment::Seat& Segment::seat(int member) const {
-  return reinterpret_cast<Seat*>(memory_ + sizeof(Bell))[member];
+  return reinterpret_cast<Seat*>(memory_.get() + sizeof(Bell))[member];
 }
 
 std::byte* Segment::slot(int member, uint64_t round) const {
-  return memory_ + slots_offset_ + (2 * static_cast<uint64_t>(member) + round % 2) * slot_bytes_;
+  return memory_.get() + slots_offset_ +
+         (2 * static_cast<uint64_t>(member) + round % 2) * slot_bytes_;
 }
 
 Segment::Mailbox& Segment::mailbox(int from, int to) const {
-  return reinterpret_cast<Mailbox*>(memory_ + mailboxes_offset_)[from * membership_.size() + to];
+  return reinterpret_cast<Mailbox*>(memory_.get() +
+                                    mailboxes_offset_)[from * membership_.size() + to];
 }
 
 void Segment::WaitFor(const std::function<std::vector<int>()>& awaited) const {

@@ -4,8 +4,6 @@
 // /proc, which only its user may do. It has no name, so nothing is left when the last rank ends.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -16,6 +14,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/backend.h"
 #include "parallel/backends/window.h"
 
@@ -87,7 +86,7 @@ class Segment {
   size_t slots_offset_;
   size_t mailboxes_offset_;
   size_t bytes_;
-  std::byte* memory_ = nullptr;
+  std::shared_ptr<std::byte> memory_;
   std::shared_ptr<Window> window_;
 };
 

@@ -3,13 +3,13 @@
 #include <ATen/ATen.h>
 #include <c10/util/error.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <cerrno>
 
+#include "parallel/backends/mapping.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -51,10 +51,9 @@ void Window::Grow(int64_t bytes) {
   const int error = posix_fallocate(fd_, end_ + 2 * capacity_ * (self_ + 1) - 1, 1);
   TORCH_CHECK(error == 0, "Cannot grow shared memory by ", size,
               " bytes: ", c10::utils::str_error(error));
-  void* const memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, end_);
-  TORCH_CHECK(memory != MAP_FAILED, "Cannot map ", size,
-              " bytes of shared memory: ", c10::utils::str_error(errno));
-  memory_.reset(static_cast<std::byte*>(memory), [size](std::byte* first) { munmap(first, size); });
+  const auto memory = MapShared(fd_, end_, size);
+  TORCH_CHECK(memory.ok(), memory.status().message());
+  memory_ = *memory;
   end_ += size;
 }
 
