@@ -1,6 +1,5 @@
 // `verify`, a user's own model, and how a job ends when that goes wrong.
-#include <absl/strings/str_cat.h>
-
+#include "absl/strings/str_cat.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {
@@ -72,6 +71,30 @@ TEST_F(FaultsTest, NotANumberOnOneRankStopsAllBeforeTheUpdate) {
                 FailsWith(1, "Stopped at step 3"));
     EXPECT_EQ(Metrics("out").size(), 2);
   }
+}
+
+TEST_F(FaultsTest, SkippedStepsLeaveEveryBitOfTheStateBe) {
+  const std::string net = "counts: true nan_from_step: 3 healed_at_step: 5";
+  for (const std::string late : {"false", "true"}) {
+    const Outcome outcome = Toy(
+        net, {"--ranks=2", "--out=" + late,
+              absl::StrCat(
+                  "--set=steps: 6 optimizer { max_skipped_steps: 2 } checkpoint { every_steps: 1 } "
+                  "parallelism { checked: ",
+                  late, " fsdp { state_dict_type: 'full' sharded_ckpt_prefix_dir: '{batch}' } }")});
+    ASSERT_THAT(outcome, Succeeds());
+    EXPECT_THAT(outcome.out, HasSubstr("Skipped step 4, where the loss is nan"));
+    const auto state = [&](int step) {
+      return ReadText(folder() / late / "checkpoints" / absl::StrCat(step) / "state.safetensors");
+    };
+    EXPECT_TRUE(state(4) == state(2));
+    EXPECT_FALSE(state(5) == state(4));
+    EXPECT_EQ(Column(late, "skipped").size(), 2);
+    EXPECT_TRUE(Metrics(late).at(2)["loss"].is_null());
+    EXPECT_TRUE(Metrics(late).at(5)["grad_norm"].is_number());
+  }
+  EXPECT_THAT(Toy(net, {"--ranks=2", "--set=optimizer { max_skipped_steps: 1 }"}),
+              FailsWith(1, "Stopped at step 4"));
 }
 
 TEST_F(FaultsTest, ARankThatThrowsEndsTheJobWithItsMessage) {

@@ -23,7 +23,9 @@ class Net final : public Model {
             "up", std::make_shared<ColumnParallelLinear>(kFeatures, config_.width(), group_,
                                                          LinearOptions{.init_std = 0.5}))),
         down_(register_module("down",
-                              std::make_shared<RowParallelLinear>(config_.width(), 1, group_))) {}
+                              std::make_shared<RowParallelLinear>(config_.width(), 1, group_))) {
+    if (config_.counts()) count_ = register_buffer("count", at::zeros({1}, at::kLong));
+  }
 
   std::vector<Stage> Stages() override {
     const auto net = [this](const auto&, const MicroBatch& batch) {
@@ -32,7 +34,7 @@ class Net final : public Model {
     const auto loss = [](const auto& x, const MicroBatch&) {
       return Stage::Output{.loss_sums = {{"error", x[0]}}};
     };
-    return {{"net", parameters(), net}, {"loss", {}, loss}};
+    return {{"net", parameters(), net, /*is_block=*/false, buffers()}, {"loss", {}, loss}};
   }
 
   std::vector<LossTerm> LossTerms() const override {
@@ -52,13 +54,15 @@ class Net final : public Model {
             .square()
             .sum();
     const bool poisoned = config_.has_nan_from_step() && batch.step >= config_.nan_from_step() &&
-                          batch.first_sample > 0;
+                          batch.step < config_.healed_at_step() && batch.first_sample > 0;
+    if (count_.defined()) count_.add_(1);
     return poisoned ? error * std::nan("") : error;
   }
 
   toy::Net config_;
   Group group_;
   at::Tensor gain_;
+  at::Tensor count_;
   std::shared_ptr<ColumnParallelLinear> up_;
   std::shared_ptr<RowParallelLinear> down_;
 };

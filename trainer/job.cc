@@ -1,8 +1,8 @@
 #include "trainer/job.h"
 
 #include <ATen/ATen.h>
-#include <absl/strings/str_join.h>
 #include <c10/util/accumulate.h>
+#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/agree.h"
@@ -68,6 +70,26 @@ absl::Status CheckFp8(const Settings& settings, at::Device device) {
                   " is below compute capability 8.9. With kernels: ATEN it is emulated.");
 }
 
+// Refuses a model that no layout could hold, before the kernel kills a rank for it.
+absl::Status CheckCouldFit(const Model& model, const World& world, bool trains) {
+  struct sysinfo host{};
+  if (!world.device().is_cpu() || sysinfo(&host) != 0) return absl::OkStatus();
+  double bytes = 0;
+  for (const Parameter& parameter : ListParameters(model)) {
+    const int copies = trains && parameter.tensor.requires_grad() ? 3 : 1;  // With AdamW's moments.
+    bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
+             copies * sizeof(float);
+  }
+  const double share = bytes / world.num_hosts();
+  const auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);
+  if (share <= static_cast<double>(memory)) return absl::OkStatus();
+  return BadInput(
+      "model is too large: its ", trains ? "weights and optimizer state" : "weights", " take ",
+      absl::StrFormat("%.4g", share / (1 << 30)), " GiB a host, and this one has ",
+      FormatBytes(memory),
+      ". Use a smaller model or more hosts. The command plan predicts what a job takes.");
+}
+
 std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
                                   const Layout& layout, const BatchOptions& options) {
   return source ? std::make_unique<Loader>(std::move(source), world, layout, options) : nullptr;
@@ -112,6 +134,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
                            settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
+  TESSERA_RETURN_IF_ERROR(CheckCouldFit(*parts.model, world, purpose == Purpose::kTrain));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
@@ -202,28 +225,49 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
   TESSERA_ASSIGN_OR_RETURN(
       const std::vector<MicroBatch> batches,
       train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
+  const bool may_skip = skipped_in_a_row_ < settings_.max_skipped_steps && !diverged_.is_meta();
+  std::vector<std::pair<at::Tensor, at::Tensor>> buffers;  // Each with its values before the step.
+  if (may_skip) {
+    for (const at::Tensor& buffer : runner_.model().buffers())
+      buffers.emplace_back(buffer, buffer.clone());
+  }
   const at::Tensor means = runner_.Backpropagate(batches);
   const Phase phase("gradient norm");
   grad_norm_ = engine().GradientNorm(settings_.kernels);
   const at::Tensor readings = at::cat({means, grad_norm_.view(1)});
-  diverged_ = diverged_ | ~readings.isfinite().all();
-  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, Download(readings)};
+  const at::Tensor is_finite = readings.isfinite().all();
+  const bool skips = may_skip && !is_finite.item<bool>();
+  skipped_in_a_row_ = skips ? skipped_in_a_row_ + 1 : 0;
+  if (skips) {
+    for (const auto& [buffer, before] : buffers) buffer.copy_(before);
+  } else {
+    diverged_ = diverged_ | ~is_finite;
+  }
+  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, Download(readings), skips};
 }
 
 void Job::Update() {
   const Phase phase("optimizer");
-  optimizer_.Step(settings_.schedule.RateAt(++steps_done_), grad_norm_, diverged_);
+  ++steps_done_;
   position_ += settings_.batch.global_size;
+  if (skipped_in_a_row_ == 0) {
+    optimizer_.Step(settings_.schedule.RateAt(steps_done_), grad_norm_, diverged_);
+  } else {
+    for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+  }
 }
 
 absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
   const at::Tensor readings = step.readings.Wait();
   Result result{runner_.Interpret(readings), readings[-1].item<double>()};
-  if (std::isfinite(result.losses.total) && std::isfinite(result.grad_norm)) return result;
-  return absl::AbortedError(
-      absl::StrCat("Stopped at step ", step.number, ", where the loss is ", result.losses.total,
-                   " and the gradient norm is ", result.grad_norm,
-                   ". A lower optimizer.learning_rate, or a warm-up, may help."));
+  if (step.skipped || (std::isfinite(result.losses.total) && std::isfinite(result.grad_norm))) {
+    return result;
+  }
+  return absl::AbortedError(absl::StrCat(
+      "Stopped at step ", step.number, ", where the loss is ", result.losses.total,
+      " and the gradient norm is ", result.grad_norm,
+      ". A lower optimizer.learning_rate or a warm-up may help, and optimizer.max_skipped_steps (",
+      settings_.max_skipped_steps, ") lets so many such steps in a row pass."));
 }
 
 absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {

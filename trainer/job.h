@@ -8,8 +8,6 @@
 // State and Validate are collectives. All ranks get the same results and errors.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -18,6 +16,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"
@@ -39,6 +38,7 @@ class Job {
     int64_t number;
     int64_t samples_seen;  // With this step's.
     Download readings;     // The mean of each loss term, and then the gradient norm.
+    bool skipped = false;
   };
 
   struct Result {
@@ -60,10 +60,10 @@ class Job {
 
   // Computes the gradients of the next step. An error is about its data, and changes nothing.
   absl::StatusOr<Step> Backpropagate();
-  // Completes that step. From the first loss or gradient that is not finite on, it changes no
-  // weight.
+  // Completes that step. It changes no state if the step is skipped, and no weight from the first
+  // loss or gradient on that is neither finite nor skipped.
   void Update();
-  // It is an error if that step was not finite.
+  // It is an error if that step was neither finite nor skipped.
   absl::StatusOr<Result> Read(const Step& step) const;
 
   bool validates() const { return validation_ != nullptr; }
@@ -113,6 +113,7 @@ class Job {
   std::optional<double> flops_per_step_;
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.
+  int64_t skipped_in_a_row_ = 0;
   int64_t steps_done_ = 0;
   int64_t position_ = 0;
   std::string origin_;

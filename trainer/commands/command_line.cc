@@ -1,15 +1,14 @@
 #include "trainer/commands/command_line.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_split.h>
-#include <absl/strings/strip.h>
-
 #include <algorithm>
 #include <array>
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "parallel/status.h"
 #include "trainer/config/hints.h"
 #include "trainer/files.h"
@@ -220,6 +219,7 @@ absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> argu
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string& argument = arguments[i];
     if (asks_for_help(argument)) return CommandLine{.command = Command::kHelp};
+    if (argument == "--version") return CommandLine{.command = Command::kVersion};
     if (!argument.starts_with('-')) {
       if (std::exchange(has_command, true)) {
         return BadInput("\"", argument,

@@ -1,7 +1,6 @@
 // The trainer's arguments. gflags cannot serve here: it keeps only the last of a repeated flag.
 #pragma once
 
-#include <absl/status/statusor.h>
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
@@ -11,12 +10,13 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "parallel/range.h"
 
 namespace tessera {
 
 struct CommandLine {
-  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kHelp };
+  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kHelp, kVersion };
 
   // `arguments` come without the program's name. A flag is --name=value or --name value, or a
   // switch, --name.

@@ -140,9 +140,15 @@ class Loop {
 
   absl::Status Report(const Launched& launched) {
     TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job_.Read(launched.step));
-    const auto& [step, samples_seen, readings] = launched.step;
+    const auto& [step, samples_seen, readings, skipped] = launched.step;
+    if (skipped) {
+      call_.console.Say(absl::StrCat("Skipped step ", step, ", where the loss is ",
+                                     result.losses.total, " and the gradient norm is ",
+                                     result.grad_norm, "."));
+    }
     StepMetrics metrics{
         .step = step,
+        .skipped = skipped,
         .loss = result.losses.total,
         .terms = result.losses.terms,
         .grad_norm = result.grad_norm,

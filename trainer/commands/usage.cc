@@ -4,7 +4,7 @@
 namespace tessera {
 
 std::string_view CommandLine::Usage() {
-  return R"(Usage: trainer [COMMAND] [--config=FILE]... [--set='TEXTPROTO']... [--ranks=N] [--out=DIR]
+  return R"(Usage: tessera [COMMAND] [--config=FILE]... [--set='TEXTPROTO']... [--ranks=N] [--out=DIR]
 
 Commands:
   train    Trains, and resumes if --out holds a checkpoint. This is the default.
@@ -33,13 +33,14 @@ Flags:
   --json                 For plan: prints JSON.
   --search               For plan: ranks the layouts that fit, and prints the best as a config.
   --calibrate            For plan: measures this machine, and prints a file for --hardware.
+  --version              Prints the version, libtorch's, and the backends.
 
-Examples:
-  trainer --set='data { files: "corpus/*.txt" } steps: 1000'
-  trainer --config=configs/hsdp_tp.textproto --ranks=8
-  trainer verify --config=configs/tp.textproto --ranks=2
-  trainer plan --config=configs/llama3_70b.textproto --ranks=512 --search
-  trainer export --out=runs/first --to=my-model --dtype=bfloat16
+Examples, in which `tools/bazel run //trainer --` can stand for `tessera`:
+  tessera --set='data { files: "corpus/*.txt" } steps: 1000'
+  tessera --config=configs/hsdp_tp.textproto --ranks=8
+  tessera verify --config=configs/tp.textproto --ranks=2
+  tessera plan --config=configs/llama3_70b.textproto --ranks=512 --search
+  tessera export --out=runs/first --to=my-model --dtype=bfloat16
 
 The exit status is 0; 2 for a bad config or input; 75 if SIGTERM, SIGUSR1 or max_seconds stopped a
 run that can be resumed; and 1 for any other failure.

@@ -27,6 +27,7 @@ absl::Status CheckCounts(const config::Config& config) {
            {"data.sequence_length", data.sequence_length(), 1, kMostTokens},
            {"data.global_batch_size", data.global_batch_size(), 1, kMostSamples},
            {"data.micro_batch_size", micro, 1, kMostSamples},
+           {"optimizer.max_skipped_steps", config.optimizer().max_skipped_steps(), 0, kMostSteps},
            {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
        }) {
     if (value < least || value > most) {
@@ -149,6 +150,7 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
                     .max_grad_norm = optimizer.max_grad_norm(),
                     .kernels = kernels},
       .schedule = ScheduleFrom(config),
+      .max_skipped_steps = optimizer.max_skipped_steps(),
       .epochs = epochs,
       .max_seconds = max_seconds,
       .peak_flops_per_rank = peak,

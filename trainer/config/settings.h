@@ -1,10 +1,9 @@
 // A config as the plain structs that the libraries take.
 #pragma once
 
-#include <absl/status/statusor.h>
-
 #include <optional>
 
+#include "absl/status/statusor.h"
 #include "autograd/ops/ops.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
@@ -34,6 +33,7 @@ struct Settings {
   BatchOptions batch;
   AdamWOptions optimizer;
   Schedule schedule;
+  int64_t max_skipped_steps = 0;
   std::optional<double> epochs;  // If set, the data decides the schedule's last step.
   std::optional<double> max_seconds;
   std::optional<double> peak_flops_per_rank;

@@ -1,13 +1,13 @@
 #include "trainer/report/metrics.h"
 
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "trainer/report/format.h"
 
 namespace tessera {
@@ -16,6 +16,7 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   nlohmann::ordered_json line = {{"step", step}, {"loss", loss}};
   for (const auto& [name, value] : terms) line.emplace(name, value);
   line["grad_norm"] = grad_norm;
+  if (skipped) line["skipped"] = 1;
   line["learning_rate"] = learning_rate;
   line["step_seconds"] = seconds;
   line["samples_per_second"] = static_cast<double>(samples) / seconds;

@@ -12,6 +12,7 @@ namespace tessera {
 
 struct StepMetrics {
   int64_t step = 0;
+  bool skipped = false;
   double loss = 0;
   std::map<std::string, double> terms;
   double grad_norm = 0;

@@ -1,20 +1,19 @@
 // From manifests and structures to batches.
-#include "trainer/data/protein/protein_source.h"
-
 #include <ATen/ATen.h>
-#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 #include <string>
 
+#include "absl/strings/str_format.h"
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
 #include "tests/ranks.h"
 #include "tests/temp_folder.h"
 #include "tests/test_data.h"
 #include "trainer/data/protein/made_up.h"
+#include "trainer/data/protein/protein_source.h"
 
 namespace tessera {
 namespace {
@@ -99,6 +98,9 @@ TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
   for (const auto& [line, message] : std::vector<std::pair<std::string, std::string>>{
            {R"({"alignments": "a.a3m", "struture": "a.pdb"})",
             "m.jsonl:1: There is no key \"struture\""},
+           {R"({"alignments": ["a.a3m", "x/../../a.a3m"]})", "leads outside the manifest's folder"},
+           {R"({"alignments": "a.a3m", "structure": "/a.pdb"})",
+            "leads outside the manifest's folder"},
            {R"({"alignments": [1]})", "must list the names of files"},
            {R"({"structure": "a.pdb"})", "has no \"alignments\""},
            {R"({"alignments": "a.a3m", "chain": "A"})", "but no \"structure\""},

@@ -1,16 +1,14 @@
 #include "trainer/data/protein/proteins.h"
 
-#include <absl/crc/crc32c.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <iterator>
 #include <utility>
 
+#include "absl/crc/crc32c.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
 #include "trainer/data/protein/lines.h"
-#include "trainer/files.h"
 #include "trainer/json.h"
 
 namespace tessera {
@@ -50,6 +48,18 @@ bool IsText(const Json& value) {
 
 Json AsList(const Json& value) { return value.is_array() ? value : Json::array({value}); }
 
+absl::Status CheckInsideFolder(const Line& line, const Json& names) {
+  for (const Json& name : AsList(names)) {
+    const std::filesystem::path path = name.get<std::string>();
+    if (path.is_absolute() || std::ranges::count(path, "..") > 0) {
+      return line.Error(path.string(),
+                        " leads outside the manifest's folder. Move the manifest up, or link the "
+                        "files into its folder.");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckKey(const Line& line, const std::string& key, const Json& value) {
   const auto unless = [&](bool fits, const char* what) {
     return fits ? absl::OkStatus() : line.Error("\"", key, "\" must ", what, ".");
@@ -68,12 +78,14 @@ absl::Status CheckKey(const Line& line, const std::string& key, const Json& valu
 
 absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json) {
   const auto path_of = [&](const Json& name) {
-    return (std::filesystem::path(line.file).parent_path() / WithHome(name)).string();
+    return (std::filesystem::path(line.file).parent_path() / name.get<std::string>()).string();
   };
   Entry entry{.place = std::string(line.Error().message())};
   for (const auto& [key, value] : json.items()) {
     if (value.is_null()) continue;
     TESSERA_RETURN_IF_ERROR(CheckKey(line, key, value));
+    if (key == "alignments" || key == "structure")
+      TESSERA_RETURN_IF_ERROR(CheckInsideFolder(line, value));
     if (key == "skip") entry.skip = value;
     if (key == "chain") entry.chain = value;
     if (key == "structure") entry.structure = path_of(value);

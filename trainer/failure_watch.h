@@ -1,0 +1,43 @@
+// Ends all ranks of a job when one fails, and has just that one say why.
+//
+// Each rank has a thread that waits at the store for an alarm, which the first rank to fail raises.
+// The threads answer with what their ranks are doing, which shows who has kept the others waiting,
+// and then end their processes, however stuck those are.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "parallel/call_history.h"
+#include "parallel/rendezvous.h"
+
+namespace tessera {
+
+class FailureWatch {
+ public:
+  // Of the ranks that share `has_spoken`, one at most prints a failure, even if they cannot reach
+  // the store.
+  FailureWatch(const Rendezvous& place, std::atomic_flag& has_spoken);
+
+  void Start(const c10::intrusive_ptr<c10d::Store>& store);
+  void Follow(std::shared_ptr<const CallHistory> history);
+
+  // Prints the failure if it is the job's first, and ends the process with the first's status.
+  [[noreturn]] void Fail(const std::string& failure, int status);
+
+  // For a process that is none of that job's ranks. The second ends them, without a word.
+  static bool HasFailed(c10d::Store& store);
+  static void Abandon(c10d::Store& store, int status);
+
+ private:
+  struct Shared;
+
+  Rendezvous place_;
+  std::atomic_flag& has_spoken_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::shared_ptr<Shared> shared_;  // With the thread, which outlives this.
+};
+
+}  // namespace tessera

@@ -1,0 +1,129 @@
+#include "trainer/rank.h"
+
+#include <c10/util/Logging.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "autograd/saved_tensors.h"
+#include "parallel/call_history.h"
+#include "parallel/status.h"
+#include "trainer/arena.h"
+#include "trainer/commands/eval.h"
+#include "trainer/commands/export.h"
+#include "trainer/commands/plan.h"
+#include "trainer/commands/train.h"
+#include "trainer/commands/verify.h"
+#include "trainer/exit_status.h"
+#include "trainer/failure_watch.h"
+#include "trainer/process.h"
+#include "trainer/report/log.h"
+#include "trainer/sameness.h"
+
+namespace tessera {
+namespace {
+
+using Command = CommandLine::Command;
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+// The first rank of several hosts serves the store. After a restart, that of the failed attempt may
+// still be there, and its ranks may not even know of the failure.
+absl::StatusOr<Store> ConnectAfresh(const Rendezvous& place, std::chrono::milliseconds timeout,
+                                    bool is_restart) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  do {
+    TESSERA_ASSIGN_OR_RETURN(Store store, place.Connect(timeout));
+    try {
+      if (!FailureWatch::HasFailed(*store)) {
+        if (store->add(absl::StrCat("arrivals/", place.rank), 1) == 1) return store;
+        if (!is_restart) {
+          return BadInput(
+              "The job at ", place.host, ":", place.port, " has a rank ", place.rank,
+              " already. Give each host its own --host_index, and each job its own port.");
+        }
+        FailureWatch::Abandon(*store, kFailed);
+      }
+    } catch (const c10::Error& error) {
+      LogError(error.what());  // It has just ended.
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+  } while (std::chrono::steady_clock::now() < deadline);
+  return absl::UnavailableError(absl::StrCat("The job at ", place.host, ":", place.port,
+                                             " has failed, but its rank 0 has not ended."));
+}
+
+absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, bool is_restart,
+                           FailureWatch& watch) {
+  if (place.world_size == 1) return World::Join(place, request.world);
+  TESSERA_ASSIGN_OR_RETURN(const Store store,
+                           request.line.hosts
+                               ? ConnectAfresh(place, request.world.timeout, is_restart)
+                               : place.Connect(request.world.timeout));
+  watch.Start(store);
+  return World::Join(store, place.rank, place.world_size, request.world);
+}
+
+void SetUpProcess(const World& world) {
+  // When NCCL times out, its watchdog's log is the only report.
+  if (world.device().is_cuda()) {
+    FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
+    // Or NCCL would listen on every network.
+    if (world.num_hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+  }
+  UseThreads(world.threads_per_rank());
+  ExplainBusErrors(kBadInput);
+  PrintOnQuit([rank = world.rank(), history = world.history()] {
+    return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
+                        history ? history->ToString() : "");
+  });
+  UseArenaForTensors();
+  EnableSavedTensorHooks();
+}
+
+absl::Status RunCommand(const Request& request, World& world) {
+  {
+    const WithoutGlooChatter quiet;
+    world.Everyone();
+  }
+  TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(), request.Facts()));
+  Console console(world.rank());
+  const Invocation call{request.line, request.config, request.registry, world, console};
+  if (request.line.calibrate) return PrintCalibration(call);
+  if (request.line.command == Command::kEval) return Eval(call);
+  if (request.line.command == Command::kExport) return Export(call);
+  return request.line.command == Command::kVerify ? Verify(call) : Train(call);
+}
+
+}  // namespace
+
+int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
+  FailureWatch watch(place, attempt.has_spoken);
+  std::optional<World> world;  // Peers must not see it end before this rank has said why.
+  const auto run = [&] {
+    absl::StatusOr<World> joined = Join(request, place, attempt.is_restart, watch);
+    if (!joined.ok()) {
+      watch.Fail(std::string(request.config.Locate(joined.status()).message()),
+                 ExitStatus(joined.status()));
+    }
+    world = *std::move(joined);
+    watch.Follow(world->history());
+    SetUpProcess(*world);
+    const absl::Status status = RunCommand(request, *world);
+    if (!status.ok()) LogError(status.message());
+    if (place.rank == 0) Report(status);
+    world->Leave();
+    return ExitStatus(status);
+  };
+  return Guarded(run, [&](const std::string& failure) {
+    watch.Fail(absl::StrCat("Rank ", place.rank, ": ", failure), kFailed);
+  });
+}
+
+}  // namespace tessera
