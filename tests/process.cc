@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
@@ -35,6 +36,10 @@ Process::Process(std::vector<std::string> command, const std::filesystem::path& 
                  std::vector<std::string> environment)
     : out_(NewOutputFile()), err_(NewOutputFile()) {
   environment.emplace_back("CUDA_VISIBLE_DEVICES=");
+  for (const std::string name : {"ASAN_OPTIONS", "TSAN_OPTIONS"}) {
+    if (const char* const value = std::getenv(name.c_str()))
+      environment.push_back(name + "=" + value);
+  }
   const std::vector<char*> arguments = Pointers(command);
   const std::vector<char*> variables = Pointers(environment);
   pid_ = fork();
@@ -56,6 +61,8 @@ bool Process::HasEnded() const {
   siginfo_t info{};
   return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
 }
+
+std::string Process::ErrorsSoFar() const { return ReadBack(err_); }
 
 Outcome Process::Wait() {
   int status = 0;

@@ -17,7 +17,8 @@ struct Outcome {
 
 class Process {
  public:
-  // The program gets only `environment`, as NAME=VALUE, sees no GPU, and starts in `folder`.
+  // The program gets only `environment`, as NAME=VALUE, and the sanitizers' options. It sees no
+  // GPU, and starts in `folder`.
   Process(std::vector<std::string> command, const std::filesystem::path& folder,
           std::vector<std::string> environment = {});
   Process(const Process&) = delete;
@@ -26,6 +27,7 @@ class Process {
 
   pid_t pid() const { return pid_; }
   bool HasEnded() const;
+  std::string ErrorsSoFar() const;
   Outcome Wait();
 
  private:

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from endurance import report_endurance
 from planning import report_plan, report_search
 from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
@@ -155,21 +156,25 @@ def main() -> None:
             "evoformer",
             "plan",
             "search",
+            "endurance",
         ),
         default="speed",
         help="step times; tokens/s, MFU and memory; memory on 1, 2 and 4 CPU ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
         "loading, or the time to a first step by corpus; the speed and memory of an Evoformer; "
-        "or how well `plan` predicts and searches",
+        "how well `plan` predicts and searches; or whether 20,000 steps leak",
     )
     args = parser.parse_args()
     if args.device == "cpu":
         use_cores(args.ranks)
         print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report in ("memory", "launch", "evoformer") and args.device != "cpu":
+    if args.report in ("memory", "launch", "evoformer", "endurance") and args.device != "cpu":
         parser.error(f"--report={args.report} runs on the CPU")
     if args.report == "evoformer":
         report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
+        return
+    if args.report == "endurance":
+        report_endurance(args.trainer, args.ranks)
         return
     if args.report == "memory":
         report_memory(args.trainer, args.dtype)
