@@ -17,11 +17,21 @@ local_repository(
 )
 
 load("//tools/build:gpus.bzl", "count_gpus")
-load("//tools/build:repositories.bzl", "lint_tools", "tessera_dependencies")
+load("//tools/build:repositories.bzl", "conda_programs", "tessera_dependencies")
 
 tessera_dependencies()
 
-lint_tools(name = "tessera_lint")
+conda_programs(
+    name = "tessera_lint",
+    lock = "//tools/build:locks/lint.lock",
+    programs = ["clang-tidy"],
+)
+
+conda_programs(
+    name = "tessera_utilities",
+    lock = "//tools/build:locks/utilities.lock",
+    programs = ["jq", "patchelf", "pigz"],
+)
 
 count_gpus(name = "tessera_gpus")
 

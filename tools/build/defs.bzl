@@ -64,30 +64,3 @@ def tessera_test(name, deps, srcs = None, size = "medium", **kwargs):
     """A GoogleTest program. `srcs` defaults to NAME.cc."""
     code = _program_code(name, srcs, deps + ["@tessera_deps//:gtest_main"], kwargs, testonly = True, optimize = False)
     cc_test(name = name, size = size, deps = [code], **kwargs)
-
-def tessera_proto_library(name, src, **kwargs):
-    """The C++ code of a .proto file.
-
-    Args:
-      name: Of the cc_library.
-      src: One file, which imports only protobuf's own.
-      **kwargs: Passed on to the cc_library.
-    """
-    stem = src.removesuffix(".proto")
-    protoc = "@tessera_deps//:bin/protoc"
-    root = Label(":defs.bzl").workspace_root or "."
-    native.genrule(
-        name = name + "_sources",
-        srcs = [src],
-        outs = [stem + ".pb.cc", stem + ".pb.h"],
-        cmd = "$(location {0}) -I{1} --cpp_out=$(BINDIR)/{1} $<".format(protoc, root),
-        tools = [protoc],
-    )
-    cc_library(
-        name = name,
-        srcs = [stem + ".pb.cc"],
-        hdrs = [stem + ".pb.h"],
-        copts = ["-std=c++20", "-w"],
-        deps = ["@tessera_deps//:protobuf"],
-        **kwargs
-    )

@@ -118,14 +118,18 @@ def tessera_dependencies(absl = None, libtorch = None):
     _dependencies_repository(name = "tessera_deps")
     _gemmi_repository(name = "tessera_gemmi")
 
-def _lint_tools(ctx):
-    ctx.symlink(_install(ctx, ctx.attr._lock) + "/bin/clang-tidy", "clang-tidy")
-    ctx.file("BUILD.bazel", 'exports_files(["clang-tidy"])\n')
+def _programs(ctx):
+    prefix = _install(ctx, ctx.attr.lock)
+    for name in ctx.attr.programs:
+        ctx.symlink(prefix + "/bin/" + name, name)
+    ctx.file("BUILD.bazel", "exports_files({})\n".format(ctx.attr.programs))
 
-lint_tools = repository_rule(
-    implementation = _lint_tools,
+conda_programs = repository_rule(
+    implementation = _programs,
     attrs = {
+        "lock": attr.label(mandatory = True),
+        "programs": attr.string_list(mandatory = True),
         "_installer": attr.label(default = ":install_env.sh"),
-        "_lock": attr.label(default = ":locks/lint.lock"),
+        
     },
 )
