@@ -104,9 +104,7 @@ std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x
                                                              const Group& group) {
   const int64_t from = c10::maybe_wrap_dim(from_dim, x.dim(), /*wrap_scalar=*/false);
   const int64_t to = c10::maybe_wrap_dim(to_dim, x.dim(), /*wrap_scalar=*/false);
-  TORCH_CHECK(x.size(from) == group.LocalRange(from_size).size(), "Member ", group.rank(),
-              " of group ", group.name(), " should hold ", group.LocalRange(from_size).size(),
-              " of the ", from_size, " indices of dim ", from, ", but its shape is ", x.sizes());
+  group.CheckSlice(x, from, from_size);
   if (from == to || group.size() == 1) return std::nullopt;
   return std::pair(Transpose{from, from_size, to, group}, Transpose{to, x.size(to), from, group});
 }

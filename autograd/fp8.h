@@ -2,8 +2,8 @@
 // makes the host wait.
 //
 //   const at::Tensor scale = fp8::Scales(fp8::Largest({x}), fp8::kValues)[0];
-//   rounded = fp8::Decode(fp8::Encode(x, scale, fp8::kValues), scale, fp8::kValues,
-//   x.scalar_type());
+//   const at::Tensor bytes = fp8::Encode(x, scale, fp8::kValues);
+//   rounded = fp8::Decode(bytes, scale, fp8::kValues, x.scalar_type());
 //
 // Scales are powers of two. So decoding is exact even in bfloat16, encoding again loses nothing
 // more, and the scale matters only to elements so small that they leave the format's range.

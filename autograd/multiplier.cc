@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "autograd/fp8.h"
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/product.h"
 
 namespace tessera {

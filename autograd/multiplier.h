@@ -1,5 +1,4 @@
-// The arithmetic of a product that is done in pieces: plain or in fp8. It is outside
-// autograd.
+// The arithmetic of a product that is done in pieces: plain or in fp8. It is outside autograd.
 //
 // A tensor is packed once, travels and is saved so, and is readied for the products that take it.
 #pragma once

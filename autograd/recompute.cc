@@ -49,8 +49,7 @@ class Runs {
     }
     const Replay replay(kinds_);
     Tensors outputs = function_(inputs);
-    kept = inputs;
-    kept.insert(kept.end(), replay.Recorded().begin(), replay.Recorded().end());
+    kept = Joined(inputs, replay.Recorded());
     return outputs;
   }
 
@@ -138,8 +137,7 @@ Tensors Reentrant(Runs runs, const Tensors& inputs, const Tensors& parameters) {
       distinct.push_back(parameter);
     }
   }
-  Tensors sources = inputs;
-  sources.insert(sources.end(), distinct.begin(), distinct.end());
+  const Tensors sources = Joined(inputs, distinct);
   const auto backward = [runs = std::move(runs), distinct](const Backward& in) {
     return NestedBackward(runs, distinct, in);
   };

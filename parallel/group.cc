@@ -67,7 +67,12 @@ class Tracked {
 }  // namespace
 
 at::Tensor Work::Wait() {
-  if (finish_) result_ = std::exchange(finish_, nullptr)();
+  try {
+    if (finish_) result_ = std::exchange(finish_, nullptr)();
+  } catch (...) {
+    failure_ = std::current_exception();
+  }
+  if (failure_) std::rethrow_exception(failure_);
   return result_;
 }
 
@@ -186,11 +191,15 @@ Group::Plan Group::PlanBroadcast(const at::Tensor& tensor, int root) const {
   return plan;
 }
 
-Group::Plan Group::PlanAllGather(const at::Tensor& local, int64_t dim, int64_t size) const {
-  dim = WrapDim(dim, local);
+void Group::CheckSlice(const at::Tensor& local, int64_t dim, int64_t size) const {
   TORCH_CHECK(size >= 0 && local.size(dim) == LocalRange(size).size(), "Member ", rank(),
               " of group ", name(), " should hold ", LocalRange(size).size(), " of the ", size,
               " indices of dim ", dim, ", but its shape is ", local.sizes());
+}
+
+Group::Plan Group::PlanAllGather(const at::Tensor& local, int64_t dim, int64_t size) const {
+  dim = WrapDim(dim, local);
+  CheckSlice(local, dim, size);
   if (!backend_) return Plan::Done(local.detach());
 
   const std::vector<int64_t> shape = Resized(local.sizes(), dim, size);

@@ -13,12 +13,14 @@
 // holds up the current stream, not the host, and all ranks must make their calls on all groups in
 // one order.
 //
-// A call that fails or times out throws, naming the group and the call. The group is then dead.
+// A call that fails or times out throws, naming the group and the call. The group is then dead,
+// and so are those on the same Channel of the same ranks.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -47,6 +49,7 @@ class [[nodiscard]] Work {
 
   std::function<at::Tensor()> finish_;
   at::Tensor result_;
+  std::exception_ptr failure_;
 };
 
 // A cheap handle; copies share one queue of calls. One thread at a time may use it.
@@ -64,6 +67,8 @@ class Group {
   // This rank's part of `size` indices, and a view of that part of a tensor.
   Range LocalRange(int64_t size) const { return SplitRange(size, this->size(), rank()); }
   at::Tensor LocalSlice(const at::Tensor& whole, int64_t dim) const;
+  // Throws unless `local` is such a part.
+  void CheckSlice(const at::Tensor& local, int64_t dim, int64_t size) const;
 
   // In place. Every rank gets the same bits.
   void AllReduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum) const;

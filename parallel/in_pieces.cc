@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <utility>
 #include <vector>
 
 namespace tessera {
@@ -110,9 +109,7 @@ std::vector<Arrival> StartMessages(const Group& group, const Cut& cut, Flow flow
 void GatherInPieces(const Group& group, const at::Tensor& local, int64_t dim, int64_t size,
                     const PieceVisitor& use) {
   const Range own = group.LocalRange(size);
-  TORCH_CHECK(local.size(dim) == own.size(), "Member ", group.rank(), " of group ", group.name(),
-              " should hold ", own.size(), " of the ", size, " indices of dim ", dim,
-              ", but its shape is ", local.sizes());
+  group.CheckSlice(local, dim, size);
   const Cut cut(group, Resized(local.sizes(), dim, size), dim, local.options());
   std::vector<Arrival> arrivals;
   if (const std::vector<at::Tensor> buffers = cut.SharedBuffers(group, 1); buffers.empty()) {

@@ -122,6 +122,12 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     first = {.world_size = ranks, .port = opened->port, .launcher_serves_store = true};
   }
 
+  // If SIGCHLD were ignored, the kernel would throw the ranks' statuses away.
+  const struct sigaction usual{};
+  struct sigaction old_action{};
+  sigaction(SIGCHLD, &usual, &old_action);
+  const absl::Cleanup restore_action = [&] { sigaction(SIGCHLD, &old_action, nullptr); };
+
   sigset_t signals;
   sigset_t old_mask;
   sigemptyset(&signals);

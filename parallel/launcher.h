@@ -24,7 +24,7 @@ struct LaunchResult {
   std::string failure;
   // The failed rank ended by itself, and so has had its chance to say why.
   bool rank_exited = false;
-  // This process got a signal to stop, whether or not it passed it on.
+  // This process got a signal to stop, which SIGQUIT is not, whether or not it passed it on.
   bool signalled = false;
 };
 

@@ -87,5 +87,12 @@ TEST(Launcher, SharedMemoryNoticesAPeerProcessThatEndsWithoutAWord) {
   EXPECT_EQ(result.exit_status, 0);
 }
 
+TEST(LauncherTest, AFailureIsSeenThoughSigchldWasIgnored) {
+  std::signal(SIGCHLD, SIG_IGN);
+  EXPECT_EQ(LaunchLocalRanks(2, [](const Rendezvous& place) { return 7 * place.rank; }).exit_status,
+            7);
+  EXPECT_EQ(std::signal(SIGCHLD, SIG_DFL), SIG_IGN);
+}
+
 }  // namespace
 }  // namespace tessera

@@ -8,10 +8,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
-#include <string>
 #include <vector>
 
+#include "parallel/box.h"
 #include "parallel/group.h"
 #include "parallel/range.h"
 
@@ -40,24 +39,6 @@ struct Placement {
   Kind kind = Kind::kReplicated;
   int64_t dim = 0;
   int owner = 0;
-};
-
-// A rectangular part of a whole tensor.
-struct Box {
-  std::vector<int64_t> whole_shape;
-  std::vector<Range> ranges;  // One for each dim.
-
-  std::vector<int64_t> Shape() const;
-  int64_t Numel() const;
-
-  // Takes the box's elements in row-major order, and visits those numbered `elements` in runs that
-  // are contiguous in the whole tensor. `visit` gets each run's flat indices in the whole tensor.
-  void ForEachRun(Range elements, const std::function<void(Range)>& visit) const;
-
-  // How many of its elements have a flat index below `index` in the whole tensor.
-  int64_t ElementsBefore(int64_t index) const;
-
-  bool operator==(const Box&) const = default;
 };
 
 class Sharding {

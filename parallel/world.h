@@ -25,7 +25,7 @@
 
 namespace tessera {
 
-// Takes the place of the GPU and of what carries its tensors, for tests and simulations.
+// Takes the place of the GPU and of what carries its tensors, for tests and benchmarks.
 struct StandIn {
   std::optional<at::Device> device;
   // Called for every group, even of one rank.

@@ -3,7 +3,7 @@
 #include <limits>
 #include <optional>
 
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
 

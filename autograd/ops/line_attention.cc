@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
 #include "parallel/range.h"

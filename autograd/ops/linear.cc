@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/product.h"
 #include "autograd/replay.h"

@@ -1,7 +1,7 @@
 #include <ATen/ATen.h>
 
 #include "autograd/differentiable.h"
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernels/norm.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
@@ -94,7 +94,7 @@ Tensors WideLayerNormBackward(const Backward& in) {
 
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels) {
   CheckWidth(x, weight);
-  if (!UsesKernel(kernels, x) && !StandsIn(x)) {
+  if ((!UsesKernel(kernels, x) || weight.dtype() != x.dtype()) && !StandsIn(x)) {
     return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
   }
   return Normalize(x, weight, {}, {}, epsilon)[0];
@@ -103,7 +103,8 @@ at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon
 std::pair<at::Tensor, at::Tensor> AddRmsNorm(const at::Tensor& x, const at::Tensor& branch,
                                              const at::Tensor& weight, double epsilon,
                                              Kernels kernels) {
-  if (!UsesKernel(kernels, x) || branch.sizes() != x.sizes() || branch.dtype() != x.dtype()) {
+  if (!UsesKernel(kernels, x) || branch.sizes() != x.sizes() || branch.dtype() != x.dtype() ||
+      weight.dtype() != x.dtype()) {
     const at::Tensor sum = x + branch;
     return {sum, RmsNorm(sum, weight, epsilon, kernels)};
   }

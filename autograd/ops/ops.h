@@ -53,8 +53,8 @@ at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tens
                 Kernels kernels);
 
 // Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
-// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2] or [batch, sequence, head_dim /
-// 2], in at least float32.
+// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2], or the same for each sample,
+// in at least float32.
 at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
 
 // `query` and the result are [batch, sequence, heads, head_dim]. `key` and `value` may have fewer

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernels/gemm.h"
 #include "autograd/ops/parallel_for.h"
 

@@ -1,4 +1,4 @@
-// The matrix product behind every layer, outside autograd.
+// The matrix product behind every layer. These parts of it are outside autograd.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "autograd/differentiable.h"
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
 

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <utility>
 
-#include "autograd/ops/dispatch.h"
+#include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernels/adamw.h"
 #include "autograd/ops/parallel_for.h"
 

@@ -46,7 +46,7 @@ EvoformerBlock::EvoformerBlock(std::string path, const EvoformerOptions& options
   row_norm_ = Add<LayerNorm>(row, "layer_norm_m", msa, kernels);
   row_bias_norm_ = Add<LayerNorm>(row, "layer_norm_z", pair, kernels);
   row_bias_ = Add<Linear>(row, "linear_z", pair, options.msa_heads,
-                          grid::Projection(pair, kernels, /*bias=*/false));
+                          grid::ProjectionOptions(pair, kernels, /*bias=*/false));
   row_attention_ = Add<AxialAttention>(row, "mha", kRows, msa_heads, tensor, kernels);
   Module& column = *Add<Module>(*Add<Module>(*this, "msa_att_col"), "_msa_att");
   column_norm_ = Add<LayerNorm>(column, "layer_norm_m", msa, kernels);

@@ -22,9 +22,7 @@ MsaAndPair MasksOf(const MicroBatch& batch) {
 }
 
 LossTerm TermOf(const char* name, double weight, const char* targets) {
-  return {name, weight, [targets](const Batch& batch) {
-            return batch.at(targets).ne(kIgnoredTarget).sum().item<int64_t>();
-          }};
+  return {name, weight, [targets](const Batch& batch) { return CountTargets(batch.at(targets)); }};
 }
 
 class Evoformer final : public Model {

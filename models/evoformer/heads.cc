@@ -36,7 +36,7 @@ EvoformerHeads::EvoformerHeads(const EvoformerOptions& options, Kernels kernels)
   const auto add = [&](const char* name, int64_t in, int64_t classes) {
     return register_module(name, std::make_shared<Module>())
         ->register_module("linear",
-                          std::make_shared<Linear>(in, classes, grid::Output(in, kernels)));
+                          std::make_shared<Linear>(in, classes, grid::OutputOptions(in, kernels)));
   };
   masked_msa_ = add(kMaskedMsa, options.msa_dim, kMsaClasses);
   distogram_ = add(kDistogram, options.pair_dim, kDistanceBins);

@@ -1,10 +1,9 @@
 #include "models/evoformer/options.h"
 
-#include <cmath>
 #include <numeric>
-#include <tuple>
 #include <utility>
 
+#include "parallel/bounds.h"
 #include "parallel/layout.h"
 #include "parallel/status.h"
 
@@ -14,34 +13,23 @@ absl::Status EvoformerOptions::Check(int tensor_degree) const {
   // Far beyond any model.
   constexpr int64_t kMostFeatures = 1 << 16;
   constexpr int64_t kMostParts = 1 << 10;
-  for (const auto& [field, value, most] :
-       {std::tuple{"blocks", blocks, kMostParts},
-        {"msa_dim", msa_dim, kMostFeatures},
-        {"pair_dim", pair_dim, kMostFeatures},
-        {"single_dim", single_dim, kMostFeatures},
-        {"msa_heads", msa_heads, kMostParts},
-        {"msa_head_dim", msa_head_dim, kMostParts},
-        {"pair_heads", pair_heads, kMostParts},
-        {"pair_head_dim", pair_head_dim, kMostParts},
-        {"multiplication_dim", multiplication_dim, kMostFeatures},
-        {"outer_product_dim", outer_product_dim, kMostParts},
-        {"transition_factor", transition_factor, kMostParts}}) {
-    if (value < 1 || value > most) {
-      return BadInput("evoformer.", field, " is ", value, ", but must be from 1 to ", most, ".");
-    }
-  }
-  for (const auto& [field, value] :
-       {std::pair{"msa_dropout", msa_dropout}, {"pair_dropout", pair_dropout}}) {
-    if (std::isnan(value) || value < 0 || value >= 1) {
-      return BadInput("evoformer.", field, " is ", value, ", but must be at least 0 and below 1.");
-    }
-  }
-  for (const auto& [field, value] : {std::pair{"masked_msa_weight", masked_msa_weight},
-                                     {"distogram_weight", distogram_weight}}) {
-    if (!std::isfinite(value) || value < 0) {
-      return BadInput("evoformer.", field, " is ", value, ", but must be a number of 0 or more.");
-    }
-  }
+  TESSERA_RETURN_IF_ERROR(CheckBounds({
+      {"evoformer.blocks", blocks, 1, kMostParts},
+      {"evoformer.msa_dim", msa_dim, 1, kMostFeatures},
+      {"evoformer.pair_dim", pair_dim, 1, kMostFeatures},
+      {"evoformer.single_dim", single_dim, 1, kMostFeatures},
+      {"evoformer.msa_heads", msa_heads, 1, kMostParts},
+      {"evoformer.msa_head_dim", msa_head_dim, 1, kMostParts},
+      {"evoformer.pair_heads", pair_heads, 1, kMostParts},
+      {"evoformer.pair_head_dim", pair_head_dim, 1, kMostParts},
+      {"evoformer.multiplication_dim", multiplication_dim, 1, kMostFeatures},
+      {"evoformer.outer_product_dim", outer_product_dim, 1, kMostParts},
+      {"evoformer.transition_factor", transition_factor, 1, kMostParts},
+  }));
+  TESSERA_RETURN_IF_ERROR(CheckFractions(
+      {{"evoformer.msa_dropout", msa_dropout}, {"evoformer.pair_dropout", pair_dropout}}));
+  TESSERA_RETURN_IF_ERROR(CheckNotNegative({{"evoformer.masked_msa_weight", masked_msa_weight},
+                                            {"evoformer.distogram_weight", distogram_weight}}));
   for (const auto& [field, heads] :
        {std::pair{"msa_heads", msa_heads}, {"pair_heads", pair_heads}}) {
     if (heads % tensor_degree == 0) continue;

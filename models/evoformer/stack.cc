@@ -25,7 +25,7 @@ EvoformerStack::EvoformerStack(const EvoformerOptions& options, const ModelLayou
   }
   single_ = register_module(
       "linear", std::make_shared<Linear>(options.msa_dim, options.single_dim,
-                                         grid::Projection(options.msa_dim, layout.kernels)));
+                                         grid::ProjectionOptions(options.msa_dim, layout.kernels)));
 }
 
 EvoformerStack::Output EvoformerStack::forward(const MsaAndPair& inputs, const MsaAndPair& masks,

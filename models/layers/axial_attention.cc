@@ -26,16 +26,16 @@ AxialAttention::AxialAttention(Within within, AxialAttentionSizes sizes, Group t
   const int64_t width = sizes.heads * sizes.head_dim;
   const auto project = [&](const char* name, bool bias) {
     return register_module(
-        name, std::make_shared<ColumnParallelLinear>(sizes.dim, width, tensor_,
-                                                     grid::Projection(sizes.dim, kernels, bias)));
+        name, std::make_shared<ColumnParallelLinear>(
+                  sizes.dim, width, tensor_, grid::ProjectionOptions(sizes.dim, kernels, bias)));
   };
   query_ = project("linear_q", false);
   key_ = project("linear_k", false);
   value_ = project("linear_v", false);
   gate_ = project("linear_g", true);
   output_ = register_module(
-      "linear_o",
-      std::make_shared<RowParallelLinear>(width, sizes.dim, tensor_, grid::Output(width, kernels)));
+      "linear_o", std::make_shared<RowParallelLinear>(width, sizes.dim, tensor_,
+                                                      grid::OutputOptions(width, kernels)));
 }
 
 at::Tensor AxialAttention::forward(const at::Tensor& x) const {

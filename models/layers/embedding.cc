@@ -56,10 +56,6 @@ at::Tensor VocabParallelEmbedding::forward(const at::Tensor& ids, const Sharding
   return Redistribute(Redistribute(own, found, given), given, to);
 }
 
-at::Tensor VocabParallelEmbedding::Logits(const at::Tensor& x, const Sharding& from) const {
-  return Project({AsProjection()}, x, from, Placement::Split(-1))[0];
-}
-
 // The rows of the table are the outputs of the product.
 Projection VocabParallelEmbedding::AsProjection() const {
   CheckReady();

@@ -20,7 +20,7 @@ struct EmbeddingOptions {
   std::optional<int64_t> padding_id;  // Looking this id up gives its row no gradient.
 };
 
-// That is the row-wise style. The column-wise one splits the features instead.
+// In the column-wise style, it splits the features instead of the rows.
 class VocabParallelEmbedding : public ShardedModule, public Styled {
  public:
   VocabParallelEmbedding(int64_t vocab_size, int64_t dim, Group group,
@@ -35,8 +35,7 @@ class VocabParallelEmbedding : public ShardedModule, public Styled {
   at::Tensor forward(const at::Tensor& ids) const;
   at::Tensor forward(const at::Tensor& ids, const Sharding& to) const;
 
-  // The tied output layer: [..., dim], held as `from`, to [..., vocab_size / tp].
-  at::Tensor Logits(const at::Tensor& x, const Sharding& from) const;
+  // The tied output layer, from [..., dim] to [..., vocab_size / tp].
   Projection AsProjection() const;
 
  private:

@@ -20,12 +20,12 @@ at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held,
   return one_channel.LocalPart(mask.unsqueeze(-1)).to(options);
 }
 
-LinearOptions Projection(int64_t inputs, Kernels kernels, bool bias) {
+LinearOptions ProjectionOptions(int64_t inputs, Kernels kernels, bool bias) {
   return {bias, 1 / std::sqrt(static_cast<double>(inputs)), kernels};
 }
 
-LinearOptions Output(int64_t inputs, Kernels kernels) {
-  LinearOptions options = Projection(inputs, kernels);
+LinearOptions OutputOptions(int64_t inputs, Kernels kernels) {
+  LinearOptions options = ProjectionOptions(inputs, kernels);
   options.init_std /= 10;
   return options;
 }

@@ -29,10 +29,10 @@ at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held,
                      const at::TensorOptions& options);
 
 // For a layer with a bias, whose outputs start out as large as its `inputs` inputs.
-LinearOptions Projection(int64_t inputs, Kernels kernels, bool bias = true);
+LinearOptions ProjectionOptions(int64_t inputs, Kernels kernels, bool bias = true);
 // For the last layer of a residual branch. It starts out small, but not at 0, which would leave the
 // layers before it without a gradient to check.
-LinearOptions Output(int64_t inputs, Kernels kernels);
+LinearOptions OutputOptions(int64_t inputs, Kernels kernels);
 
 }  // namespace grid
 }  // namespace tessera

@@ -54,6 +54,10 @@ Tensors ScaleGradients(const Backward& in) {
 
 }  // namespace
 
+int64_t CountTargets(const at::Tensor& targets) {
+  return targets.ne(kIgnoredTarget).sum().item<int64_t>();
+}
+
 at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                                      int64_t vocab_size, const Group& group, Kernels kernels) {
   const Range own = group.LocalRange(vocab_size);

@@ -14,6 +14,9 @@ namespace tessera {
 // A target that adds nothing to the loss.
 inline constexpr int64_t kIgnoredTarget = -100;
 
+// Those that are not ignored.
+int64_t CountTargets(const at::Tensor& targets);
+
 // Each token's loss, replicated and in at least float32, from `logits` [..., vocab_size / tp] and
 // replicated `targets` [...]. Any other target outside the vocabulary is an error.
 at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,

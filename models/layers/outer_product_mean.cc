@@ -19,16 +19,16 @@ OuterProductMean::OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t 
                                    Kernels kernels)
     : kernels_(kernels),
       norm_(register_module("layer_norm", std::make_shared<LayerNorm>(msa_dim, kernels))),
-      left_(register_module(
-          "linear_1",
-          std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
-      right_(register_module(
-          "linear_2",
-          std::make_shared<Linear>(msa_dim, hidden_dim, grid::Projection(msa_dim, kernels)))),
+      left_(register_module("linear_1",
+                            std::make_shared<Linear>(msa_dim, hidden_dim,
+                                                     grid::ProjectionOptions(msa_dim, kernels)))),
+      right_(register_module("linear_2",
+                             std::make_shared<Linear>(msa_dim, hidden_dim,
+                                                      grid::ProjectionOptions(msa_dim, kernels)))),
       output_(register_module(
-          "linear_out", std::make_shared<Linear>(hidden_dim * hidden_dim, pair_dim,
-                                                 grid::Output(hidden_dim * hidden_dim, kernels)))) {
-}
+          "linear_out",
+          std::make_shared<Linear>(hidden_dim * hidden_dim, pair_dim,
+                                   grid::OutputOptions(hidden_dim * hidden_dim, kernels)))) {}
 
 at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held,
                                      const at::Tensor& mask) const {

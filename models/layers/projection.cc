@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <iterator>
 #include <span>
-#include <utility>
 
 #include "autograd/collectives.h"
 #include "autograd/matmul.h"

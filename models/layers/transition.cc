@@ -9,11 +9,11 @@ namespace tessera {
 Transition::Transition(int64_t dim, int64_t hidden_dim, const Group& tensor, Kernels kernels)
     : norm_(register_module("layer_norm", std::make_shared<LayerNorm>(dim, kernels))),
       up_(register_module("linear_1",
-                          std::make_shared<ColumnParallelLinear>(dim, hidden_dim, tensor,
-                                                                 grid::Projection(dim, kernels)))),
+                          std::make_shared<ColumnParallelLinear>(
+                              dim, hidden_dim, tensor, grid::ProjectionOptions(dim, kernels)))),
       down_(register_module(
-          "linear_2", std::make_shared<RowParallelLinear>(hidden_dim, dim, tensor,
-                                                          grid::Output(hidden_dim, kernels)))) {}
+          "linear_2", std::make_shared<RowParallelLinear>(
+                          hidden_dim, dim, tensor, grid::OutputOptions(hidden_dim, kernels)))) {}
 
 at::Tensor Transition::forward(const at::Tensor& x, const Sharding& held,
                                const at::Tensor& mask) const {

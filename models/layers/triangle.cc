@@ -40,8 +40,8 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
       norm_out_(
           register_module("layer_norm_out", std::make_shared<LayerNorm>(hidden_dim, kernels))) {
   const auto project = [&](const char* name, int64_t out) {
-    return register_module(name,
-                           std::make_shared<Linear>(dim, out, grid::Projection(dim, kernels)));
+    return register_module(
+        name, std::make_shared<Linear>(dim, out, grid::ProjectionOptions(dim, kernels)));
   };
   a_ = project("linear_a_p", hidden_dim);
   a_gate_ = project("linear_a_g", hidden_dim);
@@ -49,7 +49,8 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
   b_gate_ = project("linear_b_g", hidden_dim);
   gate_ = project("linear_g", dim);
   output_ = register_module(
-      "linear_z", std::make_shared<Linear>(hidden_dim, dim, grid::Output(hidden_dim, kernels)));
+      "linear_z",
+      std::make_shared<Linear>(hidden_dim, dim, grid::OutputOptions(hidden_dim, kernels)));
 }
 
 at::Tensor TriangleMultiplication::forward(const at::Tensor& pair, const Sharding& held,
@@ -71,9 +72,10 @@ TriangleAttention::TriangleAttention(AxialAttention::Within through, AxialAttent
     : through_(through),
       heads_(sizes.heads),
       norm_(register_module("layer_norm", std::make_shared<LayerNorm>(sizes.dim, kernels))),
-      bias_(register_module("linear", std::make_shared<Linear>(
-                                          sizes.dim, sizes.heads,
-                                          grid::Projection(sizes.dim, kernels, /*bias=*/false)))),
+      bias_(register_module(
+          "linear",
+          std::make_shared<Linear>(sizes.dim, sizes.heads,
+                                   grid::ProjectionOptions(sizes.dim, kernels, /*bias=*/false)))),
       attention_(register_module(
           "mha", std::make_shared<AxialAttention>(through, sizes, std::move(tensor), kernels))) {}
 

@@ -3,7 +3,6 @@
 #include <torch/nn/modules/container/modulelist.h>
 
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "autograd/collectives.h"
@@ -78,9 +77,7 @@ class Llama final : public Model {
 
   std::vector<LossTerm> LossTerms() const override {
     const LossTerm cross_entropy{
-        kCrossEntropy, 1, [](const Batch& batch) {
-          return batch.at("targets").ne(kIgnoredTarget).sum().item<int64_t>();
-        }};
+        kCrossEntropy, 1, [](const Batch& batch) { return CountTargets(batch.at("targets")); }};
     if (options_.moe.experts == 0) return {cross_entropy};
     const auto each = [layers = options_.layers](const Batch& batch) {
       return batch.at("tokens").size(0) * layers;

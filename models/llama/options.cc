@@ -1,9 +1,8 @@
 #include "models/llama/options.h"
 
-#include <cmath>
-#include <tuple>
 #include <utility>
 
+#include "parallel/bounds.h"
 #include "parallel/layout.h"
 #include "parallel/range.h"
 #include "parallel/status.h"
@@ -14,35 +13,30 @@ namespace {
 // Far beyond any model, and small enough that no product of two or three sizes overflows.
 constexpr int64_t kMostLayers = 10'000;
 constexpr int64_t kMostExperts = 4096;
+constexpr int64_t kMostExpertsInAll = int64_t{1} << 16;
 constexpr int64_t kMostHeads = int64_t{1} << 14;
 constexpr int64_t kMostFeatures = int64_t{1} << 22;
 
 absl::Status CheckRanges(const LlamaOptions& options) {
-  for (const auto& [field, value, most] :
-       {std::tuple{"vocab_size", options.vocab_size, kMostFeatures},
-        {"dim", options.dim, kMostFeatures},
-        {"layers", options.layers, kMostLayers},
-        {"heads", options.heads, kMostHeads},
-        {"kv_heads", options.kv_heads.value_or(1), kMostHeads},
-        {"head_dim", options.head_dim.value_or(1), kMostHeads},
-        {"ffn_dim", options.ffn_dim.value_or(1), kMostFeatures}}) {
-    if (value < 1 || value > most) {
-      return BadInput("llama.", field, " is ", value, ", but must be from 1 to ", most, ".");
-    }
-  }
+  TESSERA_RETURN_IF_ERROR(CheckBounds({
+      {"llama.vocab_size", options.vocab_size, 1, kMostFeatures},
+      {"llama.dim", options.dim, 1, kMostFeatures},
+      {"llama.layers", options.layers, 1, kMostLayers},
+      {"llama.heads", options.heads, 1, kMostHeads},
+      {"llama.kv_heads", options.kv_heads.value_or(1), 1, kMostHeads},
+      {"llama.head_dim", options.head_dim.value_or(1), 1, kMostHeads},
+      {"llama.ffn_dim", options.ffn_dim.value_or(1), 1, kMostFeatures},
+  }));
   const RopeScaling& scaling = options.rope_scaling;
-  for (const auto& [field, value] :
-       {std::pair{"norm_epsilon", options.norm_epsilon},
-        {"rope_theta", options.rope_theta},
-        {"rope_scaling.factor", scaling.factor},
-        {"rope_scaling.low_freq_factor", scaling.low_freq_factor},
-        {"rope_scaling.high_freq_factor", scaling.high_freq_factor},
-        {"rope_scaling.original_length", static_cast<double>(scaling.original_length)},
-        {"init_std", options.init_std}}) {
-    if (!std::isfinite(value) || value <= 0) {
-      return BadInput("llama.", field, " is ", value, ", but must be a number above 0.");
-    }
-  }
+  TESSERA_RETURN_IF_ERROR(CheckAboveZero({
+      {"llama.norm_epsilon", options.norm_epsilon},
+      {"llama.rope_theta", options.rope_theta},
+      {"llama.rope_scaling.factor", scaling.factor},
+      {"llama.rope_scaling.low_freq_factor", scaling.low_freq_factor},
+      {"llama.rope_scaling.high_freq_factor", scaling.high_freq_factor},
+      {"llama.rope_scaling.original_length", static_cast<double>(scaling.original_length)},
+      {"llama.init_std", options.init_std},
+  }));
   if (scaling.high_freq_factor <= scaling.low_freq_factor) {
     return BadInput("rope_scaling.high_freq_factor is ", scaling.high_freq_factor,
                     ", but must be above rope_scaling.low_freq_factor (", scaling.low_freq_factor,
@@ -67,10 +61,7 @@ absl::Status CheckRanges(const LlamaOptions& options) {
                     ", but must be below llama.vocab_size (", options.vocab_size,
                     "), or -1 for none.");
   }
-  if (std::isnan(options.dropout) || options.dropout < 0 || options.dropout >= 1) {
-    return BadInput("llama.dropout is ", options.dropout, ", but must be at least 0 and below 1.");
-  }
-  return absl::OkStatus();
+  return CheckFractions({{"llama.dropout", options.dropout}});
 }
 
 absl::Status CheckExperts(const LlamaOptions& options) {
@@ -80,19 +71,18 @@ absl::Status CheckExperts(const LlamaOptions& options) {
     return BadInput(
         "moe.experts is 0, so the fields beside it have no use. Give a number of experts.");
   }
-  for (const auto& [field, value, least, most] :
-       {std::tuple{"experts", moe.experts, 0, kMostExperts},
-        {"top_k", moe.top_k, 1, moe.experts},
-        {"shared_experts", moe.shared_experts, 0, kMostExperts}}) {
-    if (value < least || value > most) {
-      return BadInput("moe.", field, " is ", value, ", but must be from ", least, " to ", most,
-                      std::string_view(field) == "top_k" ? ", which is moe.experts." : ".");
-    }
+  TESSERA_RETURN_IF_ERROR(
+      CheckBounds({{"moe.experts", moe.experts, 0, kMostExperts},
+                   {"moe.shared_experts", moe.shared_experts, 0, kMostExperts}}));
+  if (moe.top_k < 1 || moe.top_k > moe.experts) {
+    return BadInput("moe.top_k is ", moe.top_k, ", but must be from 1 to ", moe.experts,
+                    ", which is moe.experts.");
   }
-  if (!std::isfinite(moe.balance_weight) || moe.balance_weight < 0) {
-    return BadInput("moe.balance_weight is ", moe.balance_weight,
-                    ", but must be a number of 0 or more.");
+  if (options.layers * moe.experts > kMostExpertsInAll) {
+    return BadInput("moe.experts is ", moe.experts, " in each of ", options.layers,
+                    " layers, but a model may have ", kMostExpertsInAll, " experts in all.");
   }
+  TESSERA_RETURN_IF_ERROR(CheckNotNegative({{"moe.balance_weight", moe.balance_weight}}));
   if (options.mlp_bias) return BadInput("llama.mlp_bias is true, but experts have no biases.");
   return absl::OkStatus();
 }

@@ -24,8 +24,8 @@ class Transport {
   virtual Lender GetLender() const { return nullptr; }
 };
 
-// Started calls run on a thread of the backend's own. A blocking call that has none ahead of it
-// runs on the caller's. A failure is reported with the names of the group and the call.
+// Started calls run on a thread of the backend's own. A blocking call runs on the caller's,
+// after those ahead of it. A failure is reported with the names of the group and the call.
 std::shared_ptr<Backend> MakeThreadedBackend(std::unique_ptr<Transport> transport,
                                              Membership membership);
 
