@@ -93,8 +93,20 @@ TEST_F(FaultsTest, SkippedStepsLeaveEveryBitOfTheStateBe) {
     EXPECT_TRUE(Metrics(late).at(2)["loss"].is_null());
     EXPECT_TRUE(Metrics(late).at(5)["grad_norm"].is_number());
   }
-  EXPECT_THAT(Toy(net, {"--ranks=2", "--set=optimizer { max_skipped_steps: 1 }"}),
-              FailsWith(1, "Stopped at step 4"));
+}
+
+TEST_F(FaultsTest, AResumedRunRemembersItsSkipsAndMayAllowMore) {
+  const auto run = [&](int most) {
+    return Toy("nan_from_step: 3 healed_at_step: 5",
+               {"--ranks=2", "--out=out",
+                absl::StrCat(
+                    "--set=steps: 6 checkpoint { every_steps: 1 } optimizer { max_skipped_steps: ",
+                    most, " }")});
+  };
+  EXPECT_THAT(run(1), FailsWith(1, "Stopped at step 4"));
+  EXPECT_THAT(run(1), FailsWith(1, "Stopped at step 4"));
+  EXPECT_THAT(run(2), Succeeds());
+  EXPECT_EQ(Metrics("out").size(), 6);
 }
 
 TEST_F(FaultsTest, ARankThatThrowsEndsTheJobWithItsMessage) {

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "parallel/world.h"
-#include "trainer/comparison.h"
-#include "trainer/job.h"
+#include "trainer/job/comparison.h"
+#include "trainer/job/job.h"
 
 namespace tessera {
 

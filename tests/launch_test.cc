@@ -12,6 +12,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "tests/trainer_fixture.h"
 
 namespace tessera {
@@ -94,6 +95,53 @@ TEST_F(LaunchTest, ARankThatNeverComesIsMissed) {
   Process alone(Command({"--set=parallelism { timeout_seconds: 1 }"}), folder(),
                 AsRank(0, FreePort()));
   EXPECT_THAT(alone.Wait(), FailsWith(1, "Only 1 of 2 ranks joined"));
+}
+
+TEST_F(LaunchTest, APortThatIsTakenIsNamed) {
+  const int port = FreePort();
+  const Texts endless = Command({kTiny, "--set=steps: 100000000", "--out=out"});
+  const Process first(endless, folder(), AsRank(0, port));
+  const Process second(endless, folder(), AsRank(1, port));
+  RanksOf(first);
+  const Outcome outcome = Process(Command({kTiny}), folder(), AsRank(0, port)).Wait();
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_THAT(outcome.err, HasSubstr(absl::StrCat(port)));
+  EXPECT_FALSE(first.HasEnded());
+}
+
+TEST_F(LaunchTest, AJobOnOneHostListensOnTheLoopbackAloneAndItsMemoryIsPrivate) {
+  namespace fs = std::filesystem;
+  for (const std::string backend : {"GLOO", "SHARED_MEMORY"}) {
+    fs::remove_all(folder() / "out");
+    const Process launcher(
+        Command({kTiny, "--ranks=2", "--out=out",
+                 "--set=steps: 100000000 parallelism { backend: " + backend + " }"}),
+        folder());
+    std::vector<pid_t> processes = RanksOf(launcher);
+    processes.push_back(launcher.pid());
+    std::set<std::string> sockets;
+    int segments = 0;
+    for (const pid_t process : processes) {
+      for (const auto& file : fs::directory_iterator(absl::StrCat("/proc/", process, "/fd"))) {
+        std::error_code closed;
+        const std::string target = fs::read_symlink(file, closed);
+        if (target.starts_with("socket:")) sockets.insert(target);
+        if (!target.starts_with("/memfd:")) continue;
+        ++segments;
+        EXPECT_EQ(fs::status(file).permissions() & ~fs::perms::owner_all, fs::perms::none);
+      }
+    }
+    int listeners = 0;
+    for (const std::string_view line : absl::StrSplit(
+             ReadText("/proc/net/tcp") + ReadText("/proc/net/tcp6"), '\n', absl::SkipEmpty())) {
+      const Texts columns = absl::StrSplit(line, ' ', absl::SkipEmpty());
+      if (columns[3] != "0A" || !sockets.contains("socket:[" + columns[9] + "]")) continue;
+      ++listeners;
+      EXPECT_THAT(columns[1], testing::MatchesRegex("......7F:....")) << backend;
+    }
+    EXPECT_GT(listeners, 0);
+    EXPECT_EQ(segments > 0, backend == "SHARED_MEMORY");
+  }
 }
 
 TEST_F(LaunchTest, AFileThatOneRankLacksStopsAllAsBadInput) {

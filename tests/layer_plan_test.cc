@@ -10,7 +10,7 @@
 #include "tests/jobs.h"
 #include "tests/ranks.h"
 #include "tests/traffic.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

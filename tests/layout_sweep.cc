@@ -16,14 +16,14 @@
 #include "absl/cleanup/cleanup.h"
 #include "tests/platform.h"
 #include "tests/soak.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 #include "trainer/built_ins.h"
 #include "trainer/checkpoint/checkpoints.h"
-#include "trainer/comparison.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/data/protein/made_up.h"
 #include "trainer/data/protein/protein_source.h"
-#include "trainer/job.h"
+#include "trainer/job/comparison.h"
+#include "trainer/job/job.h"
 
 namespace tessera {
 namespace {

@@ -107,7 +107,8 @@ TEST(MeshOptionsTest, StagesHaveTheWeightsOfOneRankAndMayBeCutByName) {
                                           "degree: 2 } axis_order: 'dp_shard'")})
             .value();
     EXPECT_EQ(ShapeOf(job, "model.layers.1.input_layernorm.weight").empty(), world.rank() % 2 == 1);
-    EXPECT_THAT(job.Describe(), HasSubstr("bubble of 50%, cut before lm_head"));
+    EXPECT_THAT(job.runner().partition().Describe(job.training()->micro_batches()),
+                HasSubstr("bubble of 50%, cut before lm_head"));
     const WholeTensors actual = CollectWhole(job.engine(), DataParallelEngine::Quantity::kWeights);
     for (const auto& [name, weight] : wanted) EXPECT_TRUE(Equal(actual.at(name), weight)) << name;
   });

@@ -17,7 +17,7 @@
 #include "tests/jobs.h"
 #include "tests/platform.h"
 #include "tests/soak.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 #include "trainer/checkpoint/checkpoints.h"
 
 namespace tessera {

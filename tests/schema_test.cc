@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "configs/config.pb.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

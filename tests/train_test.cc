@@ -34,7 +34,9 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
       lines, Each(MatchesRegex(
                  "(Layout:|Model:|Weights:|Data:|Validation:|Output:|step|Saved|Trained) [ -~]*")));
   const std::filesystem::path out = *std::filesystem::directory_iterator(folder() / "runs");
-  EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(2.7)));
+  EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(1.0)));
+  // Other data would keep such runs from resuming.
+  EXPECT_EQ(ReadText(out / "checkpoints" / *CheckpointsOf(out).begin() / "note-data.txt"), "");
 }
 
 TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {

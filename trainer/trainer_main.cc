@@ -16,14 +16,14 @@
 #include "absl/strings/str_format.h"
 #include "autograd/saved_tensors.h"
 #include "parallel/launcher.h"
+#include "trainer/base/process.h"
 #include "trainer/built_ins.h"
 #include "trainer/commands/plan.h"
 #include "trainer/commands/stop_request.h"
-#include "trainer/exit_status.h"
-#include "trainer/process.h"
-#include "trainer/rank.h"
-#include "trainer/request.h"
-#include "trainer/version.h"
+#include "trainer/launch/exit_status.h"
+#include "trainer/launch/rank.h"
+#include "trainer/launch/request.h"
+#include "trainer/launch/version.h"
 
 namespace tessera {
 namespace {
@@ -34,9 +34,9 @@ int RunPlan(const Request& request) {
   const auto run = [&] {
     UseThreads(1);
     EnableSavedTensorHooks();
-    return Report(Plan(request.line, request.config, request.registry));
+    return PrintError(Plan(request.line, request.config, request.registry));
   };
-  return Guarded(run, [](const std::string& failure) { Report(absl::InternalError(failure)); });
+  return Guarded(run, [](const std::string& failure) { PrintError(absl::InternalError(failure)); });
 }
 
 int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
@@ -48,7 +48,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   }
   void* const shared =
       mmap(nullptr, sizeof(Attempt), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (shared == MAP_FAILED) return Report(absl::ErrnoToStatus(errno, "Cannot map memory"));
+  if (shared == MAP_FAILED) return PrintError(absl::ErrnoToStatus(errno, "Cannot map memory"));
   for (int restarts = 0;; ++restarts) {
     auto* const attempt = new (shared) Attempt{.is_restart = restarts > 0};
     const LaunchResult result = LaunchLocalRanks(
@@ -57,7 +57,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
     const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
     const int status = result.exit_status == 0 || (result.rank_exited && is_ours)
                            ? result.exit_status
-                           : Report(absl::AbortedError(absl::StrCat(
+                           : PrintError(absl::AbortedError(absl::StrCat(
                                  isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
     if (status == kFailed && result.rank_exited && line.hosts && !attempt->has_spoken.test()) {
       absl::FPrintF(stderr, "%s The cause is printed on another host.\n", result.failure);
@@ -77,7 +77,7 @@ int Launch(Request& request) {
   caught.push_back(SIGQUIT);
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
-    if (!place.ok()) return Report(place.status());
+    if (!place.ok()) return PrintError(place.status());
     if (Attempt only; place->has_value()) return RunRank(request, place->value(), only);
   }
   request.world.may_share_gpus = request.line.is_demo();
@@ -90,7 +90,7 @@ int TrainerMain(int argc, char** argv, Registry registry) {
   FillClosedStreams();
   const absl::StatusOr<CommandLine> line =
       CommandLine::Parse(std::vector<std::string>(argv + 1, argv + argc));
-  if (!line.ok()) return Report(line.status());
+  if (!line.ok()) return PrintError(line.status());
   if (line->command == Command::kHelp) {
     absl::PrintF("%s", CommandLine::Usage());
     return 0;
@@ -104,7 +104,7 @@ int TrainerMain(int argc, char** argv, Registry registry) {
 
   AddBuiltIns(registry);
   absl::StatusOr<Request> request = Request::Load(*line, std::move(registry));
-  return request.ok() ? Launch(*request) : Report(request.status());
+  return request.ok() ? Launch(*request) : PrintError(request.status());
 }
 
 }  // namespace tessera

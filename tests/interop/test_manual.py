@@ -1,7 +1,13 @@
-"""Runs the commands of docs/fine_tuning.md as they are written."""
+"""Runs the commands of the manual, and those at the heads of the shipped configs.
 
+A block that is marked `sh` runs as it is written. One marked `bash` needs what a test lacks, such as
+a GPU, or is a check of its own.
+"""
+
+import gzip
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,31 +15,76 @@ from pathlib import Path
 import pytest
 from programs import column
 
+REPO = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
+soak = pytest.mark.skipif(not os.environ.get("TESSERA_SOAK"), reason="It needs TESSERA_SOAK=1.")
+
+
+def blocks_of(page):
+    return re.findall(r"^```sh\n(.*?)^```", (REPO / page).read_text(), re.M | re.S)
+
+
+def run(script, folder):
+    result = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=1800,
+    )
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+    return result.stdout
+
+
+@pytest.fixture
+def root():
+    """Bazel starts only inside the repo. This folder looks like its root, but has no data or runs."""
+    (REPO / "runs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=REPO / "runs") as folder:
+        for name in ("tools", "configs", "docs", "README.md"):
+            Path(folder, name).symlink_to(REPO / name)
+        yield Path(folder)
+
 
 @pytest.mark.usefixtures("smollm2")
-def test_the_page_runs():
-    repo = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
-    blocks = re.findall(
-        r"^```sh\n(.*?)^```", (repo / "docs/fine_tuning.md").read_text(), re.M | re.S
-    )
-    (repo / "runs").mkdir(exist_ok=True)
-    # Bazel starts only inside the repo. This folder looks like its root, but has no data or runs.
-    with tempfile.TemporaryDirectory(dir=repo / "runs") as folder:
-        for name in ("tools", "configs", "docs", "README.md"):
-            Path(folder, name).symlink_to(repo / name)
-        result = subprocess.run(
-            ["bash", "-euo", "pipefail", "-c", "".join(blocks)],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            timeout=1800,
-        )
-        print(result.stdout, result.stderr)
-        assert result.returncode == 0
-        assert "status 75" in result.stdout
-        assert "resumed from runs/smollm/checkpoints/" in result.stdout
-        assert column(Path(folder, "runs/smollm"), "step") == list(range(1, 9))
-        before = float(re.findall(r"^validation loss (\S+)", result.stdout, re.M)[0])
-        assert column(Path(folder, "runs/smollm"), "validation_loss")[-1] < before
-        chat_losses = column(Path(folder, "runs/chat"), "loss")
-        assert chat_losses[-1] < chat_losses[0]
+def test_the_fine_tuning_page(root):
+    said = run("".join(blocks_of("docs/fine_tuning.md")), root)
+    assert "status 75" in said
+    assert "resumed from runs/smollm/checkpoints/" in said
+    assert column(root / "runs/smollm", "step") == list(range(1, 9))
+    before = float(re.findall(r"^validation loss (\S+)", said, re.M)[0])
+    assert column(root / "runs/smollm", "validation_loss")[-1] < before
+    chat_losses = column(root / "runs/chat", "loss")
+    assert chat_losses[-1] < chat_losses[0]
+
+
+@soak
+@pytest.mark.usefixtures("smollm2")
+def test_the_other_pages(root):
+    for folder in ("corpus", "books", "alignments"):
+        (root / folder).mkdir()
+    for folder in ("corpus", "books"):
+        shutil.copy(REPO / "LICENSE", root / folder / "text.txt")
+    (root / "more.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Some more."}\n'))
+    (root / "alignments/one.a3m").write_text(">query\nMKTAYIAKQR\n>other\nMKSAY-AKhQR\n")
+    run(blocks_of("docs/fine_tuning.md")[0], root)
+
+    pages = sorted(set(REPO.glob("docs/*.md")) - {REPO / "docs/fine_tuning.md"})
+    for page in [REPO / "README.md", *pages]:
+        run("".join(blocks_of(page)), root)
+    assert column(root / "runs/first", "step")[-1] == 1000
+    assert (root / "tuned/model.safetensors").exists()
+
+
+@soak
+@pytest.mark.parametrize("config", sorted(path.name for path in REPO.glob("configs/*.textproto")))
+def test_a_shipped_config(config, root, request):
+    if config == "fine_tune.textproto":
+        request.getfixturevalue("smollm2")
+        run(blocks_of("docs/fine_tuning.md")[0], root)
+    # The size of Tiny Shakespeare, for the config that cuts it.
+    (root / "input.txt").write_bytes(((REPO / "LICENSE").read_bytes() * 100)[:1_115_394])
+    commands = re.findall(r"^#   (\w.*)", (REPO / "configs" / config).read_text(), re.M)
+    assert f"--config=configs/{config}" in commands[-1]
+    said = run("\n".join(commands) + " --set='steps: 3'", root)
+    assert re.search(r"^Memory: .* fits" if " plan " in commands[-1] else r"step 3/3", said, re.M)

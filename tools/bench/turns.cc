@@ -8,7 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "tests/jobs.h"
-#include "trainer/arena.h"
+#include "trainer/base/arena.h"
 
 namespace tessera {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "parallel/world.h"
-#include "trainer/job.h"
+#include "trainer/job/job.h"
 
 namespace tessera {
 

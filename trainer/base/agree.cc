@@ -1,4 +1,4 @@
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 
 #include <ATen/ATen.h>
 
@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
-#include "trainer/json.h"
+#include "trainer/base/json.h"
 
 namespace tessera {
 namespace {

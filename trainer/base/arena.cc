@@ -1,4 +1,4 @@
-#include "trainer/arena.h"
+#include "trainer/base/arena.h"
 
 #include <c10/core/Allocator.h>
 #include <c10/core/CPUAllocator.h>
@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <functional>
 #include <iterator>
+
+#include "parallel/cuda/runtime.h"
 
 namespace tessera {
 namespace {
@@ -150,16 +152,22 @@ void Arena::RemoveGap(size_t offset) {
   gaps_by_size_.erase({gaps_.extract(offset).mapped(), offset});
 }
 
-size_t TensorBytesInArena() { return TensorArena().bytes_in_use(); }
-
-size_t PeakTensorBytesInArena() { return TensorArena().peak_in_use(); }
-
 void UseArenaForTensors() {
   static auto* const allocator = new ArenaAllocator;
   c10::SetCPUAllocator(allocator, /*priority=*/1);
   // The matrix libraries take their scratch space from malloc, which is to keep it too.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+}
+
+int64_t TensorBytes(c10::Device device) {
+  return device.is_cuda() ? cuda::AllocatedBytes(device)
+                          : static_cast<int64_t>(TensorArena().bytes_in_use());
+}
+
+int64_t PeakTensorBytes(c10::Device device) {
+  return device.is_cuda() ? cuda::PeakAllocatedBytes(device)
+                          : static_cast<int64_t>(TensorArena().peak_in_use());
 }
 
 }  // namespace tessera

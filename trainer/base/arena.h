@@ -6,7 +6,10 @@
 // bytes.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <mutex>
 #include <set>
@@ -56,8 +59,9 @@ class Arena {
 // Makes an arena the allocator of this process's CPU tensors, for good.
 void UseArenaForTensors();
 
-// What they take of it just now, and the most so far. Tensors below 16 KiB are elsewhere.
-size_t TensorBytesInArena();
-size_t PeakTensorBytesInArena();
+// What tensors take on a device just now, and the most so far. On the CPU that is of the arena,
+// which has none below 16 KiB.
+int64_t TensorBytes(c10::Device device);
+int64_t PeakTensorBytes(c10::Device device);
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-#include "trainer/arena.h"
+#include "trainer/base/arena.h"
 
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>

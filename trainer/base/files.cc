@@ -1,4 +1,4 @@
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 #include <fcntl.h>
 #include <unistd.h>

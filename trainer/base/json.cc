@@ -1,10 +1,10 @@
-#include "trainer/json.h"
+#include "trainer/base/json.h"
 
 #include <string>
 
 #include "absl/strings/match.h"
 #include "parallel/status.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/large_file.h"
+#include "trainer/base/large_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "parallel/status.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 

@@ -1,14 +1,16 @@
-#include "trainer/name_patterns.h"
+#include "trainer/base/name_patterns.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "parallel/status.h"
-#include "trainer/checkpoint/rules.h"
 
 namespace tessera {
 
 using Names = std::vector<std::string>;
+using Parts = std::vector<std::string_view>;
 
 namespace {
 
@@ -20,6 +22,23 @@ Names Matching(const std::string& pattern, Names names) {
 }
 
 }  // namespace
+
+std::optional<Parts> Match(std::string_view pattern, std::string_view name) {
+  const Parts fixed = absl::StrSplit(pattern, '*');
+  if (fixed.size() == 1) return pattern == name ? std::optional(Parts()) : std::nullopt;
+  if (!absl::ConsumePrefix(&name, fixed.front()) || !absl::ConsumeSuffix(&name, fixed.back())) {
+    return std::nullopt;
+  }
+  Parts taken;
+  for (size_t i = 1; i + 1 < fixed.size(); ++i) {
+    const size_t place = name.find(fixed[i]);
+    if (place == std::string_view::npos) return std::nullopt;
+    taken.push_back(name.substr(0, place));
+    name.remove_prefix(place + fixed[i].size());
+  }
+  taken.push_back(name);
+  return taken;
+}
 
 absl::StatusOr<std::set<std::string>> ChooseNames(std::string_view field, const Names& patterns,
                                                   const Names& names, std::string_view what) {

@@ -1,6 +1,7 @@
 // Chooses modules, stages or parameters by patterns, in which * stands for any text.
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -9,6 +10,12 @@
 #include "absl/status/statusor.h"
 
 namespace tessera {
+
+// What each * takes, which is as little as it can. Nothing if the pattern does not match.
+std::optional<std::vector<std::string_view>> Match(std::string_view pattern, std::string_view name);
+inline bool Matches(std::string_view pattern, std::string_view name) {
+  return Match(pattern, name).has_value();
+}
 
 // Those of `names` that a pattern matches, or that lie in a module that it matches. It is an error,
 // of `field`, if a pattern chooses none. `what` describes the names.

@@ -1,4 +1,4 @@
-#include "trainer/process.h"
+#include "trainer/base/process.h"
 
 #include <ATen/Parallel.h>
 #include <fcntl.h>
@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <iostream>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -92,6 +93,15 @@ void PrintOnQuit(std::function<std::string()> describe) {
   action.sa_handler = [](int) { sem_post(&quits); };
   action.sa_flags = SA_RESTART;
   sigaction(SIGQUIT, &action, nullptr);
+}
+
+WithoutGlooChatter::WithoutGlooChatter() : real_(std::cout.rdbuf(held_.rdbuf())) {}
+
+WithoutGlooChatter::~WithoutGlooChatter() {
+  std::cout.rdbuf(real_);
+  for (std::string line; std::getline(held_, line);) {
+    if (!line.starts_with("[Gloo]")) std::cout << line << '\n';
+  }
 }
 
 }  // namespace tessera

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <sstream>
 #include <string>
 
 namespace tessera {
@@ -18,5 +19,18 @@ void ExplainBusErrors(int exit_status);
 
 // From now on SIGQUIT prints what `describe` gives, on another thread, and the process goes on.
 void PrintOnQuit(std::function<std::string()> describe);
+
+// While it lives, takes the lines that Gloo prints as a group connects out of std::cout.
+class WithoutGlooChatter {
+ public:
+  WithoutGlooChatter();
+  WithoutGlooChatter(const WithoutGlooChatter&) = delete;
+  WithoutGlooChatter& operator=(const WithoutGlooChatter&) = delete;
+  ~WithoutGlooChatter();
+
+ private:
+  std::stringstream held_;
+  std::streambuf* real_;
+};
 
 }  // namespace tessera

@@ -1,9 +1,9 @@
-#include "trainer/sameness.h"
+#include "trainer/base/sameness.h"
 
 #include "absl/strings/escaping.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/json.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/json.h"
 
 namespace tessera {
 

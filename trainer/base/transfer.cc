@@ -1,4 +1,4 @@
-#include "trainer/transfer.h"
+#include "trainer/base/transfer.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>

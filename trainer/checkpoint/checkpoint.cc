@@ -8,12 +8,12 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/files.h"
+#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/load.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/shelf.h"
-#include "trainer/files.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 namespace {

@@ -17,9 +17,9 @@
 #include "absl/status/statusor.h"
 #include "parallel/group.h"
 #include "parallel/shard.h"
+#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/rules.h"
 #include "trainer/checkpoint/stored_tensors.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 

@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/shelf.h"
 #include "trainer/checkpoint/tensor_files.h"
 #include "trainer/checkpoint/write_plan.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 namespace {

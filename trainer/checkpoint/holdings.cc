@@ -4,9 +4,9 @@
 #include <iterator>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/json.h"
 #include "trainer/checkpoint/manifest.h"
-#include "trainer/json.h"
 
 namespace tessera {
 namespace {

@@ -11,9 +11,9 @@
 
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/json.h"
 #include "trainer/checkpoint/holdings.h"
-#include "trainer/json.h"
 
 namespace tessera {
 namespace {

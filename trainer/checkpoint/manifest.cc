@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/checkpoint/safetensors.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "trainer/base/json.h"
+#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/stored_tensors.h"
-#include "trainer/json.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 

@@ -3,32 +3,13 @@
 #include <algorithm>
 #include <string_view>
 
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "parallel/status.h"
+#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {
 
 using Texts = std::vector<std::string_view>;
-
-// What each * takes.
-std::optional<Texts> Match(std::string_view pattern, std::string_view name) {
-  const Texts fixed = absl::StrSplit(pattern, '*');
-  if (fixed.size() == 1) return pattern == name ? std::optional(Texts()) : std::nullopt;
-  if (!absl::ConsumePrefix(&name, fixed.front()) || !absl::ConsumeSuffix(&name, fixed.back())) {
-    return std::nullopt;
-  }
-  Texts taken;
-  for (size_t i = 1; i + 1 < fixed.size(); ++i) {
-    const size_t place = name.find(fixed[i]);
-    if (place == std::string_view::npos) return std::nullopt;
-    taken.push_back(name.substr(0, place));
-    name.remove_prefix(place + fixed[i].size());
-  }
-  taken.push_back(name);
-  return taken;
-}
 
 auto FirstMatch(const TensorRules& rules, const std::string& name) {
   return std::ranges::find_if(rules,
@@ -36,10 +17,6 @@ auto FirstMatch(const TensorRules& rules, const std::string& name) {
 }
 
 }  // namespace
-
-bool Matches(const std::string& pattern, const std::string& name) {
-  return Match(pattern, name).has_value();
-}
 
 Ruling Apply(const TensorRules& rules, const std::string& name) {
   const auto rule = FirstMatch(rules, name);

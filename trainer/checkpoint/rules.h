@@ -23,8 +23,6 @@ struct TensorRule {
   bool operator==(const TensorRule&) const = default;
 };
 
-bool Matches(const std::string& pattern, const std::string& name);
-
 // The first that matches a name applies to it.
 using TensorRules = std::vector<TensorRule>;
 

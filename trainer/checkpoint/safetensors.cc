@@ -11,7 +11,7 @@
 
 #include "absl/strings/match.h"
 #include "parallel/status.h"
-#include "trainer/large_file.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

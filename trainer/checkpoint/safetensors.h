@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "trainer/base/json.h"
 #include "trainer/checkpoint/stored_tensors.h"
-#include "trainer/json.h"
 
 namespace tessera {
 

@@ -13,9 +13,9 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {

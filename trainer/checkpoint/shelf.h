@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "trainer/large_file.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 

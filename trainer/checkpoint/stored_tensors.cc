@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "parallel/status.h"
-#include "trainer/large_file.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

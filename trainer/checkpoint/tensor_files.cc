@@ -9,8 +9,8 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/large_file.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 
 namespace tessera {
 namespace {

@@ -10,8 +10,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/config/hints.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/origin.h"
+#include "trainer/base/agree.h"
+#include "trainer/job/origin.h"
+#include "trainer/job/run_notes.h"
 #include "trainer/report/pictures.h"
-#include "trainer/run_notes.h"
 
 namespace tessera {
 

@@ -4,15 +4,15 @@
 #include <utility>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 #include "trainer/config/evoformer_options.h"
 #include "trainer/config/llama_options.h"
 #include "trainer/hugging_face/folder.h"
 #include "trainer/hugging_face/write_config.h"
-#include "trainer/open_fold.h"
-#include "trainer/origin.h"
+#include "trainer/job/open_fold.h"
+#include "trainer/job/origin.h"
+#include "trainer/job/run_notes.h"
 #include "trainer/report/format.h"
-#include "trainer/run_notes.h"
 
 namespace tessera {
 namespace {

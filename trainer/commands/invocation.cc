@@ -1,34 +1,15 @@
 #include "trainer/commands/invocation.h"
 
-#include <ATen/Parallel.h>
-
-#include <iostream>
-
 #include "absl/strings/str_join.h"
-#include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/process.h"
+#include "trainer/base/sameness.h"
+#include "trainer/commands/job_facts.h"
 #include "trainer/report/log.h"
 #include "trainer/report/out_folder.h"
-#include "trainer/sameness.h"
 
 namespace tessera {
-namespace {
-
-std::string Several(size_t count, std::string_view noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-}
-
-}  // namespace
-
-WithoutGlooChatter::WithoutGlooChatter() : real_(std::cout.rdbuf(held_.rdbuf())) {}
-
-WithoutGlooChatter::~WithoutGlooChatter() {
-  std::cout.rdbuf(real_);
-  for (std::string line; std::getline(held_, line);) {
-    if (!line.starts_with("[Gloo]")) std::cout << line << '\n';
-  }
-}
 
 absl::StatusOr<std::optional<Checkpoint>> Invocation::FindCheckpoint() const {
   if (!line.out) return std::nullopt;
@@ -58,11 +39,7 @@ absl::Status Invocation::LogInto(const std::string& folder, const std::string& c
 }
 
 void Invocation::Introduce(const Job& job) const {
-  console.Say(absl::StrCat("Layout:     ", job.DescribeLayout(), "; ", world.DescribeBackends(),
-                           "; ",
-                           world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
-                                                    : Several(at::get_num_threads(), "thread"),
-                           " a rank\n", job.Describe()));
+  console.Say(FormatFacts(FactsOf(job, world)));
   if (!config.config().parallelism().fsdp().verbose()) return;
   const Group& pipeline = job.engine().groups().pipeline;
   const std::string own =

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <sstream>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -10,7 +9,7 @@
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/commands/command_line.h"
 #include "trainer/config/merged_config.h"
-#include "trainer/job.h"
+#include "trainer/job/job.h"
 #include "trainer/registry.h"
 #include "trainer/report/console.h"
 
@@ -38,18 +37,5 @@ struct Invocation {
 // Job::Create, with errors that point into the config.
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
                               const Origin& origin, Job::Purpose purpose = Job::Purpose::kTrain);
-
-// While it lives, takes the lines that Gloo prints as a group connects out of std::cout.
-class WithoutGlooChatter {
- public:
-  WithoutGlooChatter();
-  WithoutGlooChatter(const WithoutGlooChatter&) = delete;
-  WithoutGlooChatter& operator=(const WithoutGlooChatter&) = delete;
-  ~WithoutGlooChatter();
-
- private:
-  std::stringstream held_;
-  std::streambuf* real_;
-};
 
 }  // namespace tessera

@@ -9,7 +9,7 @@
 
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
-#include "trainer/arena.h"
+#include "trainer/base/arena.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/peak_flops.h"
 
@@ -37,6 +37,15 @@ std::optional<double> PeakFlops(const Invocation& call, const Job& job) {
     each = PeakBFloat16Flops(cuda::NameOf(call.world.device()));
   }
   return each ? std::optional(*each * call.world.size()) : each;
+}
+
+// Replaces each number by the largest that any rank has, in one collective.
+void KeepLargest(const Group& group, const std::vector<int64_t*>& numbers) {
+  const at::Tensor packed = at::empty({std::ssize(numbers)}, at::kLong);
+  auto* const values = packed.data_ptr<int64_t>();
+  for (size_t i = 0; i < numbers.size(); ++i) values[i] = *numbers[i];
+  group.AllReduce(packed, ReduceOp::kMax);
+  for (size_t i = 0; i < numbers.size(); ++i) *numbers[i] = values[i];
 }
 
 class Loop {
@@ -109,31 +118,28 @@ class Loop {
   // save end.
   absl::Status Confer(const Job::StateBytes& state, StepMetrics& metrics) {
     const at::Device device = call_.world.device();
-    const at::Tensor numbers =
-        at::tensor({PeakRssBytes(), state.parameters, state.gradients, state.optimizer,
-                    device.is_cuda() ? cuda::PeakAllocatedBytes(device)
-                                     : static_cast<int64_t>(PeakTensorBytesInArena()),
-                    static_cast<int64_t>(PendingStop(job_.settings().max_seconds)),
-                    int64_t{recorder_.has_outcome()}, state.activations});
-    call_.world.Everyone().AllReduce(numbers, ReduceOp::kMax);
-    const auto* const most = numbers.data_ptr<int64_t>();
-    metrics.peak_rss_bytes = most[0];
-    metrics.parameter_bytes = most[1];
-    metrics.gradient_bytes = most[2];
-    metrics.optimizer_bytes = most[3];
-    metrics.activation_bytes = most[7];
-    metrics.peak_tensor_bytes = most[4];
-    if (device.is_cuda()) metrics.peak_device_bytes = most[4];
-    stop_ = static_cast<StopRequest>(most[5]);
-    return most[6] != 0 ? recorder_.Wait() : absl::OkStatus();
+    metrics.peak_rss_bytes = PeakRssBytes();
+    metrics.peak_tensor_bytes = PeakTensorBytes(device);
+    metrics.parameter_bytes = state.parameters;
+    metrics.gradient_bytes = state.gradients;
+    metrics.optimizer_bytes = state.optimizer;
+    metrics.activation_bytes = state.activations;
+    auto stop = static_cast<int64_t>(PendingStop(job_.settings().max_seconds));
+    int64_t has_outcome = recorder_.has_outcome() ? 1 : 0;
+    KeepLargest(call_.world.Everyone(),
+                {&metrics.peak_rss_bytes, &metrics.peak_tensor_bytes, &metrics.parameter_bytes,
+                 &metrics.gradient_bytes, &metrics.optimizer_bytes, &metrics.activation_bytes,
+                 &stop, &has_outcome});
+    if (device.is_cuda()) metrics.peak_device_bytes = metrics.peak_tensor_bytes;
+    stop_ = static_cast<StopRequest>(stop);
+    return has_outcome != 0 ? recorder_.Wait() : absl::OkStatus();
   }
 
   // A warning from a scheduler leaves no time to validate.
   bool IsSignalled() {
-    const at::Tensor signalled =
-        at::tensor(PendingStop(std::nullopt) == StopRequest::kSignal ? 1 : 0);
-    call_.world.Everyone().AllReduce(signalled, ReduceOp::kMax);
-    if (signalled.item<int>() == 0) return false;
+    int64_t signalled = PendingStop(std::nullopt) == StopRequest::kSignal ? 1 : 0;
+    KeepLargest(call_.world.Everyone(), {&signalled});
+    if (signalled == 0) return false;
     stop_ = StopRequest::kSignal;
     return true;
   }
@@ -164,13 +170,16 @@ class Loop {
     }
     absl::Status validated;
     Pictures pictures;
-    if (IsMilestone(step) && job_.validates()) {
+    if (IsMilestone(step) && job_.validation() != nullptr) {
       const absl::StatusOr<Losses> losses = job_.Validate([this] { return IsSignalled(); });
       if (losses.ok()) {
         metrics.validation_loss = losses->total;
         metrics.validation_terms = losses->terms;
         pictures = losses->pictures;
-      } else if (!absl::IsCancelled(losses.status())) {
+      } else if (absl::IsCancelled(losses.status())) {
+        call_.console.Say(
+            "A signal cut validation short. The command eval validates a checkpoint.");
+      } else {
         validated = losses.status();
       }
       watch_.Lap();

@@ -6,9 +6,10 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
+#include "trainer/base/json.h"
+#include "trainer/base/process.h"
 #include "trainer/config/messages.h"
-#include "trainer/json.h"
-#include "trainer/origin.h"
+#include "trainer/job/origin.h"
 #include "trainer/plan/calibrate.h"
 #include "trainer/plan/summary.h"
 #include "trainer/report/out_folder.h"

@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 #include "trainer/config/messages.h"
 #include "trainer/report/log.h"
 #include "trainer/report/pictures.h"
@@ -56,6 +56,7 @@ absl::Status Recorder::Save(bool background) {
   if (!settings.enabled || job_.steps_done() == notes_.step) return absl::OkStatus();
   notes_.step = job_.steps_done();
   notes_.position = job_.position();
+  notes_.skipped_in_a_row = job_.skipped_in_a_row();
   saving_ = settings.NameFor(job_.position() / job_.source().size(), notes_.step);
   // Or a crash of the host could leave a checkpoint without the metrics that lead up to it.
   absl::Status saved = Agree(call_.world.Everyone(), record_ ? record_->Sync() : absl::OkStatus());

@@ -10,9 +10,9 @@
 #include "absl/status/statusor.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/commands/invocation.h"
+#include "trainer/job/run_notes.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/out_folder.h"
-#include "trainer/run_notes.h"
 
 namespace tessera {
 

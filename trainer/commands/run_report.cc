@@ -6,12 +6,11 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/json.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/json.h"
+#include "trainer/commands/job_facts.h"
 #include "trainer/report/charts.h"
 #include "trainer/report/out_folder.h"
 
@@ -70,12 +69,8 @@ Figure DrawMemory(const Json& line) {
                    {"Peak of tensors", peak("peak_tensor_bytes")}});
 }
 
-Facts FactsOf(const Job& job, const World& world) {
-  Facts facts = {{"Layout", absl::StrCat(job.DescribeLayout(), "; ", world.DescribeBackends())}};
-  for (const std::string_view line : absl::StrSplit(job.Describe(), '\n')) {
-    const std::pair<std::string, std::string> fact = absl::StrSplit(line, absl::MaxSplits(':', 1));
-    facts.emplace_back(fact.first, absl::StripAsciiWhitespace(fact.second));
-  }
+Facts FactsWithSteps(const Job& job, const World& world) {
+  Facts facts = FactsOf(job, world);
   facts.emplace_back(
       "Steps", absl::StrCat(FormatCount(job.steps_done()), " of ", FormatCount(job.last_step())));
   return facts;
@@ -143,7 +138,7 @@ absl::Status RunReport::Write(const std::filesystem::path& folder) const {
                }
                const std::vector<Json> lines = ReadMetrics(folder / kMetrics, job_.steps_done());
                Page page("A run of " + job_.DescribeLayout());
-               page.AddFacts(FactsOf(job_, call_.world));
+               page.AddFacts(FactsWithSteps(job_, call_.world));
                page.AddFigure(
                    "Loss", DrawCurves({CurveOf(lines, "loss"), CurveOf(lines, "validation_loss")}));
                page.AddFigure("Throughput", DrawCurves({CurveOf(lines, "tokens_per_second")}));

@@ -21,7 +21,7 @@ Flags:
                          decides; failing that, it is 1 with a --config and 2 without.
   --hosts=N --host_index=I --rendezvous=HOST:PORT
                          Makes those ranks number I of N hosts, which meet at the first.
-  --max_restarts=N       For train: starts the ranks again after so many failures, and resumes.
+  --max_restarts=N       For train: after a failure, starts the ranks again and resumes, up to N times.
   --out=DIR              For checkpoints, metrics and logs. train defaults to runs/TIME.
   --against='TEXTPROTO'  For verify: compares with this change to the config, on the same ranks.
   --step=N               For eval and export: the checkpoint of this step, and not the newest.

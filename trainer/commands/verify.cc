@@ -9,10 +9,10 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/comparison.h"
+#include "trainer/base/agree.h"
 #include "trainer/config/messages.h"
-#include "trainer/origin.h"
+#include "trainer/job/comparison.h"
+#include "trainer/job/origin.h"
 #include "trainer/report/format.h"
 
 namespace tessera {

@@ -14,11 +14,11 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/config/hints.h"
 #include "trainer/config/mentions.h"
 #include "trainer/config/messages.h"
 #include "trainer/config/text_proto.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {

@@ -47,7 +47,13 @@ void WriteOutDefault(Message& message, const FieldDescriptor* field) {
       return rewrite(&Reflection::GetBool, &Reflection::SetBool);
     case FieldDescriptor::CPPTYPE_ENUM:
       return rewrite(&Reflection::GetEnum, &Reflection::SetEnum);
-    default:
+    case FieldDescriptor::CPPTYPE_UINT32:
+      return rewrite(&Reflection::GetUInt32, &Reflection::SetUInt32);
+    case FieldDescriptor::CPPTYPE_FLOAT:
+      return rewrite(&Reflection::GetFloat, &Reflection::SetFloat);
+    case FieldDescriptor::CPPTYPE_STRING:
+      return access.SetString(&message, field, access.GetString(message, field));
+    case FieldDescriptor::CPPTYPE_MESSAGE:
       return;
   }
 }

@@ -9,8 +9,8 @@
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "trainer/data_parallel/options.h"
-#include "trainer/layer_plan.h"
-#include "trainer/stage_plan.h"
+#include "trainer/job/layer_plan.h"
+#include "trainer/job/stage_plan.h"
 
 namespace tessera {
 

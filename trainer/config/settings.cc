@@ -4,9 +4,9 @@
 #include <cmath>
 #include <optional>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
+#include "parallel/bounds.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -20,40 +20,28 @@ constexpr double kMostSeconds = 1e6;
 absl::Status CheckCounts(const config::Config& config) {
   const config::Data& data = config.data();
   const int64_t micro = data.has_micro_batch_size() ? data.micro_batch_size() : 1;
-  for (const auto& [field, value, least, most] : {
-           std::tuple{"steps", config.steps(), 1, kMostSteps},
-           {"validate_every_steps", config.validate_every_steps(), 0, kMostSteps},
-           {"recompute.every", config.recompute().every(), 0, kMostSteps},
-           {"data.sequence_length", data.sequence_length(), 1, kMostTokens},
-           {"data.global_batch_size", data.global_batch_size(), 1, kMostSamples},
-           {"data.micro_batch_size", micro, 1, kMostSamples},
-           {"optimizer.max_skipped_steps", config.optimizer().max_skipped_steps(), 0, kMostSteps},
-           {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
-       }) {
-    if (value < least || value > most) {
-      return BadInput(field, " is ", value, ", but must be from ", least, " to ", most, ".");
-    }
-  }
-  return absl::OkStatus();
+  return CheckBounds({
+      {"steps", config.steps(), 1, kMostSteps},
+      {"validate_every_steps", config.validate_every_steps(), 0, kMostSteps},
+      {"recompute.every", config.recompute().every(), 0, kMostSteps},
+      {"data.sequence_length", data.sequence_length(), 1, kMostTokens},
+      {"data.global_batch_size", data.global_batch_size(), 1, kMostSamples},
+      {"data.micro_batch_size", micro, 1, kMostSamples},
+      {"optimizer.max_skipped_steps", config.optimizer().max_skipped_steps(), 0, kMostSteps},
+      {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMostSteps},
+  });
 }
 
 absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
   const config::Schedule& schedule = optimizer.schedule();
-  for (const auto& [field, value] :
-       {std::pair{"optimizer.learning_rate", optimizer.learning_rate()},
-        {"optimizer.weight_decay", optimizer.weight_decay()},
-        {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
-        {"schedule.final_learning_rate", schedule.final_learning_rate()}}) {
-    if (!std::isfinite(value) || value < 0) {
-      return BadInput(field, " is ", value, ", but must be a number of 0 or more.");
-    }
-  }
-  for (const auto& [field, value] :
-       {std::pair{"optimizer.beta1", optimizer.beta1()}, {"optimizer.beta2", optimizer.beta2()}}) {
-    if (std::isnan(value) || value < 0 || value >= 1) {
-      return BadInput(field, " is ", value, ", but must be at least 0 and below 1.");
-    }
-  }
+  TESSERA_RETURN_IF_ERROR(CheckNotNegative({
+      {"optimizer.learning_rate", optimizer.learning_rate()},
+      {"optimizer.weight_decay", optimizer.weight_decay()},
+      {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
+      {"schedule.final_learning_rate", schedule.final_learning_rate()},
+  }));
+  TESSERA_RETURN_IF_ERROR(CheckFractions(
+      {{"optimizer.beta1", optimizer.beta1()}, {"optimizer.beta2", optimizer.beta2()}}));
   // With an epsilon that float32 rounds to 0, a gradient of 0 gives 0 / 0.
   if (!std::isfinite(optimizer.epsilon()) || optimizer.epsilon() < 1e-37) {
     return BadInput("optimizer.epsilon is ", optimizer.epsilon(),
@@ -94,8 +82,8 @@ absl::StatusOr<WorldOptions> WorldFrom(const config::Config& config) {
 
 absl::StatusOr<std::optional<double>> AboveZero(std::string_view field, bool is_set, double value) {
   if (!is_set) return std::nullopt;
-  if (std::isfinite(value) && value > 0) return value;
-  return BadInput(field, " is ", value, ", but must be a number above 0.");
+  TESSERA_RETURN_IF_ERROR(CheckAboveZero({{field, value}}));
+  return value;
 }
 
 Schedule ScheduleFrom(const config::Config& config) {

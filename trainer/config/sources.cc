@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "parallel/status.h"
+#include "trainer/base/large_file.h"
 #include "trainer/data/mixture.h"
 #include "trainer/data/open_files.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 namespace {

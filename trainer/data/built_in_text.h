@@ -1,4 +1,5 @@
-// A text to train on when none is given: some of Tessera's own sources.
+// A text to train on when none is given: sums and differences, in words. It must never change, or
+// the runs that used it would not resume.
 #pragma once
 
 #include "trainer/data/token_file.h"

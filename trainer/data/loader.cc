@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 
 namespace tessera {
 

@@ -178,16 +178,17 @@ TEST_F(OpenFilesTest, CompanionsAreFoundAndAreNoTokenFiles) {
   ASSERT_EQ(files.size(), 1);
   EXPECT_EQ(files[0].mask.value()[1], 1);
   EXPECT_EQ(files[0].examples.value().count, 1);
-  EXPECT_THAT(OpenTokenFiles({"a.mask.npy"}), IsBadInput("is a mask or an index"));
+  EXPECT_THAT(OpenTokenFiles({"a.mask.npy"}).status(), IsBadInput("is a mask or an index"));
   Write("a.npy", Npy(Header("<u2", "2,"), Bytes({5, 6}, 2)));
-  EXPECT_THAT(OpenTokenFiles({"a.npy"}), IsBadInput("a.mask.npy does not go with the 2 tokens"));
+  EXPECT_THAT(OpenTokenFiles({"a.npy"}).status(),
+              IsBadInput("a.mask.npy does not go with the 2 tokens"));
 }
 
 TEST_F(OpenFilesTest, BadPatternsAreNamed) {
   std::filesystem::create_directory("corpus");
-  EXPECT_THAT(OpenTokenFiles({"b*.txt"}), IsBadInput("No file matches \"b*.txt\""));
-  EXPECT_THAT(OpenTokenFiles({"**/*.txt"}), IsBadInput("does not descend"));
-  EXPECT_THAT(OpenTokenFiles({"corpus"}), IsBadInput("corpus/*.txt"));
+  EXPECT_THAT(OpenTokenFiles({"b*.txt"}).status(), IsBadInput("No file matches \"b*.txt\""));
+  EXPECT_THAT(OpenTokenFiles({"**/*.txt"}).status(), IsBadInput("does not descend"));
+  EXPECT_THAT(OpenTokenFiles({"corpus"}).status(), IsBadInput("corpus/*.txt"));
 }
 
 }  // namespace

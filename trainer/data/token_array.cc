@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "parallel/status.h"
-#include "trainer/files.h"
-#include "trainer/large_file.h"
+#include "trainer/base/files.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

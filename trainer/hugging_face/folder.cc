@@ -11,11 +11,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/files.h"
+#include "trainer/base/json.h"
+#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/safetensors.h"
-#include "trainer/files.h"
-#include "trainer/json.h"
-#include "trainer/large_file.h"
 
 namespace tessera {
 namespace {

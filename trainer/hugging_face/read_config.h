@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "configs/config.pb.h"
-#include "trainer/json.h"
+#include "trainer/base/json.h"
 
 namespace tessera {
 

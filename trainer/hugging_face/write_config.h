@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "models/llama/options.h"
-#include "trainer/json.h"
+#include "trainer/base/json.h"
 
 namespace tessera {
 

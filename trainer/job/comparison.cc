@@ -1,4 +1,4 @@
-#include "trainer/comparison.h"
+#include "trainer/job/comparison.h"
 
 #include <ATen/ATen.h>
 
@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
 
 namespace tessera {
 namespace {

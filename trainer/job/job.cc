@@ -1,4 +1,4 @@
-#include "trainer/job.h"
+#include "trainer/job/job.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
@@ -18,9 +18,9 @@
 #include "absl/strings/str_join.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/model_groups.h"
-#include "trainer/phase.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/phase.h"
+#include "trainer/job/model_groups.h"
 #include "trainer/report/format.h"
 
 namespace tessera {
@@ -36,12 +36,6 @@ int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
     }
   }
   return bytes;
-}
-
-std::string DescribeSource(const BatchSource& source) {
-  return absl::StrCat(source.Describe(), ", ", FormatCount(source.size()),
-                      source.size() == 1 ? " sample of " : " samples of ",
-                      source.tokens_per_sample(), " tokens");
 }
 
 absl::StatusOr<int64_t> LastStep(const Settings& settings, const Origin& origin, int64_t samples) {
@@ -209,6 +203,7 @@ absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
   }
   steps_done_ = origin.steps_done;
   position_ = origin.position;
+  skipped_in_a_row_ = origin.skipped_in_a_row;
   const size_t count = MergeTensors(engine().groups().pipeline, std::move(fresh)).size();
   origin_ = absl::StrCat(origin.description,
                          count == 0 ? "" : absl::StrCat("; ", count, " tensors start afresh"));
@@ -310,38 +305,6 @@ std::string Job::DescribeLayout() const {
   const bool by_sequence = layout_.tensor_degree() > 1 && settings_.sequence_parallel;
   return absl::StrCat(ranks, " ranks as ", layout_.ToString(),
                       by_sequence ? " with sequence parallelism" : "");
-}
-
-std::string Job::Describe() const {
-  std::string text = absl::StrCat(
-      "Model:      ", FormatCount(CountParameters()), " parameters, computing in ",
-      FormatDtype(settings_.engine.param_dtype.value()), settings_.layers.fp8 ? " and fp8" : "",
-      ", reducing in ", FormatDtype(settings_.engine.reduce_dtype.value()));
-  absl::StrAppend(&text, "\nWeights:    ", origin_.empty() ? "initial" : origin_);
-  std::vector<std::string_view> options;
-  if (!settings_.layers.rules.empty()) options.emplace_back("a layer plan");
-  if (settings_.layers.async) options.emplace_back("asynchronous tensor parallelism");
-  if (settings_.stages.recompute_every > 0 || !settings_.stages.recomputed.empty()) {
-    options.emplace_back(settings_.stages.mode.selective ? "selective recomputation"
-                                                         : "recomputation");
-  }
-  if (!options.empty()) absl::StrAppend(&text, "\nWith:       ", absl::StrJoin(options, ", "));
-  if (engine().device().is_cpu() &&
-      (settings_.engine.cpu_offload || settings_.stages.offload_blocks)) {
-    absl::StrAppend(&text, "\nOffload:    saves no memory, as the device is the CPU");
-  }
-  if (train_ && layout_.pipeline_degree() > 1) {
-    absl::StrAppend(&text, "\nPipeline:   ",
-                    runner_.partition().Describe(static_cast<int>(train_->micro_batches())));
-  } else if (train_ && settings_.stages.pipeline != PipelineOptions()) {
-    absl::StrAppend(&text, "\nPipeline:   none, as parallelism.pipeline.degree is 1");
-  }
-  if (train_) {
-    absl::StrAppend(&text, "\nData:       ", DescribeSource(source()), ", ",
-                    settings_.batch.global_size, " a step");
-  }
-  if (validation_) absl::StrAppend(&text, "\nValidation: ", DescribeSource(validation_->source()));
-  return text;
 }
 
 }  // namespace tessera

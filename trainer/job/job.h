@@ -4,8 +4,9 @@
 //   job.Update();
 //   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
 //
-// Only Read waits for a GPU, so a loop that reads a step late keeps it busy. Create, Backpropagate,
-// State and Validate are collectives. All ranks get the same results and errors.
+// Unless steps may be skipped, only Read waits for a GPU, so a loop that reads a step late keeps it
+// busy. Create, Backpropagate, State and Validate are collectives. All ranks get the same results
+// and errors.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +21,13 @@
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"
+#include "trainer/base/transfer.h"
 #include "trainer/config/settings.h"
 #include "trainer/data/loader.h"
+#include "trainer/job/origin.h"
+#include "trainer/job/runner.h"
 #include "trainer/optimizer/adamw.h"
-#include "trainer/origin.h"
 #include "trainer/registry.h"
-#include "trainer/runner.h"
-#include "trainer/transfer.h"
 
 namespace tessera {
 
@@ -66,7 +67,6 @@ class Job {
   // It is an error if that step was neither finite nor skipped.
   absl::StatusOr<Result> Read(const Step& step) const;
 
-  bool validates() const { return validation_ != nullptr; }
   // As Runner::Evaluate. It is an error if the loss is not finite.
   absl::StatusOr<Losses> Validate(const std::function<bool()>& gives_up = nullptr);
 
@@ -76,11 +76,16 @@ class Job {
   int64_t steps_done() const { return steps_done_; }
   int64_t last_step() const { return settings_.schedule.last_step; }
   int64_t position() const { return position_; }  // The samples trained on so far.
+  int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
   const BatchSource& source() const { return train_->source(); }
   int64_t tokens_per_step() const {
     return settings_.batch.global_size * source().tokens_per_sample();
   }
   std::optional<double> FlopsPerStep() const { return flops_per_step_; }
+  // Each is null if the job has no such data.
+  const Loader* training() const { return train_.get(); }
+  const Loader* validation() const { return validation_.get(); }
+  const std::string& origin() const { return origin_; }  // Of its weights, unless they are new.
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
   const Runner& runner() const { return runner_; }
@@ -93,9 +98,6 @@ class Job {
   std::string DescribeLayout() const;
   // What each source says of itself, by its role.
   std::map<std::string, std::string> DataIdentities() const;
-
-  // Lines on the model, its weights and the data.
-  std::string Describe() const;
 
  private:
   struct Parts;

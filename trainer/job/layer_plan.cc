@@ -1,11 +1,11 @@
-#include "trainer/layer_plan.h"
+#include "trainer/job/layer_plan.h"
 
 #include <algorithm>
 #include <map>
 
 #include "models/layers/linear.h"
 #include "parallel/status.h"
-#include "trainer/name_patterns.h"
+#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {

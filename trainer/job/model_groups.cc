@@ -1,4 +1,4 @@
-#include "trainer/model_groups.h"
+#include "trainer/job/model_groups.h"
 
 #include <map>
 #include <memory>

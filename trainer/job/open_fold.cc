@@ -1,11 +1,11 @@
-#include "trainer/open_fold.h"
+#include "trainer/job/open_fold.h"
 
 #include <utility>
 #include <vector>
 
 #include "parallel/status.h"
+#include "trainer/base/json.h"
 #include "trainer/checkpoint/rules.h"
-#include "trainer/json.h"
 
 namespace tessera {
 namespace {

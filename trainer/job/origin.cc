@@ -1,4 +1,4 @@
-#include "trainer/origin.h"
+#include "trainer/job/origin.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -7,16 +7,16 @@
 #include <utility>
 
 #include "parallel/status.h"
-#include "trainer/agree.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/files.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"
 #include "trainer/config/checkpoint_settings.h"
-#include "trainer/files.h"
 #include "trainer/hugging_face/read_config.h"
-#include "trainer/open_fold.h"
+#include "trainer/job/open_fold.h"
+#include "trainer/job/run_notes.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/report/out_folder.h"
-#include "trainer/run_notes.h"
 
 namespace tessera {
 namespace {
@@ -190,6 +190,7 @@ absl::StatusOr<Origin> Origin::OfOwnRun(const Checkpoint& checkpoint, const conf
       .resumes = resumes,
       .steps_done = notes.step,
       .position = notes.position,
+      .skipped_in_a_row = notes.skipped_in_a_row,
       .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
                                   ", after step ", notes.step),
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};

@@ -32,6 +32,7 @@ struct Origin {
   bool resumes = false;
   int64_t steps_done = 0;
   int64_t position = 0;
+  int64_t skipped_in_a_row = 0;
 
   std::string description;
   // What goes before and after an error in loading.

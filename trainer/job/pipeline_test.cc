@@ -11,8 +11,8 @@
 
 #include "tests/fake_gpu.h"
 #include "tests/ranks.h"
-#include "trainer/comparison.h"
-#include "trainer/runner.h"
+#include "trainer/job/comparison.h"
+#include "trainer/job/runner.h"
 
 namespace tessera {
 namespace {

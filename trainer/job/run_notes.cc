@@ -1,4 +1,4 @@
-#include "trainer/run_notes.h"
+#include "trainer/job/run_notes.h"
 
 #include <algorithm>
 #include <array>
@@ -10,14 +10,15 @@
 #include <utility>
 
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/config/messages.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {
 
 constexpr const char* kPosition = "position";
+constexpr const char* kSkipped = "skipped_in_a_row";  // Left out if it is 0.
 constexpr const char* kConfig = "config.textproto";
 constexpr const char* kData = "data.txt";
 
@@ -38,6 +39,7 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "kernels",
                                                              "max_seconds",
                                                              "optimizer.learning_rate",
+                                                             "optimizer.max_skipped_steps",
                                                              "optimizer.schedule",
                                                              "parallelism",
                                                              "peak_flops_per_rank",
@@ -98,12 +100,17 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
   }
   MergedConfig config;
   TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfig), ConfigFileOf(checkpoint)));
-  return RunNotes{step, counters.at(kPosition), config.WithDefaults(), files.at(kData),
-                  SideFilesAmong(files)};
+  return RunNotes{step,
+                  counters.at(kPosition),
+                  config.WithDefaults(),
+                  files.at(kData),
+                  SideFilesAmong(files),
+                  counters.contains(kSkipped) ? counters.at(kSkipped) : 0};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
   CheckpointNotes notes{step, {{kPosition, position}}, side_files};
+  if (skipped_in_a_row > 0) notes.counters[kSkipped] = skipped_in_a_row;
   notes.files[kConfig] = ToText(config);
   notes.files[kData] = data;
   return notes;

@@ -21,6 +21,7 @@ struct RunNotes {
   config::Config config;
   std::string data;  // The training source's Identity.
   SideFiles side_files;
+  int64_t skipped_in_a_row = 0;
 };
 
 // Errors that list how the run differs from that of the checkpoint.

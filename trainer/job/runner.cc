@@ -1,4 +1,4 @@
-#include "trainer/runner.h"
+#include "trainer/job/runner.h"
 
 #include <ATen/ATen.h>
 
@@ -9,12 +9,12 @@
 #include "autograd/recompute.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
-#include "trainer/agree.h"
-#include "trainer/arena.h"
-#include "trainer/model_groups.h"
-#include "trainer/phase.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/arena.h"
+#include "trainer/base/phase.h"
+#include "trainer/base/transfer.h"
+#include "trainer/job/model_groups.h"
 #include "trainer/pipeline/executor.h"
-#include "trainer/transfer.h"
 
 namespace tessera {
 namespace {
@@ -56,11 +56,6 @@ class MultithreadingOff {
 
   bool was_on_ = State().get_multithreading_enabled();
 };
-
-int64_t BytesInUse(at::Device device) {
-  return device.is_cuda() ? cuda::AllocatedBytes(device)
-                          : static_cast<int64_t>(TensorBytesInArena());
-}
 
 // One run of a stage, as a function of tensors: it returns the activations and then the loss sums.
 // Recomputation calls it again in backward.
@@ -139,9 +134,9 @@ at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
     const bool is_last = micro_batch + 1 == count;
     const PassOptions options{.sync = is_last && !interleaves, .scatter = is_last || !interleaves};
-    const int64_t before = BytesInUse(engine_.device());
+    const int64_t before = TensorBytes(engine_.device());
     const at::Tensor own = Forward(chunk, batches[micro_batch], options, activations);
-    bytes[{chunk, micro_batch}] = BytesInUse(engine_.device()) - before;
+    bytes[{chunk, micro_batch}] = TensorBytes(engine_.device()) - before;
     sums.add_(own.detach());
     return ChunkOutput{std::move(activations), (own * factors).sum()};
   };

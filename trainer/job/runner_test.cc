@@ -1,4 +1,4 @@
-#include "trainer/runner.h"
+#include "trainer/job/runner.h"
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "tests/ranks.h"
-#include "trainer/comparison.h"
+#include "trainer/job/comparison.h"
 
 namespace tessera {
 namespace {

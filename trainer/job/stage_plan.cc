@@ -1,10 +1,10 @@
-#include "trainer/stage_plan.h"
+#include "trainer/job/stage_plan.h"
 
 #include <algorithm>
 #include <iterator>
 
 #include "parallel/status.h"
-#include "trainer/name_patterns.h"
+#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/exit_status.h"
+#include "trainer/launch/exit_status.h"
 
 #include <c10/util/Exception.h>
 
@@ -32,7 +32,7 @@ int ExitStatus(const absl::Status& status) {
   return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
 }
 
-int Report(const absl::Status& status) {
+int PrintError(const absl::Status& status) {
   if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.message());
   return ExitStatus(status);
 }
@@ -43,7 +43,7 @@ int Guarded(const std::function<int()>& run,
   try {
     const int status = run();
     if (status != 0 || (std::fflush(stdout) == 0 && std::ferror(stdout) == 0)) return status;
-    return Report(absl::UnavailableError("Could not write to standard output."));
+    return PrintError(absl::UnavailableError("Could not write to standard output."));
   } catch (const std::exception& error) {
     LogError(error.what());
     const auto* const with_stack = dynamic_cast<const c10::Error*>(&error);

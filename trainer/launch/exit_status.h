@@ -15,7 +15,7 @@ inline constexpr int kResumable = 75;  // EX_TEMPFAIL
 int ExitStatus(const absl::Status& status);
 
 // The same, after printing an error.
-int Report(const absl::Status& status);
+int PrintError(const absl::Status& status);
 
 // Returns the status of `run`, or logs what it throws and hands that to `report`.
 int Guarded(const std::function<int()>& run, const std::function<void(const std::string&)>& report);

@@ -1,4 +1,4 @@
-#include "trainer/failure_watch.h"
+#include "trainer/launch/failure_watch.h"
 
 #include <unistd.h>
 
@@ -17,7 +17,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "trainer/roll_call.h"
+#include "trainer/launch/roll_call.h"
 
 namespace tessera {
 namespace {

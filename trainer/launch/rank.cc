@@ -1,4 +1,4 @@
-#include "trainer/rank.h"
+#include "trainer/launch/rank.h"
 
 #include <c10/util/Logging.h>
 #include <unistd.h>
@@ -15,17 +15,17 @@
 #include "autograd/saved_tensors.h"
 #include "parallel/call_history.h"
 #include "parallel/status.h"
-#include "trainer/arena.h"
+#include "trainer/base/arena.h"
+#include "trainer/base/process.h"
+#include "trainer/base/sameness.h"
 #include "trainer/commands/eval.h"
 #include "trainer/commands/export.h"
 #include "trainer/commands/plan.h"
 #include "trainer/commands/train.h"
 #include "trainer/commands/verify.h"
-#include "trainer/exit_status.h"
-#include "trainer/failure_watch.h"
-#include "trainer/process.h"
+#include "trainer/launch/exit_status.h"
+#include "trainer/launch/failure_watch.h"
 #include "trainer/report/log.h"
-#include "trainer/sameness.h"
 
 namespace tessera {
 namespace {
@@ -117,7 +117,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     SetUpProcess(*world);
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());
-    if (place.rank == 0) Report(status);
+    if (place.rank == 0) PrintError(status);
     world->Leave();
     return ExitStatus(status);
   };

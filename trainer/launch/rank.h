@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "parallel/rendezvous.h"
-#include "trainer/request.h"
+#include "trainer/launch/request.h"
 
 namespace tessera {
 

@@ -1,4 +1,4 @@
-#include "trainer/request.h"
+#include "trainer/launch/request.h"
 
 #include <unistd.h>
 
@@ -7,10 +7,10 @@
 
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/config/messages.h"
 #include "trainer/config/settings.h"
-#include "trainer/files.h"
-#include "trainer/version.h"
+#include "trainer/launch/version.h"
 
 namespace tessera {
 

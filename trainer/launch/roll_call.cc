@@ -1,4 +1,4 @@
-#include "trainer/roll_call.h"
+#include "trainer/launch/roll_call.h"
 
 #include <map>
 #include <optional>

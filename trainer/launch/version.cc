@@ -1,4 +1,4 @@
-#include "trainer/version.h"
+#include "trainer/launch/version.h"
 
 #include <torch/version.h>
 

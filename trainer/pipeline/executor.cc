@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "trainer/phase.h"
+#include "trainer/base/phase.h"
 #include "trainer/pipeline/link.h"
 
 namespace tessera {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
-#include "trainer/name_patterns.h"
+#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {

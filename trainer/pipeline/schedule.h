@@ -1,7 +1,7 @@
 // Pipeline schedules, as data: for each rank, a list of actions. It is arithmetic only.
 //
-//   const Timetable timetable = Timetable::Create(OneForwardOneBackward({.ranks = 4, .micro_batches
-//   = 8})).value(); RunActions(timetable.actions[rank], ...);
+//   const auto schedule = OneForwardOneBackward({.ranks = 4, .micro_batches = 8});
+//   const Timetable timetable = Timetable::Create(schedule).value();  // For RunTimetable.
 //
 // A model is cut into chunks, and chunk c is on rank c % ranks.
 #pragma once

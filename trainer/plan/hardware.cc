@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/config/text_proto.h"
-#include "trainer/files.h"
 
 namespace tessera {
 namespace {

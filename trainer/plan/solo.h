@@ -13,7 +13,7 @@
 #include "configs/config.pb.h"
 #include "parallel/network.h"
 #include "parallel/timeline.h"
-#include "trainer/job.h"
+#include "trainer/job/job.h"
 #include "trainer/pipeline/schedule.h"
 #include "trainer/plan/device.h"
 #include "trainer/plan/hardware.h"

@@ -98,10 +98,7 @@ std::vector<Table> TablesOf(const Prediction& prediction, const Hardware& hardwa
 }  // namespace
 
 std::string Describe(const Prediction& prediction, const Hardware& hardware) {
-  std::string text;
-  for (const auto& [name, value] : FactsOf(prediction, hardware)) {
-    absl::StrAppendFormat(&text, "%-12s%s\n", name + ":", value);
-  }
+  std::string text = FormatFacts(FactsOf(prediction, hardware)) + "\n";
   for (const Table& table : TablesOf(prediction, hardware)) {
     absl::StrAppend(&text, "\n", FormatTable(table));
   }

@@ -10,7 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "parallel/status.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 #include "trainer/report/event.pb.h"
 
 namespace tessera {

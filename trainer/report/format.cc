@@ -57,4 +57,12 @@ std::string FormatDtype(c10::ScalarType dtype) {
   return dtype == c10::kDouble ? "float64" : absl::AsciiStrToLower(c10::toString(dtype));
 }
 
+std::string FormatFacts(const Facts& facts) {
+  std::string text;
+  for (const auto& [name, value] : facts) {
+    absl::StrAppendFormat(&text, "%s%-12s%s", text.empty() ? "" : "\n", name + ":", value);
+  }
+  return text;
+}
+
 }  // namespace tessera

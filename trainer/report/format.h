@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace tessera {
@@ -19,5 +20,9 @@ std::string FormatDtype(c10::ScalarType dtype);  // bfloat16
 using Table = std::vector<std::vector<std::string>>;
 // In lines, with the first column to the left and the others to the right.
 std::string FormatTable(const Table& table);
+
+// Values by name. As text, each takes a line, and the last has no line break.
+using Facts = std::vector<std::pair<std::string, std::string>>;
+std::string FormatFacts(const Facts& facts);
 
 }  // namespace tessera

@@ -9,7 +9,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "parallel/status.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

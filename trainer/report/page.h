@@ -20,8 +20,6 @@ struct Figure {
   std::string markup;
 };
 
-using Facts = std::vector<std::pair<std::string, std::string>>;
-
 // All strings are plain text.
 class Page {
  public:

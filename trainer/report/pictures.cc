@@ -7,7 +7,7 @@
 
 #include "parallel/range.h"
 #include "parallel/status.h"
-#include "trainer/files.h"
+#include "trainer/base/files.h"
 #include "trainer/report/out_folder.h"
 
 namespace tessera {

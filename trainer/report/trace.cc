@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "trainer/files.h"
-#include "trainer/json.h"
+#include "trainer/base/files.h"
+#include "trainer/base/json.h"
 #include "trainer/report/format.h"
 
 namespace tessera {

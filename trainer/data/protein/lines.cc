@@ -7,8 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
-#include "trainer/files.h"
-#include "trainer/large_file.h"
+#include "trainer/base/files.h"
+#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/crc/crc32c.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
+#include "trainer/base/json.h"
 #include "trainer/data/protein/lines.h"
-#include "trainer/json.h"
 
 namespace tessera {
 namespace {
