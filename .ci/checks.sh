@@ -49,8 +49,8 @@ check_tests() {
 check_pytest() {
   local report status=0 before=$failed
   report=$(mktemp)
-  echo "== tools/bazel run $1"
-  tools/bazel run "$1" -- --junitxml="$report" || status=$?
+  echo "== tools/bazel run $*"
+  tools/bazel run "$1" -- --junitxml="$report" "${@:2}" || status=$?
   count_cases "$report"
   rm "$report"
   if ((status != 0 && failed == before)); then failed=$((failed + 1)); fi

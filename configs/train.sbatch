@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on Slurm. Two minutes before the time limit the run saves, and the job queues again.
 #
-#   sbatch configs/train.sbatch PATH/TO/trainer --config=configs/llama3_8b.textproto \
+#   sbatch configs/train.sbatch PATH/TO/tessera --config=configs/llama3_8b.textproto \
 #     --set='data { files: "corpus/*.bin" }' --out=runs/first
 #
 #SBATCH --nodes=2

@@ -23,7 +23,7 @@ code() { echo "attr(testonly, 0, $1)"; }
 never "$(code //parallel/...)" '//autograd/... + //models/... + //trainer/... + //configs/...'
 never "$(code //autograd/...)" '//models/... + //trainer/... + //configs/...'
 never "$(code //models/...)" '//trainer/... + //configs/...'
-never '//trainer:job + //trainer:registry' '//models/llama + //models/evoformer'
+never '//trainer/job + //trainer:registry' '//models/llama + //models/evoformer'
 never '//parallel:mesh + //parallel:layout' '@tessera_choices//:libtorch'
 
 public='attr(visibility, "//visibility:public", kind("cc_library|cc_binary|alias", //...))'

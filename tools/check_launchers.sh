@@ -6,7 +6,7 @@ set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 trainer=(bazel-bin/trainer/trainer --config=configs/tp.textproto
-  --set='steps: 3 parallelism { data { name: HSDP } timeout_seconds: 60 }')
+  --set='steps: 8 parallelism { data { name: HSDP } timeout_seconds: 60 }')
 
 # In a new namespace, which becomes the first host.
 if [[ ${1:-} == --on-two-hosts ]]; then
@@ -35,12 +35,22 @@ trap 'rm -r "$out"' EXIT
 "${trainer[@]}" --ranks=4 --out="$out/ours"
 "$peer/bin/python" -m torch.distributed.run --nproc-per-node=4 --no-python --rdzv-backend=c10d \
   --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 "${trainer[@]}" --out="$out/torchrun"
+# In the first attempt, a rank is killed once there is a checkpoint.
+# shellcheck disable=SC2016
+"$peer/bin/python" -m torch.distributed.run --nproc-per-node=4 --no-python --rdzv-backend=c10d \
+  --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --max-restarts=1 bash -c '
+    if ((RANK == 3 && TORCHELASTIC_RESTART_COUNT == 0)); then
+      (until [[ -d $0/checkpoints/1 ]]; do sleep 0.01; done; kill -KILL $$) &
+    fi
+    exec "$@"' "$out/restarted" "${trainer[@]}" --out="$out/restarted" \
+  --set='checkpoint { every_steps: 1 } parallelism { fsdp { sharded_ckpt_prefix_dir: "{batch}" } }' |
+  grep 'resumed from'
 "$mpi/bin/mpirun" --allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none -n 4 "${trainer[@]}" --out="$out/mpirun"
 unshare --map-root-user --net tools/check_launchers.sh --on-two-hosts "$out/hosts"
 grep '2 replicas x 1 shard.*shared memory and Gloo\|DDP 2.*shared memory and Gloo' "$out/hosts/rank-0.log"
 
 # With two hosts there are two replicas, whose sums round otherwise.
-for launcher in torchrun mpirun hosts; do
+for launcher in torchrun restarted mpirun hosts; do
   paste -d, <(cut -d, -f2 "$out/ours/metrics.jsonl") <(cut -d, -f2 "$out/$launcher/metrics.jsonl") |
-    awk -F '[:,]' '($2 - $4) ^ 2 > 1e-10 {bad = 1} {print} END {exit bad || NR != 3}'
+    awk -F '[:,]' '($2 - $4) ^ 2 > 1e-10 {bad = 1} {print} END {exit bad || NR != 8}'
 done
