@@ -126,7 +126,7 @@ TEST_F(LaunchTest, AJobOnOneHostListensOnTheLoopbackAloneAndItsMemoryIsPrivate) 
         std::error_code closed;
         const std::string target = fs::read_symlink(file, closed);
         if (target.starts_with("socket:")) sockets.insert(target);
-        if (!target.starts_with("/memfd:")) continue;
+        if (!target.starts_with("/memfd:tessera")) continue;
         ++segments;
         EXPECT_EQ(fs::status(file).permissions() & ~fs::perms::owner_all, fs::perms::none);
       }

@@ -39,6 +39,8 @@ TEST_F(LimitsTest, AbsurdSizesAreRefusedByName) {
            {"--set=model { llama { layers: 10000 moe { experts: 4096 } } }", "experts in all"},
            {"--set=model { evoformer { blocks: 1000000000 } }", "model.evoformer.blocks is"},
            {"--set=data { global_batch_size: 1000000000 }", "data.global_batch_size is"},
+           {"--set=data { global_batch_size: 16000000 sequence_length: 16000 }",
+            "a step's samples take"},
            {"--set=data { sequence_length: 1000000000 }", "data.sequence_length is"},
            {"--set=parallelism { tensor { degree: 1000000000 } }", "tensor.degree is"},
            {"--set=parallelism { pipeline { degree: 2000000000 } context { degree: 2000000000 } }",

@@ -36,7 +36,8 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
   const std::filesystem::path out = *std::filesystem::directory_iterator(folder() / "runs");
   EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(1.0)));
   // Other data would keep such runs from resuming.
-  EXPECT_EQ(ReadText(out / "checkpoints" / *CheckpointsOf(out).begin() / "note-data.txt"), "");
+  EXPECT_EQ(ReadText(out / "checkpoints" / *CheckpointsOf(out).begin() / "note-data.txt"),
+            "2119 samples in 1 files, checksum 191a3d61");
 }
 
 TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {

@@ -5,10 +5,12 @@
 
 #include <c10/util/env.h>
 #include <netdb.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
+#include <chrono>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -16,6 +18,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "absl/cleanup/cleanup.h"
 #include "parallel/backends/c10d.h"
 
 namespace tessera {
@@ -59,6 +62,24 @@ std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>&
                                                                       : std::nullopt;
 }
 
+// A device's thread spins while a sender holds the lock of a connection. If it woke up on that
+// sender's core and took it over, both would wait out a time slice. Threads inherit the policy
+// under which none does so.
+c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsWithDevice(
+    const std::optional<std::string>& address, std::chrono::milliseconds timeout) {
+  using Gloo = c10d::ProcessGroupGloo;
+  const sched_param no_priority{};
+  const bool is_changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0;
+  const absl::Cleanup restore = [&] {
+    if (is_changed) sched_setscheduler(0, SCHED_OTHER, &no_priority);
+  };
+  if (!address) return Gloo::Options::create_default(timeout);
+  auto options = Gloo::Options::create(timeout);
+  options->devices.push_back(Gloo::createDeviceForHostname(*address));
+  return options;
+}
+
 }  // namespace
 
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
@@ -68,9 +89,7 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
   if (!one_host) {
     address = c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
   }
-  const auto options = address ? Gloo::Options::create(membership.timeout)
-                               : Gloo::Options::create_default(membership.timeout);
-  if (address) options->devices.push_back(Gloo::createDeviceForHostname(*address));
+  const auto options = OptionsWithDevice(address, membership.timeout);
   options->threads = 1;  // It gets one call at a time.
   const c10::intrusive_ptr<c10d::Backend> engine =
       c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);

@@ -5,6 +5,7 @@
 #include <linux/futex.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -86,7 +87,8 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Join(c10d::Store& store, Membe
   absl::Status status;
   if (group.index == 0) {
     fd = memfd_create("tessera", MFD_CLOEXEC);
-    if (fd < 0 || ftruncate(fd, static_cast<off_t>(segment->bytes_)) != 0) {
+    if (fd < 0 || fchmod(fd, S_IRUSR | S_IWUSR) != 0 ||
+        ftruncate(fd, static_cast<off_t>(segment->bytes_)) != 0) {
       status = absl::ErrnoToStatus(errno, "making shared memory");
     }
     store.set("path", absl::StrCat("/proc/", getpid(), "/fd/", fd));

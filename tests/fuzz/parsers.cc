@@ -66,7 +66,9 @@ Seeds TokenSeeds() {
                    Bytes<int64_t>({2, 3}), Bytes<int32_t>({3, 5}), Bytes<int64_t>({0, 6, 0, 1, 2}));
   std::string llm_c = Bytes<int32_t>({20240520, 1, 8});
   llm_c.resize(1024);
-  return {tokens, llm_c + tokens, absl::StrCat(tokens, kNext, index),
+  std::string raw;  // Enough of them to tell their type.
+  for (int i = 0; i < 64; ++i) raw += tokens;
+  return {raw, llm_c + tokens, absl::StrCat(tokens, kNext, index),
           absl::StrCat(Numpy("<u2", 8, tokens), kNext, kNext,
                        Numpy("|b1", 8, Bytes<uint8_t>({0, 1, 1, 0, 1, 1, 1, 1})), kNext,
                        Numpy("<i8", 3, Bytes<int64_t>({0, 3, 8})))};

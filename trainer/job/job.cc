@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,18 +9,15 @@
 #include <limits>
 #include <map>
 #include <set>
-#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/phase.h"
+#include "trainer/job/fit.h"
 #include "trainer/job/model_groups.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {
@@ -62,26 +58,6 @@ absl::Status CheckFp8(const Settings& settings, at::Device device) {
   }
   return BadInput("fp8.enabled is true, but this ", cuda::NameOf(device),
                   " is below compute capability 8.9. With kernels: ATEN it is emulated.");
-}
-
-// Refuses a model that no layout could hold, before the kernel kills a rank for it.
-absl::Status CheckCouldFit(const Model& model, const World& world, bool trains) {
-  struct sysinfo host{};
-  if (!world.device().is_cpu() || sysinfo(&host) != 0) return absl::OkStatus();
-  double bytes = 0;
-  for (const Parameter& parameter : ListParameters(model)) {
-    const int copies = trains && parameter.tensor.requires_grad() ? 3 : 1;  // With AdamW's moments.
-    bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
-             copies * sizeof(float);
-  }
-  const double share = bytes / world.num_hosts();
-  const auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);
-  if (share <= static_cast<double>(memory)) return absl::OkStatus();
-  return BadInput(
-      "model is too large: its ", trains ? "weights and optimizer state" : "weights", " take ",
-      absl::StrFormat("%.4g", share / (1 << 30)), " GiB a host, and this one has ",
-      FormatBytes(memory),
-      ". Use a smaller model or more hosts. The command plan predicts what a job takes.");
 }
 
 std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
@@ -128,7 +104,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
                            settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
-  TESSERA_RETURN_IF_ERROR(CheckCouldFit(*parts.model, world, purpose == Purpose::kTrain));
+  TESSERA_RETURN_IF_ERROR(CheckModelFits(*parts.model, world, purpose == Purpose::kTrain));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
@@ -151,6 +127,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
                              LastStep(settings, origin, parts.train->size()));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
+    TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
     if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) {
       parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
     }

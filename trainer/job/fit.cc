@@ -1,0 +1,57 @@
+#include "trainer/job/fit.h"
+
+#include <c10/util/accumulate.h>
+#include <sys/sysinfo.h>
+
+#include <string_view>
+
+#include "absl/strings/str_format.h"
+#include "parallel/status.h"
+#include "trainer/report/format.h"
+
+namespace tessera {
+namespace {
+
+// `bytes` are the whole job's.
+absl::Status CheckFits(double bytes, const World& world, std::string_view what,
+                       std::string_view fix) {
+  struct sysinfo host{};
+  if (sysinfo(&host) != 0) return absl::OkStatus();
+  const double share = bytes / world.num_hosts();
+  const auto memory = static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit);
+  if (share <= static_cast<double>(memory)) return absl::OkStatus();
+  return BadInput(what, " take ", absl::StrFormat("%.4g", share / (1 << 30)),
+                  " GiB a host, and this one has ", FormatBytes(memory), ". ", fix);
+}
+
+}  // namespace
+
+absl::Status CheckModelFits(const Model& model, const World& world, bool trains) {
+  if (!world.device().is_cpu()) return absl::OkStatus();
+  double bytes = 0;
+  for (const Parameter& parameter : ListParameters(model)) {
+    const int copies = trains && parameter.tensor.requires_grad() ? 3 : 1;  // With AdamW's moments.
+    bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
+             copies * sizeof(float);
+  }
+  return CheckFits(
+      bytes, world,
+      trains ? "model is too large: its weights and optimizer state"
+             : "model is too large: its weights",
+      "Use a smaller model or more hosts. The command plan predicts what a job takes.");
+}
+
+absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const World& world) {
+  if (world.device().is_meta()) return absl::OkStatus();
+  double bytes = 0;
+  for (const auto& [name, tensor] : shapes) {
+    if (tensor.dim() == 0) continue;
+    bytes += static_cast<double>(c10::multiply_integers(tensor.sizes().slice(1))) *
+             static_cast<double>(tensor.element_size());
+  }
+  return CheckFits(bytes * static_cast<double>(global_size), world,
+                   "data.global_batch_size is too large: a step's samples",
+                   "Use fewer or shorter ones, or more hosts.");
+}
+
+}  // namespace tessera

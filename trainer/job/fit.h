@@ -1,0 +1,17 @@
+// Refuses what no layout could hold in the hosts' memory, before the kernel kills a rank for it.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "models/model.h"
+#include "parallel/world.h"
+
+namespace tessera {
+
+absl::Status CheckModelFits(const Model& model, const World& world, bool trains);
+
+// `shapes` is a batch of no samples.
+absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const World& world);
+
+}  // namespace tessera
