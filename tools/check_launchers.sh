@@ -40,7 +40,8 @@ trap 'rm -r "$out"' EXIT
 "$peer/bin/python" -m torch.distributed.run --nproc-per-node=4 --no-python --rdzv-backend=c10d \
   --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --max-restarts=1 bash -c '
     if ((RANK == 3 && TORCHELASTIC_RESTART_COUNT == 0)); then
-      (until [[ -d $0/checkpoints/1 ]]; do sleep 0.01; done; kill -KILL $$) &
+      rank=$BASHPID
+      (until [[ -d $0/checkpoints/1 ]]; do sleep 0.01; done; kill -KILL "$rank") &
     fi
     exec "$@"' "$out/restarted" "${trainer[@]}" --out="$out/restarted" \
   --set='checkpoint { every_steps: 1 } parallelism { fsdp { sharded_ckpt_prefix_dir: "{batch}" } }' |
