@@ -19,5 +19,12 @@ while read -r name version; do
   echo "module(name = \"$name\", version = \"$version\")" |
     tee "$registry/sources/$name/MODULE.bazel" >"$registry/modules/$name/$version/MODULE.bazel"
   echo "{\"type\": \"local_path\", \"path\": \"$name\"}" >"$registry/modules/$name/$version/source.json"
-done < <(sed -n 's/^bazel_dep(name = "\([^"]*\)", version = "\([^"]*\)".*/\1 \2/p' \
-  "$bazel/embedded_tools/MODULE.bazel" "$here/../../MODULE.bazel")
+done < <(
+  echo platforms 0.0.7 # For local_config_platform, whose MODULE.bazel is generated.
+  sed -n 's/^bazel_dep(name = "\([^"]*\)", version = "\([^"]*\)".*/\1 \2/p' \
+    "$bazel/embedded_tools/MODULE.bazel" "$here/../../MODULE.bazel"
+)
+
+for module in "$registry"/{sources/platforms,modules/platforms/*}/MODULE.bazel; do
+  echo 'use_repo(use_extension("//host:extension.bzl", "host_platform"), "host_platform")' >>"$module"
+done
