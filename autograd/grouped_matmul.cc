@@ -5,6 +5,7 @@
 #include "autograd/differentiable.h"
 #include "autograd/fp8.h"
 #include "autograd/multiplier.h"
+#include "autograd/operands.h"
 #include "autograd/replay.h"
 #include "parallel/range.h"
 
@@ -15,26 +16,20 @@ at::Tensor RowsOf(const at::Tensor& x, Range range) {
   return x.narrow(0, range.begin, range.size());
 }
 
-// `saved` has the scales, the packed input and then the weights.
-Factor ReadyWeight(const Multiplier& by, const Tensors& saved, size_t group) {
-  return by.Ready(Multiplier::Pack(saved[group + 2], saved[0], group + 1, fp8::kValues));
-}
-
 Tensors Gradients(const Backward& in, const Multiplier& by, const std::vector<Range>& groups) {
-  const Factor x = Multiplier::Packed(in.saved[1], in.saved[0], 0, fp8::kValues);
+  const auto [x, operands] = Operands::Restore(in.saved);
   const Factor dy =
       Multiplier::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
   Tensors gradients(groups.size() + 1);  // Autograd rounds them to the inputs' dtype.
   if (in.wanted[0]) gradients[0] = at::empty(x.values.sizes(), in.grads[0].options());
   for (size_t i = 0; i < groups.size(); ++i) {
-    const at::Tensor& weight = in.saved[i + 2];
     if (groups[i].size() == 0) {
-      if (in.wanted[i + 1]) gradients[i + 1] = at::zeros_like(weight);
+      if (in.wanted[i + 1]) gradients[i + 1] = at::zeros_like(operands.weight(i));
       continue;
     }
     const Factor rows = by.Ready(dy.Narrowed(0, groups[i]));
     if (in.wanted[0]) {
-      by.Into(RowsOf(gradients[0], groups[i]), {{rows, ReadyWeight(by, in.saved, i)}});
+      by.Into(RowsOf(gradients[0], groups[i]), {{rows, operands.ReadyWeight(by, i)}});
     }
     if (!in.wanted[i + 1]) continue;
     gradients[i + 1] =
@@ -62,23 +57,19 @@ at::Tensor GroupedMatmul(const at::Tensor& x, const Tensors& weights,
   TORCH_CHECK(end == x.size(0), "The groups have ", end, " rows, but the input has ", x.size(0));
 
   const Multiplier by(options, x);
-  const Tensors inputs = Joined({x}, weights);
-  const auto find_scales = [&] { return by.Scales(inputs, fp8::kValues); };
-  const at::Tensor scales =
-      options.fp8 ? Replay::Costly(find_scales, Replay::Kind::kFp8Scale) : at::Tensor();
-  const Factor packed = Multiplier::Pack(x, scales, 0, fp8::kValues);
-  const Tensors saved = Joined({scales, packed.values}, weights);
+  const Operands operands = Operands::Of(by, x, weights, options.fp8.has_value());
+  const Factor packed = operands.PackInput(x);
 
   const at::Tensor y = Replay::Costly([&] {
     at::Tensor product = at::empty({end, out}, x.options());
     for (size_t i = 0; i < groups.size(); ++i) {
       if (groups[i].size() == 0) continue;
-      by.Into(RowsOf(product, groups[i]),
-              {{by.Ready(packed.Narrowed(0, groups[i])), ReadyWeight(by, saved, i).Transposed()}});
+      by.Into(RowsOf(product, groups[i]), {{by.Ready(packed.Narrowed(0, groups[i])),
+                                            operands.ReadyWeight(by, i).Transposed()}});
     }
     return product;
   });
-  return Differentiable("GroupedMatmul", inputs, {y}, saved,
+  return Differentiable("GroupedMatmul", Joined({x}, weights), {y}, operands.Save(packed.values),
                         [by, groups](const Backward& in) { return Gradients(in, by, groups); })[0];
 }
 

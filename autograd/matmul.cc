@@ -9,6 +9,7 @@
 #include "autograd/differentiable.h"
 #include "autograd/fp8.h"
 #include "autograd/multiplier.h"
+#include "autograd/operands.h"
 #include "autograd/replay.h"
 #include "parallel/in_pieces.h"
 #include "parallel/range.h"
@@ -29,46 +30,6 @@ int64_t Check(const at::Tensor& x, const Tensors& weights, int64_t dim) {
   }
   return wrapped;
 }
-
-// The operands of a forward product: the input, and then the weights.
-class Operands {
- public:
-  static Operands Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights,
-                     bool is_fp8) {
-    const auto scales = [&] { return by.Scales(Joined({x}, weights), fp8::kValues); };
-    return {is_fp8 ? Replay::Costly(scales, Replay::Kind::kFp8Scale) : at::Tensor(), weights};
-  }
-  // The weights are saved as they are, since data parallelism frees and refills them.
-  Tensors Save(const at::Tensor& packed_input) const {
-    return Joined({packed_input, scales_}, weights_);
-  }
-  static std::pair<Factor, Operands> Restore(const Tensors& saved) {
-    return {Multiplier::Packed(saved[0], saved[1], 0, fp8::kValues),
-            Operands(saved[1], {saved.begin() + 2, saved.end()})};
-  }
-
-  Factor PackInput(const at::Tensor& x) const {
-    return Multiplier::Pack(x, scales_, 0, fp8::kValues);
-  }
-  std::vector<Factor> ReadyWeights(const Multiplier& by) const {
-    std::vector<Factor> ready;
-    ready.reserve(weights_.size());
-    for (size_t i = 0; i < weights_.size(); ++i) {
-      ready.push_back(by.Ready(Multiplier::Pack(weights_[i], scales_, i + 1, fp8::kValues)));
-    }
-    return ready;
-  }
-  at::Tensor EmptyGradient(size_t weight, at::ScalarType dtype) const {
-    return at::empty(weights_[weight].sizes(), weights_[weight].options().dtype(dtype));
-  }
-
- private:
-  Operands(at::Tensor scales, Tensors weights)
-      : scales_(std::move(scales)), weights_(std::move(weights)) {}
-
-  at::Tensor scales_;
-  Tensors weights_;
-};
 
 // The input's gradient goes first, so that it travels during the products for the weights'.
 Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t dim,
@@ -108,12 +69,14 @@ Tensors MatmulReduceScatterBackward(const Backward& in, const Multiplier& by, in
   const auto [x, operands] = Operands::Restore(in.saved);
   const Factor dy =
       Multiplier::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
-  const Factor weight = operands.ReadyWeights(by)[0];
+  const Factor weight = operands.ReadyWeight(by, 0);
   const at::Tensor dx =
       in.wanted[0] ? at::empty(x.values.sizes(), in.grads[0].options()) : at::Tensor();
   // Each piece adds to it, and many roundings to bfloat16 would show.
   const at::ScalarType wide = group.size() > 2 ? at::toOpMathType(by.dtype()) : by.dtype();
-  const at::Tensor dw = in.wanted[1] ? operands.EmptyGradient(0, wide) : at::Tensor();
+  const at::Tensor& like = operands.weight(0);
+  const at::Tensor dw =
+      in.wanted[1] ? at::empty(like.sizes(), like.options().dtype(wide)) : at::Tensor();
   bool add = false;
   GatherInPieces(group, dy.values, dim, x.values.size(dim),
                  [&](Range range, const at::Tensor& piece) {
@@ -171,7 +134,7 @@ at::Tensor MatmulReduceScatter(const at::Tensor& x, const at::Tensor& weight, in
   const Operands operands = Operands::Of(by, x, {weight}, options.fp8.has_value());
   const Factor input = operands.PackInput(x);
   const at::Tensor y = Replay::Costly([&] {
-    const Factor ready = operands.ReadyWeights(by)[0].Transposed();
+    const Factor ready = operands.ReadyWeight(by, 0).Transposed();
     return StartSumInPieces(group, Resized(x.sizes(), x.dim() - 1, weight.size(0)), dim,
                             x.options(), [&](Range range, const at::Tensor& piece) {
                               by.Into(piece, {{by.Ready(input.Narrowed(dim, range)), ready}});

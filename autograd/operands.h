@@ -1,0 +1,40 @@
+// The input and the weights of a product, with their scales in fp8, from forward to backward.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "autograd/differentiable.h"
+#include "autograd/multiplier.h"
+
+namespace tessera {
+
+class Operands {
+ public:
+  // In fp8 this is a collective.
+  static Operands Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights,
+                     bool is_fp8);
+
+  // The weights are saved as they are, since data parallelism frees and refills them.
+  Tensors Save(const at::Tensor& packed_input) const;
+  // The packed input, and the rest.
+  static std::pair<Factor, Operands> Restore(const Tensors& saved);
+
+  const at::Tensor& weight(size_t index) const { return weights_[index]; }
+
+  Factor PackInput(const at::Tensor& x) const;
+  Factor ReadyWeight(const Multiplier& by, size_t index) const;
+  std::vector<Factor> ReadyWeights(const Multiplier& by) const;
+
+ private:
+  Operands(at::Tensor scales, Tensors weights)
+      : scales_(std::move(scales)), weights_(std::move(weights)) {}
+
+  at::Tensor scales_;  // The input's, and then the weights'.
+  Tensors weights_;
+};
+
+}  // namespace tessera
