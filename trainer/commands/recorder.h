@@ -13,6 +13,7 @@
 #include "trainer/job/run_notes.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/out_folder.h"
+#include "trainer/report/run_record.h"
 
 namespace tessera {
 

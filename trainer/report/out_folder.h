@@ -2,13 +2,10 @@
 #pragma once
 
 #include <filesystem>
-#include <fstream>
+#include <functional>
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
-#include "trainer/report/event_file.h"
-#include "trainer/report/metrics.h"
 
 namespace tessera {
 
@@ -22,25 +19,9 @@ absl::StatusOr<std::string> NewOutFolder();
 
 absl::Status CreateFolder(const std::filesystem::path& folder);
 
+// Creates the first of name(1), name(2) and so on that does not exist.
+absl::StatusOr<std::string> CreateFirstFree(const std::function<std::string(int)>& name);
+
 std::filesystem::path CheckpointsIn(const std::filesystem::path& folder);
-
-// The files that the first rank writes: config.textproto, metrics.jsonl and TensorBoard's events.
-class RunRecord {
- public:
-  // The metrics of later steps than `steps_done` are dropped. If it is 0, an earlier run's files
-  // are moved to a folder earlier-N.
-  static absl::StatusOr<RunRecord> Start(const std::filesystem::path& folder,
-                                         std::string_view config, int64_t steps_done);
-
-  absl::Status Add(const StepMetrics& metrics);
-
-  // Waits until the metrics so far are on the disk.
-  absl::Status Sync() const;
-
- private:
-  std::filesystem::path metrics_path_;
-  std::ofstream metrics_;
-  EventFile events_;
-};
 
 }  // namespace tessera
