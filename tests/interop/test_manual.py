@@ -1,7 +1,7 @@
 """Runs the commands of the manual, and those at the heads of the shipped configs.
 
-A block that is marked `sh` runs as it is written. One marked `bash` needs what a test lacks, such as
-a GPU, or is a check of its own.
+A block that is marked `sh` runs as it is written. One marked `bash` needs what a test lacks, such
+as a GPU, or is a check of its own.
 """
 
 import gzip
@@ -38,7 +38,7 @@ def run(script, folder):
 
 @pytest.fixture
 def root():
-    """Bazel starts only inside the repo. This folder looks like its root, but has no data or runs."""
+    """Bazel starts only inside the repo. This folder is like its root, with no data or runs."""
     (REPO / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=REPO / "runs") as folder:
         for name in ("tools", "configs", "docs", "README.md"):

@@ -16,7 +16,7 @@ from models import (
 )
 from programs import column, train, trainer
 from safetensors.torch import load_file
-from test_models import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
+from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
 
 UNBALANCED = "model { llama { moe { balance_weight: 0 } } }"
 

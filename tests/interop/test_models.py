@@ -21,11 +21,8 @@ from models import (
 )
 from programs import column, losses, train, trainer
 from safetensors.torch import load_file, save_file
+from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
 
-LENGTH, BATCH = 19, 3
-SAMPLES = f"""data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH}
-    shuffle: false }}"""
-PRETRAINED = "model { pretrained: 'model' } " + SAMPLES
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -60,13 +57,6 @@ KINDS = {
     ),
     "qwen2": ({"family": "qwen2", "tie_word_embeddings": True}, {"sliding_window": 4}),
 }
-
-
-def save_tokens():
-    tokens = np.random.default_rng(1).integers(101, size=3 * BATCH * LENGTH + 1)
-    tokens[5] = 3  # The padding token.
-    np.save("tokens.npy", tokens)
-    return tokens
 
 
 def train_in_transformers(batches, rate, dtype):
