@@ -10,13 +10,15 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+from runs import metrics_in
 from table import heading, row
 
 STEPS = 20_000
 PARTS = 10
 CONFIG = f"""
     model {{ llama {{ dim: 64 layers: 2 dropout: 0.1 }} }}
-    data {{ sequence_length: 32 global_batch_size: 4 files: "text.txt" validation_files: "held.txt" }}
+    data {{ sequence_length: 32 global_batch_size: 4
+      files: "text.txt" validation_files: "held.txt" }}
     checkpoint {{ every_steps: 50 keep_last: 2 }}
     validate_every_steps: 100
     device: CPU
@@ -57,7 +59,7 @@ def report_endurance(trainer: Path, ranks: int) -> None:
                     continue  # It has not begun, or has just ended.
         if job.returncode != 0:
             sys.exit("The run failed.")
-        seconds = [json.loads(line)["step_seconds"] for line in metrics.read_text().splitlines()]
+        seconds = [step["step_seconds"] for step in metrics_in(metrics.parent)]
     print(heading("Steps up to", "RSS, MiB", "Descriptors", "Threads", "Step, ms"))
     length = STEPS // PARTS
     for part in range(PARTS):

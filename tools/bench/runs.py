@@ -67,13 +67,17 @@ def tessera_config(cell: Cell, text: Path) -> str:
         steps: {sizes.steps}"""
 
 
+def metrics_in(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
 def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> list[dict[str, Any]]:
     """Starts or resumes a run, and gives its metrics. The configs merge over the cell's."""
     text = folder / "random.txt"
     text.write_bytes(random.Random(1).randbytes(1 << 20))
     flags = [f"--set={config}" for config in (tessera_config(cell, text), *configs)]
     output_of([str(trainer), f"--ranks={cell.ranks}", f"--out={folder}", *flags], {})
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return metrics_in(folder)
 
 
 def run_tessera(trainer: Path, cell: Cell, *configs: str) -> Run:

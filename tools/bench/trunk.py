@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import TUNED_MALLOC, Run, output_of
+from runs import TUNED_MALLOC, Run, metrics_in, output_of
 from table import heading, row
 from workloads import TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, WARM_UP_STEPS, Trunk
 
@@ -43,7 +43,7 @@ def run_tessera(
             recompute {{ every: {int(recompute)} }}
             device: CPU checkpoint {{ enabled: false }} steps: {steps}"""
         output_of([str(trainer), f"--ranks={degree}", f"--out={folder}", f"--set={config}"], {})
-        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        return metrics_in(Path(folder))
 
 
 def measure(trainer: Path, dtype: str, side: str, cores: int, recompute: bool) -> Run:
