@@ -30,7 +30,11 @@ conda_programs(
 conda_programs(
     name = "tessera_utilities",
     lock = "//tools/build:locks/utilities.lock",
-    programs = ["jq", "patchelf", "pigz"],
+    programs = [
+        "jq",
+        "patchelf",
+        "pigz",
+    ],
 )
 
 count_gpus(name = "tessera_gpus")

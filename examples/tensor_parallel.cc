@@ -23,7 +23,8 @@ std::pair<torch::Tensor, torch::Tensor> Gradients(const tessera::Group& group) {
   torch::manual_seed(1);
   const torch::Tensor x = torch::randn({4, 8}, torch::kDouble).requires_grad_();
   // The 10 hidden features need not divide.
-  const torch::Tensor up = group.LocalSlice(torch::randn({10, 8}, torch::kDouble), 0).requires_grad_();
+  const torch::Tensor up =
+      group.LocalSlice(torch::randn({10, 8}, torch::kDouble), 0).requires_grad_();
   const torch::Tensor down = group.LocalSlice(torch::randn({8, 10}, torch::kDouble), 1);
   Mlp(x, up, down, group).square().sum().backward();
   return {x.grad(), up.grad()};

@@ -7,7 +7,10 @@ package(default_visibility = ["//visibility:public"])
 cc_library(
     name = "absl",
     includes = ["include"],
-    linkopts = ["-Wl,-rpath,%{prefix}/lib"] + ["%{prefix}/" + library for library in glob(["lib/libabsl_*.so"], exclude = ["lib/libabsl_*flags*"])],
+    linkopts = ["-Wl,-rpath,%{prefix}/lib"] + ["%{prefix}/" + library for library in glob(
+        ["lib/libabsl_*.so"],
+        exclude = ["lib/libabsl_*flags*"],
+    )],
     textual_hdrs = glob(["include/absl/**"]),
 )
 

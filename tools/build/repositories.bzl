@@ -130,6 +130,5 @@ conda_programs = repository_rule(
         "lock": attr.label(mandatory = True),
         "programs": attr.string_list(mandatory = True),
         "_installer": attr.label(default = ":install_env.sh"),
-        
     },
 )
