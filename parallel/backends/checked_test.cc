@@ -38,6 +38,17 @@ TEST(Checked, CatchesAnInputThatIsFreedEarly) {
   });
 }
 
+TEST(Checked, AFailedCallFailsAtEveryWait) {
+  RunOnRanks(2, kChecked, [](World& world) {
+    const at::Tensor x = Values({1, 2});
+    Work work = world.Everyone().StartAllGather(x, 0, 4);
+    x[1] = 5;
+    const std::string first = ErrorOf([&] { work.Wait(); });
+    EXPECT_THAT(first, HasSubstr("changed before its Wait"));
+    EXPECT_EQ(ErrorOf([&] { work.Wait(); }), first);
+  });
+}
+
 // Shared memory compares calls by itself; Gloo needs the checked backend.
 class MismatchedCalls : public testing::TestWithParam<WorldOptions> {};
 
