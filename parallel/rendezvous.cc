@@ -7,23 +7,22 @@
 
 #include <cerrno>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
+#include "parallel/store.h"
 
 namespace tessera {
 namespace {
 
-c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host, int port, bool serve,
-                                          std::chrono::milliseconds timeout,
-                                          std::optional<int> listener = std::nullopt) {
-  return c10::make_intrusive<c10d::TCPStore>(
-      host, c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
-                                  .isServer = serve,
-                                  .waitWorkers = false,
-                                  .timeout = timeout,
-                                  .masterListenFd = listener});
+c10::intrusive_ptr<c10d::Store> StoreAt(const std::string& host, int port, bool serve,
+                                        std::chrono::milliseconds timeout,
+                                        std::optional<int> listener = std::nullopt) {
+  return OpenStore(host, {.port = static_cast<uint16_t>(port),
+                          .isServer = serve,
+                          .waitWorkers = false,
+                          .timeout = timeout,
+                          .masterListenFd = listener});
 }
 
 // All of 127.0.0.0/8 is this host.
@@ -62,9 +61,9 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Rendezvous::Connect(
   try {
     if (serves_store() && AsLoopback(host)) {
       TESSERA_ASSIGN_OR_RETURN(const LoopbackListener listener, Listen(host, port));
-      store = OpenStore(host, port, /*serve=*/true, timeout, listener.fd);
+      store = StoreAt(host, port, /*serve=*/true, timeout, listener.fd);
     } else {
-      store = OpenStore(host, port, serves_store(), timeout);
+      store = StoreAt(host, port, serves_store(), timeout);
     }
   } catch (const c10::Error& error) {
     return absl::UnavailableError(
@@ -79,7 +78,7 @@ absl::StatusOr<LoopbackListener> LoopbackListener::Open(int port) {
 }
 
 c10::intrusive_ptr<c10d::Store> LoopbackListener::Serve(std::chrono::milliseconds timeout) const {
-  return OpenStore("127.0.0.1", port, /*serve=*/true, timeout, fd);
+  return StoreAt("127.0.0.1", port, /*serve=*/true, timeout, fd);
 }
 
 }  // namespace tessera

@@ -153,7 +153,8 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
     const int rank = fault_.rank;
     if (fault_.harm == "kill") return absl::StrCat("Rank ", rank, " was ended by signal 9");
     const std::string silent_store =
-        "rank 0 has ended, is stopped or is cut off|could not reach the store";
+        "rank 0 has ended, is stopped or is cut off|could not reach the store|No answer came from "
+        "the store";
     if (fault_.harm == "partition" || (fault_.hosts == 2 && rank == 0)) return silent_store;
     return absl::StrCat("Ranks? [0-9, ]*", rank, "[0-9, ]*: no answer|Missing: [0-9, ]*", rank);
   }

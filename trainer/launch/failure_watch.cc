@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cstdio>
 #include <exception>
-#include <future>
 #include <initializer_list>
 #include <mutex>
 #include <optional>
@@ -17,6 +16,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "parallel/within.h"
 #include "trainer/launch/roll_call.h"
 
 namespace tessera {
@@ -50,11 +50,9 @@ bool IsTimeout(std::string_view failure) { return Mentions(failure, {"timed out"
 // Nothing if it throws or takes longer. A store that is stopped or cut off would take the job's
 // whole timeout.
 template <typename Ask>
-auto Within(std::chrono::milliseconds patience, Ask ask) -> std::optional<decltype(ask())> {
-  std::packaged_task<decltype(ask())()> task(std::move(ask));
-  auto answer = task.get_future();
-  std::thread(std::move(task)).detach();
-  if (answer.wait_for(patience) != std::future_status::ready) return std::nullopt;
+auto AskStore(std::chrono::milliseconds patience, Ask ask) -> std::optional<decltype(ask())> {
+  auto answer = Within(patience, std::move(ask));
+  if (!answer.valid()) return std::nullopt;
   try {
     return answer.get();
   } catch (const std::exception&) {
@@ -141,7 +139,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
   if (store_) {
     if (IsEcho(failure)) std::this_thread::sleep_for(500ms);  // The peer may be about to say more.
     const std::optional<int64_t> place =
-        Within(kStorePatience, [store = store_] { return store->add(kFailures, 1); });
+        AskStore(kStorePatience, [store = store_] { return store->add(kFailures, 1); });
     if (place ? *place > 1 : shared_->alarmed.load()) {
       std::this_thread::sleep_for(kPrintPatience);  // The thread ends the process before.
       End(status);
@@ -153,7 +151,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
       return asked > 0 ? DescribeRollCall(CollectAnswers(*store, asked)) : "";
     };
     const std::optional<std::string> roll =
-        place ? Within(kAnswerPatience + kStorePatience, raise_alarm) : std::nullopt;
+        place ? AskStore(kAnswerPatience + kStorePatience, raise_alarm) : std::nullopt;
     report += roll.value_or(
         absl::StrCat("  The store at ", place_.host, ":", place_.port,
                      " does not answer: ", place_.launcher_serves_store ? "the launcher" : "rank 0",
@@ -166,7 +164,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
     absl::FPrintF(stderr, "%s", report);
   }
   // It returns once the store has woken the others.
-  if (store_) Within(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });
+  if (store_) AskStore(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });
   End(status);
 }
 

@@ -1,0 +1,93 @@
+#include "parallel/store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "parallel/within.h"
+
+namespace tessera {
+namespace {
+
+using std::chrono::milliseconds;
+using Bytes = std::vector<uint8_t>;
+using Keys = std::vector<std::string>;
+
+// For a server that is well to say that the time is up.
+constexpr std::chrono::seconds kGrace(2);
+
+[[noreturn]] void ThrowSilence(const std::string& host, int port, milliseconds timeout) {
+  C10_THROW_ERROR(DistNetworkError,
+                  c10::str("No answer came from the store at ", host, ":", port, " within ",
+                           std::chrono::duration<double>(timeout).count(), " s."));
+}
+
+// A subclass and no wrapper, since Gloo's address is chosen by that of a TCPStore.
+class BoundedStore : public c10d::TCPStore {
+  template <typename Call>
+  auto Ask(Call call, milliseconds wait = {}) {
+    const milliseconds timeout = std::max(wait, getTimeout());
+    if (!is_silent_) {
+      const auto self = c10::intrusive_ptr<BoundedStore>::reclaim_copy(this);
+      auto answer = Within(timeout + kGrace, [self, call = std::move(call)] { return call(); });
+      if (answer.valid()) return answer.get();
+      is_silent_ = true;
+    }
+    ThrowSilence(getHost(), getPort(), timeout);
+  }
+
+ public:
+  using TCPStore::TCPStore;
+
+  c10::intrusive_ptr<Store> clone() override {
+    return OpenStore(getHost(), {.port = getPort(), .waitWorkers = false, .timeout = getTimeout()});
+  }
+  void set(const std::string& key, const Bytes& value) override {
+    Ask([=, this] { TCPStore::set(key, value); });
+  }
+  void append(const std::string& key, const Bytes& value) override {
+    Ask([=, this] { TCPStore::append(key, value); });
+  }
+  void multiSet(const Keys& keys, const std::vector<Bytes>& values) override {
+    Ask([=, this] { TCPStore::multiSet(keys, values); });
+  }
+  Bytes compareSet(const std::string& key, const Bytes& expected, const Bytes& desired) override {
+    return Ask([=, this] { return TCPStore::compareSet(key, expected, desired); });
+  }
+  Bytes get(const std::string& key) override {
+    return Ask([=, this] { return TCPStore::get(key); });
+  }
+  std::vector<Bytes> multiGet(const Keys& keys) override {
+    return Ask([=, this] { return TCPStore::multiGet(keys); });
+  }
+  int64_t add(const std::string& key, int64_t value) override {
+    return Ask([=, this] { return TCPStore::add(key, value); });
+  }
+  bool deleteKey(const std::string& key) override {
+    return Ask([=, this] { return TCPStore::deleteKey(key); });
+  }
+  bool check(const Keys& keys) override {
+    return Ask([=, this] { return TCPStore::check(keys); });
+  }
+  void wait(const Keys& keys) override { wait(keys, getTimeout()); }
+  void wait(const Keys& keys, const milliseconds& timeout) override {
+    Ask([=, this] { TCPStore::wait(keys, timeout); }, timeout);
+  }
+
+ private:
+  std::atomic<bool> is_silent_ = false;
+};
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host,
+                                          const c10d::TCPStoreOptions& options) {
+  auto store = Within(options.timeout + kGrace,
+                      [=] { return c10::make_intrusive<BoundedStore>(host, options); });
+  if (!store.valid()) ThrowSilence(host, options.port, options.timeout);
+  return store.get();
+}
+
+}  // namespace tessera
