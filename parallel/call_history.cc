@@ -1,7 +1,8 @@
 #include "parallel/call_history.h"
 
-#include <algorithm>
 #include <array>
+#include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -12,36 +13,38 @@ int64_t CallHistory::Add(std::string description) {
   constexpr size_t kKept = 16;
   constexpr size_t kMostKept = 256;  // Nobody need wait for a call.
   const std::scoped_lock lock(mutex_);
-  while (entries_.size() >= kMostKept ||
-         (entries_.size() >= kKept && entries_.front().state == State::kDone)) {
-    entries_.pop_front();
-    ++forgotten_;
+  for (auto old = entries_.begin(); old != entries_.end() && entries_.size() >= kKept;) {
+    const State state = old->second.state;
+    if (state == State::kStarted && entries_.size() < kMostKept) break;
+    // Another thread may wait for its call while this one makes many.
+    old = state == State::kAwaited ? std::next(old) : entries_.erase(old);
   }
-  entries_.push_back({std::move(description)});
-  return forgotten_ + std::ssize(entries_) - 1;
+  entries_[added_] = {std::move(description)};
+  return added_++;
 }
 
 void CallHistory::Set(int64_t call, State state) {
   const std::scoped_lock lock(mutex_);
-  if (call >= forgotten_) entries_[call - forgotten_].state = state;
+  if (const auto found = entries_.find(call); found != entries_.end()) found->second.state = state;
 }
 
 std::optional<std::string> CallHistory::Awaited() const {
   const std::scoped_lock lock(mutex_);
-  const auto found =
-      std::ranges::find(entries_.rbegin(), entries_.rend(), State::kAwaited, &Entry::state);
-  return found == entries_.rend() ? std::nullopt : std::optional(found->description);
+  for (const auto& [call, entry] : std::views::reverse(entries_)) {
+    if (entry.state == State::kAwaited) return entry.description;
+  }
+  return std::nullopt;
 }
 
 std::string CallHistory::Newest() const {
   const std::scoped_lock lock(mutex_);
-  return entries_.empty() ? "" : entries_.back().description;
+  return entries_.empty() ? "" : entries_.rbegin()->second.description;
 }
 
 std::string CallHistory::ToString() const {
   const std::scoped_lock lock(mutex_);
   std::string text;
-  for (const auto& [description, state] : entries_) {
+  for (const auto& [description, state] : std::views::values(entries_)) {
     absl::StrAppendFormat(&text, "  %-9s%s\n",
                           std::array{"started", "WAITING", "done"}[static_cast<size_t>(state)],
                           description);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -32,8 +32,8 @@ class CallHistory {
   };
 
   mutable std::mutex mutex_;
-  std::deque<Entry> entries_;
-  int64_t forgotten_ = 0;
+  std::map<int64_t, Entry> entries_;
+  int64_t added_ = 0;
 };
 
 }  // namespace tessera
