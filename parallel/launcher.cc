@@ -25,6 +25,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kGraceBeforeKill = std::chrono::seconds(3);
 constexpr auto kStoreTimeout = std::chrono::minutes(1);
+constexpr auto kTick = std::chrono::milliseconds(100);
 
 // Never returns: the caller's stack, and its exit handlers, belong to the launcher.
 [[noreturn]] void BeRank(const Rendezvous& place, pid_t launcher, const sigset_t& signal_mask,
@@ -45,7 +46,7 @@ constexpr auto kStoreTimeout = std::chrono::minutes(1);
 
 class Supervisor {
  public:
-  explicit Supervisor(std::vector<int> forwarded) : forwarded_(std::move(forwarded)) {}
+  explicit Supervisor(LaunchOptions options) : options_(std::move(options)) {}
 
   void Add(pid_t pid, int rank) { running_[pid] = rank; }
 
@@ -61,7 +62,7 @@ class Supervisor {
   LaunchResult WaitForAll(const sigset_t& signals) {
     bool signalled = false;
     while (!running_.empty()) {
-      const timespec tick{.tv_nsec = 100'000'000};
+      const timespec tick{.tv_nsec = std::chrono::nanoseconds(kTick).count()};
       const int signal = sigtimedwait(&signals, nullptr, &tick);
       signalled |= signal > 0 && signal != SIGCHLD && signal != SIGQUIT;
       if (Forwards(signal)) {
@@ -71,6 +72,7 @@ class Supervisor {
       }
       std::erase_if(running_,
                     [this](const auto& child) { return Reap(child.first, child.second); });
+      if (signal < 0) CountTick();
       if (kill_at_ && Clock::now() > *kill_at_) SignalAll(SIGKILL);
     }
     result_.signalled = signalled;
@@ -78,12 +80,26 @@ class Supervisor {
   }
 
  private:
-  bool Forwards(int signal) const { return std::ranges::count(forwarded_, signal) > 0; }
+  bool Forwards(int signal) const { return std::ranges::count(options_.forwarded, signal) > 0; }
+
+  // No clock is read, as the time for which this process was suspended too must not count.
+  void CountTick() {
+    for (auto& [rank, time] : suspended_) {
+      time += kTick;
+      if (time <= options_.most_suspended) continue;
+      Stop(
+          {1, absl::StrCat("Rank ", rank, " has been stopped by a signal for ",
+                           std::chrono::duration<double>(options_.most_suspended).count(), " s.")});
+    }
+  }
 
   // Returns whether the process has ended.
   bool Reap(pid_t pid, int rank) {
     int status = 0;
-    if (waitpid(pid, &status, WNOHANG) == 0) return false;
+    if (waitpid(pid, &status, WNOHANG | WUNTRACED | WCONTINUED) == 0) return false;
+    suspended_.erase(rank);
+    if (WIFSTOPPED(status)) suspended_[rank] = {};
+    if (WIFSTOPPED(status) || WIFCONTINUED(status)) return false;
     if (WIFSIGNALED(status)) {
       const int signal = WTERMSIG(status);
       Stop({1, absl::StrCat(
@@ -104,8 +120,9 @@ class Supervisor {
     }
   }
 
-  std::vector<int> forwarded_;
+  LaunchOptions options_;
   std::map<pid_t, int> running_;
+  std::map<int, std::chrono::milliseconds> suspended_;  // By rank.
   std::optional<Clock::time_point> kill_at_;
   LaunchResult result_;
 };
@@ -113,7 +130,8 @@ class Supervisor {
 }  // namespace
 
 LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
-                              const std::vector<int>& forwarded, std::optional<Rendezvous> first) {
+                              const LaunchOptions& options) {
+  std::optional<Rendezvous> first = options.first;
   std::optional<LoopbackListener> listener;
   if (!first) {
     const absl::StatusOr<LoopbackListener> opened = LoopbackListener::Open(0);
@@ -137,11 +155,11 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     sigaction(signal, nullptr, &action);
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
   }
-  for (const int signal : forwarded) sigaddset(&signals, signal);
+  for (const int signal : options.forwarded) sigaddset(&signals, signal);
   pthread_sigmask(SIG_BLOCK, &signals, &old_mask);
   const absl::Cleanup restore_mask = [&] { pthread_sigmask(SIG_SETMASK, &old_mask, nullptr); };
 
-  Supervisor supervisor(forwarded);
+  Supervisor supervisor(options);
   const pid_t launcher = getpid();
   std::fflush(nullptr);
   for (int rank = first->rank; rank < first->rank + ranks; ++rank) {

@@ -7,6 +7,7 @@
 //          }).exit_status;
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -15,6 +16,16 @@
 #include "parallel/rendezvous.h"
 
 namespace tessera {
+
+struct LaunchOptions {
+  // These signals stop nothing, but are passed on to the ranks, which inherit this process's
+  // handlers.
+  std::vector<int> forwarded;
+  // In a job of several hosts, the place of this host's first rank. No store is served then.
+  std::optional<Rendezvous> first;
+  // A rank that stays suspended for so long, as by SIGSTOP, has failed.
+  std::chrono::milliseconds most_suspended = std::chrono::minutes(10);
+};
 
 struct LaunchResult {
   // 0 if every rank returned 0. Otherwise the first failed rank's status, or 1 if a signal ended it
@@ -32,15 +43,8 @@ struct LaunchResult {
 // store on a free loopback port. When a rank fails, or on SIGINT, SIGTERM or SIGHUP, it stops the
 // rest. It returns when all have ended; if this process is killed instead, they die with it.
 //
-// The `forwarded` signals stop nothing, but are passed on to the ranks, which inherit this
-// process's handlers.
-//
-// In a job of several hosts, `first` is the place of this host's first rank, and no store is
-// served.
-//
 // Call it before anything starts a thread, as a parallel tensor operation does: a fork has none.
 LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
-                              const std::vector<int>& forwarded = {},
-                              std::optional<Rendezvous> first = {});
+                              const LaunchOptions& options = {});
 
 }  // namespace tessera

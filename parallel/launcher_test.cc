@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -59,6 +60,32 @@ TEST(Launcher, NamesARankThatIsKilled) {
   EXPECT_EQ(result.exit_status, 1);
   EXPECT_THAT(result.failure, HasSubstr("Rank 1 was ended by signal 9"));
   EXPECT_FALSE(HasChildren());
+}
+
+TEST(Launcher, NamesARankThatStaysSuspendedThoughNoneWaitsForIt) {
+  const LaunchResult result = LaunchLocalRanks(
+      2, [](const Rendezvous& place) { return place.rank == 1 ? raise(SIGSTOP) : 0; },
+      {.most_suspended = std::chrono::milliseconds(500)});
+  EXPECT_EQ(result.exit_status, 1);
+  EXPECT_EQ(result.failure, "Rank 1 has been stopped by a signal for 0.5 s.");
+  EXPECT_FALSE(HasChildren());
+}
+
+TEST(Launcher, ARankThatIsContinuedGoesOn) {
+  const auto rank_main = [](const Rendezvous& /*place*/) {
+    const pid_t rank = getpid();
+    if (fork() == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      while (usleep(200'000) == 0 && kill(rank, SIGCONT) == 0) {
+      }
+      _exit(0);
+    }
+    raise(SIGSTOP);
+    sleep(3);
+    return 7;
+  };
+  EXPECT_EQ(LaunchLocalRanks(1, rank_main, {.most_suspended = std::chrono::seconds(2)}).exit_status,
+            7);
 }
 
 TEST(Launcher, CtrlCStopsEvenARankThatIgnoresSigterm) {

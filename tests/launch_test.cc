@@ -79,6 +79,15 @@ TEST_F(LaunchTest, CtrlCOrADeadRankLeavesNoProcess) {
   }
 }
 
+TEST_F(LaunchTest, ABrokenPipeEndsNoRank) {
+  Texts command = Command({kTiny, "--ranks=2", "--out=out", "--set=steps: 3"});
+  command.insert(command.begin(),
+                 {"/bin/bash", "-c", R"(exec > >(true); wait $!; exec "$@")", "-"});
+  EXPECT_THAT(Process(command, folder()).Wait(),
+              FailsWith(1, "Could not write to standard output"));
+  EXPECT_EQ(Metrics("out").size(), 3);
+}
+
 TEST_F(LaunchTest, TorchrunsVariablesStartTheSameJob) {
   ASSERT_THAT(Trainer({kTiny, "--ranks=2", "--out=ours"}), Succeeds());
   const int port = FreePort();

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <new>
@@ -42,9 +43,12 @@ int RunPlan(const Request& request) {
 int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   const CommandLine& line = request.line;
   const int ranks = line.RanksToStart();
-  std::optional<Rendezvous> first;
+  // The report of the ranks that wait for it says more, and should come first.
+  LaunchOptions options{.forwarded = forwarded,
+                        .most_suspended = request.world.timeout + std::chrono::seconds(10)};
   if (line.hosts) {
-    first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host, line.port};
+    options.first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host,
+                     line.port};
   }
   void* const shared =
       mmap(nullptr, sizeof(Attempt), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -52,8 +56,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   for (int restarts = 0;; ++restarts) {
     auto* const attempt = new (shared) Attempt{.is_restart = restarts > 0};
     const LaunchResult result = LaunchLocalRanks(
-        ranks, [&](const Rendezvous& place) { return RunRank(request, place, *attempt); },
-        forwarded, first);
+        ranks, [&](const Rendezvous& place) { return RunRank(request, place, *attempt); }, options);
     const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
     const int status = result.exit_status == 0 || (result.rank_exited && is_ours)
                            ? result.exit_status
@@ -75,6 +78,8 @@ int Launch(Request& request) {
       request.line.command == Command::kTrain ? CatchStopSignals() : std::vector<int>();
   std::signal(SIGQUIT, SIG_IGN);  // Until a rank has something to print.
   caught.push_back(SIGQUIT);
+  // Or a rank that writes to a peer that has died would die too, and be blamed.
+  std::signal(SIGPIPE, SIG_IGN);
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return PrintError(place.status());
