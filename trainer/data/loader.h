@@ -34,10 +34,14 @@ class Loader {
 
   Loader(std::shared_ptr<const BatchSource> source, World& world, const Layout& layout,
          BatchOptions options);
+  Loader(const Loader&) = delete;
+  Loader& operator=(const Loader&) = delete;
+  // It leaves a read that is stuck behind, so that the rank can still say why it failed.
+  ~Loader();
 
-  const BatchSource& source() const { return *source_; }
-  int64_t batch_size() const { return options_.global_size; }
-  int64_t micro_batches() const { return options_.MicroBatches(parts_); }
+  const BatchSource& source() const { return *part_.source; }
+  int64_t batch_size() const { return part_.options.global_size; }
+  int64_t micro_batches() const { return part_.options.MicroBatches(part_.count); }
 
   // The batch that starts at `position`, and ends at `end` if that comes first. Every rank gets the
   // same number of micro-batches, so some may be empty. It is a collective, which gives all the
@@ -45,16 +49,21 @@ class Loader {
   MicroBatches Read(int64_t position, int64_t end, int64_t step);
 
  private:
-  MicroBatches ReadOwnPart(Range positions) const;
+  // This rank's part of every batch.
+  struct Part {
+    MicroBatches Read(Range positions) const;
 
-  std::shared_ptr<const BatchSource> source_;
+    std::shared_ptr<const BatchSource> source;
+    int count;  // Into so many the ranks divide a batch.
+    int index;
+    BatchOptions options;
+  };
+
+  Part part_;
   Group everyone_;
-  int parts_;  // Into so many the ranks divide a batch.
-  int part_;
-  BatchOptions options_;
   Range expected_;
   std::future<MicroBatches> ahead_;
-  std::optional<c10::ThreadPool> thread_;  // Last, so that it ends first.
+  std::unique_ptr<c10::ThreadPool> thread_;
 };
 
 }  // namespace tessera

@@ -2,7 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <thread>
 
 #include "parallel/status.h"
@@ -27,6 +29,33 @@ class Counting final : public BatchSource {
  private:
   std::thread::id maker_ = std::this_thread::get_id();
 };
+
+// Any read but the first never ends.
+class Stuck final : public BatchSource {
+ public:
+  int64_t size() const override { return 2; }
+  absl::StatusOr<Batch> Read(Range positions) const override {
+    is_stuck = positions.begin > 0;
+    is_stuck.notify_all();
+    while (is_stuck) pause();
+    return Batch();
+  }
+  int64_t tokens_per_sample() const override { return 1; }
+  std::string Describe() const override { return "a disk that hangs"; }
+
+  mutable std::atomic<bool> is_stuck = false;
+};
+
+TEST(LoaderTest, ItEndsThoughAReadAheadIsStuck) {
+  World world;
+  const auto source = std::make_shared<Stuck>();
+  {
+    Loader loader(source, world, Layout::Create({}, 1).value(), {.prefetch = true});
+    ASSERT_TRUE(loader.Read(0, 2, 1).ok());
+    source->is_stuck.wait(false);
+  }
+  EXPECT_GT(source.use_count(), 1);  // The read still has its source.
+}
 
 TEST(LoaderTest, ATensorGroupSharesItsSamplesAndDataRanksSplitThem) {
   RunOnRanks(4, [](World& world) {
