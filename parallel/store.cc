@@ -1,8 +1,8 @@
 #include "parallel/store.h"
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -27,8 +27,8 @@ constexpr std::chrono::seconds kGrace(2);
 // A subclass and no wrapper, since Gloo's address is chosen by that of a TCPStore.
 class BoundedStore : public c10d::TCPStore {
   template <typename Call>
-  auto Ask(Call call, milliseconds wait = {}) {
-    const milliseconds timeout = std::max(wait, getTimeout());
+  auto Ask(Call call, std::optional<milliseconds> own_timeout = {}) {
+    const milliseconds timeout = own_timeout.value_or(getTimeout());
     if (!is_silent_) {
       const auto self = c10::intrusive_ptr<BoundedStore>::reclaim_copy(this);
       auto answer = Within(timeout + kGrace, [self, call = std::move(call)] { return call(); });

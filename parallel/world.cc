@@ -28,14 +28,16 @@ std::vector<std::string> KeyForEachRank(std::string_view stem, int size) {
   return keys;
 }
 
-// Sets this rank's key and waits for all the others'.
-absl::Status Meet(c10d::Store& store, const std::vector<std::string>& keys, int rank,
-                  const std::string& value) {
+using Values = std::vector<std::vector<uint8_t>>;
+
+// Sets this rank's key, and gives the values of all.
+absl::StatusOr<Values> Meet(c10d::Store& store, const std::vector<std::string>& keys, int rank,
+                            const std::string& value) {
   try {
     store.set(keys[rank], value);
     try {
       store.wait(keys);
-      return absl::OkStatus();
+      return store.multiGet(keys);
     } catch (const c10::DistStoreError&) {
       std::vector<size_t> missing;
       for (size_t other = 0; other < keys.size(); ++other) {
@@ -75,11 +77,11 @@ absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int ran
   store->setTimeout(options.timeout);
   const std::vector<std::string> keys = KeyForEachRank("host", size);
   if (options.device != DeviceKind::kCpu) host.cuda = cuda::Probe();
-  TESSERA_RETURN_IF_ERROR(Meet(*store, keys, rank, host.ToString()));
+  TESSERA_ASSIGN_OR_RETURN(const Values values, Meet(*store, keys, rank, host.ToString()));
 
   World world;
   world.hosts_.clear();
-  for (const std::vector<uint8_t>& value : store->multiGet(keys)) {
+  for (const std::vector<uint8_t>& value : values) {
     world.hosts_.push_back(Host::Parse({value.begin(), value.end()}));
   }
   TESSERA_ASSIGN_OR_RETURN(const DevicePlan plan, PlanDevices(world.hosts_, options));

@@ -20,6 +20,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "parallel/backends/c10d.h"
+#include "parallel/within.h"
 
 namespace tessera {
 namespace {
@@ -91,8 +92,12 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
   }
   const auto options = OptionsWithDevice(address, membership.timeout);
   options->threads = 1;  // It gets one call at a time.
-  const c10::intrusive_ptr<c10d::Backend> engine =
-      c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);
+  // Gloo would wait five times the timeout for a peer that gave its address but never called.
+  auto connected = Within(membership.timeout + std::chrono::seconds(3), [=] {
+    return c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);
+  });
+  TORCH_CHECK(connected.valid(), "Group \"", membership.name, "\" timed out while it connected.");
+  const c10::intrusive_ptr<c10d::Backend> engine = connected.get();
   StartFirstCall(*engine)->wait();
   return MakeC10dTransport(engine);
 }

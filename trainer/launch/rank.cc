@@ -51,7 +51,11 @@ absl::StatusOr<Store> ConnectAfresh(const Rendezvous& place, std::chrono::millis
         FailureWatch::Abandon(*store, kFailed);
       }
     } catch (const c10::Error& error) {
-      LogError(error.what());  // It has just ended.
+      // Perhaps it has just ended, and the next attempt's will come.
+      if (std::chrono::steady_clock::now() >= deadline) {
+        return absl::UnavailableError(
+            absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
+      }
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(250));
   } while (std::chrono::steady_clock::now() < deadline);
