@@ -38,14 +38,13 @@ struct Fault {
     count = phase == "start" ? dice.OneOf<int>({0, 2, 5, 10, 20, 50, 100})
                              : dice.OneOf<int>({1, 2, 3, 5, 8, 13});
     if (phase.ends_with("ward")) count *= dice.OneOf<int>({1, 7, 19});
-    config = absl::StrCat(
-        "parallelism { ",
-        dice.Any({"data { name: FSDP }", "data { name: DDP }",
-                  "data { name: HSDP num_replicas: 2 }", "tensor { degree: 2 }",
-                  "tensor { degree: 2 enable_async: true } context { degree: 2 }",
-                  "pipeline { degree: 2 }", "pipeline { degree: 2 } tensor { degree: 2 }",
-                  "expert { degree: 4 }"}),
-        "} checkpoint { background: ", dice.Any({"true", "false"}), "}");
+    layout = dice.Any({"data { name: FSDP }", "data { name: DDP }",
+                       "data { name: HSDP num_replicas: 2 }", "tensor { degree: 2 }",
+                       "tensor { degree: 2 enable_async: true } context { degree: 2 }",
+                       "pipeline { degree: 2 }", "pipeline { degree: 2 } tensor { degree: 2 }",
+                       "expert { degree: 4 }"});
+    config = absl::StrCat("parallelism { ", layout,
+                          "} checkpoint { background: ", dice.Any({"true", "false"}), "}");
   }
 
   std::string harm;
@@ -55,6 +54,7 @@ struct Fault {
   bool hits_launcher;
   int steps_before;
   int count;
+  std::string layout;
   std::string config;
 };
 
@@ -156,7 +156,8 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
         "rank 0 has ended, is stopped or is cut off|could not reach the store|No answer came from "
         "the store";
     if (fault_.harm == "partition" || (fault_.hosts == 2 && rank == 0)) return silent_store;
-    return absl::StrCat("Ranks? [0-9, ]*", rank, "[0-9, ]*: no answer|Missing: [0-9, ]*", rank);
+    return absl::StrCat("Ranks? [0-9, ]*", rank, "[0-9, ]*: no answer|Missing: [0-9, ]*", rank,
+                        "|Rank ", rank, " has been stopped");
   }
 
   const Fault fault_{GetParam()};
@@ -170,8 +171,14 @@ TEST_P(ChaosTest, TheJobEndsSaysWhoAndResumesToTheSameBits) {
             << fault_.config << "\n";
   if (fault_.hosts == 2 && !network_)
     GTEST_SKIP() << "It needs ip, unshare, nsenter and user namespaces.";
-  for (int host = 0; host < fault_.hosts; ++host) Start(host, "unbroken", /*with_fault=*/false);
-  ASSERT_NO_FATAL_FAILURE(Finish());
+  using Result = std::pair<std::vector<double>, std::map<std::string, std::string>>;
+  static std::map<std::pair<int, std::string>, Result> unbroken;
+  const std::pair key(fault_.hosts, fault_.layout);
+  if (!unbroken.contains(key)) {
+    for (int host = 0; host < fault_.hosts; ++host) Start(host, "unbroken", /*with_fault=*/false);
+    ASSERT_NO_FATAL_FAILURE(Finish());
+    unbroken[key] = {Column("unbroken", "loss"), FinalState("unbroken")};
+  }
 
   const int host_of_victim = fault_.rank * fault_.hosts / kRanks;
   for (int host = 0; host < fault_.hosts; ++host) Start(host, "out", host == host_of_victim);
@@ -187,9 +194,9 @@ TEST_P(ChaosTest, TheJobEndsSaysWhoAndResumesToTheSameBits) {
   std::cout << Errors();
   if (!fault_.hits_launcher) EXPECT_THAT(Errors(), testing::ContainsRegex(Blame()));
   EXPECT_FALSE(AnyProcessIsLeft());
-  EXPECT_EQ(Column("out", "loss"), Column("unbroken", "loss"));
+  EXPECT_EQ(Column("out", "loss"), unbroken[key].first);
   EXPECT_EQ(FinalState("out").size(), kRanks);
-  EXPECT_TRUE(FinalState("out") == FinalState("unbroken"));
+  EXPECT_TRUE(FinalState("out") == unbroken[key].second);
 }
 
 INSTANTIATE_TEST_SUITE_P(Seeds, ChaosTest, testing::Range(0, Soaks() ? 200 : 15));
