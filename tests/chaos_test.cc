@@ -70,11 +70,13 @@ bool Eventually(const std::function<bool()>& condition) {
 
 class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int> {
  protected:
+  ChaosTest() { Write("held.txt", std::string(100, 'a')); }
+
   void Start(int host, const std::string& out, bool with_fault) {
     Texts command = Command(
         {"--set=model { llama { dim: 16 layers: 2 heads: 4 dropout: 0.1 moe { experts: 4 } } } "
-         "data { sequence_length: 8 micro_batch_size: 2 } steps: 8 checkpoint { every_steps: 1 "
-         "keep_last: 1 }",
+         "data { sequence_length: 8 micro_batch_size: 2 validation_files: 'held.txt' } steps: 8 "
+         "checkpoint { every_steps: 1 keep_last: 1 }",
          "--set=" + fault_.config,
          absl::StrCat("--set=parallelism { timeout_seconds: ", out == "out" ? 4 : 120, " }"),
          absl::StrCat("--ranks=", kRanks / fault_.hosts), "--out=" + out, "--max_restarts=20"},
