@@ -157,6 +157,10 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
     const std::string silent_store =
         "rank 0 has ended, is stopped or is cut off|could not reach the store|No answer came from "
         "the store";
+    // The second host may still be waiting when the cable is mended.
+    if (fault_.harm == "partition" && fault_.phase == "start") {
+      return silent_store + "|Ranks 2, 3: no answer|Missing: [23]";
+    }
     if (fault_.harm == "partition" || (fault_.hosts == 2 && rank == 0)) return silent_store;
     return absl::StrCat("Ranks? [0-9, ]*", rank, "[0-9, ]*: no answer|Missing: [0-9, ]*", rank,
                         "|Rank ", rank, " has been stopped");

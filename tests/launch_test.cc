@@ -266,6 +266,33 @@ TEST_F(LaunchTest, TwoHostsRestartTogether) {
   EXPECT_EQ(Metrics("out").size(), 200);
 }
 
+TEST_F(LaunchTest, AHostThatIsStartedTwiceHarmsNoJobAndTakesOverOnceTheFirstHasEnded) {
+  const auto host = [this, port = FreePort()](int index, int restarts) {
+    return Process(
+        Command({kTiny, "--set=steps: 1000000 parallelism { timeout_seconds: 60 }", "--ranks=1",
+                 "--hosts=2", "--out=out", absl::StrCat("--max_restarts=", restarts),
+                 absl::StrCat("--host_index=", index),
+                 absl::StrCat("--rendezvous=localhost:", port)}),
+        folder());
+  };
+  const auto await = [](const std::function<bool()>& condition) {
+    while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  };
+  Process first = host(0, 1);
+  const Process second = host(1, 1);
+  RanksOf(second);
+  EXPECT_THAT(host(1, 0).Wait(), FailsWith(2, "has a rank 1 already"));
+  Process again = host(1, 1);
+  await([&] { return absl::StrContains(again.ErrorsSoFar(), "Waiting for it to restart"); });
+  EXPECT_EQ(first.ErrorsSoFar(), "");
+
+  kill(second.pid(), SIGKILL);
+  await([&] { return std::filesystem::exists(folder() / "out/earlier-1"); });
+  kill(first.pid(), SIGTERM);
+  EXPECT_THAT(first.Wait(), FailsWith(75, "Restart 1 of 1."));
+  EXPECT_EQ(again.Wait().status, 75);
+}
+
 TEST_F(LaunchTest, AStuckRankIsReportedOnceAndSigquitShowsWhereTheOthersWait) {
   Process launcher(Command({kTiny, "--set=steps: 100000000 parallelism { timeout_seconds: 8 }",
                             "--ranks=3", "--out=out"}),

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "autograd/saved_tensors.h"
 #include "parallel/call_history.h"
 #include "parallel/status.h"
@@ -30,46 +31,56 @@
 namespace tessera {
 namespace {
 
+using namespace std::chrono_literals;
 using Command = CommandLine::Command;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
 // The first rank of several hosts serves the store. After a restart, that of the failed attempt may
 // still be there, and its ranks may not even know of the failure.
-absl::StatusOr<Store> ConnectAfresh(const Rendezvous& place, std::chrono::milliseconds timeout,
+absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& place,
                                     bool is_restart) {
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const std::string job = absl::StrCat("The job at ", place.host, ":", place.port);
+  const absl::Status taken =
+      BadInput(job, " has a rank ", place.rank,
+               " already. Give each host its own --host_index, and each job its own port.");
+  const absl::Status lingers =
+      absl::UnavailableError(job + " has failed, but its rank 0 has not ended.");
+  // Time for the others to miss a rank, and then to end.
+  const auto deadline = std::chrono::steady_clock::now() + 2 * request.world.timeout + 5s;
+  absl::Status obstacle = lingers;
   do {
-    TESSERA_ASSIGN_OR_RETURN(Store store, place.Connect(timeout));
+    TESSERA_ASSIGN_OR_RETURN(Store store, place.Connect(request.world.timeout));
     try {
-      if (!FailureWatch::HasFailed(*store)) {
-        if (store->add(absl::StrCat("arrivals/", place.rank), 1) == 1) return store;
-        if (!is_restart) {
-          return BadInput(
-              "The job at ", place.host, ":", place.port, " has a rank ", place.rank,
-              " already. Give each host its own --host_index, and each job its own port.");
-        }
+      if (FailureWatch::HasFailed(*store)) {
+        obstacle = lingers;
+      } else if (store->add(absl::StrCat("arrivals/", place.rank), 1) == 1) {
+        return store;
+      } else if (is_restart) {
         FailureWatch::Abandon(*store, kFailed);
+      } else if (request.line.max_restarts.value_or(0) == 0) {
+        return taken;
+      } else if (std::exchange(obstacle, taken) != taken &&
+                 place.rank % request.line.RanksToStart() == 0) {
+        // This host may have been started again, or by mistake. A job that is well must go on.
+        absl::FPrintF(stderr, "%s has a rank %d already. Waiting for it to restart.\n", job,
+                      place.rank);
       }
     } catch (const c10::Error& error) {
       // Perhaps it has just ended, and the next attempt's will come.
-      if (std::chrono::steady_clock::now() >= deadline) {
-        return absl::UnavailableError(
-            absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
-      }
+      obstacle = absl::UnavailableError(
+          absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
     }
-    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    std::this_thread::sleep_for(250ms);
   } while (std::chrono::steady_clock::now() < deadline);
-  return absl::UnavailableError(absl::StrCat("The job at ", place.host, ":", place.port,
-                                             " has failed, but its rank 0 has not ended."));
+  return obstacle;
 }
 
 absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, bool is_restart,
                            FailureWatch& watch) {
   if (place.world_size == 1) return World::Join(place, request.world);
-  TESSERA_ASSIGN_OR_RETURN(const Store store,
-                           request.line.hosts
-                               ? ConnectAfresh(place, request.world.timeout, is_restart)
-                               : place.Connect(request.world.timeout));
+  TESSERA_ASSIGN_OR_RETURN(const Store store, request.line.hosts
+                                                  ? ConnectAfresh(request, place, is_restart)
+                                                  : place.Connect(request.world.timeout));
   watch.Start(store);
   return World::Join(store, place.rank, place.world_size, request.world);
 }
