@@ -7,12 +7,14 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <map>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "autograd/ops/simulation.h"
@@ -216,19 +218,20 @@ bool TakesAnyData(const at::Tensor& /*self*/, const at::Tensor& /*from*/) { retu
 // The registrations are never undone, as other threads may be using them.
 c10::DispatchKey Register() {
   const auto library = [](const char* name_space, c10::DispatchKey key) {
-    return new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+    static absl::NoDestructor<std::deque<torch::Library>> all;
+    return &all->emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
   };
   library("_", kKey)->fallback(torch::CppFunction::makeFromBoxedFunction<&Intercept>());
   // Most calls are of these, which cost nothing.
-  static torch::Library* const frequent = library("aten", kKey);
+  torch::Library* const frequent = library("aten", kKey);
   for (const char* name :
        {"alias", "as_strided", "detach", "empty.memory_format", "empty_strided", "expand",
         "select.int", "slice.Tensor", "split_with_sizes", "squeeze.dim", "t", "transpose.int",
         "unsqueeze", "view", "_reshape_alias", "_unsafe_view"}) {
     frequent->impl(name, torch::CppFunction::makeFallthrough());
   }
-  static torch::Library* const meta = library("aten", c10::DispatchKey::AutogradMeta);
-  meta->impl("_has_compatible_shallow_copy_type", TakesAnyData);
+  library("aten", c10::DispatchKey::AutogradMeta)
+      ->impl("_has_compatible_shallow_copy_type", TakesAnyData);
   return kKey;
 }
 
