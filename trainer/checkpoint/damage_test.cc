@@ -124,6 +124,8 @@ TEST_F(DamageTest, ALaterFormatIsNotPassedOverAndAForgedManifestIs) {
                                  {"\"box\":[[0,2]]", "\"box\":[]"},
                                  {"\"offset\":", "\"offset\":9"},
                                  {"rank-00001", "../rank-00001"},
+                                 {"\"step\":4", "\"step\":4.5"},
+                                 {"\"step\":4", "\"step\":1e30"},
                                  {"\"step\":4", "\"step\":[]"}}) {
     RewriteManifest(from, to);
     ExpectStep2AfterDamageTo({}, "run/step-4/manifest.json makes no sense");

@@ -1,5 +1,6 @@
 #include "trainer/checkpoint/manifest.h"
 
+#include <algorithm>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -27,6 +28,13 @@ void Require(bool condition, const std::string& what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
+// The JSON library would cast any number to an integer, without a word.
+bool HasOnlyIntegers(const Json& json) {
+  if (json.is_structured()) return std::all_of(json.begin(), json.end(), HasOnlyIntegers);
+  return !json.is_number_float() &&
+         !(json.is_number_unsigned() && !std::in_range<int64_t>(json.get<uint64_t>()));
+}
+
 StoredTensor TensorFromJson(const std::string& name, const Json& json, const Manifest& manifest) {
   const std::optional<at::ScalarType> dtype = SafetensorsDtype(json.at("dtype"));
   const std::optional<std::vector<int64_t>> shape = ParseShape(json.at("shape"));
@@ -48,6 +56,7 @@ StoredTensor TensorFromJson(const std::string& name, const Json& json, const Man
 }
 
 Manifest FromJson(const Json& json, const std::filesystem::path& folder) {
+  Require(HasOnlyIntegers(json), "one of its numbers is no integer of 64 bits");
   Manifest manifest{.name = json.at("name"),
                     .step = json.at("step"),
                     .counters = json.at("counters"),
