@@ -25,6 +25,10 @@ using Texts = std::vector<std::string>;
 constexpr std::array kHarms = {"kill", "stop", "partition"};
 constexpr std::array kPhases = {"start", "forward", "backward", "optimizer", "save"};
 constexpr int kRanks = 4;
+constexpr const char* kRun =
+    "--set=model { llama { dim: 16 layers: 2 heads: 4 dropout: 0.1 moe { experts: 4 } } } "
+    "data { sequence_length: 8 micro_batch_size: 2 validation_files: 'held.txt' } steps: 8 "
+    "checkpoint { every_steps: 1 keep_last: 1 }";
 
 // Each 15 seeds in a row have every harm in every phase.
 struct Fault {
@@ -74,10 +78,7 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
 
   void Start(int host, const std::string& out, bool with_fault) {
     Texts command = Command(
-        {"--set=model { llama { dim: 16 layers: 2 heads: 4 dropout: 0.1 moe { experts: 4 } } } "
-         "data { sequence_length: 8 micro_batch_size: 2 validation_files: 'held.txt' } steps: 8 "
-         "checkpoint { every_steps: 1 keep_last: 1 }",
-         "--set=" + fault_.config,
+        {kRun, "--set=" + fault_.config,
          absl::StrCat("--set=parallelism { timeout_seconds: ", out == "out" ? 4 : 120, " }"),
          absl::StrCat("--ranks=", kRanks / fault_.hosts), "--out=" + out, "--max_restarts=20"},
         "tests/chaos_trainer");
@@ -154,7 +155,7 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
   std::string Blame() const {
     const int rank = fault_.rank;
     if (fault_.harm == "kill") return absl::StrCat("Rank ", rank, " was ended by signal 9");
-    const std::string silent_store =
+    std::string silent_store =
         "rank 0 has ended, is stopped or is cut off|could not reach the store|No answer came from "
         "the store";
     // The second host may still be waiting when the cable is mended.

@@ -8,7 +8,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <new>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -50,11 +50,12 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
     options.first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host,
                      line.port};
   }
-  void* const shared =
-      mmap(nullptr, sizeof(Attempt), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  auto* const shared = static_cast<Attempt*>(
+      mmap(nullptr, sizeof(Attempt), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   if (shared == MAP_FAILED) return PrintError(absl::ErrnoToStatus(errno, "Cannot map memory"));
   for (int restarts = 0;; ++restarts) {
-    auto* const attempt = new (shared) Attempt{.is_restart = restarts > 0};
+    auto* const attempt = std::construct_at(shared);
+    attempt->is_restart = restarts > 0;
     const LaunchResult result = LaunchLocalRanks(
         ranks, [&](const Rendezvous& place) { return RunRank(request, place, *attempt); }, options);
     const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;

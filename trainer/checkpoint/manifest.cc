@@ -30,9 +30,9 @@ void Require(bool condition, const std::string& what) {
 
 // The JSON library would cast any number to an integer, without a word.
 bool HasOnlyIntegers(const Json& json) {
-  if (json.is_structured()) return std::all_of(json.begin(), json.end(), HasOnlyIntegers);
-  return !json.is_number_float() &&
-         !(json.is_number_unsigned() && !std::in_range<int64_t>(json.get<uint64_t>()));
+  if (json.is_structured()) return std::ranges::all_of(json, HasOnlyIntegers);
+  if (json.is_number_unsigned()) return std::in_range<int64_t>(json.get<uint64_t>());
+  return !json.is_number_float();
 }
 
 StoredTensor TensorFromJson(const std::string& name, const Json& json, const Manifest& manifest) {

@@ -40,7 +40,7 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& place,
                                     bool is_restart) {
   const std::string job = absl::StrCat("The job at ", place.host, ":", place.port);
-  const absl::Status taken =
+  absl::Status taken =
       BadInput(job, " has a rank ", place.rank,
                " already. Give each host its own --host_index, and each job its own port.");
   const absl::Status lingers =
