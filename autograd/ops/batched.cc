@@ -1,0 +1,87 @@
+// Products and transposes of many matrices at once.
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/kernel_args.h"
+#include "autograd/ops/kernel_product.h"
+#include "autograd/ops/kernels/gemm.h"
+#include "autograd/ops/ops.h"
+#include "autograd/ops/parallel_for.h"
+#include "autograd/ops/product.h"
+
+namespace tessera::ops {
+namespace {
+
+using kernels::Matrix;
+
+// Of two tensors of [batch, rows, columns].
+at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
+  const at::Tensor a = WithUnitStride(a_in);
+  const at::Tensor b = WithUnitStride(b_in);
+  at::Tensor c = at::empty({a.size(0), a.size(1), b.size(2)}, a.options());
+  if (Simulation::Skips({a, b, c}, CostOf(a, c))) return c;
+  const auto multiply = [&](Range samples, auto* gemm) {
+    for (int64_t i = samples.begin; i < samples.end; ++i) {
+      const auto own = [i](const at::Tensor& x) { return MatrixOf(x, 1, 2, i * x.stride(0)); };
+      gemm(own(a), own(b), {}, own(c));
+    }
+  };
+  if (c.size(0) < at::get_num_threads()) {
+    multiply({0, c.size(0)}, GemmOnThreads);
+  } else {
+    ParallelFor(c.size(0), CeilDiv(kProductGrain, a.size(1) * a.size(2) * b.size(2)),
+                [&](Range samples) { multiply(samples, kernels::Gemm); });
+  }
+  return c;
+}
+
+// A gradient is laid out as its input is, so that it undoes a transposed view without a copy.
+Tensors BatchedBackward(const Backward& in) {
+  const auto like = [](const at::Tensor& input, const at::Tensor& a, const at::Tensor& b) {
+    return input.stride(2) == 1 ? Batched(a, b) : Batched(b.mT(), a.mT()).mT();
+  };
+  const at::Tensor& a = in.saved[0];
+  const at::Tensor& b = in.saved[1];
+  const at::Tensor dy = WithUnitStride(in.grads[0]);
+  return {in.wanted[0] ? like(a, dy, b.mT()) : at::Tensor(),
+          in.wanted[1] ? like(b, a.mT(), dy) : at::Tensor()};
+}
+
+at::Tensor Transposed(const at::Tensor& x) {
+  at::Tensor source = WithUnitStride(x).mT();
+  if (source.is_contiguous()) return source;
+  at::Tensor y = at::empty(source.sizes(), x.options());
+  if (Simulation::Skips({source, y})) return y;
+  for (int64_t i = 0; i < y.size(0); ++i) {
+    const Matrix from = MatrixOf(source[i]);
+    const Matrix to = MatrixOf(y[i]);
+    ForRows(to.rows, to.columns,
+            [&](Range rows) { kernels::CopyMatrix(from.Rows(rows), to.Rows(rows)); });
+  }
+  return y;
+}
+
+}  // namespace
+
+at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kernels) {
+  TORCH_CHECK(a.dim() > 2 && a.dim() == b.dim() && a.size(-1) == b.size(-2) &&
+                  a.sizes().slice(0, a.dim() - 2) == b.sizes().slice(0, b.dim() - 2) &&
+                  a.dtype() == b.dtype(),
+              "Cannot multiply ", a.dtype(), " ", a.sizes(), " by ", b.dtype(), " ", b.sizes());
+  if (!MultipliesByKernel(a, kernels) || b.numel() == 0) return a.matmul(b);
+  const Tensors inputs = {a.flatten(0, -3), b.flatten(0, -3)};
+  return Differentiable("BatchedMatmul", inputs, {Batched(inputs[0], inputs[1])}, inputs,
+                        BatchedBackward)[0]
+      .view(Resized(a.sizes(), a.dim() - 1, b.size(-1)));
+}
+
+at::Tensor Transpose(const at::Tensor& x, Kernels kernels) {
+  TORCH_CHECK(x.dim() == 3, "Transpose takes [batch, rows, columns], but got ", x.sizes());
+  if (!UsesKernel(kernels, x)) return x.mT().contiguous();
+  return Differentiable("Transpose", {x}, {Transposed(x)}, {},
+                        [](const Backward& in) { return Tensors{Transposed(in.grads[0])}; })[0];
+}
+
+}  // namespace tessera::ops
