@@ -1,10 +1,13 @@
 // A deadline for a call that has none of its own.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <future>
 #include <thread>
 #include <utility>
+
+#include "parallel/awake_time.h"
 
 namespace tessera {
 
@@ -15,9 +18,14 @@ auto Within(std::chrono::milliseconds patience, Call call) -> std::future<declty
   std::packaged_task<decltype(call())()> task(std::move(call));
   auto result = task.get_future();
   std::thread thread(std::move(task));
-  if (result.wait_for(patience) == std::future_status::ready) {
-    thread.join();
-    return result;
+  AwakeTime waited;
+  for (AwakeTime::Clock::duration left = patience; left.count() > 0;
+       left = patience - waited.Read()) {
+    if (result.wait_for(std::min<AwakeTime::Clock::duration>(left, AwakeTime::kReadEvery)) ==
+        std::future_status::ready) {
+      thread.join();
+      return result;
+    }
   }
   thread.detach();
   return {};

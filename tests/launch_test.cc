@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <thread>
+#include <tuple>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -21,13 +22,25 @@ namespace {
 using testing::HasSubstr;
 using Texts = std::vector<std::string>;
 
+int FreePort() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  EXPECT_EQ(bind(probe, reinterpret_cast<sockaddr*>(&address), size), 0);
+  getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size);
+  close(probe);
+  return ntohs(address.sin_port);
+}
+
+void Await(const std::function<bool()>& condition) {
+  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+}
+
 class LaunchTest : public TrainerFixture {
  protected:
   // Waits until a trainer with --out=out has taken a step, and gives its ranks' process ids.
   std::vector<pid_t> RanksOf(const Process& launcher) const {
-    while (ReadText(folder() / "out/metrics.jsonl").empty()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
+    Await([&] { return !ReadText(folder() / "out/metrics.jsonl").empty(); });
     std::vector<pid_t> ranks;
     for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
       const std::string parent = absl::StrCat("\nPPid:\t", launcher.pid(), "\n");
@@ -47,17 +60,19 @@ class LaunchTest : public TrainerFixture {
     EXPECT_EQ(other.Wait().status, outcome.status);
     return outcome;
   }
-};
 
-int FreePort() {
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof address;
-  const int probe = socket(AF_INET, SOCK_STREAM, 0);
-  EXPECT_EQ(bind(probe, reinterpret_cast<sockaddr*>(&address), size), 0);
-  getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size);
-  close(probe);
-  return ntohs(address.sin_port);
-}
+  // Gives a way to start a job's hosts, of one rank each.
+  auto TwoHosts(int steps) const {
+    return [this, steps, port = FreePort()](int index, int restarts) {
+      return Process(
+          Command({kTiny, absl::StrCat("--set=parallelism { timeout_seconds: 60 } steps: ", steps),
+                   "--ranks=1", "--hosts=2", "--out=out", absl::StrCat("--max_restarts=", restarts),
+                   absl::StrCat("--host_index=", index),
+                   absl::StrCat("--rendezvous=localhost:", port)}),
+          folder());
+    };
+  }
+};
 
 std::vector<std::string> AsRank(int rank, int port) {
   return {absl::StrCat("RANK=", rank), "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1",
@@ -80,11 +95,12 @@ TEST_F(LaunchTest, CtrlCOrADeadRankLeavesNoProcess) {
 }
 
 TEST_F(LaunchTest, ABrokenPipeEndsNoRank) {
-  Texts command = Command({kTiny, "--ranks=2", "--out=out", "--set=steps: 3"});
+  Texts command = Command({kTiny, "--ranks=2", "--out=out", "--set=steps: 3", "--max_restarts=1"});
   command.insert(command.begin(),
                  {"/bin/bash", "-c", R"(exec > >(true); wait $!; exec "$@")", "-"});
-  EXPECT_THAT(Process(command, folder()).Wait(),
-              FailsWith(1, "Could not write to standard output"));
+  const Outcome outcome = Process(command, folder()).Wait();
+  EXPECT_THAT(outcome, FailsWith(1, "Could not write to standard output"));
+  EXPECT_THAT(outcome.err, testing::Not(HasSubstr("Restart")));
   EXPECT_EQ(Metrics("out").size(), 3);
 }
 
@@ -251,15 +267,9 @@ TEST_F(LaunchTest, AfterARestartTheLossesAreThoseOfAnUnbrokenRun) {
 }
 
 TEST_F(LaunchTest, TwoHostsRestartTogether) {
-  const auto host = [this, port = FreePort()](int index) {
-    return Process(
-        Command({kTiny, "--set=steps: 200 parallelism { timeout_seconds: 60 }", "--ranks=1",
-                 "--hosts=2", "--out=out", "--max_restarts=1", absl::StrCat("--host_index=", index),
-                 absl::StrCat("--rendezvous=localhost:", port)}),
-        folder());
-  };
-  Process first = host(0);
-  Process second = host(1);
+  const auto host = TwoHosts(/*steps=*/200);
+  Process first = host(0, 1);
+  Process second = host(1, 1);
   kill(RanksOf(second).at(0), SIGKILL);
   EXPECT_THAT(first.Wait(), FailsWith(0, "Restart 1 of 1."));
   EXPECT_THAT(second.Wait(), FailsWith(0, "Restart 1 of 1."));
@@ -267,30 +277,60 @@ TEST_F(LaunchTest, TwoHostsRestartTogether) {
 }
 
 TEST_F(LaunchTest, AHostThatIsStartedTwiceHarmsNoJobAndTakesOverOnceTheFirstHasEnded) {
-  const auto host = [this, port = FreePort()](int index, int restarts) {
-    return Process(
-        Command({kTiny, "--set=steps: 1000000 parallelism { timeout_seconds: 60 }", "--ranks=1",
-                 "--hosts=2", "--out=out", absl::StrCat("--max_restarts=", restarts),
-                 absl::StrCat("--host_index=", index),
-                 absl::StrCat("--rendezvous=localhost:", port)}),
-        folder());
-  };
-  const auto await = [](const std::function<bool()>& condition) {
-    while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  };
+  const auto host = TwoHosts(/*steps=*/1000000);
   Process first = host(0, 1);
   const Process second = host(1, 1);
   RanksOf(second);
   EXPECT_THAT(host(1, 0).Wait(), FailsWith(2, "has a rank 1 already"));
+  Process stopped = host(1, 1);
+  Await([&] { return absl::StrContains(stopped.ErrorsSoFar(), "Waiting for it to restart"); });
+  kill(stopped.pid(), SIGTERM);
+  EXPECT_THAT(stopped.Wait(), FailsWith(75, "before this host could join"));
   Process again = host(1, 1);
-  await([&] { return absl::StrContains(again.ErrorsSoFar(), "Waiting for it to restart"); });
+  Await([&] { return absl::StrContains(again.ErrorsSoFar(), "Waiting for it to restart"); });
   EXPECT_EQ(first.ErrorsSoFar(), "");
 
   kill(second.pid(), SIGKILL);
-  await([&] { return std::filesystem::exists(folder() / "out/earlier-1"); });
+  Await([&] { return std::filesystem::exists(folder() / "out/earlier-1"); });
   kill(first.pid(), SIGTERM);
   EXPECT_THAT(first.Wait(), FailsWith(75, "Restart 1 of 1."));
   EXPECT_EQ(again.Wait().status, 75);
+}
+
+TEST_F(LaunchTest, AHostThatRestartsEndsNoJobThatItWasNotPartOf) {
+  const auto host = TwoHosts(/*steps=*/1000000);
+  Process first = host(0, 1);
+  const Process second = host(1, 1);
+  RanksOf(second);
+  const Process twin = host(1, 1);
+  const auto await_waits = [&](size_t count) {
+    Await([&] {
+      const Texts between = absl::StrSplit(twin.ErrorsSoFar(), "Waiting for it");
+      return between.size() > count || !first.ErrorsSoFar().empty();
+    });
+  };
+  await_waits(1);
+  kill(RanksOf(twin).at(0), SIGKILL);
+  await_waits(2);
+  EXPECT_THAT(twin.ErrorsSoFar(), HasSubstr("Restart 1 of 1."));
+  EXPECT_EQ(first.ErrorsSoFar(), "");
+  kill(first.pid(), SIGTERM);
+  EXPECT_EQ(first.Wait().status, 75);
+}
+
+TEST_F(LaunchTest, AJobThatIsSuspendedForLongerThanItsTimeoutGoesOn) {
+  Process launcher(Command({kTiny, "--set=steps: 100000000 parallelism { timeout_seconds: 8 }",
+                            "--ranks=2", "--out=out"}),
+                   folder());
+  const std::vector<pid_t> ranks = RanksOf(launcher);
+  // The first is suspended while it waits for the second, and wakes up before that one.
+  for (const auto& [rank, signal, seconds] :
+       {std::tuple(1, SIGSTOP, 1), {0, SIGSTOP, 9}, {0, SIGCONT, 1}, {1, SIGCONT, 0}}) {
+    kill(ranks.at(rank), signal);
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+  }
+  kill(launcher.pid(), SIGTERM);
+  EXPECT_EQ(launcher.Wait().status, 75);
 }
 
 TEST_F(LaunchTest, AStuckRankIsReportedOnceAndSigquitShowsWhereTheOthersWait) {

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <memory>
 #include <optional>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -53,9 +54,12 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   auto* const shared = static_cast<Attempt*>(
       mmap(nullptr, sizeof(Attempt), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   if (shared == MAP_FAILED) return PrintError(absl::ErrnoToStatus(errno, "Cannot map memory"));
+  std::random_device entropy;
+  const uint64_t launcher = std::uniform_int_distribution<uint64_t>()(entropy);
   for (int restarts = 0;; ++restarts) {
     auto* const attempt = std::construct_at(shared);
-    attempt->is_restart = restarts > 0;
+    attempt->launcher = launcher;
+    attempt->number = restarts;
     const LaunchResult result = LaunchLocalRanks(
         ranks, [&](const Rendezvous& place) { return RunRank(request, place, *attempt); }, options);
     const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
@@ -63,6 +67,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
                            ? result.exit_status
                            : PrintError(absl::AbortedError(absl::StrCat(
                                  isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+    if (attempt->has_finished.test()) return status;
     if (status == kFailed && result.rank_exited && line.hosts && !attempt->has_spoken.test()) {
       absl::FPrintF(stderr, "%s The cause is printed on another host.\n", result.failure);
     }

@@ -1,4 +1,5 @@
 #include "parallel/backends/segment.h"
+#include "parallel/awake_time.h"
 
 #include <c10/util/error.h>
 #include <fcntl.h>
@@ -173,11 +174,12 @@ void Segment::WaitFor(const std::function<std::vector<int>()>& awaited) const {
 
   ++bell().sleepers;
   const absl::Cleanup wake_up = [this] { --bell().sleepers; };
+  AwakeTime stopwatch;
   while (true) {
     const uint32_t rings = bell().rings;
     const std::vector<int> members = awaited();
     if (members.empty()) return;
-    const Clock::duration waited = Clock::now() - start;
+    const Clock::duration waited = stopwatch.Read();
 
     std::vector<int> ranks;
     for (const int member : members) {

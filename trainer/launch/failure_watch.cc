@@ -126,7 +126,8 @@ void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
   std::thread([shared = shared_, own = store->clone(), rank = place_.rank] {
     shared->Watch(*own, rank);
   }).detach();
-  store_ = store;
+  store_ = store->clone();  // A call that has timed out may still hold the job's.
+  server_ = store;
 }
 
 void FailureWatch::Follow(std::shared_ptr<const CallHistory> history) {

@@ -37,6 +37,8 @@ class FailureWatch {
   Rendezvous place_;
   std::atomic_flag& has_spoken_;
   c10::intrusive_ptr<c10d::Store> store_;
+  c10::intrusive_ptr<c10d::Store>
+      server_;                      // On the rank that serves the store, it keeps that alive.
   std::shared_ptr<Shared> shared_;  // With the thread, which outlives this.
 };
 

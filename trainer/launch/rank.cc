@@ -22,6 +22,7 @@
 #include "trainer/commands/eval.h"
 #include "trainer/commands/export.h"
 #include "trainer/commands/plan.h"
+#include "trainer/commands/stop_request.h"
 #include "trainer/commands/train.h"
 #include "trainer/commands/verify.h"
 #include "trainer/launch/exit_status.h"
@@ -38,7 +39,7 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 // The first rank of several hosts serves the store. After a restart, that of the failed attempt may
 // still be there, and its ranks may not even know of the failure.
 absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& place,
-                                    bool is_restart) {
+                                    const Attempt& attempt) {
   const std::string job = absl::StrCat("The job at ", place.host, ":", place.port);
   absl::Status taken =
       BadInput(job, " has a rank ", place.rank,
@@ -48,14 +49,18 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
   // Time for the others to miss a rank, and then to end.
   const auto deadline = std::chrono::steady_clock::now() + 2 * request.world.timeout + 5s;
   absl::Status obstacle = lingers;
+  const std::string launcher = absl::StrCat(attempt.launcher, "/");
+  const std::string own = absl::StrCat(launcher, attempt.number);
   do {
     TESSERA_ASSIGN_OR_RETURN(Store store, place.Connect(request.world.timeout));
     try {
       if (FailureWatch::HasFailed(*store)) {
         obstacle = lingers;
-      } else if (store->add(absl::StrCat("arrivals/", place.rank), 1) == 1) {
+      } else if (const std::string holder =
+                     store->compareSet(absl::StrCat("arrivals/", place.rank), "", own);
+                 holder == own) {
         return store;
-      } else if (is_restart) {
+      } else if (holder.starts_with(launcher)) {
         FailureWatch::Abandon(*store, kFailed);
       } else if (request.line.max_restarts.value_or(0) == 0) {
         return taken;
@@ -71,15 +76,18 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
           absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
     }
     std::this_thread::sleep_for(250ms);
+    if (PendingStop(std::nullopt) == StopRequest::kSignal) {
+      return absl::CancelledError("Stopped by a signal before this host could join the job.");
+    }
   } while (std::chrono::steady_clock::now() < deadline);
   return obstacle;
 }
 
-absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, bool is_restart,
+absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, const Attempt& attempt,
                            FailureWatch& watch) {
   if (place.world_size == 1) return World::Join(place, request.world);
   TESSERA_ASSIGN_OR_RETURN(const Store store, request.line.hosts
-                                                  ? ConnectAfresh(request, place, is_restart)
+                                                  ? ConnectAfresh(request, place, attempt)
                                                   : place.Connect(request.world.timeout));
   watch.Start(store);
   return World::Join(store, place.rank, place.world_size, request.world);
@@ -121,8 +129,9 @@ absl::Status RunCommand(const Request& request, World& world) {
 int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
   FailureWatch watch(place, attempt.has_spoken);
   std::optional<World> world;  // Peers must not see it end before this rank has said why.
+  bool has_succeeded = false;
   const auto run = [&] {
-    absl::StatusOr<World> joined = Join(request, place, attempt.is_restart, watch);
+    absl::StatusOr<World> joined = Join(request, place, attempt, watch);
     if (!joined.ok()) {
       watch.Fail(std::string(request.config.Locate(joined.status()).message()),
                  ExitStatus(joined.status()));
@@ -132,13 +141,19 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     SetUpProcess(*world);
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());
-    if (place.rank == 0) PrintError(status);
+    if (place.rank == 0 && !status.ok()) {
+      PrintError(status);
+      attempt.has_spoken.test_and_set();
+    }
     world->Leave();
+    has_succeeded = status.ok();
     return ExitStatus(status);
   };
-  return Guarded(run, [&](const std::string& failure) {
+  const int status = Guarded(run, [&](const std::string& failure) {
     watch.Fail(absl::StrCat("Rank ", place.rank, ": ", failure), kFailed);
   });
+  if (has_succeeded && status != 0) attempt.has_finished.test_and_set();
+  return status;
 }
 
 }  // namespace tessera

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 #include "parallel/rendezvous.h"
 #include "trainer/launch/request.h"
@@ -10,8 +11,10 @@ namespace tessera {
 
 // One start of a host's ranks.
 struct Attempt {
-  bool is_restart = false;
-  std::atomic_flag has_spoken;  // Whether one of them has printed a failure.
+  uint64_t launcher = 0;  // Random, and the same for all its attempts.
+  int number = 0;
+  std::atomic_flag has_spoken;    // Whether one of them has printed a failure.
+  std::atomic_flag has_finished;  // Whether one has failed only after the job's work was done.
 };
 
 // Returns the exit status, or ends the process if the job breaks.
