@@ -15,6 +15,7 @@ from table import heading, row
 
 STEPS = 20_000
 PARTS = 10
+MOST_GROWTH = 1.02
 CONFIG = f"""
     model {{ llama {{ dim: 64 layers: 2 dropout: 0.1 }} }}
     data {{ sequence_length: 32 global_batch_size: 4
@@ -62,7 +63,11 @@ def report_endurance(trainer: Path, ranks: int) -> None:
         seconds = [step["step_seconds"] for step in metrics_in(metrics.parent)]
     print(heading("Steps up to", "RSS, MiB", "Descriptors", "Threads", "Step, ms"))
     length = STEPS // PARTS
+    usages = [list(map(median, zip(*samples[part], strict=True))) for part in range(PARTS)]
     for part in range(PARTS):
-        usage = [f"{median(column):.0f}" for column in zip(*samples[part], strict=True)]
+        usage = [f"{figure:.0f}" for figure in usages[part]]
         step = median(seconds[part * length : (part + 1) * length])
         print(row(f"{(part + 1) * length:,}", *usage, f"{1e3 * step:.2f}"))
+    # The first part warms up. Step time is left to the reader, as it follows the machine's load.
+    if any(last > MOST_GROWTH * warm for warm, last in zip(usages[1], usages[-1], strict=True)):
+        sys.exit("Memory, descriptors or threads have grown.")
