@@ -36,20 +36,24 @@ void Await(const std::function<bool()>& condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
+std::vector<pid_t> ChildrenOf(const Process& launcher) {
+  std::vector<pid_t> ranks;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    const std::string parent = absl::StrCat("\nPPid:\t", launcher.pid(), "\n");
+    if (absl::StrContains(ReadText(entry.path() / "status"), parent)) {
+      ranks.push_back(std::stoi(entry.path().filename()));
+    }
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
 class LaunchTest : public TrainerFixture {
  protected:
   // Waits until a trainer with --out=out has taken a step, and gives its ranks' process ids.
   std::vector<pid_t> RanksOf(const Process& launcher) const {
     Await([&] { return !ReadText(folder() / "out/metrics.jsonl").empty(); });
-    std::vector<pid_t> ranks;
-    for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-      const std::string parent = absl::StrCat("\nPPid:\t", launcher.pid(), "\n");
-      if (absl::StrContains(ReadText(entry.path() / "status"), parent)) {
-        ranks.push_back(std::stoi(entry.path().filename()));
-      }
-    }
-    std::ranges::sort(ranks);
-    return ranks;
+    return ChildrenOf(launcher);
   }
 
   // Gives the outcome of the first rank, which the second must share.
@@ -282,10 +286,6 @@ TEST_F(LaunchTest, AHostThatIsStartedTwiceHarmsNoJobAndTakesOverOnceTheFirstHasE
   const Process second = host(1, 1);
   RanksOf(second);
   EXPECT_THAT(host(1, 0).Wait(), FailsWith(2, "has a rank 1 already"));
-  Process stopped = host(1, 1);
-  Await([&] { return absl::StrContains(stopped.ErrorsSoFar(), "Waiting for it to restart"); });
-  kill(stopped.pid(), SIGTERM);
-  EXPECT_THAT(stopped.Wait(), FailsWith(75, "before this host could join"));
   Process again = host(1, 1);
   Await([&] { return absl::StrContains(again.ErrorsSoFar(), "Waiting for it to restart"); });
   EXPECT_EQ(first.ErrorsSoFar(), "");
@@ -295,6 +295,15 @@ TEST_F(LaunchTest, AHostThatIsStartedTwiceHarmsNoJobAndTakesOverOnceTheFirstHasE
   kill(first.pid(), SIGTERM);
   EXPECT_THAT(first.Wait(), FailsWith(75, "Restart 1 of 1."));
   EXPECT_EQ(again.Wait().status, 75);
+}
+
+TEST_F(LaunchTest, AHostThatWaitsForTheOthersObeysASignalToStop) {
+  for (const int index : {0, 1}) {
+    Process alone = TwoHosts(/*steps=*/1)(index, 0);
+    Await([&] { return !ChildrenOf(alone).empty(); });
+    kill(alone.pid(), SIGTERM);
+    EXPECT_THAT(alone.Wait(), FailsWith(75, "before all ranks had joined"));
+  }
 }
 
 TEST_F(LaunchTest, AHostThatRestartsEndsNoJobThatItWasNotPartOf) {

@@ -15,7 +15,6 @@ from table import heading, row
 
 STEPS = 20_000
 PARTS = 10
-MOST_GROWTH = 1.02
 CONFIG = f"""
     model {{ llama {{ dim: 64 layers: 2 dropout: 0.1 }} }}
     data {{ sequence_length: 32 global_batch_size: 4
@@ -69,5 +68,8 @@ def report_endurance(trainer: Path, ranks: int) -> None:
         step = median(seconds[part * length : (part + 1) * length])
         print(row(f"{(part + 1) * length:,}", *usage, f"{1e3 * step:.2f}"))
     # The first part warms up. Step time is left to the reader, as it follows the machine's load.
-    if any(last > MOST_GROWTH * warm for warm, last in zip(usages[1], usages[-1], strict=True)):
+    warm_mib, *warm_counts = usages[1]
+    in_a_save = 2 * ranks
+    limits = [1.02 * warm_mib, *(count + in_a_save for count in warm_counts)]
+    if any(last > limit for last, limit in zip(usages[-1], limits, strict=True)):
         sys.exit("Memory, descriptors or threads have grown.")

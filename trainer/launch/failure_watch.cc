@@ -126,8 +126,11 @@ void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
   std::thread([shared = shared_, own = store->clone(), rank = place_.rank] {
     shared->Watch(*own, rank);
   }).detach();
-  store_ = store->clone();  // A call that has timed out may still hold the job's.
   server_ = store;
+  auto own = store->clone();  // A call that has timed out may still hold the job's.
+  HasFailed(
+      *store);  // It throws if that store has gone, and the clone may be of the next attempt's.
+  store_ = std::move(own);
 }
 
 void FailureWatch::Follow(std::shared_ptr<const CallHistory> history) {

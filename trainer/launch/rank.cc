@@ -11,8 +11,10 @@
 #include <thread>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
 #include "autograd/saved_tensors.h"
 #include "parallel/call_history.h"
 #include "parallel/status.h"
@@ -76,16 +78,29 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
           absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
     }
     std::this_thread::sleep_for(250ms);
-    if (PendingStop(std::nullopt) == StopRequest::kSignal) {
-      return absl::CancelledError("Stopped by a signal before this host could join the job.");
-    }
   } while (std::chrono::steady_clock::now() < deadline);
   return obstacle;
 }
 
-absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, const Attempt& attempt,
+// A signal to stop is obeyed between steps. Until `joined`, there is none and nothing to save, so
+// this ends the process. It first leaves time for a job that is about to begin to stop as one.
+void ObeyStopUntil(const absl::Notification& joined, std::atomic_flag& has_spoken) {
+  while (PendingStop(std::nullopt) != StopRequest::kSignal) {
+    if (joined.WaitForNotificationWithTimeout(absl::Milliseconds(100))) return;
+  }
+  if (joined.WaitForNotificationWithTimeout(absl::Seconds(5))) return;
+  if (!has_spoken.test_and_set()) {
+    absl::FPrintF(stderr, "Stopped by a signal before all ranks had joined.\n");
+  }
+  _exit(kResumable);
+}
+
+absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, Attempt& attempt,
                            FailureWatch& watch) {
   if (place.world_size == 1) return World::Join(place, request.world);
+  absl::Notification joined;
+  const std::jthread listener([&] { ObeyStopUntil(joined, attempt.has_spoken); });
+  const absl::Cleanup dismiss = [&] { joined.Notify(); };
   TESSERA_ASSIGN_OR_RETURN(const Store store, request.line.hosts
                                                   ? ConnectAfresh(request, place, attempt)
                                                   : place.Connect(request.world.timeout));
@@ -143,7 +158,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0 && !status.ok()) {
       PrintError(status);
-      attempt.has_spoken.test_and_set();
+      if (!absl::IsCancelled(status)) attempt.has_spoken.test_and_set();
     }
     world->Leave();
     has_succeeded = status.ok();
