@@ -118,8 +118,8 @@ struct FailureWatch::Shared {
   std::atomic<bool> is_first = false;
 };
 
-FailureWatch::FailureWatch(const Rendezvous& place, std::atomic_flag& has_spoken)
-    : place_(place), has_spoken_(has_spoken), shared_(std::make_shared<Shared>()) {}
+FailureWatch::FailureWatch(Rendezvous place, std::atomic_flag& has_spoken)
+    : place_(std::move(place)), has_spoken_(has_spoken), shared_(std::make_shared<Shared>()) {}
 
 void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
   // A connection serves one call at a time.

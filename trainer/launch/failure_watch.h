@@ -19,7 +19,7 @@ class FailureWatch {
  public:
   // Of the ranks that share `has_spoken`, one at most prints a failure, even if they cannot reach
   // the store.
-  FailureWatch(const Rendezvous& place, std::atomic_flag& has_spoken);
+  FailureWatch(Rendezvous place, std::atomic_flag& has_spoken);
 
   void Start(const c10::intrusive_ptr<c10d::Store>& store);
   void Follow(std::shared_ptr<const CallHistory> history);
