@@ -9,15 +9,17 @@ fi
 passed=0
 failed=0
 skipped=0
+failed_commands=()
+
+# fail COUNT COMMAND... notes a command that failed, and adds COUNT to the failures.
+fail() {
+  failed=$((failed + $1))
+  failed_commands+=("${*:2}")
+}
 
 check() {
   echo "== $*"
-  if "$@"; then
-    passed=$((passed + 1))
-  else
-    failed=$((failed + 1))
-    echo "== FAILED: $*"
-  fi
+  if "$@"; then passed=$((passed + 1)); else fail 1 "$@"; fi
 }
 
 # Counts the cases in a JUnit report.
@@ -42,7 +44,7 @@ check_tests() {
   done < <(grep -o '"file://[^"]*/test\.xml"' "$events" | sed 's|^"file://||; s|"$||' | sort -u)
   rm "$events"
   # A test that does not build leaves no report.
-  if ((status != 0 && failed == before)); then failed=$((failed + 1)); fi
+  ((status == 0)) || fail $((failed == before)) tools/bazel test "$@"
 }
 
 # Runs a target that hands its arguments to pytest, and counts its cases.
@@ -53,10 +55,11 @@ check_pytest() {
   tools/bazel run "$1" -- --junitxml="$report" "${@:2}" || status=$?
   count_cases "$report"
   rm "$report"
-  if ((status != 0 && failed == before)); then failed=$((failed + 1)); fi
+  ((status == 0)) || fail $((failed == before)) tools/bazel run "$1" -- "${@:2}"
 }
 
 summarize() {
+  ((${#failed_commands[@]} == 0)) || printf 'FAILED: %s\n' "${failed_commands[@]}"
   ((skipped == 0)) || echo "$skipped skipped"
   echo "$passed passed, $failed failed"
   ((failed == 0))
