@@ -1,6 +1,6 @@
 // Collectives that autograd can differentiate.
 //
-//   x = GatherPartial(x, kSequenceDim, length, tensor_group);  // Every rank now has every token.
+//   x = GatherPartial(x, /*dim=*/1, length, tensor_group);  // Every rank now has every token.
 //
 // All ranks of the group must call the same function in the same order, and must all run its
 // backward or all not. Neither inputs nor incoming gradients are modified, though a result may

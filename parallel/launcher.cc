@@ -134,7 +134,7 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
   std::optional<Rendezvous> first = options.first;
   std::optional<LoopbackListener> listener;
   if (!first) {
-    const absl::StatusOr<LoopbackListener> opened = LoopbackListener::Open(0);
+    const absl::StatusOr<LoopbackListener> opened = LoopbackListener::Open();
     if (!opened.ok()) return {1, std::string(opened.status().message())};
     listener = *opened;
     first = {.world_size = ranks, .port = opened->port, .launcher_serves_store = true};

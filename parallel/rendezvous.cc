@@ -73,9 +73,7 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Rendezvous::Connect(
   return c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("tessera/", attempt), store);
 }
 
-absl::StatusOr<LoopbackListener> LoopbackListener::Open(int port) {
-  return Listen("127.0.0.1", port);
-}
+absl::StatusOr<LoopbackListener> LoopbackListener::Open() { return Listen("127.0.0.1", 0); }
 
 c10::intrusive_ptr<c10d::Store> LoopbackListener::Serve(std::chrono::milliseconds timeout) const {
   return StoreAt("127.0.0.1", port, /*serve=*/true, timeout, fd);

@@ -27,13 +27,13 @@ struct Rendezvous {
   absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Connect(std::chrono::milliseconds timeout) const;
 };
 
-// A socket on 127.0.0.1, for a store that other hosts cannot reach.
+// A socket on the loopback, for a store that other hosts cannot reach.
 struct LoopbackListener {
   int fd = -1;
   int port = 0;
 
-  // Port 0 takes a free one.
-  static absl::StatusOr<LoopbackListener> Open(int port);
+  // On a free port of 127.0.0.1.
+  static absl::StatusOr<LoopbackListener> Open();
 
   // Starts a store, which takes the socket over and serves until the result is dropped.
   c10::intrusive_ptr<c10d::Store> Serve(std::chrono::milliseconds timeout) const;

@@ -21,7 +21,7 @@ using ::testing::ThrowsMessage;
 
 // It is first, as it must fork before there are threads.
 TEST(StoreTest, EveryCallEndsThoughTheServerIsStopped) {
-  const LoopbackListener listener = LoopbackListener::Open(0).value();
+  const LoopbackListener listener = LoopbackListener::Open().value();
   const pid_t server = fork();
   if (server == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -59,7 +59,7 @@ TEST(StoreTest, EveryCallEndsThoughTheServerIsStopped) {
 }
 
 TEST(StoreTest, AServerThatAcceptsButNeverAnswersIsNamed) {
-  const Rendezvous place{.rank = 1, .world_size = 2, .port = LoopbackListener::Open(0)->port};
+  const Rendezvous place{.rank = 1, .world_size = 2, .port = LoopbackListener::Open()->port};
   EXPECT_THAT(place.Connect(100ms).status().message(), HasSubstr("could not reach the store at"));
 }
 

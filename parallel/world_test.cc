@@ -61,7 +61,7 @@ TEST(World, AGroupKeepsTheOrderOfItsRanks) {
 }
 
 TEST(World, SaysHowManyRanksJoined) {
-  const LoopbackListener listener = LoopbackListener::Open(0).value();
+  const LoopbackListener listener = LoopbackListener::Open().value();
   const auto store = listener.Serve(10s);
   const Rendezvous place{.world_size = 2, .port = listener.port, .launcher_serves_store = true};
   EXPECT_THAT(World::Join(place, {.timeout = 1s}).status().message(),
@@ -69,7 +69,7 @@ TEST(World, SaysHowManyRanksJoined) {
 }
 
 TEST(World, AllRanksAreClientsOfALaunchersStore) {
-  const LoopbackListener listener = LoopbackListener::Open(0).value();
+  const LoopbackListener listener = LoopbackListener::Open().value();
   const auto store = listener.Serve(10s);
   for (const char* attempt : {"first", "restarted"}) {
     const auto rank_main = [&](int rank) {
@@ -88,7 +88,7 @@ TEST(World, AllRanksAreClientsOfALaunchersStore) {
 }
 
 TEST(World, NamesAPortThatIsTaken) {
-  const LoopbackListener taken = LoopbackListener::Open(0).value();
+  const LoopbackListener taken = LoopbackListener::Open().value();
   EXPECT_THAT(World::Join({.world_size = 2, .port = taken.port}).status().message(),
               AllOf(HasSubstr(absl::StrCat("port ", taken.port)), HasSubstr("in use")));
   close(taken.fd);

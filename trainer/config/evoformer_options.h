@@ -1,3 +1,4 @@
+// A config's Evoformer as the plain struct that the model takes.
 #pragma once
 
 #include "configs/config.pb.h"

@@ -1,3 +1,4 @@
+// The source of alignments that a config's `data` describes.
 #pragma once
 
 #include "configs/config.pb.h"
@@ -5,7 +6,6 @@
 
 namespace tessera {
 
-// The source of alignments that `data` describes.
 Registry::SourceOrError ProteinsFrom(const config::Data& data, const SourceRequest& request);
 
 }  // namespace tessera

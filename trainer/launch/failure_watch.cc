@@ -128,8 +128,8 @@ void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
   }).detach();
   server_ = store;
   auto own = store->clone();  // A call that has timed out may still hold the job's.
-  HasFailed(
-      *store);  // It throws if that store has gone, and the clone may be of the next attempt's.
+  // It throws if that store has gone, and the clone may be of the next attempt's.
+  HasFailed(*store);
   store_ = std::move(own);
 }
 

@@ -27,8 +27,9 @@ class FailureWatch {
   // Prints the failure if it is the job's first, and ends the process with the first's status.
   [[noreturn]] void Fail(const std::string& failure, int status);
 
-  // For a process that is none of that job's ranks. The second ends them, without a word.
+  // Whether the job of that store has raised its alarm. It throws if the store has gone.
   static bool HasFailed(c10d::Store& store);
+  // Ends the job's ranks without a word, for a process that is none of them.
   static void Abandon(c10d::Store& store, int status);
 
  private:
@@ -37,8 +38,8 @@ class FailureWatch {
   Rendezvous place_;
   std::atomic_flag& has_spoken_;
   c10::intrusive_ptr<c10d::Store> store_;
-  c10::intrusive_ptr<c10d::Store>
-      server_;                      // On the rank that serves the store, it keeps that alive.
+  // On the rank that serves the store, it keeps that alive.
+  c10::intrusive_ptr<c10d::Store> server_;
   std::shared_ptr<Shared> shared_;  // With the thread, which outlives this.
 };
 
