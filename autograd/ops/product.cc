@@ -1,6 +1,7 @@
 #include "autograd/ops/product.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_product.h"
@@ -48,6 +49,8 @@ bool MultipliesByKernel(const at::Tensor& x, Kernels kernels) {
 
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend) {
+  // libtorch's observers would not otherwise see a product by our kernel.
+  RECORD_FUNCTION("tessera::multiply", c10::ArrayRef<const c10::IValue>());
   bool by_kernel = UsesKernel(kernels, target);
   for (const auto& [a, b] : terms) {
     TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0) && a.dtype() == b.dtype() &&

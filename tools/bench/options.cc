@@ -35,7 +35,7 @@ constexpr const char* kMostlyActivations = R"pb(
 double MatmulSeconds(const Step& step) {
   thread_local double seconds = 0;
   static constexpr auto kIsProduct = [](std::string_view name) {
-    return name == "aten::mm" || name == "aten::addmm";
+    return name == "tessera::multiply";
   };
   seconds = 0;
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
@@ -48,6 +48,7 @@ double MatmulSeconds(const Step& step) {
       }));
   step();
   at::removeCallback(handle);
+  TORCH_CHECK(seconds > 0, "No product of the step was timed");
   return seconds;
 }
 
