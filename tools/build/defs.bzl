@@ -39,7 +39,9 @@ def tessera_library(name, deps = [], copts = [], optimize = True, **kwargs):
         pch = "@tessera_deps//toolchain:" + ("pch" if optimize else "unoptimized_pch")
         copts += _if_pch(["-include-pch", "$(location {})".format(pch)])
         kwargs["additional_compiler_inputs"] = _if_pch([pch])
-    cc_library(name = name, copts = copts, deps = deps, **kwargs)
+
+    # Before glibc 2.34 threads are a library of their own, which not every toolchain links.
+    cc_library(name = name, copts = copts, linkopts = ["-pthread"], deps = deps, **kwargs)
 
 def _program_code(name, srcs, deps, options, **kwargs):
     # In Bazel 7 only a cc_library can be given the precompiled header as an input.
