@@ -56,7 +56,10 @@ done
   jq --raw-output '[.name, .version, .license // "See its folder", .link.source] | @tsv' "${records[@]}" |
     sort -u -k1,1 | while IFS=$'\t' read -r name version license source; do
     echo "| $name | $version | $license |"
-    [[ ! -d $source/info/licenses ]] || cp -rL "$source/info/licenses" "$package/licenses/$name"
+    # GCC's libraries have theirs among their files.
+    texts=$source/info/licenses
+    [[ -d $texts ]] || texts=$source/share/licenses
+    cp -rL "$texts" "$package/licenses/$name"
   done
   ((${#others[@]} == 0)) || printf '\nUnder the licences of your own libtorch: %s\n' "${others[*]}"
 } >"$package/licenses/README.md"
