@@ -174,7 +174,7 @@ def main() -> None:
         report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
         return
     if args.report == "endurance":
-        report_endurance(args.trainer, args.ranks)
+        report_endurance(args.trainer, args.dtype, args.ranks)
         return
     if args.report == "memory":
         report_memory(args.trainer, args.dtype)

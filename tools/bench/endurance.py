@@ -42,13 +42,14 @@ def usage_of(launcher: int) -> tuple[float, int, int]:
     return pages * os.sysconf("SC_PAGESIZE") / 2**20, files, threads
 
 
-def report_endurance(trainer: Path, ranks: int) -> None:
+def report_endurance(trainer: Path, dtype: str, ranks: int) -> None:
     samples: dict[int, list[tuple[float, int, int]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text.txt").write_bytes(bytes(range(256)) * 1000)
         Path(folder, "held.txt").write_bytes(bytes(range(256)))
         metrics = Path(folder, "out", "metrics.jsonl")
-        command = [str(trainer.resolve()), f"--ranks={ranks}", "--out=out", f"--set={CONFIG}"]
+        config = f"{CONFIG} parallelism {{ data {{ param_dtype: {dtype.upper()} }} }}"
+        command = [str(trainer.resolve()), f"--ranks={ranks}", "--out=out", f"--set={config}"]
         environment = os.environ | {"BUILD_WORKING_DIRECTORY": folder}
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as job:
             while job.poll() is None:
