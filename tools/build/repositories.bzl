@@ -2,7 +2,7 @@
 
 load(":libtorch.bzl", "find_libtorch")
 
-# Target -> the folders of the environment's include/ that it carries.
+# Target -> the folders and files of the environment's include/ that it carries.
 _HEADERS = {
     "absl": ["absl"],
     "gflags": ["gflags"],
@@ -10,7 +10,7 @@ _HEADERS = {
     "gtest": ["gmock", "gtest"],
     "highway": ["hwy"],
     "json": ["nlohmann"],
-    "protobuf": ["google"],
+    "protobuf": ["google", "utf8_range.h", "utf8_validity.h"],
 }
 
 def _install(ctx, lock):
