@@ -12,7 +12,10 @@ using tessera::DataParallelKind;
 // Fits y = x1 * x2, and gives the loss on the whole batch.
 double Train(tessera::World& world, DataParallelKind kind) {
   torch::manual_seed(1);
-  torch::nn::Sequential net(torch::nn::Linear(2, 32), torch::nn::Tanh(), torch::nn::Linear(32, 1));
+  torch::nn::Sequential net;
+  net->push_back(torch::nn::Linear(2, 32));
+  net->push_back(torch::nn::Tanh());
+  net->push_back(torch::nn::Linear(32, 1));
   const torch::Tensor x = torch::randn({64, 2});
   const torch::Tensor y = x.prod(1, /*keepdim=*/true);
 
@@ -22,8 +25,8 @@ double Train(tessera::World& world, DataParallelKind kind) {
 
   // Each rank takes its share of the batch, and backward averages the gradients.
   const tessera::Group everyone = world.Everyone();
-  torch::optim::SGD optimizer(model.parameters(), /*lr=*/0.1);
-  for (int step = 0; step < 200; ++step) {
+  torch::optim::SGD optimizer(model.parameters(), /*lr=*/0.05);
+  for (int step = 0; step < 400; ++step) {
     optimizer.zero_grad();
     torch::mse_loss(model.forward(everyone.LocalSlice(x, 0)), everyone.LocalSlice(y, 0)).backward();
     optimizer.step();
