@@ -44,7 +44,7 @@ class Tile {
   // Adds the product of a column of `a`, whose elements are `a_stride` apart, and a row of `b`.
   HWY_INLINE void Add(const float* a, int64_t a_stride, const float* b) {
     HWY_UNROLL(32)
-    for (int64_t i = 0; i < std::ssize(sums_); ++i) {
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
       sums_[i] = hn::MulAdd(Splat(a[i / kVectors * a_stride]),
                             hn::LoadU(kFloats, b + i % kVectors * kLanes), sums_[i]);
     }
@@ -53,7 +53,7 @@ class Tile {
   template <typename T>
   HWY_INLINE void Add(const T* c, int64_t stride) {
     HWY_UNROLL(32)
-    for (int64_t i = 0; i < std::ssize(sums_); ++i) {
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
       sums_[i] = sums_[i] + ChunkOf(i).Load(c + i / kVectors * stride);
     }
   }
@@ -61,7 +61,7 @@ class Tile {
   template <typename T>
   HWY_INLINE void Store(T* c, int64_t stride) const {
     HWY_UNROLL(32)
-    for (int64_t i = 0; i < std::ssize(sums_); ++i) {
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
       ChunkOf(i).Store(sums_[i], c + i / kVectors * stride);
     }
   }
