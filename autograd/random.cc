@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "autograd/cuda/draw.h"
+#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/parallel_for.h"
 #include "autograd/philox_batch.h"
@@ -19,7 +19,13 @@ at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const
   TORCH_CHECK(0 <= elements.begin && elements.begin <= elements.end && elements.end <= box.Numel(),
               "A box of ", box.Numel(), " elements has none from ", elements.begin, " to ",
               elements.end);
-  if (device.is_cuda()) return DrawOnGpu(RequestFor(key, distribution, box, elements), device);
+  if (device.is_cuda()) {
+    const at::Tensor values = at::empty({elements.size()}, at::device(device).dtype(at::kFloat));
+    if (elements.size() == 0) return values;
+    gpu::Launch(gpu::Draw{RequestFor(key, distribution, box, elements), values.data_ptr<float>()},
+                values.device());
+    return values;
+  }
   if (device.is_meta()) return at::zeros({elements.size()}, at::device(device).dtype(at::kFloat));
   const uint64_t hash = HashOf(key);
   const at::Tensor result = at::empty({elements.size()}, at::kFloat);

@@ -1,10 +1,12 @@
-// draw.h in a build without CUDA.
-#include "autograd/cuda/draw.h"
+// launch.h in a build without CUDA.
+#include <c10/util/Exception.h>
 
-namespace tessera {
+#include "autograd/cuda/launch.h"
 
-at::Tensor DrawOnGpu(const philox::Request&, at::Device) {
+namespace tessera::gpu {
+
+void Launch(const Kernel&, c10::Device) {
   TORCH_CHECK(false, "Tessera was built without CUDA. Build with --config=cuda.");
 }
 
-}  // namespace tessera
+}  // namespace tessera::gpu

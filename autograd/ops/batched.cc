@@ -18,6 +18,7 @@ using kernels::Matrix;
 
 // Of two tensors of [batch, rows, columns].
 at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
+  CheckDevices({a_in, b_in});
   const at::Tensor a = WithUnitStride(a_in);
   const at::Tensor b = WithUnitStride(b_in);
   at::Tensor c = at::empty({a.size(0), a.size(1), b.size(2)}, a.options());

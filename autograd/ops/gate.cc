@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
@@ -12,8 +13,13 @@
 namespace tessera::ops {
 namespace {
 
-// `inputs` are the rows of the gate and of the values, and a scale for each or none. `visit` gets
-// each row, and its place in each of the `dense` tensors.
+// `inputs` are the rows of the gate and of the values, and a scale for each or none.
+gpu::GatedRows OnGpu(const Tensors& inputs, bool is_swiglu) {
+  return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]),
+          inputs[2].defined() ? inputs[2].data_ptr<float>() : nullptr};
+}
+
+// `visit` gets each row of the same `inputs`, and its place in each of the `dense` tensors.
 template <size_t kCount, typename Visit>
 void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
                 const Visit& visit) {
@@ -44,19 +50,31 @@ void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tens
 Tensors GatedBackward(const Backward& in, bool is_swiglu) {
   const at::Tensor dy = Dense(in.grads[0]);
   Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
-  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu,
-             std::array{dy, grads[0], grads[1]}, [](const auto& row, const auto& places) {
-               kernels::GateBackward(row, places[0], places[1], places[2]);
-             });
+  const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
+  if (dy.is_cuda()) {
+    gpu::Launch(gpu::GateBackward{OnGpu(inputs, is_swiglu), MatrixOf(AsMatrix(dy)),
+                                  MatrixOf(AsMatrix(grads[0])), MatrixOf(AsMatrix(grads[1]))},
+                dy.device());
+  } else {
+    ForEachRow(inputs, is_swiglu, std::array{dy, grads[0], grads[1]},
+               [](const auto& row, const auto& places) {
+                 kernels::GateBackward(row, places[0], places[1], places[2]);
+               });
+  }
   return grads;
 }
 
 at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& scales,
                  bool is_swiglu) {
+  CheckDevices({gate, values, scales});
   const Tensors inputs = {AsRows(gate), AsRows(values), scales};
   const at::Tensor y = at::empty(gate.sizes(), gate.options());
-  ForEachRow(inputs, is_swiglu, std::array{y},
-             [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
+  if (y.is_cuda()) {
+    gpu::Launch(gpu::Gate{OnGpu(inputs, is_swiglu), MatrixOf(AsMatrix(y))}, y.device());
+  } else {
+    ForEachRow(inputs, is_swiglu, std::array{y},
+               [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
+  }
   return Differentiable(
       is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
       [is_swiglu](const Backward& in) { return GatedBackward(in, is_swiglu); })[0];
@@ -72,7 +90,8 @@ void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
 
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels) {
   CheckAlike(gate, up);
-  return UsesKernel(kernels, gate) ? Gated(gate, up, {}, /*is_swiglu=*/true) : at::silu(gate) * up;
+  return UsesEitherKernel(kernels, gate) ? Gated(gate, up, {}, /*is_swiglu=*/true)
+                                         : at::silu(gate) * up;
 }
 
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
@@ -80,7 +99,7 @@ at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tens
   CheckAlike(gate, values);
   TORCH_CHECK(!mask.defined() || mask.sizes().equals(Resized(gate.sizes(), gate.dim() - 1, 1)),
               "A gate of shape ", gate.sizes(), " cannot use a mask of shape ", mask.sizes());
-  if (UsesKernel(kernels, gate)) {
+  if (UsesEitherKernel(kernels, gate)) {
     return Gated(gate, values, mask.defined() ? Dense(mask).to(at::kFloat) : mask,
                  /*is_swiglu=*/false);
   }

@@ -5,6 +5,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/accumulate.h>
 
+#include <initializer_list>
+
 #include "autograd/ops/kernels/element.h"
 #include "autograd/ops/kernels/matrix.h"
 #include "autograd/ops/ops.h"
@@ -12,14 +14,19 @@
 
 namespace tessera::ops {
 
-// For this device and dtype.
-inline bool HasKernel(Kernels kernels, const at::Tensor& x) {
-  return kernels == Kernels::kFast && Simulation::TypeOf(x) == at::kCPU &&
+// For the dtype of `x`, which must be on that type of device.
+inline bool HasKernel(Kernels kernels, const at::Tensor& x, at::DeviceType type = at::kCPU) {
+  return kernels == Kernels::kFast && Simulation::TypeOf(x) == type &&
          (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
 }
 
 inline bool UsesKernel(Kernels kernels, const at::Tensor& x) {
   return HasKernel(kernels, x) && x.numel() > 0;
+}
+
+// The same for an operation that has a kernel for GPUs too.
+inline bool UsesEitherKernel(Kernels kernels, const at::Tensor& x) {
+  return UsesKernel(kernels, x) || (HasKernel(kernels, x, at::kCUDA) && x.numel() > 0);
 }
 
 // Whether our kernel is to be simulated in place of a fused one of libtorch's, which saves the same
@@ -68,18 +75,26 @@ T* FirstOf(const at::Tensor& rows) {
   return static_cast<T*>(rows.data_ptr());
 }
 
-// Two dims of a CPU tensor of floats or bfloat16, from its element number `offset` on.
+// Two dims of a tensor of floats or bfloat16, from its element number `offset` on.
 inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64_t column_dim = -1,
                                 int64_t offset = 0) {
   const bool is_bfloat16 = x.scalar_type() == at::kBFloat16;
-  TORCH_CHECK(x.is_cpu() && (is_bfloat16 || x.scalar_type() == at::kFloat), "A kernel cannot take ",
-              x.dtype(), " on ", x.device());
+  TORCH_CHECK(is_bfloat16 || x.scalar_type() == at::kFloat, "A kernel cannot take ", x.dtype());
   return {static_cast<std::byte*>(x.data_ptr()) + offset * x.element_size(),
           is_bfloat16,
           x.size(row_dim),
           x.size(column_dim),
           x.stride(row_dim),
           x.size(column_dim) == 1 ? 1 : x.stride(column_dim)};
+}
+
+// A kernel gets only addresses, and one on another device would end the process.
+inline void CheckDevices(std::initializer_list<at::Tensor> tensors) {
+  const at::Device device = tensors.begin()->device();
+  for (const at::Tensor& x : tensors) {
+    TORCH_CHECK(!x.defined() || x.device() == device, "An operation got tensors on both ", device,
+                " and ", x.device());
+  }
 }
 
 // In float32, unless it is in float64.

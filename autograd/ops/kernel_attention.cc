@@ -109,6 +109,7 @@ Tensors AttentionBackward(const Backward& in, bool is_causal) {
 
 at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const AttentionLogits& logits) {
+  CheckDevices({query, key, value});
   const auto dense = [](const at::Tensor& x, at::ScalarType dtype) {
     return x.defined() ? Dense(x).to(dtype) : x;
   };

@@ -1,7 +1,8 @@
 // The heavy operations of a model, all differentiable and all local to a rank. Any size may be 0.
 //
 // Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast
-// form. The fast forms serve float32 and bfloat16 on a CPU, work in float32 and round once.
+// form. The fast forms serve float32 and bfloat16, work in float32 and round once. All run on a
+// CPU, and those of the gates, RoPE and the loss on a GPU too.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -6,7 +6,6 @@
 #include <torch/torch.h>
 
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <tuple>
 
@@ -14,11 +13,10 @@
 #include "autograd/ops/product.h"
 #include "autograd/ops/update.h"
 #include "tests/ranks.h"
+#include "tests/twin.h"
 
 namespace tessera {
 namespace {
-
-using Operation = std::function<at::Tensor(const Tensors&, Kernels)>;
 
 std::vector<int64_t> InstructionSets() {
   std::vector<int64_t> sets;
@@ -28,20 +26,6 @@ std::vector<int64_t> InstructionSets() {
   return sets;
 }
 
-// The output, and then each input's gradient.
-Tensors Evaluate(const Operation& operation, const Tensors& values, at::ScalarType dtype,
-                 Kernels kernels) {
-  Tensors inputs;
-  for (const at::Tensor& value : values) {
-    inputs.push_back(value.to(at::kBFloat16).to(dtype).requires_grad_());
-  }
-  const at::Tensor y = operation(inputs, kernels);
-  y.backward(Distinct(y.sizes(), 99).to(at::kBFloat16).to(y.dtype()));
-  Tensors results = {y.detach().to(at::kDouble)};
-  for (const at::Tensor& input : inputs) results.push_back(input.grad().to(at::kDouble));
-  return results;
-}
-
 class OpsTest : public testing::TestWithParam<std::tuple<int64_t, at::ScalarType>> {
  protected:
   void SetUp() override { hwy::SetSupportedTargetsForTest(std::get<0>(GetParam())); }
@@ -49,18 +33,8 @@ class OpsTest : public testing::TestWithParam<std::tuple<int64_t, at::ScalarType
 
   static at::ScalarType Dtype() { return std::get<1>(GetParam()); }
 
-  // The bound is one rounding to bfloat16, or a few in float32, of the largest value.
   static void ExpectTwin(const Operation& operation, const Tensors& values, double roundings = 1) {
-    const Tensors exact = Evaluate(operation, values, at::kDouble, Kernels::kAten);
-    const Tensors fast = Evaluate(operation, values, Dtype(), Kernels::kFast);
-    const double precision = Dtype() == at::kFloat ? 2e-6 : 0x1p-8 * roundings;
-    for (size_t i = 0; i < exact.size(); ++i) {
-      const at::Tensor finite = exact[i].nan_to_num(0, 0, 0);
-      const double scale = finite.numel() > 0 ? finite.abs().max().item<double>() : 0;
-      EXPECT_TRUE(Near(fast[i].nan_to_num(0, 1, -1), exact[i].nan_to_num(0, 1, -1),
-                       precision * std::max(scale, 1.0)))
-          << "result " << i << " for input shape " << values[0].sizes();
-    }
+    ExpectTwinIn(Dtype(), operation, values, roundings);
   }
 };
 

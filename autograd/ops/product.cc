@@ -57,6 +57,7 @@ void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
                     target.sizes().equals({a.size(0), b.size(1)}) && target.is_contiguous(),
                 "Cannot multiply ", a.dtype(), " ", a.sizes(), " by ", b.dtype(), " ", b.sizes(),
                 " into ", target.sizes());
+    CheckDevices({target, a, b, addend});
     by_kernel = by_kernel && MultipliesByKernel(a, kernels);
   }
   TORCH_CHECK(!terms.empty(), "A sum of products needs a term");

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
@@ -22,6 +23,12 @@ at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
   const int64_t half = cos.size(-1);
   const int64_t table_rows = cos.numel() / half;
   const int64_t width = heads * 2 * half;
+  if (y.is_cuda()) {
+    gpu::Launch(gpu::Rope{MatrixOf(input), cos.data_ptr<float>(), sin.data_ptr<float>(), table_rows,
+                          half, direction, MatrixOf(y.view({-1, width}))},
+                y.device());
+    return y;
+  }
   WithElement(x, [&]<typename T>() {
     const T* const source = FirstOf<T>(input);
     T* const target = At<T>(y);
@@ -47,13 +54,14 @@ at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& si
                   2 * cos.size(-1) == x.size(3),
               "RoPE cannot rotate shape ", x.sizes(), " by tables of shapes ", cos.sizes(), " and ",
               sin.sizes());
-  if (!UsesKernel(kernels, x)) {
+  if (!UsesEitherKernel(kernels, x)) {
     const Tensors halves = Widened(x).split(cos.size(-1), -1);
     const at::Tensor c = cos.unsqueeze(-2);
     const at::Tensor s = sin.unsqueeze(-2);
     return at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1)
         .to(x.dtype());
   }
+  CheckDevices({x, cos, sin});
   const Tensors tables = {Dense(cos).to(at::kFloat), Dense(sin).to(at::kFloat)};
   return Differentiable("Rope", {x}, {Rotate(x, tables[0], tables[1], 1)}, tables,
                         [](const Backward& in) {

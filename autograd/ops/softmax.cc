@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
@@ -24,9 +25,16 @@ at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
 }
 
 // The tensors are the logits, the targets and the statistics.
+gpu::SoftmaxStatistics OnGpu(const Tensors& saved) {
+  TORCH_CHECK(saved[0].is_contiguous(), "A kernel needs contiguous logits");
+  return {MatrixOf(saved[0]), saved[1].data_ptr<int64_t>(), saved[2].data_ptr<float>()};
+}
+
 void FindStatistics(const Tensors& saved) {
   const at::Tensor& logits = saved[0];
+  CheckDevices({logits, saved[1]});
   if (Simulation::Skips({logits})) return;
+  if (logits.is_cuda()) return gpu::Launch(OnGpu(saved), logits.device());
   const int64_t classes = logits.size(1);
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
@@ -39,7 +47,13 @@ void FindStatistics(const Tensors& saved) {
 
 void GradientInto(const at::Tensor& dlogits, const at::Tensor& grads, const Tensors& saved) {
   const at::Tensor& logits = saved[0];
+  CheckDevices({logits, saved[1], saved[2], grads});
   if (Simulation::Skips({logits, dlogits})) return;
+  if (logits.is_cuda()) {
+    return gpu::Launch(
+        gpu::SoftmaxStatisticsBackward{OnGpu(saved), grads.data_ptr<float>(), MatrixOf(dlogits)},
+        logits.device());
+  }
   const int64_t classes = logits.size(1);
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
@@ -63,7 +77,7 @@ at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets
   TORCH_CHECK(logits.dim() == 2 && targets.sizes() == at::IntArrayRef{logits.size(0)},
               "Logits of shape ", logits.sizes(), " do not go with targets of shape ",
               targets.sizes());
-  if (!UsesKernel(kernels, logits)) return Twin(logits, targets);
+  if (!UsesEitherKernel(kernels, logits)) return Twin(logits, targets);
 
   const Tensors saved = {Dense(logits), Dense(targets),
                          at::empty({logits.size(0), 2}, logits.options().dtype(at::kFloat))};
@@ -75,7 +89,7 @@ void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& tar
                                  const at::Tensor& logsumexp, const at::Tensor& weights,
                                  Kernels kernels) {
   if (logits.numel() == 0) return;
-  if (UsesKernel(kernels, logits)) {
+  if (UsesEitherKernel(kernels, logits)) {
     return GradientInto(logits, at::stack({weights, -weights}, 1),
                         {logits, Dense(targets), at::stack({logsumexp, logsumexp}, 1)});
   }

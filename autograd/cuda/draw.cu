@@ -1,0 +1,17 @@
+#include "autograd/cuda/pack.cuh"
+#include "autograd/cuda/start.h"
+
+namespace tessera::gpu {
+namespace {
+
+__global__ void DrawKernel(Draw k) {
+  if (const int64_t i = ThreadNumber(); i < k.request.count) k.values[i] = k.request.ValueAt(i);
+}
+
+}  // namespace
+
+void Start(const Draw& kernel, cudaStream_t stream) {
+  DrawKernel<<<BlocksFor(kernel.request.count), kThreads, 0, stream>>>(kernel);
+}
+
+}  // namespace tessera::gpu
