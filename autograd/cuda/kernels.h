@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "autograd/ops/kernels/adamw_factors.h"
 #include "autograd/ops/kernels/matrix.h"
 #include "autograd/philox.h"
 
@@ -62,7 +63,18 @@ struct SoftmaxStatisticsBackward {
   Matrix dlogits;  // It may be the logits.
 };
 
-using Kernel =
-    std::variant<Draw, Gate, GateBackward, Rope, SoftmaxStatistics, SoftmaxStatisticsBackward>;
+// Each matrix is one row. What depends on the gradients' norm is read on the device.
+struct AdamW {
+  kernels::AdamWFactors factors;
+  const double* gradient_scale;
+  const bool* skip;
+  Matrix gradient;
+  Matrix weight;
+  Matrix mean;
+  Matrix mean_square;
+};
+
+using Kernel = std::variant<AdamW, Draw, Gate, GateBackward, Rope, SoftmaxStatistics,
+                            SoftmaxStatisticsBackward>;
 
 }  // namespace tessera::gpu

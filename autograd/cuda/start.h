@@ -7,6 +7,7 @@
 
 namespace tessera::gpu {
 
+void Start(const AdamW& kernel, cudaStream_t stream);
 void Start(const Draw& kernel, cudaStream_t stream);
 void Start(const Gate& kernel, cudaStream_t stream);
 void Start(const GateBackward& kernel, cudaStream_t stream);

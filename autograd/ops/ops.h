@@ -2,7 +2,7 @@
 //
 // Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast
 // form. The fast forms serve float32 and bfloat16, work in float32 and round once. All run on a
-// CPU, and those of the gates, RoPE and the loss on a GPU too.
+// CPU, and those of the gates, RoPE, the loss and AdamW on a GPU too.
 #pragma once
 
 #include <ATen/core/Tensor.h>

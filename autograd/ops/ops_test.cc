@@ -250,9 +250,8 @@ TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
 }
 
 TEST_P(OpsTest, AdamWFollowsTorchAndCanSkipAStep) {
-  for (const std::string form : {"fast", "twin", "fused"}) {
-    SCOPED_TRACE(form);
-    const Kernels kernels = form == "twin" ? Kernels::kAten : Kernels::kFast;
+  for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
+    SCOPED_TRACE(kernels == Kernels::kFast ? "fast" : "twin");
     const at::Tensor expected = Distinct({70001}).requires_grad_();
     torch::optim::AdamW reference(
         {expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));
@@ -270,8 +269,7 @@ TEST_P(OpsTest, AdamWFollowsTorchAndCanSkipAStep) {
                                 at::scalar_tensor(0.5, at::kDouble),
                                 at::scalar_tensor(skip, at::kBool)};
       tensors.gradients = pieces(gradient);
-      form == "fused" ? ops::FusedAdamWUpdate(step, tensors)
-                      : ops::AdamWUpdate(step, tensors, kernels);
+      ops::AdamWUpdate(step, tensors, kernels);
     };
     for (int number = 1; number <= 3; ++number) {
       const at::Tensor gradient = Distinct(weight.sizes(), number).to(at::kFloat);
@@ -281,8 +279,7 @@ TEST_P(OpsTest, AdamWFollowsTorchAndCanSkipAStep) {
       update(number, gradient, /*skip=*/false);
     }
     EXPECT_TRUE(Near(weight, expected, 2e-6));
-    const at::Tensor sum = form == "fused" ? ops::FusedSumOfSquares(weight.split(1000))
-                                           : ops::SumOfSquares(pieces(weight), kernels);
+    const at::Tensor sum = ops::SumOfSquares(pieces(weight), kernels);
     EXPECT_NEAR(sum.item<double>() / expected.square().sum().item<double>(), 1, 1e-6);
   }
 }

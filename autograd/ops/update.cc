@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
+#include "autograd/cuda/launch.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernels/adamw.h"
 #include "autograd/ops/parallel_for.h"
@@ -58,27 +58,36 @@ void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   commit(tensors.mean_squares[i], mean_square);
 }
 
-void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+void AdamWByKernel(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+  const at::Tensor& weight = tensors.weights[i];
+  const at::Tensor& mean = tensors.means[i];
+  const at::Tensor& mean_square = tensors.mean_squares[i];
+  const at::Tensor gradient = Widened(Dense(tensors.gradients[i]));
   // The weight and both moments are read and written.
-  if (Simulation::Skips({tensors.gradients[i]},
-                        {.bytes = 6 * Simulation::BytesOf(tensors.weights[i])}) ||
-      step.skip.item<bool>()) {
-    return;
-  }
-  const kernels::AdamWFactors factors{.gradient_scale = step.gradient_scale.item<float>(),
-                                      .mean_rate = static_cast<float>(1 - step.beta1),
+  if (Simulation::Skips({gradient}, {.bytes = 6 * Simulation::BytesOf(weight)})) return;
+  CheckDevices({weight, gradient, mean, mean_square, step.gradient_scale, step.skip});
+  const kernels::AdamWFactors factors{.mean_rate = static_cast<float>(1 - step.beta1),
                                       .square_rate = static_cast<float>(1 - step.beta2),
                                       .root_correction = static_cast<float>(RootCorrection(step)),
                                       .epsilon = static_cast<float>(step.epsilon),
                                       .shrink = static_cast<float>(Shrink(step)),
                                       .step_size = static_cast<float>(StepSize(step))};
-  const at::Tensor& weight = tensors.weights[i];
-  const at::Tensor gradient = Widened(Dense(tensors.gradients[i]));
-  ForRows(weight.numel(), 1, [&](Range part) {
-    kernels::AdamW(factors, At<float>(gradient, part.begin), part.size(),
-                   At<float>(weight, part.begin), At<float>(tensors.means[i], part.begin),
-                   At<float>(tensors.mean_squares[i], part.begin));
-  });
+  if (weight.is_cuda()) {
+    const auto row = [](const at::Tensor& x) {
+      return kernels::Matrix::OfFloats(x.view(-1).data_ptr<float>(), 1, x.numel(), x.numel());
+    };
+    gpu::Launch(
+        gpu::AdamW{factors, step.gradient_scale.data_ptr<double>(), step.skip.data_ptr<bool>(),
+                   row(gradient), row(weight), row(mean), row(mean_square)},
+        weight.device());
+  } else if (!step.skip.item<bool>()) {
+    const auto scale = step.gradient_scale.item<float>();
+    ForRows(weight.numel(), 1, [&](Range part) {
+      kernels::AdamW(factors, scale, At<float>(gradient, part.begin), part.size(),
+                     At<float>(weight, part.begin), At<float>(mean, part.begin),
+                     At<float>(mean_square, part.begin));
+    });
+  }
   weight.unsafeGetTensorImpl()->bump_version();
 }
 
@@ -97,7 +106,9 @@ at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels)
       fused.push_back(x);
     }
   }
-  if (!fused.empty()) sums.push_back(FusedSumOfSquares(fused));
+  if (!fused.empty()) {
+    sums.push_back(at::stack(at::_foreach_norm(fused, 2)).to(at::kDouble).square().sum());
+  }
   return at::stack(sums).sum();
 }
 
@@ -107,10 +118,6 @@ at::Tensor ClipFactor(const at::Tensor& norm, double max_norm) {
 
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels) {
   const at::NoGradGuard no_grad;
-  // So many elements of low-precision gradients are widened at a time.
-  constexpr int64_t kMostWidened = int64_t{1} << 26;
-  int64_t widened = 0;
-  AdamWTensors fused;
   for (size_t i = 0; i < tensors.weights.size(); ++i) {
     const at::Tensor& weight = tensors.weights[i];
     for (const at::Tensor& other :
@@ -119,39 +126,8 @@ void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels ker
                   " with shape ", other.sizes());
     }
     if (weight.numel() == 0) continue;
-    if (!HasFastForm(kernels, weight)) {
-      AdamWTwin(step, tensors, i);
-    } else if (!weight.is_cuda()) {
-      AdamWOnCpu(step, tensors, i);
-    } else {
-      fused.weights.push_back(weight);
-      fused.gradients.push_back(Widened(Dense(tensors.gradients[i])));
-      fused.means.push_back(tensors.means[i]);
-      fused.mean_squares.push_back(tensors.mean_squares[i]);
-      if (tensors.gradients[i].dtype() != weight.dtype()) widened += weight.numel();
-    }
-    if (widened > kMostWidened) {
-      FusedAdamWUpdate(step, std::exchange(fused, {}));
-      widened = 0;
-    }
+    HasFastForm(kernels, weight) ? AdamWByKernel(step, tensors, i) : AdamWTwin(step, tensors, i);
   }
-  if (!fused.weights.empty()) FusedAdamWUpdate(step, fused);
-}
-
-at::Tensor FusedSumOfSquares(const std::vector<at::Tensor>& tensors) {
-  return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
-}
-
-void FusedAdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors) {
-  const at::NoGradGuard no_grad;
-  const std::vector<at::Tensor> numbers(tensors.weights.size(),
-                                        at::full({}, step.number, tensors.weights[0].options()));
-  at::_fused_adamw_(tensors.weights, tensors.gradients, tensors.means, tensors.mean_squares,
-                    /*max_exp_avg_sqs=*/{}, numbers, step.learning_rate, step.beta1, step.beta2,
-                    step.weight_decay, step.epsilon, /*amsgrad=*/false, /*maximize=*/false,
-                    /*grad_scale=*/step.gradient_scale.reciprocal().to(at::kFloat),
-                    /*found_inf=*/step.skip.to(at::kFloat));
-  for (const at::Tensor& weight : tensors.weights) weight.unsafeGetTensorImpl()->bump_version();
 }
 
 }  // namespace tessera::ops

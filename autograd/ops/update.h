@@ -37,12 +37,7 @@ struct AdamWTensors {
   std::vector<at::Tensor> mean_squares;
 };
 
-// Updates the weights and both moments. It may spoil the gradients.
+// Updates the weights and both moments.
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels);
-
-// The fast forms on a GPU, by libtorch's multi-tensor kernels. They take contiguous float32 tensors
-// that are not empty, and run on a CPU too.
-at::Tensor FusedSumOfSquares(const std::vector<at::Tensor>& tensors);
-void FusedAdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors);
 
 }  // namespace tessera::ops

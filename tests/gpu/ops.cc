@@ -142,7 +142,7 @@ TEST(GpuOps, AdamWClipsAndSkips) {
   InEachDtype([](at::ScalarType dtype) {
     const auto train = [&](at::ScalarType wide, Kernels kernels) {
       const at::Tensor weight = Distinct({70001}).to(wide);
-      const auto pieces = [](const at::Tensor& whole) { return whole.split(50'001); };
+      const auto pieces = [](const at::Tensor& whole) { return whole.split({50'000, 1, 20'000}); };
       ops::AdamWTensors tensors{
           pieces(weight), {}, pieces(at::zeros_like(weight)), pieces(at::zeros_like(weight))};
       for (int number = 1; number <= 3; ++number) {

@@ -21,10 +21,10 @@ float Squares(const float* x, int64_t count) {
   return Sum(sum);
 }
 
-void Update(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean,
-            float* mean_square) {
+void Update(AdamWFactors factors, float gradient_scale, const float* gradient, int64_t count,
+            float* weight, float* mean, float* mean_square) {
   ForEachChunk(count, [=](auto at) HWY_ATTR {
-    const Floats g = at.Load(gradient) * Splat(factors.gradient_scale);
+    const Floats g = at.Load(gradient) * Splat(gradient_scale);
     Floats m = at.Load(mean);
     Floats v = at.Load(mean_square);
     m = hn::MulAdd(g - m, Splat(factors.mean_rate), m);
@@ -53,9 +53,9 @@ float SumOfSquares(const float* x, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(Squares)(x, count);
 }
 
-void AdamW(AdamWFactors factors, const float* gradient, int64_t count, float* weight, float* mean,
-           float* mean_square) {
-  HWY_DYNAMIC_DISPATCH(Update)(factors, gradient, count, weight, mean, mean_square);
+void AdamW(AdamWFactors factors, float gradient_scale, const float* gradient, int64_t count,
+           float* weight, float* mean, float* mean_square) {
+  HWY_DYNAMIC_DISPATCH(Update)(factors, gradient_scale, gradient, count, weight, mean, mean_square);
 }
 
 }  // namespace tessera::kernels
