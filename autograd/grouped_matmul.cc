@@ -57,7 +57,7 @@ at::Tensor GroupedMatmul(const at::Tensor& x, const Tensors& weights,
   TORCH_CHECK(end == x.size(0), "The groups have ", end, " rows, but the input has ", x.size(0));
 
   const Multiplier by(options, x);
-  const Operands operands = Operands::Of(by, x, weights, options.fp8.has_value());
+  const Operands operands = Operands::Of(by, x, weights);
   const Factor packed = operands.PackInput(x);
 
   const at::Tensor y = Replay::Costly([&] {

@@ -98,7 +98,7 @@ Tensors GatherMatmul(const at::Tensor& x, const Tensors& weights, int64_t dim, i
                      const Group& group, const MatmulOptions& options) {
   dim = Check(x, weights, dim);
   const Multiplier by(options, x);
-  const Operands operands = Operands::Of(by, x, weights, options.fp8.has_value());
+  const Operands operands = Operands::Of(by, x, weights);
   // The products, and then the gathered input.
   Tensors results = Replay::Costly(weights.size() + 1, [&] {
     const Factor own = operands.PackInput(x);
@@ -131,7 +131,7 @@ at::Tensor MatmulReduceScatter(const at::Tensor& x, const at::Tensor& weight, in
                                const Group& group, const MatmulOptions& options) {
   dim = Check(x, {weight}, dim);
   const Multiplier by(options, x);
-  const Operands operands = Operands::Of(by, x, {weight}, options.fp8.has_value());
+  const Operands operands = Operands::Of(by, x, {weight});
   const Factor input = operands.PackInput(x);
   const at::Tensor y = Replay::Costly([&] {
     const Factor ready = operands.ReadyWeight(by, 0).Transposed();

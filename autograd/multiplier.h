@@ -34,6 +34,7 @@ class Multiplier {
 
   // What products come in, which may be wider than their factors.
   at::ScalarType dtype() const { return dtype_; }
+  bool is_fp8() const { return options_.fp8.has_value(); }
 
   // A vector with the scale of each tensor, which is a collective. Without fp8 it is undefined.
   at::Tensor Scales(const std::vector<at::Tensor>& tensors, at::ScalarType format) const;

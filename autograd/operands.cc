@@ -5,10 +5,9 @@
 
 namespace tessera {
 
-Operands Operands::Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights,
-                      bool is_fp8) {
+Operands Operands::Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights) {
   const auto scales = [&] { return by.Scales(Joined({x}, weights), fp8::kValues); };
-  return {is_fp8 ? Replay::Costly(scales, Replay::Kind::kFp8Scale) : at::Tensor(), weights};
+  return {by.is_fp8() ? Replay::Costly(scales, Replay::Kind::kFp8Scale) : at::Tensor(), weights};
 }
 
 Tensors Operands::Save(const at::Tensor& packed_input) const {

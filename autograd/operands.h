@@ -15,8 +15,7 @@ namespace tessera {
 class Operands {
  public:
   // In fp8 this is a collective.
-  static Operands Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights,
-                     bool is_fp8);
+  static Operands Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights);
 
   // The weights are saved as they are, since data parallelism frees and refills them.
   Tensors Save(const at::Tensor& packed_input) const;

@@ -11,27 +11,12 @@
 #include <utility>
 #include <vector>
 
+#include "autograd/floating.h"
 #include "autograd/replay.h"
 #include "autograd/saved_tensors.h"
 
 namespace tessera {
 namespace {
-
-bool IsFloating(const at::Tensor& x) {
-  return x.defined() && (x.is_floating_point() || x.is_complex());
-}
-
-Tensors FloatingAmong(Tensors outputs) {
-  std::erase_if(outputs, std::not_fn(IsFloating));
-  return outputs;
-}
-
-Tensors WithFloatingReplaced(Tensors outputs, const Tensors& floating) {
-  for (auto next = floating.begin(); at::Tensor& output : outputs) {
-    if (IsFloating(output)) output = *next++;
-  }
-  return outputs;
-}
 
 // The two runs of a function.
 class Runs {

@@ -113,7 +113,4 @@ class Layout {
   bool is_ddp_;
 };
 
-// The divisors of `n` for an error message, such as "1, 2, 3 or 6".
-std::string ListDivisors(int64_t n);
-
 }  // namespace tessera

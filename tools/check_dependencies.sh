@@ -24,6 +24,14 @@ never "$(code //parallel/...)" '//autograd/... + //models/... + //trainer/... + 
 never "$(code //autograd/...)" '//models/... + //trainer/... + //configs/...'
 never "$(code //models/...)" '//trainer/... + //configs/...'
 never '//trainer/job + //trainer:registry' '//models/llama + //models/evoformer'
+# The trainer's folders, each before those that it may use.
+folders=(launch commands plan report job sources hugging_face config placement checkpoint optimizer
+  data_parallel pipeline data base)
+above=//trainer:trainer_main
+for folder in "${folders[@]}"; do
+  never "$(code "//trainer/$folder/...")" "$above"
+  above+=" + //trainer/$folder/..."
+done
 never '//parallel:mesh + //parallel:layout' '@tessera_choices//:libtorch'
 
 public='attr(visibility, "//visibility:public", kind("cc_library|cc_binary|alias", //...))'

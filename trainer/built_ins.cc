@@ -4,8 +4,8 @@
 #include "models/llama/llama.h"
 #include "trainer/config/evoformer_options.h"
 #include "trainer/config/llama_options.h"
-#include "trainer/config/protein_data.h"
-#include "trainer/config/token_data.h"
+#include "trainer/sources/protein_data.h"
+#include "trainer/sources/token_data.h"
 
 namespace tessera {
 

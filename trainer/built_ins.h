@@ -1,4 +1,4 @@
-// The one place where the trainer meets Tessera's own models and data sources.
+// Registers Tessera's own models and data sources.
 #pragma once
 
 #include "trainer/registry.h"

@@ -10,7 +10,8 @@ namespace tessera {
 // Returns the exit status. Tessera's own models and sources are added to the registry.
 //
 // It takes the process over: it forks, so no thread may be running yet, and it sets the working
-// folder, the allocator of CPU tensors, the number of threads and the level of libtorch's log.
+// folder, signal handlers, the allocator of CPU tensors, the autograd engine, the number of threads
+// and the level of libtorch's log.
 int TrainerMain(int argc, char** argv, Registry registry = {});
 
 }  // namespace tessera

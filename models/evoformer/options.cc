@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "parallel/bounds.h"
-#include "parallel/layout.h"
+#include "parallel/divisors.h"
 #include "parallel/status.h"
 
 namespace tessera {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "parallel/bounds.h"
-#include "parallel/layout.h"
+#include "parallel/divisors.h"
 #include "parallel/range.h"
 #include "parallel/status.h"
 

@@ -49,7 +49,7 @@ void Damage(std::string& input, std::mt19937& random) {
 using PropertyTest = InTempFolder;
 
 TEST_F(PropertyTest, ADamagedInputIsRefusedOrGivesASoundResult) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (const Parser& parser : Parsers()) {
     SCOPED_TRACE(parser.name);
     int accepted = 0;

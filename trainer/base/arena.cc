@@ -126,11 +126,6 @@ size_t Arena::peak_in_use() const {
   return peak_in_use_;
 }
 
-size_t Arena::high_water() const {
-  const std::scoped_lock lock(mutex_);
-  return high_water_;
-}
-
 bool Arena::Extend(size_t end) {
   if (end > capacity_) return false;
   if (end > writable_) {
@@ -139,7 +134,6 @@ bool Arena::Extend(size_t end) {
     writable_ = wanted;
   }
   top_ = end;
-  high_water_ = std::max(high_water_, end);
   return true;
 }
 

@@ -34,8 +34,6 @@ class Arena {
 
   size_t bytes_in_use() const;
   size_t peak_in_use() const;
-  // How much of the range has ever been given out.
-  size_t high_water() const;
 
  private:
   bool Extend(size_t end);
@@ -47,7 +45,6 @@ class Arena {
 
   mutable std::mutex mutex_;
   size_t top_ = 0;  // All is free from here on. No gap touches it.
-  size_t high_water_ = 0;
   size_t in_use_ = 0;
   size_t peak_in_use_ = 0;
   size_t writable_ = 0;

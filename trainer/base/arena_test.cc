@@ -22,7 +22,7 @@ TEST(ArenaTest, TakesTheSmallestGapAndMergesNeighbours) {
   EXPECT_EQ(arena.Allocate(100), blocks[4]);
   arena.Free(blocks[1]);
   EXPECT_EQ(arena.Allocate(1920), blocks[0]);
-  EXPECT_EQ(arena.high_water(), 2176);
+  EXPECT_EQ(arena.Allocate(64), static_cast<std::byte*>(blocks[0]) + 2176);
 }
 
 TEST(ArenaTest, SaysWhenItIsFull) {

@@ -5,6 +5,7 @@
 
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/format.h"
 #include "trainer/config/evoformer_options.h"
 #include "trainer/config/llama_options.h"
 #include "trainer/hugging_face/folder.h"
@@ -12,7 +13,6 @@
 #include "trainer/job/open_fold.h"
 #include "trainer/job/origin.h"
 #include "trainer/job/run_notes.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {

@@ -3,11 +3,11 @@
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/base/process.h"
 #include "trainer/base/sameness.h"
 #include "trainer/commands/job_facts.h"
 #include "trainer/report/log.h"
-#include "trainer/report/out_folder.h"
 
 namespace tessera {
 

@@ -1,8 +1,8 @@
 // What a run says of itself, at the head of its output and of its report.
 #pragma once
 
+#include "trainer/base/format.h"
 #include "trainer/job/job.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 

@@ -7,12 +7,12 @@
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/base/json.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/base/process.h"
 #include "trainer/config/messages.h"
 #include "trainer/job/origin.h"
 #include "trainer/plan/calibrate.h"
 #include "trainer/plan/summary.h"
-#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {

@@ -8,11 +8,11 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/commands/invocation.h"
 #include "trainer/job/run_notes.h"
 #include "trainer/report/metrics.h"
-#include "trainer/report/out_folder.h"
 #include "trainer/report/run_record.h"
 
 namespace tessera {

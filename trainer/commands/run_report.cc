@@ -10,9 +10,9 @@
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/json.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/commands/job_facts.h"
 #include "trainer/report/charts.h"
-#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {

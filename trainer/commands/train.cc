@@ -9,14 +9,14 @@
 #include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/format.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/base/process.h"
 #include "trainer/commands/loop.h"
 #include "trainer/commands/recorder.h"
 #include "trainer/commands/run_report.h"
 #include "trainer/job/origin.h"
 #include "trainer/job/run_notes.h"
-#include "trainer/report/format.h"
-#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {

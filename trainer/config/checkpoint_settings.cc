@@ -15,9 +15,9 @@ at::ScalarType DtypeFrom(config::Dtype dtype) {
   return dtype == config::FLOAT64 ? at::kDouble : at::kFloat;
 }
 
-TensorRules RulesFrom(const config::Planner& planner) {
+TensorRules RulesFrom(const config::TensorRules& planner) {
   TensorRules rules;
-  for (const config::Rule& rule : planner.rules()) {
+  for (const config::TensorRule& rule : planner.rules()) {
     rules.push_back({rule.pattern(), rule.rename(), rule.skip()});
     if (rule.has_cast()) rules.back().cast = DtypeFrom(rule.cast());
   }

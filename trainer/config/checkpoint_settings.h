@@ -28,6 +28,6 @@ struct CheckpointSettings {
 };
 
 at::ScalarType DtypeFrom(config::Dtype dtype);
-TensorRules RulesFrom(const config::Planner& planner);
+TensorRules RulesFrom(const config::TensorRules& planner);
 
 }  // namespace tessera

@@ -1,4 +1,5 @@
-// Resolves `parallelism.data` and Composer's `parallelism.fsdp`, which overlap, into plain structs.
+// Resolves `parallelism`, `recompute` and `fp8` into plain structs. Composer's `parallelism.fsdp`
+// overlaps with all of them.
 #pragma once
 
 #include <string>
@@ -9,8 +10,8 @@
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "trainer/data_parallel/options.h"
-#include "trainer/job/layer_plan.h"
-#include "trainer/job/stage_plan.h"
+#include "trainer/placement/layer_plan.h"
+#include "trainer/placement/stage_plan.h"
 
 namespace tessera {
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "autograd/floating.h"
 #include "autograd/ops/update.h"
 #include "trainer/data_parallel/backward_pass.h"
 #include "trainer/data_parallel/units.h"
@@ -92,25 +93,15 @@ at::Tensor DataParallelEngine::Pass::MarkStart() const {
 // to `start` too, so both nodes run even on a rank that used no parameter.
 Tensors DataParallelEngine::Pass::MarkEnd(size_t unit, const at::Tensor& start,
                                           Tensors outputs) const {
-  const auto differentiable = [](const at::Tensor& x) {
-    return x.defined() && (x.is_floating_point() || x.is_complex());
-  };
-  Tensors hooked;
-  std::ranges::copy_if(outputs, std::back_inserter(hooked), differentiable);
-  Tensors inputs = hooked;
-  inputs.push_back(start);
-  hooked = Differentiable("UnitEnd", inputs, hooked, {},
+  Tensors hooked = FloatingAmong(outputs);
+  hooked = Differentiable("UnitEnd", Joined(hooked, {start}), hooked, {},
                           [pass = backward_, call = backward_->Record(unit)](const Backward& in) {
                             pass->Enter(call);
                             Tensors gradients = in.grads;
                             gradients.emplace_back();
                             return gradients;
                           });
-  auto result = hooked.begin();
-  for (at::Tensor& output : outputs) {
-    if (differentiable(output)) output = *result++;
-  }
-  return outputs;
+  return WithFloatingReplaced(std::move(outputs), hooked);
 }
 
 DataParallelEngine::DataParallelEngine(const torch::nn::Module& module,

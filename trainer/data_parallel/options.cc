@@ -4,13 +4,9 @@
 
 namespace tessera {
 
-DataParallelGroups DataParallelGroups::Of(World& world, const Layout& layout) {
-  return Of(world, layout, std::nullopt);
-}
-
 DataParallelGroups DataParallelGroups::Of(World& world, const Layout& layout,
                                           std::optional<Layout::Module> module,
-                                          const std::set<int>& stages) {
+                                          const std::set<int>& pipeline_ranks) {
   using Axes = Mesh::AxisNames;
   const Mesh& mesh = module ? layout.mesh(*module) : layout.mesh();
   const std::string prefix = module ? Layout::NameOf(*module) + "/" : "";
@@ -18,10 +14,10 @@ DataParallelGroups DataParallelGroups::Of(World& world, const Layout& layout,
     return world.GroupOf(prefix + name, mesh.GroupOf(world.rank(), axes), channel);
   };
   const auto across_stages = [&](const std::string& name, const Axes& axes, Channel channel) {
-    if (stages.empty()) return along(name, axes, channel);
+    if (pipeline_ranks.empty()) return along(name, axes, channel);
     const std::vector<int> peers = mesh.GroupOf(world.rank(), {Layout::kPipeline});
     std::vector<int> ranks;
-    for (const int stage : stages) {
+    for (const int stage : pipeline_ranks) {
       for (const int rank : mesh.GroupOf(peers.at(stage), axes)) ranks.push_back(rank);
     }
     return world.GroupOf(prefix + name + "+tied", ranks, Channel::kReplicas);

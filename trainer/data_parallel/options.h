@@ -1,4 +1,4 @@
-// What the data-parallel engine needs to know: its groups and its dtypes.
+// What the data-parallel engine needs to know: its groups and its options.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -28,12 +28,11 @@ struct DataParallelGroups {
 
   Group pipeline;  // Holds the other parts of the model.
 
-  static DataParallelGroups Of(World& world, const Layout& layout);
-  // For the parameters of a module that has a mesh of its own, or of none. With `stages`, for one
-  // that those ranks of the pipeline all hold: they then count as replicas.
+  // With a `module`, for the parameters that have its mesh. With `pipeline_ranks`, for one that
+  // those all hold: they then count as replicas.
   static DataParallelGroups Of(World& world, const Layout& layout,
-                               std::optional<Layout::Module> module,
-                               const std::set<int>& stages = {});
+                               std::optional<Layout::Module> module = {},
+                               const std::set<int>& pipeline_ranks = {});
 };
 
 struct DataParallelOptions {

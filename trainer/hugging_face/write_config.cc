@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "parallel/status.h"
+#include "trainer/base/format.h"
 #include "trainer/hugging_face/read_config.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
-#include "trainer/report/format.h"
+#include "trainer/base/format.h"
 
 namespace tessera {
 namespace {

@@ -17,7 +17,7 @@
 #include "trainer/base/agree.h"
 #include "trainer/base/phase.h"
 #include "trainer/job/fit.h"
-#include "trainer/job/model_groups.h"
+#include "trainer/placement/model_groups.h"
 
 namespace tessera {
 namespace {

@@ -9,6 +9,7 @@
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/files.h"
+#include "trainer/base/out_folder.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"
 #include "trainer/config/checkpoint_settings.h"
@@ -16,7 +17,6 @@
 #include "trainer/job/open_fold.h"
 #include "trainer/job/run_notes.h"
 #include "trainer/optimizer/adamw.h"
-#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {

@@ -13,8 +13,8 @@
 #include "trainer/base/arena.h"
 #include "trainer/base/phase.h"
 #include "trainer/base/transfer.h"
-#include "trainer/job/model_groups.h"
 #include "trainer/pipeline/executor.h"
+#include "trainer/placement/model_groups.h"
 
 namespace tessera {
 namespace {

@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include "parallel/divisors.h"
 #include "parallel/host.h"
 #include "parallel/status.h"
 #include "trainer/config/settings.h"
@@ -21,14 +22,6 @@ using Found = Search::Found;
 using Choices = std::vector<Choice>;
 
 constexpr size_t kFinalists = 4;
-
-std::vector<int> DivisorsOf(int n) {
-  std::vector<int> divisors;
-  for (int i = 1; i <= n; ++i) {
-    if (n % i == 0) divisors.push_back(i);
-  }
-  return divisors;
-}
 
 double SecondsOf(const Found& found) { return found.prediction.step_seconds; }
 
@@ -81,8 +74,8 @@ class Searcher {
     SplitSequences();
     Choices replicated;
     for (const Choice& choice : Finalists()) {
-      for (const int replicas : DivisorsOf(choice.DataRanks())) {
-        if (replicas > 1) replicated.emplace_back(choice).replicas = replicas;
+      for (const int64_t replicas : Divisors(choice.DataRanks())) {
+        if (replicas > 1) replicated.emplace_back(choice).replicas = static_cast<int>(replicas);
       }
     }
     InParallel(replicated,
@@ -112,7 +105,8 @@ class Searcher {
     const absl::Status plain = Check(plain_);
     for (size_t axis = 0; axis < degrees_.size(); ++axis) {
       std::optional<std::string> reason;
-      for (const int degree : DivisorsOf(plain_.ranks)) {
+      for (const int64_t divisor : Divisors(plain_.ranks)) {
+        const auto degree = static_cast<int>(divisor);
         const std::string name = absl::StrCat(Choice::kAxisNames[axis], " ", degree);
         if (const int host = hardware_.devices_per_host();
             axis == Choice::kTensor && plain_.ranks > host && host % degree != 0) {

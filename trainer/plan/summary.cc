@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "trainer/base/format.h"
 #include "trainer/report/charts.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {

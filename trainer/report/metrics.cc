@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "trainer/report/format.h"
+#include "trainer/base/format.h"
 
 namespace tessera {
 

@@ -8,7 +8,7 @@
 #include "parallel/range.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
-#include "trainer/report/out_folder.h"
+#include "trainer/base/out_folder.h"
 
 namespace tessera {
 namespace {

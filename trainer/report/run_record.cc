@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
-#include "trainer/report/out_folder.h"
+#include "trainer/base/out_folder.h"
 
 namespace tessera {
 namespace {

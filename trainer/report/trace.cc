@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "trainer/base/files.h"
+#include "trainer/base/format.h"
 #include "trainer/base/json.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {

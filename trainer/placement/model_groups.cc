@@ -1,4 +1,4 @@
-#include "trainer/job/model_groups.h"
+#include "trainer/placement/model_groups.h"
 
 #include <map>
 #include <memory>

@@ -1,4 +1,4 @@
-#include "trainer/report/format.h"
+#include "trainer/base/format.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "trainer/job/stage_plan.h"
+#include "trainer/placement/stage_plan.h"
 
 #include <algorithm>
 #include <iterator>

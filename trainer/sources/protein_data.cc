@@ -1,4 +1,4 @@
-#include "trainer/config/protein_data.h"
+#include "trainer/sources/protein_data.h"
 
 #include <algorithm>
 #include <cmath>
@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "parallel/status.h"
-#include "trainer/config/sources.h"
 #include "trainer/data/protein/made_up.h"
 #include "trainer/data/protein/protein_source.h"
+#include "trainer/sources/sources.h"
 
 namespace tessera {
 namespace {

@@ -9,7 +9,7 @@
 #include "parallel/layout.h"
 #include "parallel/world.h"
 #include "trainer/data_parallel/options.h"
-#include "trainer/job/stage_plan.h"
+#include "trainer/placement/stage_plan.h"
 
 namespace tessera {
 

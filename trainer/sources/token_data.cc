@@ -1,4 +1,4 @@
-#include "trainer/config/token_data.h"
+#include "trainer/sources/token_data.h"
 
 #include <algorithm>
 #include <iterator>
@@ -9,10 +9,10 @@
 
 #include "parallel/status.h"
 #include "trainer/config/messages.h"
-#include "trainer/config/sources.h"
 #include "trainer/data/built_in_text.h"
 #include "trainer/data/open_files.h"
 #include "trainer/data/token_source.h"
+#include "trainer/sources/sources.h"
 
 namespace tessera {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/job/layer_plan.h"
+#include "trainer/placement/layer_plan.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "trainer/config/sources.h"
+#include "trainer/sources/sources.h"
 
 #include <cmath>
 #include <set>

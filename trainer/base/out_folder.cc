@@ -1,4 +1,4 @@
-#include "trainer/report/out_folder.h"
+#include "trainer/base/out_folder.h"
 
 #include <system_error>
 
