@@ -54,6 +54,16 @@ TEST_F(FaultsTest, VerifyWorksInFloat64UnlessTold) {
   }
 }
 
+TEST_F(FaultsTest, VerifyIsLooseOnlyForAModelWithExperts) {
+  const auto said = [&](const std::string& moe) {
+    return Trainer({"verify", kTiny, "--set=parallelism { data { param_dtype: BFLOAT16 } }",
+                    "--set=model { llama { " + moe + " } }"})
+        .out;
+  };
+  EXPECT_THAT(said(""), HasSubstr("agree within 1e-01"));
+  EXPECT_THAT(said("moe { experts: 4 top_k: 2 }"), HasSubstr("agree within 3e-01"));
+}
+
 TEST_F(FaultsTest, VerifyComparesWithAnotherLayout) {
   const Outcome outcome =
       Trainer({"verify", kTiny, "--against=parallelism { tensor { degree: 2 } }"});

@@ -8,12 +8,13 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "models/layers/mixture_of_experts.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/format.h"
 #include "trainer/config/messages.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/origin.h"
-#include "trainer/report/format.h"
 
 namespace tessera {
 namespace {
@@ -21,8 +22,14 @@ namespace {
 constexpr int64_t kSteps = 3;
 constexpr double kLooseTolerance = 0.3;
 
+bool HasExperts(const torch::nn::Module& module) {
+  return dynamic_cast<const MixtureOfExperts*>(&module) != nullptr ||
+         std::ranges::any_of(module.children(),
+                             [](const auto& child) { return HasExperts(*child); });
+}
+
 // Well above rounding, and well below the least fault, which is a missing share of a sum.
-double Tolerance(const config::Config& config) {
+double Tolerance(const config::Config& config, bool has_experts) {
   const DataParallelOptions engine = EngineOptionsFrom(config).value();
   // A last bit may change how fp8 rounds, and so may the other samples of a micro-batch.
   if (config.fp8().enabled() &&
@@ -31,7 +38,7 @@ double Tolerance(const config::Config& config) {
   }
   if (engine.param_dtype == at::kDouble) return 1e-9;
   if (engine.param_dtype != at::kBFloat16 && engine.reduce_dtype != at::kBFloat16) return 1e-3;
-  return config.model().llama().moe().experts() > 0 ? kLooseTolerance : 0.1;
+  return has_experts ? kLooseTolerance : 0.1;
 }
 
 absl::StatusOr<Job> NewJob(MergedConfig config, const Registry& registry, World& world) {
@@ -147,7 +154,9 @@ absl::Status Verify(const Invocation& call) {
     call.console.Say("Both sides are the same, so this shows only that the run repeats.");
   }
 
-  const double tolerance = std::max(Tolerance(config.config()), Tolerance(other.config()));
+  const bool has_experts = HasExperts(job.runner().model());
+  const double tolerance =
+      std::max(Tolerance(config.config(), has_experts), Tolerance(other.config(), has_experts));
   if (tolerance == kLooseTolerance) {
     call.console.Say(
         "Here rounding can flip an fp8 value or the choice of an expert, so the bound is loose. It "
