@@ -13,6 +13,13 @@ namespace {
 // Between our [batch, sequence, heads, head_dim] and ATen's order.
 at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
 
+// On Hopper libtorch chooses cuDNN, whose backward gives NaN at these lengths if there is a mask
+// and all of a query's logits are below -88 (pytorch/pytorch#196678).
+bool AvoidsCudnn(const at::Tensor& query, const at::Tensor& mask) {
+  return query.is_cuda() && query.scalar_type() == at::kBFloat16 && mask.defined() &&
+         query.size(1) % 128 == 64 && query.size(3) % 8 == 0;
+}
+
 }  // namespace
 
 at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -35,6 +42,11 @@ at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const
   }
   // As a view, the values would keep the whole result of a fused product alive.
   const at::Tensor values = value.contiguous();
+  if (kernels == Kernels::kFast && AvoidsCudnn(query, mask)) {
+    return Swapped(std::get<0>(at::_scaled_dot_product_efficient_attention(
+        Swapped(query.contiguous()), Swapped(key.contiguous()), Swapped(values),
+        mask.expand({query.size(0), query.size(2), -1, -1}), /*compute_log_sumexp=*/true)));
+  }
   const bool is_ours = UsesKernel(kernels, query);
   if (!is_ours && !StandsIn(query)) {
     return Swapped(at::scaled_dot_product_attention(

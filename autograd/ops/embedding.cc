@@ -1,5 +1,7 @@
 #include <ATen/ATen.h>
 
+#include <vector>
+
 #include "autograd/differentiable.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
@@ -28,6 +30,15 @@ at::Tensor TableGradient(const Backward& in, int64_t rows) {
 }  // namespace
 
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels) {
+  // For fewer ids, libtorch's GPU kernel sums the gradient in the table's dtype.
+  constexpr int64_t kFewestIds = 3073;
+  if (kernels == Kernels::kFast && table.is_cuda() && table.scalar_type() == at::kBFloat16 &&
+      ids.numel() < kFewestIds) {
+    const at::Tensor more = at::constant_pad_nd(ids.reshape(-1), {0, kFewestIds - ids.numel()}, -1);
+    std::vector<int64_t> shape = ids.sizes().vec();
+    shape.push_back(table.size(1));
+    return Embedding(table, more, kernels).narrow(0, 0, ids.numel()).view(shape).clone();
+  }
   const int64_t rows = table.size(0);
   const auto look_up = [&](const at::Tensor& source) {
     const at::Tensor outside = ids.lt(0) | ids.ge(rows);

@@ -9,7 +9,10 @@
 #include <limits>
 #include <tuple>
 
+#include "autograd/matmul.h"
 #include "autograd/ops/update.h"
+#include "models/layers/loss.h"
+#include "parallel/cuda/runtime.h"
 #include "tests/platform.h"
 #include "tests/twin.h"
 
@@ -122,7 +125,7 @@ TEST(GpuOps, EmbeddingSumsManyUsesOfARow) {
 
 TEST(GpuOps, AttentionWithSharedHeadsAndWithAMask) {
   InEachDtype([](at::ScalarType dtype) {
-    for (const auto& [length, width] : {std::pair{131, 64}, {128, 128}, {9, 10}}) {
+    for (const auto& [length, width] : {std::pair{131, 64}, {128, 128}, {192, 64}, {9, 10}}) {
       for (const bool masks : {false, true}) {
         const at::Tensor reach = (at::arange(length, Here(at::kLong)) % 50).unsqueeze(0);
         const auto attend = [&](const Tensors& t, Kernels k) {
@@ -135,6 +138,44 @@ TEST(GpuOps, AttentionWithSharedHeadsAndWithAMask) {
                      2);
       }
     }
+  });
+}
+
+TEST(GpuOps, MaskedAttentionHasFiniteGradientsWhereAllLogitsAreLow) {
+  InEachDtype([](at::ScalarType dtype) {
+    for (const int length : {128, 192}) {
+      const at::Tensor query = at::ones({1, length, 1, 64}, Here(dtype)).requires_grad_();
+      const at::Tensor key = (Distinct(query.sizes()) - 15).to(dtype);
+      const at::Tensor reach = at::arange(length, Here(at::kLong)).unsqueeze(0);
+      ops::CausalAttention(query, key, Distinct(query.sizes(), 1).to(dtype), Kernels::kFast,
+                           ops::AttentionMask(reach, query, Kernels::kFast))
+          .backward(Distinct(query.sizes(), 2).to(dtype));
+      EXPECT_TRUE(query.grad().isfinite().all().item<bool>()) << length;
+    }
+  });
+}
+
+TEST(GpuOps, TheChunkedLossIsTheWholeOne) {
+  InEachDtype([](at::ScalarType dtype) {
+    const at::Tensor targets = at::arange(100, Here(at::kLong)) * 7 % 264;
+    const auto loss = [&](const Tensors& t, Kernels k) {
+      if (k == Kernels::kAten) return at::cross_entropy_loss(at::linear(t[0], t[1]), targets) * 100;
+      return ChunkedCrossEntropy(t[0], t[1], targets, 264, Group(), /*chunk=*/37, k).sum;
+    };
+    ExpectTwinIn(dtype, loss, {Distinct({100, 32}), Distinct({264, 32}, 1) / 6}, 3);
+  });
+}
+
+TEST(GpuOps, AProductOfFp8CodesIsThatOfTheirValues) {
+  Platforms().front().Run(1, [](World&) {
+    if (const at::Device device = Here().device();
+        device.is_cuda() && !cuda::MultipliesFp8(device)) {
+      GTEST_SKIP() << "This GPU has no fp8.";
+    }
+    const auto product = [](const Tensors& t, Kernels k) {
+      return Matmul(t[0], {t[1]}, {.kernels = k, .fp8 = Group()})[0];
+    };
+    ExpectTwinIn(at::kBFloat16, product, {Distinct({2, 37, 50}), Distinct({19, 50}, 1)}, 2);
   });
 }
 
