@@ -29,9 +29,8 @@ __global__ void AdamWKernel(AdamW k) {
 }  // namespace
 
 void Start(const AdamW& k, cudaStream_t stream) {
-  WithPack({k.weight, k.gradient, k.mean, k.mean_square}, k.weight.columns, [&]<typename P>(P) {
-    AdamWKernel<P><<<BlocksFor(k.weight.columns / P::kSize), kThreads, 0, stream>>>(k);
-  });
+  WithPack({k.weight, k.gradient, k.mean, k.mean_square}, k.weight.columns,
+           [&]<typename P>(P) { Run(AdamWKernel<P>, k.weight.columns / P::kSize, stream, k); });
 }
 
 }  // namespace tessera::gpu

@@ -11,7 +11,7 @@ __global__ void DrawKernel(Draw k) {
 }  // namespace
 
 void Start(const Draw& kernel, cudaStream_t stream) {
-  DrawKernel<<<BlocksFor(kernel.request.count), kThreads, 0, stream>>>(kernel);
+  Run(DrawKernel, kernel.request.count, stream, kernel);
 }
 
 }  // namespace tessera::gpu

@@ -45,14 +45,13 @@ __global__ void GateBackwardKernel(GateBackward k) {
 
 void Start(const Gate& k, cudaStream_t stream) {
   WithPack({k.in.gate, k.in.values, k.y}, k.y.columns, [&]<typename P>(P) {
-    GateKernel<P><<<BlocksFor(k.y.rows * k.y.columns / P::kSize), kThreads, 0, stream>>>(k);
+    Run(GateKernel<P>, k.y.rows * k.y.columns / P::kSize, stream, k);
   });
 }
 
 void Start(const GateBackward& k, cudaStream_t stream) {
   WithPack({k.in.gate, k.in.values, k.dy, k.dgate, k.dvalues}, k.dy.columns, [&]<typename P>(P) {
-    const unsigned blocks = BlocksFor(k.dy.rows * k.dy.columns / P::kSize);
-    GateBackwardKernel<P><<<blocks, kThreads, 0, stream>>>(k);
+    Run(GateBackwardKernel<P>, k.dy.rows * k.dy.columns / P::kSize, stream, k);
   });
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_runtime_api.h>
 
 #include <cstdint>
 #include <initializer_list>
@@ -13,10 +14,16 @@ namespace tessera::gpu {
 
 inline constexpr int kThreads = 256;
 
-// Enough for so many threads.
-inline unsigned BlocksFor(int64_t threads) {
-  return static_cast<unsigned>((threads + kThreads - 1) / kThreads);
+// On at least so many threads, in blocks of kThreads. kernels_test.cc has a form for the CPU.
+template <typename Arguments>
+void Run(void (*kernel)(Arguments), int64_t threads, cudaStream_t stream, const Arguments& k);
+
+#ifdef __CUDACC__
+template <typename Arguments>
+void Run(void (*kernel)(Arguments), int64_t threads, cudaStream_t stream, const Arguments& k) {
+  kernel<<<static_cast<unsigned>((threads + kThreads - 1) / kThreads), kThreads, 0, stream>>>(k);
 }
+#endif
 
 __device__ inline int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 

@@ -30,7 +30,7 @@ __global__ void RopeKernel(Rope k) {
 
 void Start(const Rope& k, cudaStream_t stream) {
   WithPack({k.x, k.y}, k.half, [&]<typename P>(P) {
-    RopeKernel<P><<<BlocksFor(k.x.rows * k.x.columns / 2 / P::kSize), kThreads, 0, stream>>>(k);
+    Run(RopeKernel<P>, k.x.rows * k.x.columns / 2 / P::kSize, stream, k);
   });
 }
 

@@ -65,15 +65,13 @@ __global__ void StatisticsBackwardKernel(SoftmaxStatisticsBackward k) {
 }  // namespace
 
 void Start(const SoftmaxStatistics& k, cudaStream_t stream) {
-  WithPack({k.logits}, k.logits.columns, [&]<typename P>(P) {
-    StatisticsKernel<P><<<static_cast<unsigned>(k.logits.rows), kThreads, 0, stream>>>(k);
-  });
+  WithPack({k.logits}, k.logits.columns,
+           [&]<typename P>(P) { Run(StatisticsKernel<P>, k.logits.rows * kThreads, stream, k); });
 }
 
 void Start(const SoftmaxStatisticsBackward& k, cudaStream_t stream) {
   WithPack({k.in.logits, k.dlogits}, k.dlogits.columns, [&]<typename P>(P) {
-    const unsigned blocks = BlocksFor(k.dlogits.rows * k.dlogits.columns / P::kSize);
-    StatisticsBackwardKernel<P><<<blocks, kThreads, 0, stream>>>(k);
+    Run(StatisticsBackwardKernel<P>, k.dlogits.rows * k.dlogits.columns / P::kSize, stream, k);
   });
 }
 
