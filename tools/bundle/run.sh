@@ -60,7 +60,8 @@ else
   part tests-1-gpu 20 "$bundle/bin/gpu_tests" --gpus=1
   part rehearsal-threads 140 "$bundle/bin/gpu_tests" --gpus=1 --rehearse "$short"
   part rehearsal-processes 60 "$bundle/bin/gpu_tests" --gpus=2 --rehearse "$few"
-  part benchmark 230 "${bench[@]}" --workloads=small
+  # PyTorch's bfloat16 is over ten times as slow on some processors.
+  part benchmark 230 "${bench[@]}" --workloads=small --dtype=float32
 fi
 grep '^|' "$logs/benchmark.log"
 exit "$failed"
