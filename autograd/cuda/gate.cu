@@ -1,4 +1,4 @@
-#include "autograd/cuda/pack.cuh"
+#include "autograd/cuda/pack.h"
 #include "autograd/cuda/start.h"
 
 namespace tessera::gpu {

@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "autograd/cuda/pack.cuh"
+#include "autograd/cuda/pack.h"
 #include "autograd/cuda/start.h"
 
 namespace tessera::gpu {
@@ -32,7 +32,7 @@ __global__ void StatisticsKernel(SoftmaxStatistics k) {
     for (int i = 0; i < P::kSize; ++i) own.sum += expf(logits[i] - own.shift);
   }
 
-  __shared__ Exponentials parts[kThreads];
+  __shared__ Exponentials parts[kThreads];  // NOLINT(modernize-avoid-c-arrays): for device code.
   for (unsigned left = kThreads / 2; left > 0; left /= 2) {
     if (threadIdx.x / left == 1) parts[threadIdx.x] = own;
     __syncthreads();

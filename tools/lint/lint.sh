@@ -18,7 +18,7 @@ on() {
   "${@:2}" "${files[@]}" || status=1
 }
 
-readonly cpp='*.cc *.cu *.cuh *.h *.proto' starlark='*.bazel *.bzl *.BUILD *WORKSPACE'
+readonly cpp='*.cc *.cu *.h *.proto' starlark='*.bazel *.bzl *.BUILD *WORKSPACE'
 # Bazel 7 has these rules built in, and the build fetches no rule set.
 native=(cc-{binary,common,info,library,test,toolchain} py sh-{binary,test})
 warnings=$(printf -- '-native-%s,' "${native[@]}")

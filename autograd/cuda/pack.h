@@ -64,10 +64,10 @@ class Pack {
 
  private:
   struct alignas(sizeof(T) * kSize) Stored {
-    T values[kSize];
+    T values[kSize];  // NOLINT(modernize-avoid-c-arrays): for device code.
   };
 
-  float values_[kSize];
+  float values_[kSize];  // NOLINT(modernize-avoid-c-arrays): for device code.
 };
 
 // Calls `body` with the widest pack that suits the matrices, and divides `columns`.
