@@ -32,8 +32,8 @@ at::Tensor TableGradient(const Backward& in, int64_t rows) {
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels) {
   // For fewer ids, libtorch's GPU kernel sums the gradient in the table's dtype.
   constexpr int64_t kFewestIds = 3073;
-  if (kernels == Kernels::kFast && table.is_cuda() && table.scalar_type() == at::kBFloat16 &&
-      ids.numel() < kFewestIds) {
+  if (kernels == Kernels::kFast && Simulation::TypeOf(table) == at::kCUDA &&
+      table.scalar_type() == at::kBFloat16 && ids.numel() < kFewestIds) {
     const at::Tensor more = at::constant_pad_nd(ids.reshape(-1), {0, kFewestIds - ids.numel()}, -1);
     std::vector<int64_t> shape = ids.sizes().vec();
     shape.push_back(table.size(1));

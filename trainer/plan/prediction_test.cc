@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
+
+#include "autograd/ops/ops.h"
 #include "trainer/built_ins.h"
 #include "trainer/config/merged_config.h"
 
@@ -108,6 +111,22 @@ TEST(SimulatedDeviceTest, AnOperationCostsItsArithmeticOrItsBytesAndHasNoValues)
   EXPECT_THAT(bytes, testing::ElementsAre(800, 2400, 1200, -2400, 1200, -1200));
   EXPECT_THAT([&] { y.sum().item(); },
               testing::ThrowsMessage<c10::NotImplementedError>(HasSubstr("needs the value")));
+}
+
+TEST(SimulatedDeviceTest, AGpuPadsFewIdsForAnEmbeddingInBfloat16) {
+  const auto largest_tensor = [](const char* name, at::ScalarType dtype) {
+    const Hardware hardware = Hardware::Load({name}).value();
+    SimulatedDevice device(hardware, std::nullopt);  // NOLINT(misc-const-correctness)
+    const at::Tensor rows =
+        ops::Embedding(at::empty({4, 16}, at::device(at::kMeta).dtype(dtype)),
+                       at::empty({2, 4}, at::device(at::kMeta).dtype(at::kLong)), Kernels::kFast);
+    EXPECT_THAT(rows.sizes().vec(), testing::ElementsAre(2, 4, 16));
+    return std::ranges::max(device.Changes(), {}, &SimulatedDevice::Change::bytes).bytes;
+  };
+  constexpr int64_t kPadded = int64_t{3073} * 16 * 2;
+  EXPECT_GE(largest_tensor("h100", at::kBFloat16), kPadded);
+  EXPECT_LT(largest_tensor("h100", at::kFloat), kPadded);
+  EXPECT_LT(largest_tensor("cpu", at::kBFloat16), kPadded);
 }
 
 }  // namespace
