@@ -9,6 +9,7 @@
 #include "parallel/layout.h"
 #include "parallel/world.h"
 #include "trainer/config/checkpoint_settings.h"
+#include "trainer/config/layout_settings.h"
 #include "trainer/config/parallelism_settings.h"
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/options.h"
