@@ -66,12 +66,12 @@ def report_checkpoints(trainer: Path, cell: Cell, rounds: int) -> None:
     print(heading("Run", "Peak RSS, MiB", "Added", "First stall, ms", "Later stall, ms"))
     for name, cost in costs.items():
         peak = median(cost.peak_bytes) / 2**20
-        added = peak - median(costs["No checkpoint"].peak_bytes) / 2**20
+        added = round(peak - median(costs["No checkpoint"].peak_bytes) / 2**20)
         stalls = [
             f"{1e3 * median(each):,.0f}" if each else ""
             for each in (cost.first_stall, cost.later_stall)
         ]
-        print(row(name, f"{peak:,.0f}", f"{added:,.0f}", *stalls))
+        print(row(name, f"{peak:,.0f}", f"{added:,}", *stalls))
 
 
 def write_corpus(path: Path, blocks: int, vocabulary: int) -> None:
