@@ -13,6 +13,8 @@ def cuda_object(name, src, hdrs, flags = []):
       flags: For nvcc.
     """
     command = [
+        # nvcc names its temporary files by its process id, which two sandboxes may share.
+        "export TMPDIR=$$(mktemp -d) && trap 'rm -r \"$$TMPDIR\"' EXIT &&",
         PREFIX + "/bin/nvcc",
         "--compiler-bindir={}/bin/x86_64-conda-linux-gnu-g++".format(PREFIX),
         "--std=c++20 --optimize=2 --compiler-options=-fPIC --gpu-architecture=all-major",
