@@ -66,6 +66,8 @@ struct LossTerm {
   std::string name;
   double weight = 1;
   std::function<int64_t(const Batch&)> count;  // Gets the batch before it leaves the CPU.
+  // It only shapes training, as the balancing of experts does, and is no part of validation's loss.
+  bool is_auxiliary = false;
 };
 
 // The unit of sharding: its parameters are whole while it runs, and it may use no others.

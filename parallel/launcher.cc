@@ -67,6 +67,8 @@ class Supervisor {
       signalled |= signal > 0 && signal != SIGCHLD && signal != SIGQUIT;
       if (Forwards(signal)) {
         SignalAll(signal);
+      } else if (signal == SIGINT && options_.takes_interrupt && options_.takes_interrupt()) {
+        SignalAll(SIGTERM);
       } else if (signal > 0 && signal != SIGCHLD) {
         Stop({1, absl::StrCat("Stopped by signal ", signal, " (", strsignal(signal), ").")});
       }

@@ -25,6 +25,8 @@ struct LaunchOptions {
   std::optional<Rendezvous> first;
   // A rank that stays suspended for so long, as by SIGSTOP, has failed.
   std::chrono::milliseconds most_suspended = std::chrono::minutes(10);
+  // It is asked at each SIGINT. If it returns true, the ranks get a SIGTERM, and time to act on it.
+  std::function<bool()> takes_interrupt;
 };
 
 struct LaunchResult {

@@ -4,11 +4,14 @@
 //   TESSERA_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(axes));
 #pragma once
 
+#include <string>
+#include <type_traits>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "parallel/printable.h"
 
 #define TESSERA_RETURN_IF_ERROR(expression)                   \
   do {                                                        \
@@ -31,10 +34,19 @@
 
 namespace tessera {
 
-// An error in what the user gave, with the pieces joined as its message.
+// An error in what the user gave, with the pieces joined as its message. A std::string may hold
+// the user's text, and is made Printable. Literals and string_views, such as the message of another
+// error, keep their line breaks.
 template <typename... Pieces>
 absl::Status BadInput(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+  const auto shown = []<typename Piece>(const Piece& piece) -> decltype(auto) {
+    if constexpr (std::is_same_v<Piece, std::string>) {
+      return Printable(piece);
+    } else {
+      return piece;
+    }
+  };
+  return absl::InvalidArgumentError(absl::StrCat(shown(pieces)...));
 }
 
 }  // namespace tessera

@@ -67,7 +67,8 @@ TEST_F(EvoformerTrainTest, ItVerifiesResumesAndEvaluatesOnOtherLayouts) {
   std::filesystem::remove_all(folder() / "out/pictures");
   EXPECT_THAT(Trainer({"eval", "--out=out"}).out,
               AllOf(HasSubstr("\ndistogram "), HasSubstr("\nvalidation loss ")));
-  EXPECT_TRUE(picture == ReadText(folder() / "out/pictures/contacts-4.png"));
+  EXPECT_TRUE(picture == ReadText(folder() / "out/eval-pictures/contacts-4.png"));
+  EXPECT_FALSE(std::filesystem::exists(folder() / "out/pictures"));
 }
 
 TEST_F(EvoformerTrainTest, TheLossWeighsItsTerms) {

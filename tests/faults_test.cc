@@ -5,6 +5,7 @@
 namespace tessera {
 namespace {
 
+using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -41,27 +42,31 @@ TEST_F(FaultsTest, VerifyNamesExactlyTheParameterWithAPlantedFault) {
   EXPECT_THAT(outcome.err, Not(HasSubstr("weight")));
 }
 
-TEST_F(FaultsTest, VerifyWorksInFloat64UnlessTold) {
-  const std::string fsdp = "--config=" + Runfile("configs/fsdp.textproto");
-  const Outcome usual = Trainer({"verify", fsdp, "--ranks=4", kTensor2});
-  EXPECT_THAT(usual, Succeeds());
-  EXPECT_THAT(usual.out, HasSubstr("Against:    1 rank, in float64"));
-  for (const std::string dtype : {"FLOAT32", "BFLOAT16"}) {
-    const Outcome told = Trainer({"verify", fsdp, "--ranks=4", kTensor2,
-                                  "--set=parallelism { data { param_dtype: " + dtype + " } }"});
-    EXPECT_THAT(told, Succeeds());
-    EXPECT_THAT(told.out, Not(HasSubstr("float64")));
+TEST_F(FaultsTest, VerifyChecksTheLayoutInFloat64AndThenTheRunsOwnArithmetic) {
+  for (const auto& [dtype, said] : {std::pair{"FLOAT32", "in float32, with our kernels, against"},
+                                    {"BFLOAT16", "in bfloat16, with our kernels, against"}}) {
+    Write("run.textproto", absl::StrCat("parallelism { data { param_dtype: ", dtype, " } }"));
+    const Outcome outcome =
+        Trainer({"verify", "--config=run.textproto", kTiny, "--ranks=4", kTensor2});
+    EXPECT_THAT(outcome, Succeeds());
+    EXPECT_THAT(outcome.out,
+                AllOf(HasSubstr("Against:    1 rank, in float64"), HasSubstr("agree within 1e-09"),
+                      HasSubstr(said), HasSubstr("differ only by rounding")));
   }
 }
 
-TEST_F(FaultsTest, VerifyIsLooseOnlyForAModelWithExperts) {
-  const auto said = [&](const std::string& moe) {
-    return Trainer({"verify", kTiny, "--set=parallelism { data { param_dtype: BFLOAT16 } }",
-                    "--set=model { llama { " + moe + " } }"})
-        .out;
+TEST_F(FaultsTest, TheSeedFixesPlainTorchLayers) {
+  const auto run = [&](const std::string& fields, std::vector<std::string> arguments) {
+    arguments.push_back(
+        absl::StrCat("--set=steps: 4 model { custom { [type.googleapis.com/toy.Plain] { ", fields,
+                     " } } } data { custom { [type.googleapis.com/toy.Waves] {} } }"));
+    EXPECT_THAT(Process(Command(arguments, "tests/toy_trainer"), folder()).Wait(), Succeeds());
   };
-  EXPECT_THAT(said(""), HasSubstr("agree within 1e-01"));
-  EXPECT_THAT(said("moe { experts: 4 top_k: 2 }"), HasSubstr("agree within 3e-01"));
+  for (const std::string out : {"a", "b"}) run("dropout: 0.5", {"--out=" + out});
+  run("dropout: 0.5", {"--out=other", "--set=seed: 2"});
+  EXPECT_EQ(Column("a", "loss"), Column("b", "loss"));
+  EXPECT_NE(Column("a", "loss"), Column("other", "loss"));
+  run("", {"verify"});
 }
 
 TEST_F(FaultsTest, VerifyComparesWithAnotherLayout) {
@@ -80,6 +85,7 @@ TEST_F(FaultsTest, NotANumberOnOneRankStopsAllBeforeTheUpdate) {
                     {"--ranks=2", "--out=out", "--set=parallelism { checked: " + late + " }"}),
                 FailsWith(1, "Stopped at step 3"));
     EXPECT_EQ(Metrics("out").size(), 2);
+    EXPECT_THAT(CheckpointsOf("out"), testing::ElementsAre("ep1-ba2"));
   }
 }
 

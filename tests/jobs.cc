@@ -5,7 +5,6 @@
 #include "autograd/saved_tensors.h"
 #include "parallel/status.h"
 #include "trainer/built_ins.h"
-#include "trainer/config/merged_config.h"
 
 namespace tessera {
 namespace {
@@ -30,12 +29,22 @@ constexpr const char* kModel = R"pb(
 
 }  // namespace
 
-absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
-                           const std::function<void(Registry&)>& add, const Origin& origin) {
-  EnableSavedTensorHooks();
+absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts) {
   MergedConfig config;
   TESSERA_RETURN_IF_ERROR(config.MergeText(kModel, "the model"));
   for (const std::string& text : texts) TESSERA_RETURN_IF_ERROR(config.MergeText(text, "a case"));
+  return config;
+}
+
+absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
+                           const std::function<void(Registry&)>& add, const Origin& origin) {
+  TESSERA_ASSIGN_OR_RETURN(const MergedConfig config, TinyConfig(texts));
+  return TryJob(config, world, add, origin);
+}
+
+absl::StatusOr<Job> TryJob(const MergedConfig& config, World& world,
+                           const std::function<void(Registry&)>& add, const Origin& origin) {
+  EnableSavedTensorHooks();
   Registry registry;
   AddBuiltIns(registry);
   if (add) add(registry);

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "parallel/world.h"
+#include "trainer/config/merged_config.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/job.h"
 
@@ -36,9 +37,14 @@ inline constexpr const char* kTinyEvoformer = R"pb(
   }
 )pb";
 
-// The texts merge over a Llama of two blocks, in which few sizes divide. `add` may replace what is
-// built in.
+// The texts merge over a Llama of two blocks, in which few sizes divide.
+absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts);
+
+// `add` may replace what is built in.
 absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
+                           const std::function<void(Registry&)>& add = nullptr,
+                           const Origin& origin = {});
+absl::StatusOr<Job> TryJob(const MergedConfig& config, World& world,
                            const std::function<void(Registry&)>& add = nullptr,
                            const Origin& origin = {});
 

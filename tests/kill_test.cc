@@ -1,4 +1,4 @@
-// Kills and a full disk, in the middle of saving.
+// Kills in the middle of saving, and files that cannot be written.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -37,16 +37,17 @@ class KillTest : public TrainerFixture {
   int Newest(bool partial = false) const {
     int newest = 0;
     for (const std::string& name : CheckpointsOf("out")) {
+      if (name.starts_with("trial-")) continue;
       if (name.ends_with(".partial") == partial) newest = std::max(newest, std::stoi(name));
     }
     return newest;
   }
 
-  void ExpectItEndsAsIfUnbroken(const std::string& set = "--set=") const {
+  void ExpectItEndsAsIfUnbroken() const {
     const int steps = Newest() + 2;
     for (const char* const out : {"out", "whole"}) {
       std::vector<std::string> flags = Flags(out, steps, 0);
-      flags.insert(flags.end(), {set, "--set=checkpoint { every_steps: 0 }"});
+      flags.emplace_back("--set=checkpoint { every_steps: 0 }");
       ASSERT_THAT(Trainer(flags), Succeeds());
     }
     EXPECT_EQ(Column("out", "step"), Column("whole", "step"));
@@ -99,23 +100,16 @@ TEST_F(KillTest, KillsLoseNoCheckpointAndChangeNoBit) {
   ExpectItEndsAsIfUnbroken();
 }
 
-// A limit on the size of files stands in for the disk. It would limit shared memory too.
-TEST_F(KillTest, AFullDiskStopsTheRunAndKeepsTheLastCheckpoint) {
-  const std::string gloo = "--set=parallelism { backend: GLOO }";
-  std::vector<std::string> flags = Flags("out", 2, 0);
-  flags.push_back(gloo);
-  ASSERT_THAT(Trainer(flags), Succeeds());
+TEST_F(KillTest, ALimitOnFileSizeIsFoundBeforeTheFirstStep) {
+  ASSERT_THAT(Trainer(Flags("out", 2, 0)), Succeeds());
   for (int variant = 0; variant < 4; ++variant) {
     std::vector<std::string> command = Command(Flags("out", 1'000'000, variant));
-    command.push_back(gloo);
-    command.insert(command.begin(),
-                   {"/bin/sh", "-c", R"(trap "" XFSZ; ulimit -f 1000; exec "$0" "$@")"});
-    const Outcome outcome = Process(command, folder()).Wait();
-    EXPECT_THAT(outcome,
-                FailsWith(1, "saving step 3 failed. Cannot write out/checkpoints/3.partial/"));
+    command.insert(command.begin(), {"/bin/sh", "-c", R"(ulimit -f 1000; exec "$0" "$@")"});
+    EXPECT_THAT(Process(command, folder()).Wait(), FailsWith(2, "File too large"));
+    EXPECT_EQ(Metrics("out").size(), 2);
     EXPECT_THAT(CheckpointsOf("out"), testing::ElementsAre("2"));
   }
-  ExpectItEndsAsIfUnbroken(gloo);
+  ExpectItEndsAsIfUnbroken();
 }
 
 }  // namespace

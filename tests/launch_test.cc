@@ -1,6 +1,4 @@
 // How the ranks of a job start, find each other and end, under each launcher.
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,30 +20,8 @@ namespace {
 using testing::HasSubstr;
 using Texts = std::vector<std::string>;
 
-int FreePort() {
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof address;
-  const int probe = socket(AF_INET, SOCK_STREAM, 0);
-  EXPECT_EQ(bind(probe, reinterpret_cast<sockaddr*>(&address), size), 0);
-  getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size);
-  close(probe);
-  return ntohs(address.sin_port);
-}
-
 void Await(const std::function<bool()>& condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
-}
-
-std::vector<pid_t> ChildrenOf(const Process& launcher) {
-  std::vector<pid_t> ranks;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    const std::string parent = absl::StrCat("\nPPid:\t", launcher.pid(), "\n");
-    if (absl::StrContains(ReadText(entry.path() / "status"), parent)) {
-      ranks.push_back(std::stoi(entry.path().filename()));
-    }
-  }
-  std::ranges::sort(ranks);
-  return ranks;
 }
 
 class LaunchTest : public TrainerFixture {
@@ -53,7 +29,7 @@ class LaunchTest : public TrainerFixture {
   // Waits until a trainer with --out=out has taken a step, and gives its ranks' process ids.
   std::vector<pid_t> RanksOf(const Process& launcher) const {
     Await([&] { return !ReadText(folder() / "out/metrics.jsonl").empty(); });
-    return ChildrenOf(launcher);
+    return launcher.Children();
   }
 
   // Gives the outcome of the first rank, which the second must share.
@@ -91,7 +67,9 @@ TEST_F(LaunchTest, CtrlCOrADeadRankLeavesNoProcess) {
     const std::vector<pid_t> ranks = RanksOf(launcher);
     ASSERT_EQ(ranks.size(), 3);
     kill(interrupt ? launcher.pid() : ranks[1], interrupt ? SIGINT : SIGKILL);
-    EXPECT_THAT(launcher.Wait(), FailsWith(1, interrupt ? "Interrupt" : "was ended by signal 9"));
+    EXPECT_THAT(
+        launcher.Wait(),
+        FailsWith(interrupt ? 75 : 1, interrupt ? "Stopped by a signal" : "was ended by signal 9"));
     for (const pid_t rank : ranks) {
       EXPECT_FALSE(std::filesystem::exists(absl::StrCat("/proc/", rank)));
     }
@@ -300,7 +278,7 @@ TEST_F(LaunchTest, AHostThatIsStartedTwiceHarmsNoJobAndTakesOverOnceTheFirstHasE
 TEST_F(LaunchTest, AHostThatWaitsForTheOthersObeysASignalToStop) {
   for (const int index : {0, 1}) {
     Process alone = TwoHosts(/*steps=*/1)(index, 0);
-    Await([&] { return !ChildrenOf(alone).empty(); });
+    Await([&] { return !alone.Children().empty(); });
     kill(alone.pid(), SIGTERM);
     EXPECT_THAT(alone.Wait(), FailsWith(75, "before all ranks had joined"));
   }
@@ -366,7 +344,7 @@ TEST_F(LaunchTest, ADataFileThatShrinksIsNamedAndNotRetried) {
   RanksOf(launcher);
   std::filesystem::resize_file(folder() / "text.txt", 0);
   const Outcome outcome = launcher.Wait();
-  EXPECT_THAT(outcome, FailsWith(2, "text.txt any more: it has shrunk"));
+  EXPECT_THAT(outcome, FailsWith(2, "text.txt has changed since the run began"));
   EXPECT_THAT(outcome.err, testing::Not(HasSubstr("Restart")));
 }
 

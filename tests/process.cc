@@ -1,10 +1,13 @@
 #include "tests/process.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
@@ -57,6 +60,18 @@ Process::~Process() {
   close(err_);
 }
 
+std::vector<pid_t> Process::Children() const {
+  const std::string parent = "\nPPid:\t" + std::to_string(pid_) + "\n";
+  std::vector<pid_t> children;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    if (ReadText(entry.path() / "status").find(parent) != std::string::npos) {
+      children.push_back(std::stoi(entry.path().filename()));
+    }
+  }
+  std::ranges::sort(children);
+  return children;
+}
+
 bool Process::HasEnded() const {
   siginfo_t info{};
   return waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
@@ -75,6 +90,17 @@ std::string ReadText(const std::filesystem::path& file) {
   std::ostringstream text;
   text << std::ifstream(file).rdbuf();
   return text.str();
+}
+
+int FreePort() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  const bool found = bind(probe, reinterpret_cast<sockaddr*>(&address), size) == 0 &&
+                     getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size) == 0;
+  close(probe);
+  if (!found) throw std::runtime_error("Cannot find a free port");
+  return ntohs(address.sin_port);
 }
 
 }  // namespace tessera

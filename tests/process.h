@@ -26,6 +26,7 @@ class Process {
   ~Process();  // Kills it if it is still running.
 
   pid_t pid() const { return pid_; }
+  std::vector<pid_t> Children() const;  // In the order of their ids.
   bool HasEnded() const;
   std::string ErrorsSoFar() const;
   Outcome Wait();
@@ -37,5 +38,8 @@ class Process {
 };
 
 std::string ReadText(const std::filesystem::path& file);
+
+// Of the loopback.
+int FreePort();
 
 }  // namespace tessera

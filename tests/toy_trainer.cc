@@ -1,10 +1,16 @@
 // A user's own trainer binary, with a model and a source of its own, and faults to switch on.
 #include <ATen/ATen.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/dropout.h>
+#include <torch/nn/modules/linear.h>
 
 #include <cmath>
+#include <filesystem>
 #include <utility>
 
 #include "models/layers/linear.h"
+#include "models/llama/llama.h"
+#include "tests/tampered_model.h"
 #include "tests/toy.pb.h"
 #include "trainer/trainer_main.h"
 
@@ -12,6 +18,10 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kFeatures = 3;
+
+LossTerm ErrorTerm() {
+  return {.name = "error", .count = [](const Batch& batch) { return batch.at("x").size(0); }};
+}
 
 class Net final : public Model {
  public:
@@ -37,9 +47,7 @@ class Net final : public Model {
     return {{"net", parameters(), net, /*is_block=*/false, buffers()}, {"loss", {}, loss}};
   }
 
-  std::vector<LossTerm> LossTerms() const override {
-    return {{.name = "error", .count = [](const Batch& batch) { return batch.at("x").size(0); }}};
-  }
+  std::vector<LossTerm> LossTerms() const override { return {ErrorTerm()}; }
 
  private:
   at::Tensor Error(const MicroBatch& batch) const {
@@ -67,6 +75,46 @@ class Net final : public Model {
   std::shared_ptr<RowParallelLinear> down_;
 };
 
+class Plain final : public Model {
+ public:
+  explicit Plain(const toy::Plain& config)
+      : net_(register_module("net", torch::nn::Sequential(torch::nn::Linear(kFeatures, 8),
+                                                          torch::nn::Dropout(config.dropout()),
+                                                          torch::nn::Linear(8, 1)))) {}
+
+  std::vector<Stage> Stages() override {
+    const auto run = [this](const auto&, const MicroBatch& batch) {
+      const at::Tensor x = batch.tensors.at("x").to(parameters()[0].dtype());
+      return Stage::Output{.loss_sums = {{"error", (net_->forward(x) - 1).square().sum()}}};
+    };
+    return {{"net", parameters(), run}};
+  }
+
+  std::vector<LossTerm> LossTerms() const override { return {ErrorTerm()}; }
+
+ private:
+  torch::nn::Sequential net_;
+};
+
+std::shared_ptr<Model> MakeFlakyLlama(const toy::FlakyLlama& config, const ModelLayout& layout) {
+  const auto run = [config](const Stage& stage, const auto& inputs, const MicroBatch& batch) {
+    Stage::Output output = stage.run(inputs, batch);
+    for (auto& [name, sum] : output.loss_sums) {
+      if (std::filesystem::exists(config.nan_while()) ||
+          std::filesystem::remove(config.nan_once())) {
+        sum = sum * std::nan("");
+      }
+    }
+    return output;
+  };
+  LlamaOptions options;
+  options.dim = 32;
+  options.layers = 2;
+  options.heads = 2;
+  options.dropout = 0.1;
+  return std::make_shared<TamperedModel>(MakeLlama(options, layout).value(), run);
+}
+
 class Waves final : public BatchSource {
  public:
   explicit Waves(int64_t size) : size_(size) {}
@@ -88,6 +136,9 @@ Registry ToyRegistry() {
   registry.AddModel<toy::Net>([](const toy::Net& config, const ModelLayout& layout) {
     return std::make_shared<Net>(config, layout.tensor);
   });
+  registry.AddModel<toy::Plain>(
+      [](const toy::Plain& config, const ModelLayout&) { return std::make_shared<Plain>(config); });
+  registry.AddModel<toy::FlakyLlama>(MakeFlakyLlama);
   registry.AddSource<toy::Waves>([](const toy::Waves& config, const SourceRequest&) {
     return std::make_unique<Waves>(config.samples());
   });

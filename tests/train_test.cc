@@ -30,9 +30,8 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
   EXPECT_THAT(outcome.out,
               ContainsRegex("step 300/300  loss [0-9.]+  [0-9,]+ tokens/s  [0-9]+ MiB  0s left"));
   const std::vector<std::string> lines = absl::StrSplit(outcome.out, '\n', absl::SkipEmpty());
-  EXPECT_THAT(
-      lines, Each(MatchesRegex(
-                 "(Layout:|Model:|Weights:|Data:|Validation:|Output:|step|Saved|Trained) [ -~]*")));
+  EXPECT_THAT(lines, Each(MatchesRegex("(Layout:|Model:|Weights:|Data:|Validation:|Saving:|Output:|"
+                                       "step|Saved|Trained) [ -~]*")));
   const std::filesystem::path out = *std::filesystem::directory_iterator(folder() / "runs");
   EXPECT_THAT(Column(out, "validation_loss"), ElementsAre(testing::Lt(1.0)));
   // Other data would keep such runs from resuming.
@@ -68,7 +67,8 @@ TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {
 TEST_F(TrainTest, EvalAgreesWithTrainingOnAnyLayoutAndHasNoDropout) {
   Write("text.txt", ReadText(Runfile("configs/fsdp.textproto")));
   const std::string data =
-      R"(--set=data { files: "text.txt" validation_files: "text.txt" shuffle: false })";
+      R"(--set=data { files: "text.txt" validation_files: "text.txt" shuffle: false
+                      validate_on_training_files: true })";
   const auto samples = (std::filesystem::file_size(folder() / "text.txt") - 1) / 16;
   ASSERT_THAT(Trainer({kTiny, data, "--out=whole",
                        "--set=data { global_batch_size: " + std::to_string(samples) + " }"}),
@@ -111,11 +111,11 @@ TEST_F(TrainTest, EveryFieldThatShouldChangeTheRunDoes) {
   EXPECT_THAT(ReadText(folder() / "out/rank-0.log"), HasSubstr("Gloo, checked"));
 }
 
-TEST_F(TrainTest, SaysWhenHeldOutTextIsTrainedOnOrItsLossIsNoNumber) {
+TEST_F(TrainTest, EvalSaysWhenHeldOutTextIsTrainedOnOrItsLossIsNoNumber) {
   Write("a.txt", std::string(50, 'a'));
   Write("b.txt", std::string(50, 'b'));
   const std::string data = "--set=data { files: '*.txt' validation_files: './b.txt' }";
-  EXPECT_THAT(Trainer({kTiny, data}).out, HasSubstr("WARNING: ./b.txt is in data.files too"));
+  EXPECT_THAT(Trainer({"eval", kTiny, data}).out, HasSubstr("./b.txt is a training file"));
   EXPECT_THAT(Trainer({"eval", kTiny, data, "--set=model { llama { init_std: 3e38 } }"}),
               FailsWith(1, "The validation loss is"));
 }

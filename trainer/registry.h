@@ -36,6 +36,7 @@ struct SourceRequest {
   bool has_tokenizer = false;         // Whether one came with its weights.
   // For `plan`, which looks at no values. The source is to open no file.
   bool shapes_only = false;
+  bool trains = true;  // If not, the command only evaluates.
 };
 
 // Makers run on every rank. They report a mistake in the config as absl::InvalidArgumentError.

@@ -43,6 +43,7 @@ int Launch(Request& request) {
   caught.push_back(SIGQUIT);
   // Or a rank that writes to a peer that has died would die too, and be blamed.
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails, and names its file.
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return PrintError(place.status());

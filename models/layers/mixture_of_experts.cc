@@ -61,12 +61,22 @@ MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sh
   const Sharding own = stream.With(tensor_, Placement::Split(1));
   const at::Tensor tokens = Redistribute(x, from, own);
   const at::Tensor probabilities = router_->Probabilities(tokens, own);
-  const auto [best, choices] = probabilities.topk(top_k_);
+  auto [best, choices] = probabilities.topk(top_k_);
+  if (routing_hook_) {
+    choices = routing_hook_(choices, FirstPosition(own.whole_shape()[1]));
+    best = probabilities.gather(-1, choices);
+  }
   const at::Tensor gates = best / best.sum(-1, /*keepdim=*/true);
   const at::Tensor y =
       experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
   return {Redistribute(y.view(tokens.sizes()), own, stream),
           ExpertLoad::Of(probabilities, choices, tensor_, context_)};
+}
+
+int64_t MixtureOfExperts::FirstPosition(int64_t length) const {
+  const at::Tensor whole = at::tensor(length);
+  context_.AllReduce(whole);
+  return context_.LocalRange(whole.item<int64_t>()).begin + tensor_.LocalRange(length).begin;
 }
 
 }  // namespace tessera

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <utility>
 
 #include "autograd/dispatch.h"
 #include "models/layers/experts.h"
@@ -49,14 +51,24 @@ class MixtureOfExperts : public ShardedModule {
   // [batch, sequence, dim], from `from` to `stream`, which cover this rank's part of the context.
   Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
 
+  // Lets `verify` send the tokens of two runs to the same experts. The hook gets the router's
+  // choices, [batch, own positions, k], and where this rank's positions begin in the whole
+  // sequence. It returns the choices to use.
+  using RoutingHook = std::function<at::Tensor(const at::Tensor& choices, int64_t first_position)>;
+  void SetRoutingHook(RoutingHook hook) { routing_hook_ = std::move(hook); }
+
  private:
   class Router;
+
+  // A collective of the context group, whose part of the sequence on this rank has `length`.
+  int64_t FirstPosition(int64_t length) const;
 
   int64_t top_k_;
   Group tensor_;
   Group context_;
   std::shared_ptr<Router> router_;
   std::shared_ptr<Experts> experts_;
+  RoutingHook routing_hook_;
 };
 
 }  // namespace tessera

@@ -83,7 +83,7 @@ class Llama final : public Model {
       return batch.at("tokens").size(0) * layers;
     };
     return {cross_entropy,
-            {LlamaBlock::kBalance, options_.moe.balance_weight, each},
+            {LlamaBlock::kBalance, options_.moe.balance_weight, each, /*is_auxiliary=*/true},
             {LlamaBlock::kBusiest, 0, each},
             {LlamaBlock::kIdle, 0, each}};
   }

@@ -90,9 +90,10 @@ absl::StatusOr<std::unique_ptr<Segment>> Segment::Join(c10d::Store& store, Membe
     fd = memfd_create("tessera", MFD_CLOEXEC);
     if (fd < 0 || fchmod(fd, S_IRUSR | S_IWUSR) != 0 ||
         ftruncate(fd, static_cast<off_t>(segment->bytes_)) != 0) {
-      status = absl::ErrnoToStatus(errno, "making shared memory");
+      status = absl::ErrnoToStatus(errno, "making shared memory, which ulimit -f limits too");
     }
-    store.set("path", absl::StrCat("/proc/", getpid(), "/fd/", fd));
+    // A peer that mapped a file without its size would die of a bus error.
+    store.set("path", status.ok() ? absl::StrCat("/proc/", getpid(), "/fd/", fd) : "");
   } else {
     const std::string path = store.get_to_str("path");
     fd = open(path.c_str(), O_RDWR | O_CLOEXEC);

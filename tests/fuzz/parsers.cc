@@ -67,7 +67,7 @@ Seeds TokenSeeds() {
   std::string llm_c = Bytes<int32_t>({20240520, 1, 8});
   llm_c.resize(1024);
   std::string raw;  // Enough of them to tell their type.
-  for (int i = 0; i < 64; ++i) raw += tokens;
+  for (int i = 0; i < 512; ++i) raw += Bytes<uint16_t>({static_cast<uint16_t>(i * 37 % 1000)});
   return {raw, llm_c + tokens, absl::StrCat(tokens, kNext, index),
           absl::StrCat(Numpy("<u2", 8, tokens), kNext, kNext,
                        Numpy("|b1", 8, Bytes<uint8_t>({0, 1, 1, 0, 1, 1, 1, 1})), kNext,

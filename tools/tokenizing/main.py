@@ -129,16 +129,21 @@ def tokenize(arguments: argparse.Namespace) -> str:
     )
 
 
+def printable(message: str) -> str:
+    """Escapes the control characters that a file's name or content may have brought in."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+
+
 def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that partial files are deleted.
     try:
-        print(tokenize(arguments))
+        print(printable(tokenize(arguments)))
     except BadInput as error:
-        print(error, file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         return 2
     except OSError as error:
-        print(f"Cannot write {arguments.out}: {error.strerror}.", file=sys.stderr)
+        print(printable(f"Cannot write {arguments.out}: {error.strerror}."), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -1,6 +1,7 @@
 #include "trainer/base/files.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -8,12 +9,22 @@
 #include <cstdlib>
 #include <fstream>
 #include <system_error>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 
 namespace tessera {
+namespace {
+
+std::string Describe(std::string_view verb, const std::filesystem::path& file,
+                     const std::error_code& error) {
+  return absl::StrCat("Cannot ", verb, " ", Printable(file.string()), ": ", error.message(), ".");
+}
+
+}  // namespace
 
 std::string WithHome(const std::string& path) {
   const char* const home = std::getenv("HOME");
@@ -30,8 +41,12 @@ absl::Status SyncToDisk(const std::filesystem::path& path) {
 }
 
 std::string DescribeFileError(std::string_view verb, const std::filesystem::path& file) {
-  const std::string cause = std::generic_category().message(errno);
-  return absl::StrCat("Cannot ", verb, " ", file.string(), ": ", cause, ".");
+  return Describe(verb, file, {errno, std::generic_category()});
+}
+
+absl::Status FileError(std::string_view verb, const std::filesystem::path& file,
+                       const std::error_code& error) {
+  return error ? absl::UnavailableError(Describe(verb, file, error)) : absl::OkStatus();
 }
 
 absl::StatusOr<std::string> ReadFileWhole(const std::filesystem::path& file, int64_t most_bytes) {
@@ -65,6 +80,65 @@ absl::Status WriteFileWhole(const std::filesystem::path& file,
     return absl::OkStatus();
   }
   return absl::UnavailableError(DescribeFileError("write", file));
+}
+
+absl::Status WriteOwnFile(const std::filesystem::path& file, std::string_view signature,
+                          const std::function<void(std::ostream&)>& write) {
+  if (!Exists(file) || HasSignature(file, signature)) return WriteFileWhole(file, write);
+  return absl::AlreadyExistsError(absl::StrCat(
+      Printable(file.string()), " was not written by this program, and is not replaced."));
+}
+
+bool HasSignature(const std::filesystem::path& file, std::string_view signature) {
+  return absl::StrContains(ReadStart(file).value_or(""), signature);
+}
+
+std::optional<std::string> ReadStart(const std::filesystem::path& file) {
+  if (std::error_code error; !std::filesystem::is_regular_file(file, error)) return std::nullopt;
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) return std::nullopt;
+  std::string start(4096, '\0');
+  start.resize(stream.read(start.data(), std::ssize(start)).gcount());
+  return start;
+}
+
+absl::Status AppendToFile(const std::filesystem::path& file, std::string_view bytes) {
+  const int fd = open(file.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+  if (fd < 0) return absl::UnavailableError(DescribeFileError("write", file));
+  const absl::Cleanup close_file = [fd] { close(fd); };
+  const off_t before = lseek(fd, 0, SEEK_END);
+  while (!bytes.empty()) {
+    const ssize_t count = write(fd, bytes.data(), bytes.size());
+    if (count > 0) bytes.remove_prefix(count);
+    if (count >= 0 || errno == EINTR) continue;
+    const std::string error = DescribeFileError("write", file);
+    std::ignore = ftruncate(fd, before);
+    return absl::UnavailableError(error);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<FolderEntries> ListFolder(const std::filesystem::path& folder) {
+  FolderEntries entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    entries.push_back(*entry);
+  }
+  if (error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
+    TESSERA_RETURN_IF_ERROR(FileError("read", folder, error));
+  }
+  return entries;
+}
+
+bool CanWrite(int fd) {
+  pollfd wanted{.fd = fd, .events = POLLOUT};
+  return poll(&wanted, 1, /*timeout=*/0) > 0;
+}
+
+bool Exists(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, error));
 }
 
 }  // namespace tessera

@@ -4,8 +4,14 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "parallel/printable.h"
 
 namespace tessera {
 
@@ -57,10 +63,25 @@ std::string FormatDtype(c10::ScalarType dtype) {
   return dtype == c10::kDouble ? "float64" : absl::AsciiStrToLower(c10::toString(dtype));
 }
 
+std::string PrintableLines(std::string_view text) {
+  return absl::StrJoin(absl::StrSplit(text, '\n'), "\n",
+                       [](std::string* all, std::string_view line) { *all += Printable(line); });
+}
+
+std::string ShellWord(std::string_view text) {
+  const auto is_plain = [](char letter) {
+    return absl::ascii_isalnum(letter) || absl::StrContains("%+,-./:=@_", letter);
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  if (Printable(text) != text) return absl::StrCat("$'", absl::CEscape(text), "'");
+  return absl::StrCat("'", absl::StrReplaceAll(text, {{"'", R"('\'')"}}), "'");
+}
+
 std::string FormatFacts(const Facts& facts) {
   std::string text;
   for (const auto& [name, value] : facts) {
-    absl::StrAppendFormat(&text, "%s%-12s%s", text.empty() ? "" : "\n", name + ":", value);
+    absl::StrAppendFormat(&text, "%s%-12s%s", text.empty() ? "" : "\n", name + ":",
+                          Printable(value));
   }
   return text;
 }

@@ -28,8 +28,11 @@ class InputFile {
   // It must be a regular file.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
-  int fd() const { return descriptor_.get(); }
+  // Takes its size and time anew.
+  absl::Status Refresh();
+
   int64_t size() const { return size_; }
+  int64_t time() const { return time_; }  // Of its last modification, in nanoseconds.
   // The same for all names of one file.
   std::pair<uint64_t, uint64_t> identity() const { return identity_; }
 
@@ -40,6 +43,7 @@ class InputFile {
   std::filesystem::path path_;
   Descriptor descriptor_;
   int64_t size_ = 0;
+  int64_t time_ = 0;
   std::pair<uint64_t, uint64_t> identity_;
 };
 
@@ -49,13 +53,16 @@ struct FileSummary {
 };
 
 // After an error it writes nothing more, and Finish reports it. So a writer that others send to can
-// go on receiving.
+// go on receiving. The error is kResourceExhausted if the disk or the user's quota is full.
 class OutputFile {
  public:
   // It never replaces a file.
   explicit OutputFile(std::filesystem::path path);
 
   void Append(std::string_view bytes);
+  // In place of appending, finds out whether the file could have so many bytes. It takes their room
+  // on the disk if it is to `allocate`, and the file system can.
+  void Reserve(int64_t bytes, bool allocate);
   // Waits until all is on the disk.
   absl::StatusOr<FileSummary> Finish();
 

@@ -10,6 +10,7 @@
 namespace tessera {
 
 inline constexpr const char* kPicturesFolder = "pictures";
+inline constexpr const char* kEvalPicturesFolder = "eval-pictures";
 inline constexpr const char* kMetrics = "metrics.jsonl";
 inline constexpr const char* kReport = "report.html";
 inline constexpr const char* kTrace = "trace.json";

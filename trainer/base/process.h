@@ -13,10 +13,6 @@ void FillClosedStreams();
 // So many, or as many as OMP_NUM_THREADS allows.
 void UseThreads(int most);
 
-// A mapped file that shrinks, or whose disk fails, then ends the process with its name and this
-// status, and not with a bare bus error.
-void ExplainBusErrors(int exit_status);
-
 // From now on SIGQUIT prints what `describe` gives, on another thread, and the process goes on.
 void PrintOnQuit(std::function<std::string()> describe);
 

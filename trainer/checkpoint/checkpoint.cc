@@ -169,9 +169,11 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoint::Find(const Group& group,
     absl::StrAppend(&list, "\n  ", damaged.back().damage);
   }
   if (damaged.empty()) return std::nullopt;
-  if (step) return BadInput(parent.string(), " has no good checkpoint of step ", *step, ":", list);
+  if (step)
+    return BadInput(parent.string(), " has no good checkpoint of step ", *step, ":",
+                    std::string_view(list));
   return BadInput(
-      "Every checkpoint in ", parent.string(), " is damaged:", list,
+      "Every checkpoint in ", parent.string(), " is damaged:", std::string_view(list),
       "\nNothing was changed. Restore one from a backup, or start over in another folder.");
 }
 

@@ -2,16 +2,22 @@
 
 #include <ATen/ATen.h>
 
+#include <atomic>
 #include <chrono>
+#include <exception>
 #include <future>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/catching.h"
 #include "trainer/base/large_file.h"
 #include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/rehearsal.h"
 #include "trainer/checkpoint/shelf.h"
 #include "trainer/checkpoint/tensor_files.h"
 #include "trainer/checkpoint/write_plan.h"
@@ -32,7 +38,7 @@ absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
     const absl::StatusOr<InputFile> file = InputFile::Open(folder / name);
     if (file.ok() && file->size() == written.bytes) continue;
     return absl::UnavailableError(
-        absl::StrCat("The first rank does not see ", (folder / name).string(),
+        absl::StrCat("The first rank does not see ", Printable((folder / name).string()),
                      " as it was written. Ranks that share no file system must save to one file."));
   }
   for (const auto& [note, content] : notes.files) {
@@ -45,36 +51,92 @@ absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
   return WriteNew(folder / kManifestFile, manifest.ToText()).status();
 }
 
+// A little more than their file takes, with their entries in its header and in the manifest.
+int64_t BytesOf(const Holdings& pieces) {
+  constexpr int64_t kEntryBytes = 400;
+  int64_t bytes = 0;
+  for (const Holding& piece : pieces) {
+    bytes += SafetensorsEntry{"", piece.dtype, {piece.region.size()}}.bytes() + kEntryBytes;
+  }
+  return bytes;
+}
+
+int64_t BytesOf(const CheckpointNotes& notes) {
+  int64_t bytes = 0;
+  for (const auto& [name, content] : notes.files) bytes += std::ssize(content);
+  return bytes;
+}
+
 }  // namespace
 
 struct Checkpoints::Writer {
+  // The first rank's shelf, once no other thread is pruning it. Null on other ranks.
+  Shelf* IdleShelf() {
+    if (pruning.valid()) pruning.get();
+    return shelf ? &*shelf : nullptr;
+  }
+
   // Runs `action` on the first rank's shelf.
   template <typename Action>
   absl::Status OnShelf(const Action& action) {
-    return Agree(group, shelf ? action(*shelf) : absl::OkStatus());
+    Shelf* const own = IdleShelf();
+    return Agree(group, own ? action(*own) : absl::OkStatus());
   }
 
-  absl::Status Write(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
-                     std::string name) {
-    if (name.empty()) name = absl::StrCat("step-", notes.step);
-    for (const DamagedCheckpoint& old : std::exchange(damaged, {})) {
-      TESSERA_RETURN_IF_ERROR(
-          OnShelf([&](Shelf& own) { return own.SetAside(old.folder.filename()); }));
-    }
-    TESSERA_RETURN_IF_ERROR(OnShelf([&](Shelf& own) { return own.Begin(name); }));
-    Manifest manifest{.name = name,
+  // On the first rank.
+  int64_t TotalBytes(const CheckpointNotes& notes) const {
+    int64_t bytes = BytesOf(notes);
+    for (const Holdings& pieces : plan.by_rank) bytes += BytesOf(pieces);
+    return bytes;
+  }
+
+  absl::Status TryToWrite(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
+                          const Shelved& entry) {
+    TESSERA_RETURN_IF_ERROR(OnShelf([&](Shelf& own) {
+      if (LacksRoom(folder, TotalBytes(notes))) own.DropSpare(good_step);
+      return own.Begin(entry.name);
+    }));
+    Manifest manifest{.name = entry.name,
                       .step = notes.step,
                       .counters = notes.counters,
-                      .stored = {Shelf::Partial(folder / name)}};
+                      .stored = {Shelf::Partial(folder / entry.name)},
+                      .is_timed = entry.is_timed};
     const absl::Status written =
         (options.one_file ? WriteOneFile : WriteFileForEachRank)(group, plan, values, manifest);
     return OnShelf([&](Shelf& own) {
       absl::Status status = written;
       if (status.ok()) status = Complete(manifest, notes);
-      if (status.ok()) status = own.Commit(name, notes.step);
-      if (!status.ok()) own.Abandon(name);
-      if (!status.ok() || options.keep_last == 0) return status;
-      return own.Prune(notes.step, options.keep_last, options.keep_every_steps);
+      if (status.ok()) status = own.Commit(entry);
+      if (!status.ok()) own.Abandon(entry.name);
+      return status;
+    });
+  }
+
+  absl::Status Write(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
+                     const std::string& name, SaveKind kind) {
+    for (const DamagedCheckpoint& old : std::exchange(damaged, {})) {
+      TESSERA_RETURN_IF_ERROR(
+          OnShelf([&](Shelf& own) { return own.SetAsideDamaged(old.folder.filename()); }));
+    }
+    const Shelved entry{name.empty() ? absl::StrCat("step-", notes.step) : name, notes.step,
+                        kind == SaveKind::kTimed};
+    absl::Status status = TryToWrite(values, notes, entry);
+    // A quota does not show in the disk's free space.
+    const auto make_room = [&](Shelf& own) {
+      return own.DropSpare(good_step) ? absl::OkStatus() : status;
+    };
+    while (absl::IsResourceExhausted(status) && OnShelf(make_room).ok()) {
+      status = TryToWrite(values, notes, entry);
+    }
+    TESSERA_RETURN_IF_ERROR(status);
+    if (options.needs_confirmation) {
+      unconfirmed.insert(notes.step);
+      return status;
+    }
+    good_step = notes.step;
+    return OnShelf([&](Shelf& own) {
+      own.Prune(notes.step, options.keep_last, options.keep_every_steps);
+      return absl::OkStatus();
     });
   }
 
@@ -87,9 +149,14 @@ struct Checkpoints::Writer {
   std::optional<Holdings> planned_for;
   WritePlan plan;
   std::vector<at::Tensor> copies;  // Of the plan's own pieces.
+
+  std::atomic<int64_t> good_step = -1;
+  std::set<int64_t> unconfirmed;  // The steps of saves that have not been pruned for.
+  std::future<void> pruning;      // It is the last, as its destructor waits.
 };
 
 struct Checkpoints::Background {
+  int64_t step;
   std::future<absl::Status> outcome;
   std::thread thread;
 };
@@ -102,11 +169,11 @@ absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesyste
   const Group everyone = world.Everyone();
   const auto tag = static_cast<uint32_t>(absl::ComputeCrc32c(BroadcastText(everyone, folder, 0)));
   const auto writer = std::make_shared<Writer>(
-      Writer{world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)), everyone.world_ranks()),
-             folder, options});
+      world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)), everyone.world_ranks()), folder,
+      options);
   absl::Status taken;
   if (everyone.rank() == 0) {
-    absl::StatusOr<Shelf> shelf = Shelf::Take(folder);
+    absl::StatusOr<Shelf> shelf = Shelf::Take(folder, options.lock);
     taken = shelf.status();
     if (shelf.ok()) writer->shelf = *std::move(shelf);
   }
@@ -120,11 +187,24 @@ Checkpoints::Checkpoints(Group everyone, std::shared_ptr<Writer> writer)
 Checkpoints::Checkpoints(Checkpoints&&) noexcept = default;
 
 Checkpoints::~Checkpoints() {
-  if (background_) background_->thread.detach();
+  if (!background_) return;
+  const int64_t step = background_->step;
+  absl::Status status = absl::AbortedError("An exception ended the run first.");
+  // The exception may come from a peer that is stuck, for which the save would then wait too.
+  if (std::uncaught_exceptions() > 0 &&
+      background_->outcome.wait_for(std::chrono::seconds(3)) != std::future_status::ready) {
+    background_->thread.detach();
+  } else {
+    status = Catching([this] { return Wait(); });
+  }
+  if (status.ok() || everyone_.rank() > 0) return;
+  absl::FPrintF(stderr, "The checkpoint of step %d was not saved in %s. %s\n", step,
+                Printable(writer_->folder.string()), status.message());
 }
 
 absl::StatusOr<std::optional<Checkpoint>> Checkpoints::Newest() {
   TESSERA_RETURN_IF_ERROR(Wait());
+  writer_->IdleShelf();
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> newest,
       Checkpoint::Find(everyone_, writer_->folder, writer_->options.first_rank_reads));
@@ -135,34 +215,38 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoints::Newest() {
   return newest;
 }
 
-absl::Status Checkpoints::Prepare(const Shards& state) {
+absl::Status Checkpoints::Prepare(const Shards& state, const CheckpointNotes& notes) {
   TESSERA_RETURN_IF_ERROR(Wait());
   Holdings held = HoldingsOf(state);
   const at::Tensor changed = at::tensor(writer_->planned_for == held ? 0 : 1);
   writer_->group.AllReduce(changed, ReduceOp::kMax);
   if (changed.item<int>() == 0) return absl::OkStatus();
-  if (!writer_->options.one_file) {
-    const absl::Status unseen = absl::FailedPreconditionError(
-        absl::StrCat("Not all ranks see ", writer_->folder.string(),
-                     ". Ranks that share no file system must save to one file."));
-    TESSERA_RETURN_IF_ERROR(
-        Agree(everyone_, Shelf::IsVisible(writer_->folder) ? absl::OkStatus() : unseen));
+  const CheckpointOptions& options = writer_->options;
+  writer_->planned_for.reset();
+  TESSERA_ASSIGN_OR_RETURN(writer_->plan, WritePlan::Create(writer_->group, held, options.rules));
+  Rehearsal rehearsal{
+      .folder = writer_->folder, .is_shared = !options.one_file, .is_locked = options.lock};
+  if (everyone_.rank() == 0) {
+    rehearsal.own_bytes =
+        options.one_file ? writer_->TotalBytes(notes) : copied_bytes() + BytesOf(notes);
+  } else if (!options.one_file) {
+    rehearsal.own_bytes = copied_bytes();
   }
-  TESSERA_ASSIGN_OR_RETURN(writer_->plan,
-                           WritePlan::Create(writer_->group, held, writer_->options.rules));
+  TESSERA_RETURN_IF_ERROR(rehearsal.Run(writer_->group, writer_->IdleShelf()));
   writer_->planned_for = std::move(held);
   writer_->copies.clear();
   return absl::OkStatus();
 }
 
 absl::Status Checkpoints::Save(const Shards& state, const CheckpointNotes& notes,
-                               std::string name) {
-  TESSERA_RETURN_IF_ERROR(Prepare(state));
-  return writer_->Write(writer_->plan.Select(state), notes, std::move(name));
+                               const std::string& name, SaveKind kind) {
+  TESSERA_RETURN_IF_ERROR(Prepare(state, notes));
+  return writer_->Write(writer_->plan.Select(state), notes, name, kind);
 }
 
-absl::Status Checkpoints::StartSave(const Shards& state, CheckpointNotes notes, std::string name) {
-  TESSERA_RETURN_IF_ERROR(Prepare(state));
+absl::Status Checkpoints::StartSave(const Shards& state, CheckpointNotes notes, std::string name,
+                                    SaveKind kind) {
+  TESSERA_RETURN_IF_ERROR(Prepare(state, notes));
   std::vector<at::Tensor>& copies = writer_->copies;
   for (size_t i = 0; const at::Tensor& values : writer_->plan.Select(state)) {
     if (i == copies.size()) {
@@ -171,12 +255,14 @@ absl::Status Checkpoints::StartSave(const Shards& state, CheckpointNotes notes, 
     }
     copies[i++].copy_(values);
   }
+  const int64_t step = notes.step;
   std::packaged_task<absl::Status()> task(
-      [writer = writer_, notes = std::move(notes), name = std::move(name)] {
-        return writer->Write(writer->copies, notes, name);
+      [writer = writer_, notes = std::move(notes), name = std::move(name), kind] {
+        return writer->Write(writer->copies, notes, name, kind);
       });
   std::future<absl::Status> outcome = task.get_future();
-  background_ = std::make_unique<Background>(std::move(outcome), std::thread(std::move(task)));
+  background_ =
+      std::make_unique<Background>(step, std::move(outcome), std::thread(std::move(task)));
   return absl::OkStatus();
 }
 
@@ -184,12 +270,35 @@ absl::Status Checkpoints::Wait() {
   const std::unique_ptr<Background> background = std::move(background_);
   if (!background) return absl::OkStatus();
   background->thread.join();
+  StartPruning();
   return background->outcome.get();
 }
 
 bool Checkpoints::has_outcome() const {
   return background_ &&
          background_->outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+int64_t Checkpoints::copied_bytes() const { return BytesOf(writer_->plan.own); }
+
+void Checkpoints::Confirm(int64_t step) {
+  writer_->good_step = step;
+  if (!background_) StartPruning();
+}
+
+void Checkpoints::StartPruning() {
+  const int64_t step = writer_->good_step;
+  if (std::erase_if(writer_->unconfirmed, [&](int64_t saved) { return saved <= step; }) == 0)
+    return;
+  Shelf* const shelf = writer_->IdleShelf();
+  if (shelf == nullptr) return;
+  writer_->pruning = std::async(std::launch::async, &Shelf::Prune, shelf, step,
+                                writer_->options.keep_last, writer_->options.keep_every_steps);
+}
+
+absl::Status Checkpoints::SetAsideDiverged(const std::string& name) {
+  TESSERA_RETURN_IF_ERROR(Wait());
+  return writer_->OnShelf([&](Shelf& own) { return own.SetAsideDiverged(name); });
 }
 
 }  // namespace tessera

@@ -9,8 +9,8 @@
 //   }
 //   TESSERA_RETURN_IF_ERROR(checkpoints.Wait());
 //
-// All methods but `has_outcome` are collectives of the whole world, and give every rank the same
-// outcome. Each folder has one save under way at a time.
+// All methods but Confirm and the const ones are collectives of the whole world, and give every
+// rank the same outcome. Each folder has one save under way at a time.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,8 @@
 namespace tessera {
 
 struct CheckpointOptions {
-  // Once a save is complete, deletes all but so many of the newest. 0 keeps all.
+  // Once a save is complete, deletes all but so many of the newest. 0 keeps all. One that a user
+  // has renamed, linked to, made read-only or added a file to always stays.
   int64_t keep_last = 0;
   // The multiples of this step are never deleted.
   int64_t keep_every_steps = 0;
@@ -39,7 +40,15 @@ struct CheckpointOptions {
   bool first_rank_reads = false;
   // For saving, by the names in the state.
   TensorRules rules;
+  // Keeps a second run out of the folder. It is an error if the file system's locks do not work.
+  bool lock = true;
+  // A checkpoint lets older ones be deleted only once Confirm has covered its step.
+  bool needs_confirmation = false;
 };
+
+// Timed checkpoints only bound the loss from a crash. The newest two are kept, or one if the disk
+// is short of room, and they do not count for `keep_last`.
+enum class SaveKind : uint8_t { kRequested, kTimed };
 
 class Checkpoints {
  public:
@@ -49,33 +58,49 @@ class Checkpoints {
 
   Checkpoints(Checkpoints&&) noexcept;
   Checkpoints& operator=(Checkpoints&&) = delete;
-  ~Checkpoints();  // It does not wait: a save that is under way counts only if it completes.
+  // It completes a save that is under way, though during an exception it waits only a few seconds.
+  // If that save is lost, the first rank says so on standard error.
+  ~Checkpoints();
 
   // As Checkpoint::Find. The next save renames those that were passed over, to NAME.damaged-N.
   absl::StatusOr<std::optional<Checkpoint>> Newest();
 
-  // Finds early what would stop any save of such a state. It is never needed.
-  absl::Status Prepare(const Shards& state);
+  // Finds early what would stop a save of such a state, a lack of room included. It is never
+  // needed.
+  absl::Status Prepare(const Shards& state, const CheckpointNotes& notes = {});
 
   // Returns when the checkpoint is on the disk. It takes no copy of the state, and never replaces a
   // checkpoint. The folder's `name` is by default "step-N".
-  absl::Status Save(const Shards& state, const CheckpointNotes& notes, std::string name = "");
+  absl::Status Save(const Shards& state, const CheckpointNotes& notes, const std::string& name = "",
+                    SaveKind kind = SaveKind::kRequested);
 
   // The same in the background: it returns once this rank's share is copied, to memory that is kept
   // for the next. Both first Wait for the save before, and return its error.
-  absl::Status StartSave(const Shards& state, CheckpointNotes notes, std::string name = "");
+  absl::Status StartSave(const Shards& state, CheckpointNotes notes, std::string name = "",
+                         SaveKind kind = SaveKind::kRequested);
 
-  // The outcome of the started save, once. Call it before the program ends.
+  // The outcome of the started save, once.
   absl::Status Wait();
 
   // Whether a started save has ended on this rank, and has not been waited for.
   bool has_outcome() const;
+
+  // What StartSave copies on this rank, once a state is prepared.
+  int64_t copied_bytes() const;
+
+  // Tells that the state of `step` has proved good. It deletes in the background what that allows.
+  void Confirm(int64_t step);
+
+  // For a checkpoint whose weights have proved broken: as NAME.diverged, no run resumes from it.
+  absl::Status SetAsideDiverged(const std::string& name);
 
  private:
   struct Writer;
   struct Background;
 
   Checkpoints(Group everyone, std::shared_ptr<Writer> writer);
+
+  void StartPruning();
 
   Group everyone_;
   std::shared_ptr<Writer> writer_;  // The background thread's while there is one.

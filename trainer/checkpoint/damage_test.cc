@@ -148,6 +148,52 @@ TEST_F(DamageTest, KeepsTheLastFewTheMultiplesAndWhatIsNotItsOwn) {
   EXPECT_FALSE(Checkpoint::Find({}, "nowhere")->has_value());
 }
 
+TEST_F(DamageTest, OneThatIsMarkedInAnyUsualWayIsKept) {
+  Save({1, 2, 3, 4, 5, 6, 7});
+  fs::create_directory_symlink("step-1", "run/best");
+  fs::create_directory_symlink("run/step-2", "best");
+  Write("run/step-3/KEEP", "");
+  Write("run/step-4.keep", "");
+  fs::permissions("run/step-5", fs::perms::owner_write, fs::perm_options::remove);
+  fs::rename("run/step-6", "run/step-6-good");
+  Save({8}, {.keep_last = 1});
+  EXPECT_THAT(Folders(), ElementsAre("best", "step-1", "step-2", "step-3", "step-4", "step-5",
+                                     "step-6-good", "step-8"));
+  fs::permissions("run/step-5", fs::perms::owner_write, fs::perm_options::add);
+}
+
+TEST_F(DamageTest, TwoTimedOnesAreKeptBesideTheRequestedAndNoneGoesBeforeANewerIsGood) {
+  World world;
+  Checkpoints checkpoints =
+      Checkpoints::Open(world, "run", {.keep_last = 1, .needs_confirmation = true}).value();
+  const Shards state = {Shard::Whole("w", Values({1}))};
+  for (const int64_t step : {1, 2, 3, 4, 5}) {
+    ASSERT_THAT(
+        checkpoints.Save(state, {step}, "", step == 1 ? SaveKind::kRequested : SaveKind::kTimed),
+        IsOk());
+  }
+  ASSERT_THAT(checkpoints.Save(state, {6}), IsOk());
+  checkpoints.Confirm(5);
+  ASSERT_THAT(checkpoints.Newest(), IsOk());
+  EXPECT_THAT(Folders(), ElementsAre("step-1", "step-4", "step-5", "step-6"));
+  ASSERT_THAT(checkpoints.SetAsideDiverged("step-6"), IsOk());
+  EXPECT_EQ(checkpoints.Newest()->value().notes().step, 5);
+}
+
+TEST_F(DamageTest, ASaveUnderWayIsCompletedOrItsLossIsReported) {
+  const auto save_and_leave = [](int64_t step) {
+    World world;
+    testing::internal::CaptureStderr();
+    EXPECT_THAT(Checkpoints::Open(world, "run")
+                    ->StartSave({Shard::Whole("w", Values({1}))}, {step}, "same"),
+                IsOk());
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(save_and_leave(1), "");
+  EXPECT_THAT(Folders(), ElementsAre("same"));
+  EXPECT_THAT(save_and_leave(2), testing::HasSubstr("The checkpoint of step 2 was not saved"));
+}
+
 TEST_F(DamageTest, OneThatIsBeingReadIsPrunedOnlyAfterwards) {
   Save({1});
   {

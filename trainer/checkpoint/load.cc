@@ -38,11 +38,12 @@ std::string Describe(const std::vector<int64_t>& shape) {
 std::string Listed(std::string_view heading, std::span<const std::string> items) {
   constexpr size_t kMostShown = 8;
   if (items.empty()) return "";
-  return absl::StrCat("\n", heading, ":\n  ",
-                      absl::StrJoin(items.first(std::min(kMostShown, items.size())), "\n  "),
-                      items.size() > kMostShown
-                          ? absl::StrCat("\n  and ", items.size() - kMostShown, " more")
-                          : "");
+  return absl::StrCat(
+      "\n", heading, ":\n  ",
+      absl::StrJoin(items.first(std::min(kMostShown, items.size())), "\n  ",
+                    [](std::string* text, const std::string& item) { *text += Printable(item); }),
+      items.size() > kMostShown ? absl::StrCat("\n  and ", items.size() - kMostShown, " more")
+                                : "");
 }
 
 std::optional<std::string> Misfit(const StoredTensor& stored, const Holding& wanted) {
@@ -90,8 +91,9 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Hol
   }
   TESSERA_RETURN_IF_ERROR(CheckRules(options.rules, names));
   if (missing.empty() && extra.empty() && misfits.empty()) return sources;
-  return BadInput("The tensors in ", PlaceOf(stored), " do not fit.", Listed("Missing", missing),
-                  Listed("Extra", extra), Listed("Misshapen", misfits));
+  const std::string lists =
+      Listed("Missing", missing) + Listed("Extra", extra) + Listed("Misshapen", misfits);
+  return BadInput("The tensors in ", PlaceOf(stored), " do not fit.", std::string_view(lists));
 }
 
 // After an error it gives zeros, so that ranks that wait for it stay in step.

@@ -5,9 +5,11 @@
 #include <stdexcept>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
+#include "trainer/base/name_patterns.h"
 #include "trainer/checkpoint/safetensors.h"
 
 namespace tessera {
@@ -60,7 +62,8 @@ Manifest FromJson(const Json& json, const std::filesystem::path& folder) {
   Manifest manifest{.name = json.at("name"),
                     .step = json.at("step"),
                     .counters = json.at("counters"),
-                    .stored = {folder}};
+                    .stored = {folder},
+                    .is_timed = json.value("timed", false)};
   for (const auto& [name, file] : json.at("files").items()) {
     const int64_t bytes = file.at("bytes");
     Require(IsPlainFileName(name) && bytes >= 0, name + " cannot be one of its files");
@@ -84,6 +87,17 @@ Region RegionFromJson(const Json& json, const std::vector<int64_t>& shape) {
   Region region{{shape, {}}, {json.at("elements").at(0), json.at("elements").at(1)}};
   for (const Json& range : json.at("box")) region.box.ranges.push_back({range.at(0), range.at(1)});
   return region;
+}
+
+bool IsCheckpointFile(const std::string& name) {
+  return name == kManifestFile || name == kWholeTensorsFile || name.starts_with(kNotesPrefix) ||
+         Matches("rank-*.safetensors", name);
+}
+
+std::string RankFile(size_t rank) { return absl::StrFormat("rank-%05d.safetensors", rank); }
+
+bool Manifest::IsIn(const std::filesystem::path& folder) {
+  return absl::StrContains(ReadText(folder).value_or(""), kFormat);
 }
 
 absl::StatusOr<std::string> Manifest::ReadText(const std::filesystem::path& folder) {
@@ -119,6 +133,7 @@ std::string Manifest::ToText() const {
                {"counters", counters},
                {"files", Json::object()},
                {"tensors", Json::object()}};
+  if (is_timed) json["timed"] = true;
   for (const auto& [file, summary] : files) {
     json["files"][file] = {{"bytes", summary.bytes},
                            {"crc32c", static_cast<uint32_t>(summary.crc32c)}};

@@ -17,9 +17,16 @@ namespace tessera {
 
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr std::string_view kNotesPrefix = "note-";
-inline constexpr std::string_view kTensorsSuffix = ".safetensors";
+inline constexpr const char* kWholeTensorsFile = "state.safetensors";
+
+// Whether a checkpoint may have a file of this name.
+bool IsCheckpointFile(const std::string& name);
+std::string RankFile(size_t rank);
 
 struct Manifest {
+  // Whether the folder has a file of that name that is, or once was, a manifest of ours.
+  static bool IsIn(const std::filesystem::path& folder);
+
   // The text of a checkpoint's manifest, unchecked.
   static absl::StatusOr<std::string> ReadText(const std::filesystem::path& folder);
 
@@ -33,6 +40,7 @@ struct Manifest {
   std::map<std::string, int64_t> counters;
   std::map<std::string, FileSummary> files;  // All but itself.
   StoredTensors stored;
+  bool is_timed = false;
 };
 
 // Without the whole shape. The second throws a Json::exception for anything else.

@@ -11,6 +11,7 @@
 
 #include "absl/strings/match.h"
 #include "parallel/status.h"
+#include "trainer/base/files.h"
 #include "trainer/base/large_file.h"
 
 namespace tessera {
@@ -163,13 +164,15 @@ bool IsPlainFileName(std::string_view name) {
          !absl::StrContains(name, '\0');
 }
 
+bool HasPublishedWeights(const fs::path& folder) {
+  return Exists(folder / kWeightsFile) || Exists(folder / kWeightsIndex);
+}
+
 absl::StatusOr<StoredTensors> OpenSafetensors(const fs::path& file_or_folder) {
   std::error_code error;
   const bool is_folder = fs::is_directory(file_or_folder, error);
   StoredTensors stored{is_folder ? file_or_folder : file_or_folder.parent_path()};
-  const auto has = [&](const char* name) {
-    return fs::exists(fs::symlink_status(stored.folder / name, error));
-  };
+  const auto has = [&](const char* name) { return Exists(stored.folder / name); };
   if (!is_folder) {
     TESSERA_RETURN_IF_ERROR(AddFile(file_or_folder.filename(), stored));
   } else if (has(kWeightsFile)) {

@@ -27,6 +27,9 @@ std::optional<std::vector<int64_t>> ParseShape(const Json& json);
 // Whether a file of this name would be in the very folder that names it.
 bool IsPlainFileName(std::string_view name);
 
+// Whether the folder has a kWeightsFile or a kWeightsIndex.
+bool HasPublishedWeights(const std::filesystem::path& folder);
+
 // Reads and checks the headers of one file, or of a folder's kWeightsFile or kWeightsIndex.
 absl::StatusOr<StoredTensors> OpenSafetensors(const std::filesystem::path& file_or_folder);
 

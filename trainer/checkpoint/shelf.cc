@@ -8,13 +8,13 @@
 #include <limits>
 #include <system_error>
 #include <tuple>
-#include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/time/clock.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
+#include "trainer/checkpoint/folder_lock.h"
 #include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/marks.h"
 #include "trainer/checkpoint/safetensors.h"
 
 namespace tessera {
@@ -24,63 +24,36 @@ namespace fs = std::filesystem;
 
 constexpr const char* kPartial = ".partial";
 constexpr const char* kDamaged = ".damaged-";
-constexpr const char* kLock = ".lock";
+constexpr int64_t kKeptTimed = 2;
 
-absl::Status Failure(std::string_view verb, const fs::path& path, const std::error_code& error) {
-  if (!error) return absl::OkStatus();
-  return absl::UnavailableError(
-      absl::StrCat("Cannot ", verb, " ", path.string(), ": ", error.message(), "."));
-}
-
-absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
-    TESSERA_RETURN_IF_ERROR(Failure("read", folder, error));
-  }
-  return names;
-}
-
-// One that cannot be listed may well be a checkpoint.
+// One that cannot be listed may well be a checkpoint. Other programs write manifests and notes too.
 bool HoldsCheckpoint(const fs::path& folder) {
-  const absl::StatusOr<std::vector<std::string>> names = NamesIn(folder);
-  return !names.ok() || std::ranges::any_of(*names, [](const std::string& name) {
-    return name == kManifestFile || name.starts_with(kNotesPrefix) ||
-           (name.ends_with(kTensorsSuffix) && !name.starts_with("model"));
-  });
+  const absl::StatusOr<FolderEntries> entries = ListFolder(folder);
+  const auto has_tensors = [](const fs::path& file) {
+    return IsCheckpointFile(file.filename()) && file.extension() == ".safetensors";
+  };
+  return !entries.ok() || std::ranges::any_of(*entries, has_tensors) || Manifest::IsIn(folder);
 }
 
 absl::Status Rename(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);
-  TESSERA_RETURN_IF_ERROR(Failure("rename", from, error));
+  TESSERA_RETURN_IF_ERROR(FileError("rename", from, error));
   return SyncToDisk(to.parent_path());
 }
 
-absl::Status Delete(const fs::path& path) {
+// It leaves alone a folder that has anything in it that is not ours.
+absl::Status DeletePartial(const fs::path& folder) {
+  TESSERA_ASSIGN_OR_RETURN(const FolderEntries entries, ListFolder(folder));
   std::error_code error;
-  fs::remove_all(path, error);
-  return Failure("delete", path, error);
-}
-
-absl::StatusOr<Descriptor> Lock(const fs::path& folder) {
-  Descriptor lock(open((folder / kLock).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (lock.get() < 0) return BadInput(DescribeFileError("write", folder / kLock));
-  // A run that was killed a moment ago may not have let go yet.
-  const absl::Time deadline = absl::Now() + absl::Seconds(2);
-  // Any other error is from a file system without locks, which must not stop a run.
-  while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (absl::Now() > deadline) {
-      return BadInput("Another run is using ", folder.string(),
-                      ". Stop it, or use another folder.");
-    }
-    absl::SleepFor(absl::Milliseconds(20));
+  if (fs::is_directory(fs::symlink_status(folder, error)) &&
+      std::ranges::all_of(entries,
+                          [](const fs::path& file) { return IsCheckpointFile(file.filename()); })) {
+    fs::remove_all(folder, error);
+    return FileError("delete", folder, error);
   }
-  return lock;
+  if (!Exists(folder)) return absl::OkStatus();
+  return BadInput(folder.string(), " is in the way, and holds what no save has written.");
 }
 
 void Sort(std::vector<Shelved>& shelved) {
@@ -93,15 +66,19 @@ void Sort(std::vector<Shelved>& shelved) {
 }  // namespace
 
 absl::StatusOr<std::vector<Shelved>> ListShelf(const fs::path& folder) {
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder));
+  TESSERA_ASSIGN_OR_RETURN(const FolderEntries entries, ListFolder(folder));
   std::vector<Shelved> shelved;
-  for (const std::string& name : names) {
-    if (name.ends_with(kPartial) || !HoldsCheckpoint(folder / name)) continue;
+  for (const fs::path& path : entries) {
+    const std::string name = path.filename();
+    if (name.ends_with(kPartial) || name.ends_with(kDivergedSuffix) || !HoldsCheckpoint(path)) {
+      continue;
+    }
     shelved.push_back({.name = name, .set_aside = absl::StrContains(name, kDamaged)});
     const absl::StatusOr<Manifest> manifest =
-        Manifest::Parse(Manifest::ReadText(folder / name).value_or(""), folder / name);
+        Manifest::Parse(Manifest::ReadText(path).value_or(""), path);
     if (!manifest.ok()) continue;
     shelved.back().step = manifest->step;
+    shelved.back().is_timed = manifest->is_timed;
     shelved.back().renamed = manifest->name != name;
   }
   Sort(shelved);
@@ -112,8 +89,9 @@ bool IsCheckpointName(const std::string& name) {
   constexpr size_t kLongest = 200;
   const auto is_printable_ascii = [](char letter) { return letter >= ' ' && letter <= '~'; };
   return IsPlainFileName(name) && name.size() <= kLongest &&
-         std::ranges::all_of(name, is_printable_ascii) && name != kLock &&
-         !name.ends_with(kPartial) && !absl::StrContains(name, kDamaged);
+         std::ranges::all_of(name, is_printable_ascii) && name != kLockFile &&
+         !name.ends_with(kPartial) && !name.ends_with(kDivergedSuffix) &&
+         !absl::StrContains(name, kDamaged);
 }
 
 Descriptor Borrow(const fs::path& checkpoint) {
@@ -123,85 +101,128 @@ Descriptor Borrow(const fs::path& checkpoint) {
   return manifest;
 }
 
-bool Shelf::IsVisible(const fs::path& folder) {
-  std::error_code error;
-  return fs::exists(folder / kLock, error);
-}
-
-absl::StatusOr<Shelf> Shelf::Take(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) return BadInput(Failure("create the folder", folder, error).message());
-  // Its own name must be on the disk too. A parent that we may not read is none that we made.
-  std::ignore = SyncToDisk(folder / "..");
-  std::ignore = SyncToDisk(folder / "../..");
+absl::StatusOr<Shelf> Shelf::Take(const fs::path& folder, bool locks) {
   Shelf shelf;
   shelf.folder_ = folder;
-  TESSERA_ASSIGN_OR_RETURN(shelf.lock_, Lock(folder));
+  shelf.locks_ = locks;
+  TESSERA_RETURN_IF_ERROR(shelf.Claim());
   TESSERA_ASSIGN_OR_RETURN(shelf.shelved_, ListShelf(folder));
   return shelf;
 }
 
+absl::Status Shelf::Claim() {
+  std::error_code error;
+  fs::create_directories(folder_, error);
+  if (error) return BadInput(FileError("create the folder", folder_, error).message());
+  // Its own name must be on the disk too. A parent that we may not read is none that we made.
+  std::ignore = SyncToDisk(folder_ / "..");
+  std::ignore = SyncToDisk(folder_ / "../..");
+  if (!locks_) return absl::OkStatus();
+  TESSERA_ASSIGN_OR_RETURN(lock_, LockFolder(folder_));
+  return absl::OkStatus();
+}
+
 fs::path Shelf::Partial(const fs::path& checkpoint) { return checkpoint.string() + kPartial; }
 
-absl::Status Shelf::SetAside(const std::string& name) {
-  std::erase_if(shelved_, [&](const Shelved& entry) { return entry.name == name; });
-  std::error_code error;
-  if (!fs::exists(folder_ / name, error)) return absl::OkStatus();  // The user has cleared it away.
+absl::Status Shelf::SetAsideDamaged(const std::string& name) {
+  Forget(name);
+  if (!Exists(folder_ / name)) return absl::OkStatus();  // The user has cleared it away.
   for (int number = 1;; ++number) {
     const fs::path aside = folder_ / absl::StrCat(name, kDamaged, number);
-    if (!fs::exists(aside, error)) return Rename(folder_ / name, aside);
+    if (!Exists(aside)) return Rename(folder_ / name, aside);
   }
 }
 
-absl::Status Shelf::Begin(const std::string& name) const {
+absl::Status Shelf::SetAsideDiverged(const std::string& name) {
+  // Each restart of a run that diverges again would otherwise leave one more.
+  const fs::path aside = folder_ / (name + kDivergedSuffix);
+  if (!Exists(folder_ / name) || (Exists(aside) && Remove(name))) return absl::OkStatus();
+  Forget(name);
+  return Rename(folder_ / name, aside);
+}
+
+absl::Status Shelf::Begin(const std::string& name) {
   if (!IsCheckpointName(name)) return BadInput("A checkpoint cannot be named \"", name, "\".");
+  if (!Exists(locks_ ? folder_ / kLockFile : folder_)) TESSERA_RETURN_IF_ERROR(Claim());
   std::error_code error;
-  if (fs::exists(folder_ / name, error) &&
+  if (Exists(folder_ / name) &&
       !(fs::is_directory(folder_ / name, error) && fs::is_empty(folder_ / name, error))) {
     return BadInput((folder_ / name).string(), " exists already, and is not replaced.");
   }
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder_));
-  for (const std::string& other : names) {
-    if (!other.ends_with(kPartial) || !fs::is_directory(folder_ / other, error)) continue;
-    const absl::Status deleted = Delete(folder_ / other);
-    if (other == name + kPartial) TESSERA_RETURN_IF_ERROR(deleted);
+  TESSERA_RETURN_IF_ERROR(DeletePartial(Partial(folder_ / name)));
+  TESSERA_ASSIGN_OR_RETURN(const FolderEntries entries, ListFolder(folder_));
+  for (const fs::path& other : entries) {
+    if (other.extension() == kPartial) std::ignore = DeletePartial(other);
   }
   fs::create_directory(Partial(folder_ / name), error);
-  return Failure("create the folder", Partial(folder_ / name), error);
+  return FileError("create the folder", Partial(folder_ / name), error);
 }
 
-absl::Status Shelf::Commit(const std::string& name, int64_t step) {
-  TESSERA_RETURN_IF_ERROR(SyncToDisk(Partial(folder_ / name)));
-  TESSERA_RETURN_IF_ERROR(Rename(Partial(folder_ / name), folder_ / name));
-  shelved_.push_back({name, step});
+absl::Status Shelf::Commit(const Shelved& checkpoint) {
+  const fs::path folder = folder_ / checkpoint.name;
+  TESSERA_RETURN_IF_ERROR(SyncToDisk(Partial(folder)));
+  TESSERA_RETURN_IF_ERROR(Rename(Partial(folder), folder));
+  Forget(checkpoint.name);
+  shelved_.push_back(checkpoint);
   Sort(shelved_);
   return absl::OkStatus();
 }
 
 void Shelf::Abandon(const std::string& name) const {
-  std::ignore = Delete(Partial(folder_ / name));
+  std::ignore = DeletePartial(Partial(folder_ / name));
 }
 
-absl::Status Shelf::Prune(int64_t step, int64_t keep_last, int64_t keep_every_steps) {
-  std::vector<std::string> old;
-  for (int64_t seen = 0; const Shelved& entry : shelved_) {
-    std::error_code error;
-    if (!entry.step || entry.renamed || !fs::exists(folder_ / entry.name, error) ||
-        *entry.step > step) {
-      continue;
+void Shelf::Prune(int64_t good_step, int64_t keep_last, int64_t keep_every_steps) {
+  const std::vector<Shelved> good = UpTo(good_step);
+  std::optional<Marks> marks;
+  int64_t timed = 0;
+  int64_t others = 0;
+  for (const Shelved& entry : good) {
+    const bool is_old =
+        entry.is_timed ? ++timed > kKeptTimed : keep_last > 0 && ++others > keep_last;
+    const bool is_milestone = keep_every_steps > 0 && entry.step.value() % keep_every_steps == 0;
+    if (!is_old || is_milestone || entry.step == good[0].step) continue;
+    if (!marks) marks.emplace(folder_);
+    if (!marks->Has(folder_ / entry.name)) Remove(entry.name);
+  }
+}
+
+bool Shelf::DropSpare(int64_t good_step) {
+  return std::ranges::any_of(Spares(good_step),
+                             [this](const std::string& name) { return Remove(name); });
+}
+
+std::vector<Shelved> Shelf::UpTo(int64_t step) const {
+  std::vector<Shelved> own = shelved_;
+  std::erase_if(own, [&](const Shelved& entry) {
+    return !entry.step || entry.renamed || *entry.step > step || !Exists(folder_ / entry.name);
+  });
+  return own;
+}
+
+// Oldest first.
+std::vector<std::string> Shelf::Spares(int64_t good_step) const {
+  const std::vector<Shelved> good = UpTo(good_step);
+  std::vector<std::string> spares;
+  for (size_t i = good.size(); i-- > 1;) {
+    if (good[i].is_timed && !Marks(folder_).Has(folder_ / good[i].name)) {
+      spares.push_back(good[i].name);
     }
-    const bool is_milestone = keep_every_steps > 0 && *entry.step % keep_every_steps == 0;
-    if (++seen > keep_last && *entry.step < step && !is_milestone) old.push_back(entry.name);
   }
-  for (const std::string& name : old) {
-    const Descriptor manifest(open((folder_ / name / kManifestFile).c_str(), O_RDWR | O_CLOEXEC));
-    if (flock(manifest.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) continue;
-    std::erase_if(shelved_, [&](const Shelved& entry) { return entry.name == name; });
-    TESSERA_RETURN_IF_ERROR(Rename(folder_ / name, Partial(folder_ / name)));
-    Abandon(name);
-  }
-  return absl::OkStatus();
+  return spares;
+}
+
+bool Shelf::Remove(const std::string& name) {
+  const Descriptor manifest(open((folder_ / name / kManifestFile).c_str(), O_RDWR | O_CLOEXEC));
+  if (flock(manifest.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  if (!Rename(folder_ / name, Partial(folder_ / name)).ok()) return false;
+  Abandon(name);
+  Forget(name);
+  return true;
+}
+
+void Shelf::Forget(const std::string& name) {
+  std::erase_if(shelved_, [&](const Shelved& entry) { return entry.name == name; });
 }
 
 }  // namespace tessera

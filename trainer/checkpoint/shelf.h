@@ -16,14 +16,19 @@
 
 namespace tessera {
 
+// What the name of a checkpoint ends with once its weights have proved broken.
+inline constexpr const char* kDivergedSuffix = ".diverged";
+
 struct Shelved {
   std::string name;
   std::optional<int64_t> step;  // Unknown if its manifest cannot be read.
-  bool renamed = false;         // By a user, who then means to keep it.
-  bool set_aside = false;       // By us, as damaged.
+  bool is_timed = false;
+  bool renamed = false;    // By a user, who then means to keep it.
+  bool set_aside = false;  // By us, as damaged.
 };
 
-// Newest first, after those of unknown step. Folders that hold no checkpoint are left out.
+// Newest first, after those of unknown step. Folders that hold no checkpoint are left out, and so
+// are those that have diverged.
 absl::StatusOr<std::vector<Shelved>> ListShelf(const std::filesystem::path& folder);
 
 // Whether a checkpoint may be so named.
@@ -34,29 +39,42 @@ Descriptor Borrow(const std::filesystem::path& checkpoint);
 
 class Shelf {
  public:
-  // Creates the folder and locks it for as long as a copy of this lives, or the process.
-  static absl::StatusOr<Shelf> Take(const std::filesystem::path& folder);
+  // Creates the folder. With `locks`, no other can take it for as long as a copy of this lives.
+  static absl::StatusOr<Shelf> Take(const std::filesystem::path& folder, bool locks);
 
   static std::filesystem::path Partial(const std::filesystem::path& checkpoint);
 
-  // Renames a damaged checkpoint to NAME.damaged-N.
-  absl::Status SetAside(const std::string& name);
-
-  // Whether this rank sees a folder that the first has taken.
-  static bool IsVisible(const std::filesystem::path& folder);
+  // Rename a checkpoint to NAME.damaged-N, or to NAME.diverged.
+  absl::Status SetAsideDamaged(const std::string& name);
+  absl::Status SetAsideDiverged(const std::string& name);
 
   // Creates the partial folder, and gives it its name or deletes it. Begin first clears away what
-  // an interrupted save or deletion left.
-  absl::Status Begin(const std::string& name) const;
-  absl::Status Commit(const std::string& name, int64_t step);
+  // an interrupted save or deletion left, and takes the folder anew if it has been deleted.
+  absl::Status Begin(const std::string& name);
+  absl::Status Commit(const Shelved& checkpoint);
   void Abandon(const std::string& name) const;
 
-  // Of the checkpoints up to `step`, keeps the last few, the multiples of `keep_every_steps` and
-  // those that are borrowed. What cannot be deleted stays behind as a partial folder.
-  absl::Status Prune(int64_t step, int64_t keep_last, int64_t keep_every_steps);
+  // Of the checkpoints up to `good_step`, keeps the newest two timed ones and the newest
+  // `keep_last` others, or all for 0. It also keeps the multiples of `keep_every_steps`, and any
+  // that is marked or borrowed. What cannot be deleted stays behind, perhaps as a partial folder.
+  void Prune(int64_t good_step, int64_t keep_last, int64_t keep_every_steps);
+
+  // A timed checkpoint is spare if there is a newer checkpoint up to `good_step`. Dropping one, the
+  // oldest, makes room for a save.
+  bool HasSpare(int64_t good_step) const { return !Spares(good_step).empty(); }
+  bool DropSpare(int64_t good_step);
 
  private:
+  absl::Status Claim();
+  // Our own up to that step that are still there, newest first.
+  std::vector<Shelved> UpTo(int64_t step) const;
+  std::vector<std::string> Spares(int64_t good_step) const;
+  // Returns whether it is gone. One that is borrowed stays.
+  bool Remove(const std::string& name);
+  void Forget(const std::string& name);
+
   std::filesystem::path folder_;
+  bool locks_ = true;
   Descriptor lock_;
   std::vector<Shelved> shelved_;
 };

@@ -7,15 +7,12 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {
-
-std::string RankFile(size_t rank) { return absl::StrFormat("rank-%05d%s", rank, kTensorsSuffix); }
 
 at::Tensor AsStored(const at::Tensor& values, Range part, at::ScalarType dtype) {
   return values.slice(0, part.begin, part.end).to(at::kCPU, dtype).contiguous();
@@ -124,8 +121,7 @@ absl::Status WriteWholeTensors(const Group& group, const WritePlan& plan,
       places[piece.name].emplace_back(rank, i++);
     }
   }
-  const std::string name = absl::StrCat("state", kTensorsSuffix);
-  OutputFile file(manifest.stored.folder / name);
+  OutputFile file(manifest.stored.folder / kWholeTensorsFile);
   file.Append(SafetensorsHeader(plan.tensors));
   Holdings wholes;
   for (const SafetensorsEntry& tensor : plan.tensors) {
@@ -138,7 +134,7 @@ absl::Status WriteWholeTensors(const Group& group, const WritePlan& plan,
   }
   TESSERA_ASSIGN_OR_RETURN(const FileSummary summary, file.Finish());
   RecordShapes(plan, manifest);
-  Record(name, summary, wholes, manifest);
+  Record(kWholeTensorsFile, summary, wholes, manifest);
   return absl::OkStatus();
 }
 

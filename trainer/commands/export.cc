@@ -1,12 +1,10 @@
 #include "trainer/commands/export.h"
 
-#include <optional>
 #include <utility>
 
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/format.h"
-#include "trainer/config/evoformer_options.h"
 #include "trainer/config/llama_options.h"
 #include "trainer/hugging_face/folder.h"
 #include "trainer/hugging_face/write_config.h"
@@ -32,7 +30,7 @@ absl::Status CheckComplete(const StoredTensors& weights, const Registry& registr
 absl::StatusOr<std::string> ModelConfigFor(const config::Config& config,
                                            const std::string& original, at::ScalarType dtype) {
   if (config.model().has_evoformer()) {
-    return OpenFoldConfig(EvoformerOptionsFrom(config.model().evoformer()));
+    return OpenFoldConfig(config.model().evoformer());
   }
   TESSERA_ASSIGN_OR_RETURN(const LlamaOptions llama,
                            LlamaOptionsFrom(config.model().llama()).Resolve(/*tensor_degree=*/1));
@@ -78,9 +76,9 @@ absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
 
 // The ranks share in checking the checkpoint, and the first writes.
 absl::Status Export(const Invocation& call) {
-  TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint, call.FindCheckpoint());
+  TESSERA_ASSIGN_OR_RETURN(const Checkpoint checkpoint, call.FindCheckpoint());
   return Agree(call.world.Everyone(),
-               call.world.rank() == 0 ? Write(call, checkpoint.value()) : absl::OkStatus());
+               call.world.rank() == 0 ? Write(call, checkpoint) : absl::OkStatus());
 }
 
 }  // namespace tessera

@@ -1,5 +1,8 @@
 #include "trainer/commands/invocation.h"
 
+#include <optional>
+#include <utility>
+
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
@@ -7,21 +10,24 @@
 #include "trainer/base/process.h"
 #include "trainer/base/sameness.h"
 #include "trainer/commands/job_facts.h"
+#include "trainer/job/stored_model.h"
 #include "trainer/report/log.h"
 
 namespace tessera {
 
-absl::StatusOr<std::optional<Checkpoint>> Invocation::FindCheckpoint() const {
-  if (!line.out) return std::nullopt;
+absl::StatusOr<Checkpoint> Invocation::FindCheckpoint() const {
+  const std::string& out = line.out.value();
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> found,
-      Checkpoint::Find(world.Everyone(), CheckpointsIn(*line.out),
+      FindCheckpointAt(world.Everyone(), out,
                        config.config().parallelism().fsdp().load_monolith_rank0_only(), line.step));
-  if (found) ReportPassedOver(*found);
-  if (!found && (line.step || line.to)) {
-    return BadInput("There is no checkpoint in ", CheckpointsIn(*line.out).string(), ".");
+  if (!found) {
+    return BadInput("There is no checkpoint in ", out,
+                    ". --out must name the folder of a run, or of one of its checkpoints.",
+                    line.to ? "" : " Without --out, eval takes the weights that the config gives.");
   }
-  return found;
+  ReportPassedOver(*found);
+  return *std::move(found);
 }
 
 void Invocation::ReportPassedOver(const Checkpoint& checkpoint) const {
@@ -39,14 +45,14 @@ absl::Status Invocation::LogInto(const std::string& folder, const std::string& c
 }
 
 void Invocation::Introduce(const Job& job) const {
-  console.Say(FormatFacts(FactsOf(job, world)));
+  console.SayLines(FormatFacts(FactsOf(job, world)));
   if (!config.config().parallelism().fsdp().verbose()) return;
   const Group& pipeline = job.engine().groups().pipeline;
   const std::string own =
       "Bucket:     " + absl::StrJoin(job.engine().DescribeBuckets(), "\nBucket:     ");
   for (int rank = 0; rank < pipeline.size(); ++rank) {
     if (pipeline.size() > 1) console.Say(absl::StrCat("On rank ", rank, " of the pipeline:"));
-    console.Say(BroadcastText(pipeline, own, rank));
+    console.SayLines(BroadcastText(pipeline, own, rank));
   }
 }
 

@@ -1,7 +1,6 @@
 // What a command has to work with on one rank, and the steps with which all commands begin.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -25,8 +24,9 @@ struct Invocation {
   // Creates the folder, and starts each rank's log in it. A collective.
   absl::Status LogInto(const std::string& folder, const std::string& command = "") const;
 
-  // The checkpoint in --out that --step names, or its newest good one, or nothing. A collective.
-  absl::StatusOr<std::optional<Checkpoint>> FindCheckpoint() const;
+  // The checkpoint in --out that --step names, or its newest good one. It is an error if there is
+  // none. A collective.
+  absl::StatusOr<Checkpoint> FindCheckpoint() const;
 
   void ReportPassedOver(const Checkpoint& checkpoint) const;
 

@@ -2,14 +2,22 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <deque>
+#include <exception>
+#include <functional>
 #include <optional>
+#include <tuple>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
+#include "trainer/base/agree.h"
 #include "trainer/base/arena.h"
+#include "trainer/base/catching.h"
 #include "trainer/report/metrics.h"
 #include "trainer/report/peak_flops.h"
 
@@ -50,45 +58,46 @@ void KeepLargest(const Group& group, const std::vector<int64_t*>& numbers) {
 
 class Loop {
  public:
-  Loop(const Invocation& call, Job& job, Recorder& recorder, RunReport& report)
+  Loop(const Invocation& call, const Training& training)
       : call_(call),
-        job_(job),
-        recorder_(recorder),
-        report_(report),
-        peak_flops_(PeakFlops(call, job)),
-        progress_(job.last_step()) {}
+        job_(training.job),
+        hashes_(training.hashes),
+        saver_(training.saver),
+        record_(training.record),
+        report_(training.report),
+        peak_flops_(PeakFlops(call, job_)),
+        progress_(job_.last_step()) {}
 
-  absl::Status Run() {
+  absl::StatusOr<StopRequest> Run() {
     // A GPU works on a step while the host reports the one before. Checked runs do as a GPU does.
     const bool reports_late = !call_.world.device().is_cpu() || job_.settings().world.checked;
-    const CheckpointSettings& checkpoint = job_.settings().checkpoint;
+    IsSignalled();
     while (GoesOn()) {
-      if (absl::Status launched = Launch(); !launched.ok()) {
-        TESSERA_RETURN_IF_ERROR(ReportAllBut(0));
-        return launched;
-      }
-      const bool saves = checkpoint.IsDue(job_.steps_done());
-      TESSERA_RETURN_IF_ERROR(
-          ReportAllBut(reports_late && !saves && !IsMilestone(job_.steps_done()) ? 1 : 0));
-      if (saves && GoesOn()) TESSERA_RETURN_IF_ERROR(recorder_.Save(checkpoint.background));
+      Fail(Launch());
+      const bool is_requested = job_.settings().checkpoint.IsDue(job_.steps_done());
+      ReportAllBut(reports_late && !is_requested && !IsMilestone(job_.steps_done()) ? 1 : 0);
+      if (!is_requested && !is_time_to_save_) continue;
+      ReportAllBut(0);
+      if (!GoesOn()) break;
+      SyncRecord();
+      Fail(saver_.StartSave(is_requested ? SaveKind::kRequested : SaveKind::kTimed));
+      is_time_to_save_ = false;
     }
-    return ReportAllBut(0);
-  }
-
-  bool only_validation_failed() const { return only_validation_failed_; }
-
-  StopRequest stop() const {
+    ReportAllBut(0);
+    Finish();
+    TESSERA_RETURN_IF_ERROR(error_);
     return job_.steps_done() < job_.last_step() ? stop_ : StopRequest::kNone;
   }
 
  private:
   struct Launched {
+    Job::Snapshot before;
     Job::Step step;
     Job::StateBytes state;
   };
 
   bool GoesOn() const {
-    return job_.steps_done() < job_.last_step() && stop_ == StopRequest::kNone;
+    return job_.steps_done() < job_.last_step() && stop_ == StopRequest::kNone && error_.ok();
   }
 
   bool IsMilestone(int64_t step) const {
@@ -96,27 +105,63 @@ class Loop {
     return step == job_.last_step() || (period > 0 && step % period == 0);
   }
 
+  // All ranks have the same errors. The first decides the status, and the others add to its text.
+  void Fail(const absl::Status& status) {
+    if (status.ok() || absl::StrContains(error_.message(), status.message())) return;
+    error_ = error_.ok() ? status
+                         : absl::Status(error_.code(),
+                                        absl::StrCat(error_.message(), "\n", status.message()));
+  }
+
+  // For what reads data and runs the model, but updates no weight. It is tried again if the files
+  // were only touched. A single rank need agree with no other, so it can save after an exception.
+  template <typename Action>
+  auto Attempt(const Action& action) -> decltype(action()) {
+    try {
+      auto result = action();
+      for (; absl::IsDataLoss(result.status()); result = action()) {
+        TESSERA_RETURN_IF_ERROR(hashes_.Recheck(result.status()));
+      }
+      return result;
+    } catch (const std::exception& error) {
+      if (call_.world.size() > 1) throw;
+      if (!thrown_) thrown_ = std::current_exception();
+      return absl::InternalError(MessageOf(error));
+    }
+  }
+
   absl::Status Launch() {
     const cuda::NvtxRange range(absl::StrCat("step ", job_.steps_done() + 1));
     std::optional<Timeline> timeline;
     if (report_.Wants(job_.steps_done() + 1)) timeline.emplace();
-    TESSERA_ASSIGN_OR_RETURN(Job::Step step, job_.Backpropagate());
-    launched_.push_back({std::move(step), job_.MeasureState()});
+    Job::Snapshot before = job_.TakeSnapshot();
+    absl::StatusOr<Job::Step> step = Attempt([this] { return job_.Backpropagate(); });
+    if (thrown_) job_.RollBack(before);
+    TESSERA_RETURN_IF_ERROR(step.status());
+    launched_.push_back({std::move(before), *std::move(step), job_.MeasureState()});
     job_.Update();
     if (timeline) report_.Add(job_.steps_done(), timeline->intervals());
     return absl::OkStatus();
   }
 
-  absl::Status ReportAllBut(size_t newest) {
+  void ReportAllBut(size_t newest) {
     for (; launched_.size() > newest; launched_.pop_front()) {
-      TESSERA_RETURN_IF_ERROR(Report(launched_.front()));
+      const absl::StatusOr<Job::Result> result = job_.Read(launched_.front().step);
+      if (result.ok()) {
+        Report(launched_.front(), *result);
+        continue;
+      }
+      // Neither this step nor a later one has updated a weight.
+      job_.RollBack(launched_.front().before);
+      has_diverged_ = true;
+      launched_.clear();
+      return Fail(result.status());
     }
-    return absl::OkStatus();
   }
 
-  // One collective finds the largest rank's memory, and whether any is asked to stop or has seen a
-  // save end.
-  absl::Status Confer(const Job::StateBytes& state, StepMetrics& metrics) {
+  // One collective finds the largest rank's memory, and all that any rank knows of stopping and
+  // saving.
+  void Confer(const Job::StateBytes& state, StepMetrics& metrics) {
     const at::Device device = call_.world.device();
     metrics.peak_rss_bytes = PeakRssBytes();
     metrics.peak_tensor_bytes = PeakTensorBytes(device);
@@ -125,17 +170,20 @@ class Loop {
     metrics.optimizer_bytes = state.optimizer;
     metrics.activation_bytes = state.activations;
     auto stop = static_cast<int64_t>(PendingStop(job_.settings().max_seconds));
-    int64_t has_outcome = recorder_.has_outcome() ? 1 : 0;
+    auto has_outcome = static_cast<int64_t>(saver_.has_outcome());
+    auto is_time = static_cast<int64_t>(saver_.IsTimeToSave());
+    auto has_changed = static_cast<int64_t>(hashes_.has_found_change());
     KeepLargest(call_.world.Everyone(),
                 {&metrics.peak_rss_bytes, &metrics.peak_tensor_bytes, &metrics.parameter_bytes,
                  &metrics.gradient_bytes, &metrics.optimizer_bytes, &metrics.activation_bytes,
-                 &stop, &has_outcome});
+                 &stop, &has_outcome, &is_time, &has_changed});
     if (device.is_cuda()) metrics.peak_device_bytes = metrics.peak_tensor_bytes;
     stop_ = static_cast<StopRequest>(stop);
-    return has_outcome != 0 ? recorder_.Wait() : absl::OkStatus();
+    is_time_to_save_ = is_time != 0;
+    if (has_outcome != 0) Fail(saver_.Wait());
+    if (has_changed != 0) Fail(hashes_.Verify());
   }
 
-  // A warning from a scheduler leaves no time to validate.
   bool IsSignalled() {
     int64_t signalled = PendingStop(std::nullopt) == StopRequest::kSignal ? 1 : 0;
     KeepLargest(call_.world.Everyone(), {&signalled});
@@ -144,82 +192,164 @@ class Loop {
     return true;
   }
 
-  absl::Status Report(const Launched& launched) {
-    TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job_.Read(launched.step));
-    const auto& [step, samples_seen, readings, skipped] = launched.step;
-    if (skipped) {
-      call_.console.Say(absl::StrCat("Skipped step ", step, ", where the loss is ",
-                                     result.losses.total, " and the gradient norm is ",
-                                     result.grad_norm, "."));
-    }
+  // Whether the weights that gave this loss are good. A loss may explode long before it overflows.
+  bool IsSound(double loss) const {
+    return std::abs(loss) <= 10 * std::max(1.0, std::abs(first_loss_.value_or(0)));
+  }
+
+  StepMetrics MetricsOf(const Launched& launched, const Job::Result& result) {
+    const Job::Step& step = launched.step;
     StepMetrics metrics{
-        .step = step,
-        .skipped = skipped,
-        .loss = result.losses.total,
+        .step = step.number,
+        .skipped = step.skipped,
+        .loss = result.losses.primary ? std::optional(result.losses.total) : std::nullopt,
         .terms = result.losses.terms,
         .grad_norm = result.grad_norm,
-        .learning_rate = job_.settings().schedule.RateAt(step),
+        .learning_rate = job_.settings().schedule.RateAt(step.number),
         .samples = job_.settings().batch.global_size,
         .tokens = job_.tokens_per_step(),
-        .tokens_seen = samples_seen * job_.source().tokens_per_sample(),
-        .epoch = static_cast<double>(samples_seen) / static_cast<double>(job_.source().size())};
-    TESSERA_RETURN_IF_ERROR(Confer(launched.state, metrics));
+        .tokens_seen = step.samples_seen * job_.source().tokens_per_sample(),
+        .epoch =
+            static_cast<double>(step.samples_seen) / static_cast<double>(job_.source().size())};
+    Confer(launched.state, metrics);
     metrics.seconds = watch_.Lap();
     if (const std::optional<double> flops = job_.FlopsPerStep(); flops && peak_flops_) {
       metrics.mfu = *flops / metrics.seconds / *peak_flops_;
     }
-    absl::Status validated;
-    Pictures pictures;
-    if (IsMilestone(step) && job_.validation() != nullptr) {
-      const absl::StatusOr<Losses> losses = job_.Validate([this] { return IsSignalled(); });
-      if (losses.ok()) {
-        metrics.validation_loss = losses->total;
-        metrics.validation_terms = losses->terms;
-        pictures = losses->pictures;
-      } else if (absl::IsCancelled(losses.status())) {
-        call_.console.Say(
-            "A signal cut validation short. The command eval validates a checkpoint.");
-      } else {
-        validated = losses.status();
-      }
-      watch_.Lap();
+    return metrics;
+  }
+
+  void Report(const Launched& launched, const Job::Result& result) {
+    const int64_t step = launched.step.number;
+    if (launched.step.skipped) {
+      call_.console.Say(absl::StrCat("Skipped step ", step, ", where the loss is ",
+                                     result.losses.total, " and the gradient norm is ",
+                                     result.grad_norm, "."));
+    } else if (result.losses.primary) {
+      first_loss_ = first_loss_.value_or(result.losses.total);
+      finite_batch_ = launched.before.position;
+      if (IsSound(result.losses.total)) saver_.Confirm(step - 1);
     }
-    TESSERA_RETURN_IF_ERROR(recorder_.Add(metrics, pictures));
+    StepMetrics metrics = MetricsOf(launched, result);
+    const bool validates = IsMilestone(step) && job_.validation() != nullptr;
+    if (validates && step == job_.last_step()) {
+      Record([&](RunRecord& record) { return record.Add(metrics); });
+      Save();
+      if (Validate(metrics))
+        Record([&](RunRecord& record) { return record.AddValidation(metrics); });
+    } else {
+      if (validates) Validate(metrics);
+      Record([&](RunRecord& record) { return record.Add(metrics); });
+    }
+    if (validates) RecordPictures(step);
     call_.console.Progress(progress_.Next(metrics),
                            /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
-    only_validation_failed_ = !validated.ok();
-    return validated;
+  }
+
+  // Returns whether it has added to the metrics. A warning from a scheduler leaves no time for it.
+  bool Validate(StepMetrics& metrics) {
+    if (!error_.ok()) return false;
+    absl::StatusOr<Losses> losses =
+        Attempt([this] { return job_.Validate([this] { return IsSignalled(); }); });
+    watch_.Lap();
+    if (absl::IsCancelled(losses.status())) {
+      call_.console.Say("A signal cut validation short. The command eval validates a checkpoint.");
+      return false;
+    }
+    has_diverged_ |= absl::IsAborted(losses.status());
+    Fail(losses.status());
+    if (!losses.ok()) return false;
+    metrics.validation_loss = losses->primary;
+    metrics.validation_terms = losses->terms;
+    pictures_ = std::move(losses->pictures);
+    return true;
+  }
+
+  void Record(const std::function<absl::Status(RunRecord&)>& write) {
+    Fail(Agree(call_.world.Everyone(),
+               record_ ? Catching([&] { return write(*record_); }) : absl::OkStatus()));
+  }
+
+  void RecordPictures(int64_t step) {
+    Record([&, pictures = std::exchange(pictures_, {})](RunRecord& record) {
+      const absl::Status written = record.AddPictures(step, pictures);
+      if (!absl::IsAlreadyExists(written)) return written;
+      call_.console.Say(absl::StrCat("A picture is missing. ", written.message()));
+      return absl::OkStatus();
+    });
+  }
+
+  // Or a crash of the host could leave a checkpoint without the metrics that lead up to it.
+  void SyncRecord() const {
+    if (record_ && job_.settings().checkpoint.enabled) record_->Sync();
+  }
+
+  // A save that has failed in the background does not keep this one from being tried.
+  void Save() {
+    Fail(saver_.Wait());
+    SyncRecord();
+    Fail(saver_.Save());
+  }
+
+  // No later step will show whether the last update was good, so a batch that was finite before it
+  // is tried again. That tells broken weights from a sample that overflows. It takes a backward, as
+  // weights that overflow a norm can give a harmless loss.
+  void JudgeLastUpdate() {
+    if (!finite_batch_) return Fail(has_diverged_ ? saver_.DoubtResumed() : absl::OkStatus());
+    if (!saver_.has_unconfirmed()) return;
+    const absl::StatusOr<Job::Result> probed = job_.Probe(*finite_batch_);
+    if (!probed.ok()) return;
+    const double loss = probed->losses.total;
+    const bool is_finite = std::isfinite(loss) && std::isfinite(probed->grad_norm);
+    if (is_finite && IsSound(loss)) {
+      if (!has_diverged_) saver_.Confirm(job_.steps_done());
+    } else if (has_diverged_ || !is_finite) {
+      const int64_t step = job_.steps_done() - job_.skipped_in_a_row();
+      Fail(absl::AbortedError(
+          absl::StrCat("The weights after step ", step,
+                       " are broken: samples that they were trained on now give "
+                       "the loss ",
+                       loss, " and the gradient norm ", probed->grad_norm,
+                       ". A restart goes back to the checkpoint before, if there is one.")));
+      Fail(saver_.SetAsideFrom(step));
+    }
+  }
+
+  void Finish() {
+    if (!thrown_) {
+      Save();
+      return JudgeLastUpdate();
+    }
+    std::ignore =
+        Catching([this] { return saver_.Wait().ok() ? saver_.Save() : absl::OkStatus(); });
+    std::rethrow_exception(thrown_);
   }
 
   Invocation call_;
   Job& job_;
-  Recorder& recorder_;
+  DataHashes& hashes_;
+  Saver& saver_;
+  std::optional<RunRecord>& record_;
   RunReport& report_;
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;
   std::deque<Launched> launched_;  // Those that are not reported yet.
+  Pictures pictures_;              // Of a validation that is not recorded yet.
+
+  std::optional<double> first_loss_;     // Of this start.
+  std::optional<int64_t> finite_batch_;  // The position of the latest step that was not skipped.
+  bool has_diverged_ = false;
+  bool is_time_to_save_ = false;
   StopRequest stop_ = StopRequest::kNone;
-  bool only_validation_failed_ = false;
+  absl::Status error_;
+  std::exception_ptr thrown_;
 };
 
 }  // namespace
 
-absl::StatusOr<StopRequest> RunSteps(const Invocation& call, Job& job, Recorder& recorder,
-                                     RunReport& report) {
-  Loop loop(call, job, recorder, report);
-  const absl::Status ran = loop.Run();
-  // These leave the weights and the metrics as good as they were. No other error is sure to.
-  const absl::Status saved =
-      ran.ok() || absl::IsInvalidArgument(ran) || loop.only_validation_failed()
-          ? recorder.Save(/*background=*/false)
-          : recorder.Wait();
-  if (!ran.ok() && !saved.ok() && ran != saved) {
-    return absl::Status(ran.code(), absl::StrCat(ran.message(), "\n", saved.message()));
-  }
-  TESSERA_RETURN_IF_ERROR(ran);
-  TESSERA_RETURN_IF_ERROR(saved);
-  return loop.stop();
+absl::StatusOr<StopRequest> RunSteps(const Invocation& call, const Training& training) {
+  return Loop(call, training).Run();
 }
 
 }  // namespace tessera

@@ -10,9 +10,10 @@
 #include "trainer/base/out_folder.h"
 #include "trainer/base/process.h"
 #include "trainer/config/messages.h"
-#include "trainer/job/origin.h"
+#include "trainer/job/stored_model.h"
 #include "trainer/plan/calibrate.h"
 #include "trainer/plan/summary.h"
+#include "trainer/sources/token_data.h"
 
 namespace tessera {
 namespace {
@@ -38,7 +39,7 @@ absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
   if (!line.json) {
     // After a search it is a comment in the config.
     absl::PrintF("\n%s%s\n", line.search ? "# Its report: " : "Report:     ",
-                 std::filesystem::absolute(folder / "plan.html").string());
+                 Printable(std::filesystem::absolute(folder / "plan.html").string()));
   }
   return absl::OkStatus();
 }
@@ -46,7 +47,10 @@ absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
 }  // namespace
 
 absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry) {
-  TESSERA_RETURN_IF_ERROR(AddPretrainedFields(config, Group()));
+  TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, Group()));
+  if (!config.config().data().has_pack() && TrainsOnChats(config.config().data())) {
+    TESSERA_RETURN_IF_ERROR(config.MergeText("data { pack: true }", "the chats in data"));
+  }
   TESSERA_ASSIGN_OR_RETURN(const Hardware hardware, HardwareFor(line, config.config()));
   const PlanRequest request{.ranks = line.RanksToStart(), .as_rank = line.as_rank};
   if (line.as_rank >= request.ranks) {

@@ -23,6 +23,8 @@ constexpr int64_t kMostPoints = 2000;
 // Of a long run, every so many steps, the validations and the last.
 std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) {
   std::vector<Json> lines;
+  // A link to a device or a pipe may never end.
+  if (std::error_code error; !std::filesystem::is_regular_file(file, error)) return lines;
   std::ifstream stream(file);
   const int64_t stride = CeilDiv(std::max<int64_t>(steps, 1), kMostPoints);
   int64_t number = 0;

@@ -10,18 +10,42 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 std::atomic<bool> signalled = false;
+std::atomic<Clock::time_point> interrupted;
 std::optional<Clock::time_point> start;
+
+void Catch(int signal, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  sigaction(signal, &action, nullptr);
+}
+
+void OnInterrupt(int signal) {
+  if (TakeInterrupt()) return;
+  Catch(signal, SIG_DFL);
+  raise(signal);
+}
 
 }  // namespace
 
 std::vector<int> CatchStopSignals() {
   start = Clock::now();
-  struct sigaction action{};
-  action.sa_handler = [](int) { signalled = true; };
-  action.sa_flags = SA_RESTART;
-  std::vector<int> signals = {SIGTERM, SIGUSR1};
-  for (const int signal : signals) sigaction(signal, &action, nullptr);
+  std::vector<int> signals = {SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
+  struct sigaction hang_up{};
+  sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler != SIG_IGN) signals.push_back(SIGHUP);  // Not under nohup.
+  for (const int signal : signals) Catch(signal, [](int) { signalled = true; });
+  Catch(SIGINT, OnInterrupt);
   return signals;
+}
+
+bool TakeInterrupt() {
+  // A wrapper such as timeout sends one to its child, and at once another to its whole group.
+  constexpr std::chrono::milliseconds kEcho(25);
+  signalled = true;
+  const Clock::time_point now = Clock::now();
+  Clock::time_point first;
+  return interrupted.compare_exchange_strong(first, now) || now - first < kEcho;
 }
 
 StopRequest PendingStop(std::optional<double> max_seconds) {

@@ -8,9 +8,9 @@ std::string_view CommandLine::Usage() {
 
 Commands:
   train    Trains, and resumes if --out holds a checkpoint. This is the default.
-  eval     Prints the validation loss of the checkpoint in --out, or of the initial weights.
-  verify   Runs a few steps on the layout and on one rank, and compares each parameter's gradient.
-           It works in float64, unless --set names a dtype.
+  eval     Prints the validation loss of the checkpoint in --out, or of the config's weights.
+  verify   Compares each parameter's gradient over a few steps: the layout's with one rank's in
+           float64, and then that of the run's own dtypes and kernels with float64.
   export   Writes the checkpoint in --out as a Hugging Face folder, or for OpenFold.
   plan     Predicts memory, traffic and time for --ranks, in one process with no GPU and no data.
 
@@ -42,8 +42,8 @@ Examples, in which `tools/bazel run //trainer --` can stand for `tessera`:
   tessera plan --config=configs/llama3_70b.textproto --ranks=512 --search
   tessera export --out=runs/first --to=my-model --dtype=bfloat16
 
-The exit status is 0; 2 for a bad config or input; 75 if SIGTERM, SIGUSR1 or max_seconds stopped a
-run that can be resumed; and 1 for any other failure.
+The exit status is 0; 2 for a bad config or input; 75 if a signal or max_seconds stopped a run that
+can be resumed; and 1 for any other failure.
 )";
 }
 

@@ -1,4 +1,5 @@
-// The command `verify`: checks that a layout gives the gradients of one rank, or of another layout.
+// The command `verify`: checks that a layout gives the gradients of one rank, or of another layout,
+// and that its dtypes and kernels give those of float64.
 #pragma once
 
 #include "absl/status/status.h"

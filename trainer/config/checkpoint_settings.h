@@ -4,6 +4,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -18,10 +19,13 @@ struct CheckpointSettings {
 
   // Whether a step is saved even though it is not the last.
   bool IsDue(int64_t step) const;
+  // How old the last save may get, if it held training up for `stall_seconds`. 0 means any age.
+  double IntervalAfter(double stall_seconds) const;
   std::string NameFor(int64_t epoch, int64_t step) const;
 
   bool enabled = true;
   bool background = true;
+  std::optional<double> every_seconds;
   int64_t every_steps = 0;
   std::string name_template;
   CheckpointOptions options;

@@ -1,23 +1,17 @@
 #include "trainer/config/mentions.h"
 
-#include <google/protobuf/io/tokenizer.h>
-#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-
 #include "absl/strings/str_cat.h"
+#include "trainer/config/text_proto.h"
 
 namespace tessera {
 namespace {
 
 using google::protobuf::io::Tokenizer;
 
-class IgnoreErrors final : public google::protobuf::io::ErrorCollector {
-  void RecordError(int, int, absl::string_view) override {}
-};
-
 // Follows the nesting of a textproto, a token at a time.
 class Scanner {
  public:
-  void See(const Tokenizer::Token& token) {
+  void See(const TextToken& token) {
     const std::string& text = token.text;
     Scope& scope = scopes_.back();
     if (text == "{" || text == "<") {
@@ -52,16 +46,11 @@ class Scanner {
 std::vector<Mention> FindMentions(std::string_view text) {
   // Deeper text does not parse, and its paths would grow without bound.
   constexpr size_t kLongestPath = 1000;
-  google::protobuf::io::ArrayInputStream stream(text.data(), static_cast<int>(text.size()));
-  IgnoreErrors errors;
-  Tokenizer tokenizer(&stream, &errors);
-  tokenizer.set_comment_style(Tokenizer::SH_COMMENT_STYLE);
-  tokenizer.set_allow_f_after_float(true);
   Scanner scanner;
-  while (tokenizer.Next() &&
-         (scanner.mentions().empty() || scanner.mentions().back().path.size() < kLongestPath)) {
-    scanner.See(tokenizer.current());
-  }
+  ForEachToken(text, [&](const TextToken& token) {
+    scanner.See(token);
+    return scanner.mentions().empty() || scanner.mentions().back().path.size() < kLongestPath;
+  });
   return scanner.mentions();
 }
 

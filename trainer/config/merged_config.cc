@@ -56,6 +56,7 @@ std::pair<int, std::string> Explain(const ParseError& error, const std::vector<M
     return {last.line, absl::StrCat("There is no field ", last.path, ". ",
                                     HintForUnknownField(ConfigSchema(), last.path))};
   }
+  if (absl::StrContains(message, "leading zero")) return {error.line, last.path + ": " + message};
   if (absl::StrContains(message, "specified multiple times")) {
     return {last.line, absl::StrCat(last.path, " is given twice.")};
   }
@@ -143,13 +144,14 @@ absl::Status MergedConfig::Locate(const absl::Status& status) const {
   size_t copied = 0;
   for (std::sregex_iterator match(text.begin(), text.end(), name), end; match != end; ++match) {
     const std::optional<std::string> path = FullPath(match->str());
-    if (!path) continue;
+    const bool is_in_file_name = match->position() > 0 && text[match->position() - 1] == '/';
+    if (!path || is_in_file_name) continue;
     if (place.empty()) place = WhereSet(*path);
     absl::StrAppend(&message, text.substr(copied, match->position() - copied), *path);
     copied = match->position() + match->length();
   }
   return {status.code(),
-          absl::StrCat(place, place.empty() ? "" : ": ", message, text.substr(copied))};
+          absl::StrCat(Printable(place), place.empty() ? "" : ": ", message, text.substr(copied))};
 }
 
 config::Config MergedConfig::WithDefaults() const {

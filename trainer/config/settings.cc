@@ -90,8 +90,8 @@ Schedule ScheduleFrom(const config::Config& config) {
   const config::Schedule& given = config.optimizer().schedule();
   Schedule schedule{.peak = config.optimizer().learning_rate(),
                     .warmup_steps = given.warmup_steps(),
-                    .last_step = config.steps(),
-                    .last = given.final_learning_rate()};
+                    .last_step = config.steps()};
+  if (given.has_final_learning_rate()) schedule.last = given.final_learning_rate();
   if (given.decay() == config::Schedule::LINEAR) schedule.decay = Schedule::Decay::kLinear;
   if (given.decay() == config::Schedule::COSINE) schedule.decay = Schedule::Decay::kCosine;
   return schedule;

@@ -1,8 +1,11 @@
 #include "trainer/config/text_proto.h"
 
-#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/text_format.h>
 
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -20,6 +23,24 @@ class FirstError final : public google::protobuf::io::ErrorCollector {
   std::optional<ParseError> error;
 };
 
+// Up to 07, octal and decimal agree.
+std::optional<ParseError> FindOctal(std::string_view text) {
+  std::optional<ParseError> error;
+  ForEachToken(text, [&](const TextToken& token) {
+    const std::string& digits = token.text;
+    const size_t first = digits.find_first_not_of('0');
+    const bool is_padded =
+        first > 0 && first < digits.size() && std::ranges::all_of(digits, absl::ascii_isdigit);
+    if (is_padded && (first + 1 < digits.size() || digits.back() > '7')) {
+      error = {token.line, token.column,
+               absl::StrCat(digits, " has a leading zero, which would make it octal. Write ",
+                            digits.substr(first))};
+    }
+    return !error;
+  });
+  return error;
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> Normalize(std::string_view text, const std::string& origin) {
@@ -30,8 +51,20 @@ absl::StatusOr<std::string> Normalize(std::string_view text, const std::string& 
                              {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
+void ForEachToken(std::string_view text, const std::function<bool(const TextToken&)>& visit) {
+  using google::protobuf::io::Tokenizer;
+  google::protobuf::io::ArrayInputStream stream(text.data(), static_cast<int>(text.size()));
+  FirstError ignored;
+  Tokenizer tokenizer(&stream, &ignored);
+  tokenizer.set_comment_style(Tokenizer::SH_COMMENT_STYLE);
+  tokenizer.set_allow_f_after_float(true);
+  while (tokenizer.Next() && visit(tokenizer.current())) {
+  }
+}
+
 std::optional<ParseError> ParseTextProto(const std::string& text,
                                          google::protobuf::Message& message) {
+  if (std::optional<ParseError> error = FindOctal(text)) return error;
   FirstError errors;
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&errors);

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "models/model.h"
 #include "parallel/range.h"
+#include "trainer/data/data_file.h"
 
 namespace tessera {
 
@@ -31,6 +33,10 @@ class BatchSource {
 
   // Words that change with the samples, and with nothing else. A run resumes only on the same.
   virtual std::string Identity() const { return std::to_string(size()) + " samples"; }
+
+  // The files that it reads, always in one order. The trainer hashes them in the background, and so
+  // notices any change, which an Identity that is quick to compute may miss.
+  virtual std::vector<FileSet> Files() const { return {}; }
 };
 
 }  // namespace tessera

@@ -42,11 +42,9 @@ std::string Sums() {
 }  // namespace
 
 TokenFile BuiltInText(bool held_out) {
-  static const std::string& text = *new std::string(Sums());
-  const MappedFile all{"the built-in text", text};
-  const int64_t cut = std::ssize(text) / 10 * 9;
-  return {held_out ? TokenArray(all, cut, std::ssize(text) - cut, {})
-                   : TokenArray(all, 0, cut, {})};
+  static const DataFile& all = *new DataFile(DataFile::InMemory("the built-in text", Sums()));
+  const int64_t cut = all.size() / 10 * 9;
+  return {held_out ? TokenArray(all, cut, all.size() - cut, {}) : TokenArray(all, 0, cut, {})};
 }
 
 }  // namespace tessera

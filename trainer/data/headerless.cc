@@ -2,23 +2,33 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
+#include <cmath>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 
 namespace tessera {
 namespace {
 
-constexpr int64_t kWidest = 8;
-constexpr int64_t kSpotLength = 4096;
-constexpr int64_t kFewestToJudge = 32;
+using Values = std::vector<int64_t>;
 
-TokenArray As(const MappedFile& file, int64_t width) {
-  return {file, 0, std::ssize(file.bytes) / width, {.width = width}};
+constexpr int64_t kWidest = 8;
+constexpr int64_t kSpotBytes = 16'384;
+constexpr int64_t kFewestToJudge = 32;
+constexpr std::array kTokenSuffixes = {".bin", ".npy", ".ds", ".tok", ".tokens"};
+
+constexpr const char* kIfText =
+    " If it is text, give it to //tools:tokenize, or end its name with .txt to train on its bytes.";
+
+TokenArray As(const DataFile& file, int64_t width) {
+  return {file, 0, file.size() / width, {.width = width}};
 }
 
 std::string NameOf(int64_t width) {
@@ -29,28 +39,119 @@ bool Holds(int64_t width, int64_t vocab_size) {
   return width == kWidest || vocab_size <= int64_t{1} << (8 * width);
 }
 
-// UTF-8 with no control characters, which the bytes of tokens soon run into.
-bool IsCleanUtf8(std::string_view bytes) {
-  int continuations = 0;
-  for (const char letter : bytes) {
-    const int ones = std::countl_one(static_cast<uint8_t>(letter));
-    if ((ones == 1) != (continuations > 0) || ones > 4) return false;
-    if (absl::ascii_iscntrl(letter) && !absl::ascii_isspace(letter)) return false;
-    continuations = ones == 1 ? continuations - 1 : std::max(0, ones - 1);
-  }
-  return true;
-}
-
-bool LooksLikeText(std::string_view bytes) {
-  bytes = bytes.substr(0, kSpotLength);
-  const int64_t plain = std::ranges::count_if(bytes, [](char letter) {
-    return absl::ascii_isprint(letter) || absl::ascii_isspace(letter);
+bool HasTokenSuffix(const DataFile& file) {
+  return std::ranges::any_of(kTokenSuffixes, [&](const char* suffix) {
+    return absl::EndsWithIgnoreCase(file.name(), suffix);
   });
-  return std::ssize(bytes) >= kFewestToJudge &&
-         (IsCleanUtf8(bytes) || 10 * plain >= 9 * std::ssize(bytes));
 }
 
-absl::Status RefuseOtherContent(const MappedFile& file, bool may_be_text) {
+// Stretches that begin where a token of any width does.
+std::vector<Range> Spots(const DataFile& file) {
+  std::vector<Range> spots = SpotChecks(CeilDiv(file.size(), kWidest), kSpotBytes / kWidest);
+  for (Range& spot : spots)
+    spot = {spot.begin * kWidest, std::min(spot.end * kWidest, file.size())};
+  return spots;
+}
+
+// The largest values at even and at odd places.
+std::array<uint64_t, 2> Largest(const Values& values) {
+  std::array<uint64_t, 2> largest{};
+  for (size_t i = 0; i < values.size(); ++i) {
+    largest[i % 2] = std::max(largest[i % 2], static_cast<uint64_t>(values[i]));
+  }
+  return largest;
+}
+
+// Some of a file's bytes, and what they tell of its width.
+class Sample {
+ public:
+  static absl::StatusOr<Sample> Of(const DataFile& file) {
+    Sample sample;
+    for (const Range spot : Spots(file)) {
+      TESSERA_ASSIGN_OR_RETURN(const std::string bytes, file.Read(spot));
+      sample.bytes_ += bytes;
+    }
+    for (size_t i = 0; const uint8_t byte : sample.bytes_) ++sample.counts_[byte][i++ % 2];
+    return sample;
+  }
+
+  const std::string& bytes() const { return bytes_; }
+  Values As(int64_t width) const { return TokenType{.width = width}.Decode(bytes_); }
+
+  bool LooksWiderThan(int64_t width) const {
+    if (width == kWidest || (width == 1 && HasNoControls())) return false;
+    if (width == 1 && ChiSquared() > std::max(500.0, static_cast<double>(bytes_.size()) / 20)) {
+      return true;
+    }
+    const Values tokens = As(width);
+    const auto [even, odd] = Largest(tokens);
+    if (even == 0) return false;
+    return std::ssize(tokens) >= 4 * kFewestToJudge ? odd <= even / 256
+                                                    : tokens.size() >= 4 && odd == 0;
+  }
+
+  // Whether the bytes leave no doubt that they are the low and high halves of 16-bit ids.
+  bool HasHalves() const {
+    const int64_t highest = static_cast<int64_t>(Largest(As(1))[1]);
+    if (highest == 0) return true;
+    // In a vocabulary of a few hundred, the low bytes need not spread, but they do outgrow the
+    // high.
+    if (highest < 8) return Distinct(/*place=*/0, highest + 1) >= 8;
+    return LowBytesSpread() && (Distinct(/*place=*/0, highest + 1) >= 16 || HalvesDiffer());
+  }
+
+  // Whether they leave no doubt that they are one-byte values.
+  bool HasOnlyBytes() const {
+    const auto [low, high] = Largest(As(1));
+    if (low <= 1 && high == 1) return true;  // Booleans.
+    if (std::ssize(bytes_) < 8 * kFewestToJudge || HasHalves()) return false;
+    if (HasNoControls()) return true;
+    // Ids that fill so many blocks of 256 would reach into the upper half of some.
+    if (low < 128 && Distinct(/*place=*/0) >= 16 && Distinct(/*place=*/1) >= 16) return true;
+    return !LowBytesSpread() && !HalvesDiffer();
+  }
+
+  // Among wide ids there are small ones, whose high bytes are below any that a text has.
+  bool HasNoControls() const { return std::ranges::min(As(1)) >= '\t'; }
+
+ private:
+  // How much the bytes at even places differ from those at odd ones. If they are of one kind, it is
+  // about the number of distinct bytes.
+  double ChiSquared() const {
+    double score = 0;
+    for (const auto& [even, odd] : counts_) {
+      score += (even - odd) * (even - odd) / std::max(even + odd, 1.0);
+    }
+    return score;
+  }
+
+  // By 6 standard deviations.
+  bool HalvesDiffer() const {
+    const auto distinct = static_cast<double>(
+        std::ranges::count_if(counts_, [](const auto& count) { return count[0] + count[1] > 0; }));
+    return ChiSquared() > distinct + 6 * std::sqrt(2 * distinct);
+  }
+
+  // The number of different bytes from `first` up, at even (0) or odd (1) places.
+  int64_t Distinct(size_t place, int64_t first = 0) const {
+    return std::count_if(counts_.begin() + first, counts_.end(),
+                         [&](const auto& count) { return count[place] > 0; });
+  }
+
+  // The low bytes of ids beyond 256 fall into each eighth of a byte's range.
+  bool LowBytesSpread() const {
+    std::set<size_t> eighths;
+    for (size_t byte = 0; byte < counts_.size(); ++byte) {
+      if (counts_[byte][0] > 0) eighths.insert(byte / 32);
+    }
+    return eighths.size() == 8;
+  }
+
+  std::string bytes_;
+  std::array<std::array<double, 2>, 256> counts_{};  // Of each byte, at even and at odd places.
+};
+
+absl::Status RefuseArchives(const DataFile& file, std::string_view head) {
   constexpr auto kMagics = std::to_array<std::pair<std::string_view, std::string_view>>(
       {{"\x1F\x8B\x08", "gzip"},
        {"\x28\xB5\x2F\xFD", "Zstandard"},
@@ -62,68 +163,35 @@ absl::Status RefuseOtherContent(const MappedFile& file, bool may_be_text) {
        {"ARROW1", "Arrow"},
        {"\x89HDF\r\n", "HDF5"}});
   for (const auto& [magic, kind] : kMagics) {
-    if (file.bytes.starts_with(magic)) {
+    if (head.starts_with(magic)) {
       return BadInput(
-          file.name, " is a ", kind,
+          file.name(), " is a ", kind,
           " file, and not tokens. Unpack it, and give any text in it to //tools:tokenize.");
     }
   }
-  if (may_be_text || !LooksLikeText(file.bytes)) return absl::OkStatus();
-  return BadInput(file.name,
-                  " is text, and not tokens. Give it to //tools:tokenize. To train on its bytes, "
-                  "end its name with .txt or set data.token_dtype to UINT8.",
-                  file.bytes.find_first_of(">#{") == 0
-                      ? " Alignments and their manifests need model.evoformer."
-                      : "");
+  return absl::OkStatus();
 }
 
-// The largest values at even and at odd places.
-std::array<uint64_t, 2> Largest(const TokenArray& tokens) {
-  std::array<uint64_t, 2> largest{};
-  for (const Range spot : SpotChecks(tokens.size(), kSpotLength)) {
-    for (int64_t i = spot.begin; i < spot.end; ++i) {
-      largest[i % 2] = std::max(largest[i % 2], static_cast<uint64_t>(tokens[i]));
-    }
-  }
-  return largest;
-}
-
-// Whether the bytes at even and at odd places are of different kinds, by a chi-squared test. Bytes
-// of one kind score about 256 at most, and the halves of 16-bit ids a good share of their number.
-bool Alternates(const TokenArray& bytes) {
-  std::array<std::array<double, 2>, 256> counts{};
-  double total = 0;
-  for (const Range spot : SpotChecks(bytes.size(), kSpotLength)) {
-    for (int64_t i = spot.begin; i < spot.end; ++i, ++total) ++counts[bytes[i]][i % 2];
-  }
-  double score = 0;
-  for (const auto& [even, odd] : counts) {
-    score += (even - odd) * (even - odd) / std::max(even + odd, 1.0);
-  }
-  return score > std::max(500.0, total / 20);
-}
-
-bool LooksWider(const TokenArray& tokens) {
-  if (tokens.type().width == 1 && Alternates(tokens)) return true;
-  const auto [even, odd] = Largest(tokens);
-  if (tokens.type().width == kWidest || even == 0) return false;
-  return tokens.size() >= 4 * kFewestToJudge ? odd <= even / 256 : tokens.size() >= 4 && odd == 0;
-}
-
-absl::StatusOr<TokenFile> Check(const MappedFile& file, int64_t width,
+absl::StatusOr<TokenFile> Check(const DataFile& file, const Sample& sample, int64_t width,
                                 std::optional<int64_t> vocab_size) {
   const auto error = [&](const auto&... what) {
-    return BadInput(file.name, " cannot be ", NameOf(width),
+    return BadInput(file.name(), " cannot be ", NameOf(width),
                     ", as data.token_dtype says: ", what...);
   };
-  if (std::ssize(file.bytes) % width != 0) {
-    return error("its ", file.bytes.size(), " bytes are no multiple of ", width, ".");
+  // A note that a pattern has taken in may be too short to judge by its statistics.
+  const bool is_note = !HasTokenSuffix(file) && sample.HasNoControls();
+  if (width > 1 && (is_note || sample.HasOnlyBytes())) {
+    return error("it looks like text, booleans or one-byte ids.", kIfText,
+                 " If the type is right, save the file with a NumPy header.");
+  }
+  if (file.size() % width != 0) {
+    return error("its ", file.size(), " bytes are no multiple of ", width, ".");
   }
   if (vocab_size && !Holds(width, *vocab_size)) {
     return error("that does not hold a vocabulary of ", *vocab_size, ".");
   }
   int64_t likely = width;
-  while (LooksWider(As(file, likely))) likely *= 2;
+  while (sample.LooksWiderThan(likely)) likely *= 2;
   if (likely > width) {
     return error("every second id would be unlike its neighbours. It looks like ", NameOf(likely),
                  ".");
@@ -131,42 +199,56 @@ absl::StatusOr<TokenFile> Check(const MappedFile& file, int64_t width,
   return TokenFile{As(file, width), "no header"};
 }
 
-absl::StatusOr<TokenFile> Infer(const MappedFile& file, std::optional<int64_t> vocab_size) {
+absl::Status CheckVocabulary(const TokenArray& tokens, int64_t vocab_size) {
+  const int64_t width = tokens.type().width;
+  for (const Range spot : Spots(tokens.file())) {
+    TESSERA_ASSIGN_OR_RETURN(const Values ids, tokens.Read({spot.begin / width, spot.end / width}));
+    const auto id = std::ranges::find_if(ids, [&](int64_t x) { return x < 0 || x >= vocab_size; });
+    if (id == ids.end()) continue;
+    return BadInput(tokens.file().name(), " has no header, and as ", tokens.type().ToString(),
+                    " it has the token ", *id, " at offset ",
+                    spot.begin / width + (id - ids.begin()), ", but the model's vocab_size is ",
+                    vocab_size, ". Raise that, or if the width is wrong, set data.token_dtype.");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TokenFile> Infer(const DataFile& file, const Sample& sample,
+                                std::optional<int64_t> vocab_size) {
   const auto error = [&](const auto&... why) {
-    return BadInput(file.name, " has no header, and ", why...,
-                    ". Set data.token_dtype to UINT8, UINT16, UINT32 or UINT64.");
+    return BadInput(
+        file.name(), " has no header, and ", why...,
+        ". If it holds tokens, set data.token_dtype to UINT8, UINT16, UINT32 or UINT64.", kIfText,
+        sample.bytes().find_first_of(">#{") == 0
+            ? " Alignments and their manifests need model.evoformer."
+            : "");
   };
+  if (!HasTokenSuffix(file)) {
+    return error("its name ends with none of ", absl::StrJoin(kTokenSuffixes, " "));
+  }
   if (!vocab_size) return error("the model states no vocabulary to judge it by");
+  if (sample.HasOnlyBytes()) return error("it looks like text, booleans or one-byte ids");
   int64_t width = 2;  // Any file at all would pass for bytes.
-  while (!Holds(width, *vocab_size) || LooksWider(As(file, width))) width *= 2;
+  while (!Holds(width, *vocab_size) || sample.LooksWiderThan(width)) width *= 2;
   const TokenArray tokens = As(file, width);
-  const uint64_t largest = std::ranges::max(Largest(tokens));
-  if (tokens.size() < kFewestToJudge || largest == 0) {
-    return error("too few tokens to tell their width by");
+  if (tokens.size() < kFewestToJudge) return error("too few tokens to tell their width by");
+  if (file.size() % width != 0) {
+    return error("its ", file.size(), " bytes are no whole number of ", tokens.type().ToString());
   }
-  if (std::ssize(file.bytes) % width != 0) {
-    return error("its ", file.bytes.size(), " bytes are no whole number of ",
-                 tokens.type().ToString());
-  }
-  for (const Range spot : SpotChecks(tokens.size(), kSpotLength)) {
-    for (int64_t i = spot.begin; i < spot.end; ++i) {
-      if (tokens[i] >= 0 && tokens[i] < *vocab_size) continue;
-      return BadInput(file.name, " has no header, and as ", tokens.type().ToString(),
-                      " it has the token ", tokens[i], " at offset ", i,
-                      ", but the model's vocab_size is ", *vocab_size,
-                      ". Raise that, or if the width is wrong, set data.token_dtype.");
-    }
-  }
+  TESSERA_RETURN_IF_ERROR(CheckVocabulary(tokens, *vocab_size));
+  if (std::ranges::max(sample.As(width)) <= 1) return error("it holds only zeros and ones");
+  if (width == 2 && !sample.HasHalves()) return error("its ids may be of one byte or of two");
   return TokenFile{tokens, "no header, width inferred"};
 }
 
 }  // namespace
 
-absl::StatusOr<TokenFile> ParseHeaderless(const MappedFile& file, const TokenFileOptions& options) {
-  if (file.bytes.empty()) return TokenFile{As(file, 1), "empty"};
-  TESSERA_RETURN_IF_ERROR(RefuseOtherContent(file, /*may_be_text=*/options.width == 1));
-  return options.width ? Check(file, *options.width, options.vocab_size)
-                       : Infer(file, options.vocab_size);
+absl::StatusOr<TokenFile> ParseHeaderless(const DataFile& file, const TokenFileOptions& options) {
+  if (file.size() == 0) return TokenFile{As(file, 1), "empty"};
+  TESSERA_ASSIGN_OR_RETURN(const Sample sample, Sample::Of(file));
+  TESSERA_RETURN_IF_ERROR(RefuseArchives(file, sample.bytes()));
+  return options.width ? Check(file, sample, *options.width, options.vocab_size)
+                       : Infer(file, sample, options.vocab_size);
 }
 
 }  // namespace tessera

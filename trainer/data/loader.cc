@@ -7,6 +7,7 @@
 #include "parallel/status.h"
 #include "parallel/within.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/catching.h"
 
 namespace tessera {
 
@@ -35,8 +36,8 @@ Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {
   const Range positions = batch_at(position);
   std::future<MicroBatches> ahead = std::move(ahead_);
   if (ahead.valid()) ahead.wait();
-  MicroBatches batches =
-      ahead.valid() && expected_ == positions ? ahead.get() : part_.Read(positions);
+  MicroBatches batches = ahead.valid() && expected_ == positions ? ahead.get() : MicroBatches();
+  if (!batches.ok()) batches = part_.Read(positions);  // The cause of an error may be gone by now.
   TESSERA_RETURN_IF_ERROR(Agree(everyone_, batches.status()));
   if (thread_ && positions.end < end) {
     expected_ = batch_at(positions.end);
@@ -57,8 +58,9 @@ Loader::MicroBatches Loader::Part::Read(Range positions) const {
   for (int64_t offset = 0; offset < most; offset += size) {
     const int64_t begin = std::min(own.begin + offset, own.end);
     const int64_t end = std::min(begin + size, own.end);
-    TESSERA_ASSIGN_OR_RETURN(Batch tensors,
-                             source->Read({positions.begin + begin, positions.begin + end}));
+    TESSERA_ASSIGN_OR_RETURN(
+        Batch tensors,
+        Catching([&] { return source->Read({positions.begin + begin, positions.begin + end}); }));
     batches.push_back({.tensors = std::move(tensors),
                        .first_sample = begin,
                        .seed = options.seed,

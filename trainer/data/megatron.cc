@@ -1,7 +1,10 @@
 #include "trainer/data/megatron.h"
 
+#include <algorithm>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "parallel/status.h"
 
@@ -23,51 +26,82 @@ std::optional<TokenType> TypeOf(int code) {
   return std::nullopt;
 }
 
+// The index lists each document's first sequence, and each sequence's offset in bytes.
+struct DocumentStarts {
+  // A start that the index does not give is -1.
+  absl::StatusOr<std::vector<int64_t>> operator()(Range documents) const {
+    TESSERA_ASSIGN_OR_RETURN(std::vector<int64_t> starts, firsts.Read(documents));
+    Range loaded;
+    std::vector<int64_t> bytes;
+    const int64_t end = std::min(std::ranges::max(starts), offsets.size() - 1) + 1;
+    for (int64_t& start : starts) {
+      const int64_t sequence = start;
+      if (sequence < 0 || sequence >= offsets.size()) {
+        start = sequence == offsets.size() ? tokens.size() : -1;
+        continue;
+      }
+      if (sequence < loaded.begin || sequence >= loaded.end) {
+        loaded = {sequence, std::min(sequence + kValuesAtOnce, end)};
+        TESSERA_ASSIGN_OR_RETURN(bytes, offsets.Read(loaded));
+      }
+      start = bytes[sequence - loaded.begin] / tokens.type().width;
+    }
+    return starts;
+  }
+
+  TokenArray firsts;
+  TokenArray offsets;
+  TokenArray tokens;
+};
+
 }  // namespace
 
-bool IsMegatronIndex(const MappedFile& file) { return file.bytes.starts_with(kMagic); }
+bool IsMegatronIndex(std::string_view head) { return head.starts_with(kMagic); }
 
-absl::StatusOr<TokenFile> ParseMegatron(const MappedFile& tokens, const MappedFile& index) {
-  const int64_t index_bytes = std::ssize(index.bytes);
-  if (!IsMegatronIndex(index)) {
-    return BadInput(index.name, " is beside ", tokens.name, ", but is no Megatron index.");
+absl::StatusOr<TokenFile> ParseMegatron(const DataFile& tokens, const DataFile& index) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string head, index.ReadHead(kHeaderBytes));
+  if (!IsMegatronIndex(head)) {
+    return BadInput(index.name(), " is beside ", tokens.name(), ", but is no Megatron index.");
   }
-  if (index_bytes < kHeaderBytes) return BadInput(index.name, " is cut short within its header.");
-  if (const int64_t version = TokenArray(index, kVersionAt, 1, kInt64)[0]; version != 1) {
-    return BadInput(index.name, " has version ", version, ", and only 1 is known.");
+  if (index.size() < kHeaderBytes) {
+    return BadInput(index.name(), " is cut short within its header.");
   }
-  const int code = static_cast<uint8_t>(index.bytes[kTypeAt]);
+  if (const int64_t version = kInt64.Decode(head.substr(kVersionAt))[0]; version != 1) {
+    return BadInput(index.name(), " has version ", version, ", and only 1 is known.");
+  }
+  const int code = static_cast<uint8_t>(head[kTypeAt]);
   const std::optional<TokenType> type = TypeOf(code);
   if (!type) {
-    return BadInput(index.name, " has the dtype code ", code, ", which is not that of an integer.");
+    return BadInput(index.name(), " has the dtype code ", code,
+                    ", which is not that of an integer.");
   }
-  const TokenArray counts(index, kCountsAt, 2, kInt64);
+  const std::vector<int64_t> counts = kInt64.Decode(head.substr(kCountsAt));
   const int64_t sequences = counts[0];
   const int64_t boundaries = counts[1];
-  if (sequences < 0 || sequences > index_bytes || boundaries < 0 || boundaries > index_bytes ||
-      kHeaderBytes + 12 * sequences + 8 * boundaries > index_bytes) {
-    return BadInput(index.name, " is cut short or damaged: ", index_bytes,
+  if (sequences < 0 || sequences > index.size() || boundaries < 0 || boundaries > index.size() ||
+      kHeaderBytes + 12 * sequences + 8 * boundaries > index.size()) {
+    return BadInput(index.name(), " is cut short or damaged: ", index.size(),
                     " bytes cannot hold its ", sequences, " sequences and ", boundaries,
                     " document boundaries.");
   }
   const TokenArray lengths(index, kHeaderBytes, sequences, kInt32);
   const TokenArray offsets(index, lengths.ByteOffsetOf(sequences), sequences, kInt64);
   const TokenArray firsts(index, offsets.ByteOffsetOf(sequences), boundaries, kInt64);
-  const int64_t bytes = std::ssize(tokens.bytes);
-  const bool ends_with_last =
-      sequences == 0 ? bytes == 0
-                     : offsets[sequences - 1] == bytes - lengths[sequences - 1] * type->width;
+  const int64_t bytes = tokens.size();
+  bool ends_with_last = bytes == 0;
+  if (sequences > 0) {
+    TESSERA_ASSIGN_OR_RETURN(const int64_t offset, offsets.At(sequences - 1));
+    TESSERA_ASSIGN_OR_RETURN(const int64_t length, lengths.At(sequences - 1));
+    ends_with_last = offset == bytes - length * type->width;
+  }
   if (!ends_with_last || bytes % type->width != 0) {
-    return BadInput(tokens.name, " has ", bytes, " bytes, which is not where ", index.name,
+    return BadInput(tokens.name(), " has ", bytes, " bytes, which is not where ", index.name(),
                     " has it end. Is it cut short?");
   }
-  const auto start = [=, width = type->width](int64_t document) -> int64_t {
-    const int64_t sequence = firsts[document];
-    if (sequence < 0 || sequence > sequences) return -1;
-    return (sequence == sequences ? bytes : offsets[sequence]) / width;
-  };
   TokenFile file{TokenArray(tokens, 0, bytes / type->width, *type), "Megatron"};
-  if (boundaries > 0) file.examples = {index.name, boundaries - 1, start};
+  if (boundaries > 0) {
+    file.examples = {index, boundaries - 1, DocumentStarts{firsts, offsets, file.tokens}};
+  }
   return file;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <string>
 #include <utility>
@@ -44,6 +45,14 @@ class Mixture final : public BatchSource {
 
   std::string Describe() const override { return List(&BatchSource::Describe); }
   std::string Identity() const override { return List(&BatchSource::Identity); }
+
+  std::vector<FileSet> Files() const override {
+    std::vector<FileSet> all;
+    for (const auto& [source, weight] : sources_) {
+      std::ranges::move(source->Files(), std::back_inserter(all));
+    }
+    return all;
+  }
 
  private:
   // The source of a position, and the position in it. The first half of the sources gets its share

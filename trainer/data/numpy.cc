@@ -38,19 +38,18 @@ std::optional<TokenType> ParseType(std::string_view descr) {
   return type;
 }
 
-absl::StatusOr<TokenArray> ParseHeader(const MappedFile& file, std::string_view raw,
-                                       int64_t start) {
+absl::StatusOr<TokenArray> ParseHeader(const DataFile& file, std::string_view raw, int64_t start) {
   const std::string header = absl::StrReplaceAll(raw, {{" ", ""}, {"\n", ""}, {"\"", "'"}});
   const std::optional<std::string> descr = After(header, "'descr':", ",}");
   const std::optional<std::string> order = After(header, "'fortran_order':", ",}");
   const std::optional<std::string> shape = After(header, "'shape':(", ")");
   if (!descr || !shape || (order != "True" && order != "False")) {
-    return BadInput(file.name, " has a damaged NumPy header.");
+    return BadInput(file.name(), " has a damaged NumPy header.");
   }
   const std::optional<TokenType> type =
       ParseType(absl::StripSuffix(absl::StripPrefix(*descr, "'"), "'"));
   if (!type) {
-    return BadInput(file.name, " holds NumPy's ", descr->substr(0, 40),
+    return BadInput(file.name(), " holds NumPy's ", descr->substr(0, 40),
                     ", but tokens must be integers.");
   }
   int64_t bytes = type->width;
@@ -59,42 +58,45 @@ absl::StatusOr<TokenArray> ParseHeader(const MappedFile& file, std::string_view 
     int64_t size = 0;  // Python 2 wrote an L after it.
     if (!absl::SimpleAtoi(absl::StripSuffix(text, "L"), &size) || size < 0 ||
         __builtin_mul_overflow(bytes, size, &bytes)) {
-      return BadInput(file.name, " has the impossible shape (", shape->substr(0, 80), ").");
+      return BadInput(file.name(), " has the impossible shape (", shape->substr(0, 80), ").");
     }
     if (size > 1) ++long_dims;
   }
   if (order == "True" && long_dims > 1) {
-    return BadInput(file.name,
+    return BadInput(file.name(),
                     " is stored column after column. Save numpy.ascontiguousarray of it.");
   }
-  if (const int64_t found = std::ssize(file.bytes) - start; found != bytes) {
-    return BadInput(file.name, found < bytes ? " is cut short" : " is too long", ": it has ", found,
-                    " bytes after its header, which says ", bytes, ".");
+  if (const int64_t found = file.size() - start; found != bytes) {
+    return BadInput(file.name(), found < bytes ? " is cut short" : " is too long", ": it has ",
+                    found, " bytes after its header, which says ", bytes, ".");
   }
   return TokenArray(file, start, bytes / type->width, *type);
 }
 
 }  // namespace
 
-bool IsNumpy(const MappedFile& file) { return file.bytes.starts_with(kMagic); }
+bool IsNumpy(std::string_view head) { return head.starts_with(kMagic); }
 
-absl::StatusOr<TokenArray> ParseNumpy(const MappedFile& file) {
+absl::StatusOr<TokenArray> ParseNumpy(const DataFile& file) {
   constexpr int64_t kLengthAt = kMagic.size() + 2;  // After the major and minor version.
-  if (!IsNumpy(file)) return BadInput(file.name, " is no NumPy file.");
-  const auto cut_short = [&] { return BadInput(file.name, " is cut short within its header."); };
-  if (std::ssize(file.bytes) < kLengthAt + 4) return cut_short();
-  const int version = static_cast<uint8_t>(file.bytes[kMagic.size()]);
+  TESSERA_ASSIGN_OR_RETURN(const std::string head, file.ReadHead(kLengthAt + 4));
+  if (!IsNumpy(head)) return BadInput(file.name(), " is no NumPy file.");
+  const auto cut_short = [&] { return BadInput(file.name(), " is cut short within its header."); };
+  if (file.size() < kLengthAt + 4) return cut_short();
+  const int version = static_cast<uint8_t>(head[kMagic.size()]);
   if (version < 1 || version > 3) {
-    return BadInput(file.name, " has NumPy's format ", version, ", and only 1 to 3 are known.");
+    return BadInput(file.name(), " has NumPy's format ", version, ", and only 1 to 3 are known.");
   }
-  const TokenArray length(file, kLengthAt, 1, {.width = version == 1 ? 2 : 4});
-  if (length[0] > kMostHeaderBytes) {
-    return BadInput(file.name, " has a header of ", length[0], " bytes, and the limit is ",
+  const TokenType length_type{.width = version == 1 ? 2 : 4};
+  const int64_t length = length_type.Decode(head.substr(kLengthAt))[0];
+  if (length > kMostHeaderBytes) {
+    return BadInput(file.name(), " has a header of ", length, " bytes, and the limit is ",
                     kMostHeaderBytes, ".");
   }
-  const int64_t begin = length.ByteOffsetOf(1);
-  if (begin + length[0] > std::ssize(file.bytes)) return cut_short();
-  return ParseHeader(file, file.bytes.substr(begin, length[0]), begin + length[0]);
+  const Range place{kLengthAt + length_type.width, kLengthAt + length_type.width + length};
+  if (place.end > file.size()) return cut_short();
+  TESSERA_ASSIGN_OR_RETURN(const std::string header, file.Read(place));
+  return ParseHeader(file, header, place.end);
 }
 
 }  // namespace tessera

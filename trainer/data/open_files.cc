@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "parallel/status.h"
+#include "trainer/data/companions.h"
 #include "trainer/data/headerless.h"
 #include "trainer/data/llm_c.h"
 #include "trainer/data/megatron.h"
@@ -19,20 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// These replace the extension of the file that they go with.
-constexpr const char* kMask = ".mask.npy";
-constexpr const char* kStarts = ".starts.npy";
-constexpr const char* kMegatronIndex = ".idx";
-
-bool IsCompanion(const std::string& name) {
-  return name.ends_with(kMask) || name.ends_with(kStarts) || name.ends_with(kMegatronIndex);
-}
-
-std::optional<std::string> Beside(const std::string& name, const char* extension) {
-  const fs::path path = fs::path(name).replace_extension(extension);
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error)) ? std::optional(path.string()) : std::nullopt;
-}
+constexpr int64_t kMagicBytes = 16;  // Enough to tell each format by.
 
 absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   std::error_code error;
@@ -57,66 +45,42 @@ absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   return names;
 }
 
-absl::StatusOr<TokenFile> Parse(const MappedFile& file, const TokenFileOptions& options) {
-  if (IsNumpy(file)) {
+absl::StatusOr<TokenFile> Parse(const DataFile& file, std::string_view head,
+                                const TokenFileOptions& options) {
+  if (IsNumpy(head)) {
     TESSERA_ASSIGN_OR_RETURN(const TokenArray tokens, ParseNumpy(file));
     if (tokens.type().is_bool) {
-      return BadInput(file.name,
-                      " holds booleans, and not tokens. The label mask of NAME.npy goes into NAME",
-                      kMask, ".");
+      return BadInput(
+          file.name(),
+          " holds booleans, and not tokens. The label mask of NAME.npy goes into NAME.mask.npy.");
     }
     return TokenFile{tokens, "NumPy"};
   }
-  if (IsLlmC(file)) return ParseLlmC(file);
-  if (const std::optional<std::string> name = Beside(file.name, kMegatronIndex);
-      name && file.name.ends_with(".bin")) {
-    TESSERA_ASSIGN_OR_RETURN(const MappedFile index, MappedFile::Open(*name));
+  if (IsLlmC(head)) return ParseLlmC(file);
+  if (const std::optional<std::string> name = FindMegatronIndex(file.name())) {
+    TESSERA_ASSIGN_OR_RETURN(const DataFile index, DataFile::Open(*name));
     return ParseMegatron(file, index);
   }
   return ParseHeaderless(file, options);
 }
 
-absl::StatusOr<TokenArray> OpenNumpy(const std::string& name) {
-  TESSERA_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(name));
-  return ParseNumpy(file);
-}
-
-absl::Status AddCompanions(TokenFile& file) {
-  const auto mismatch = [&](const std::string& name) {
-    return BadInput(name, " does not go with the ", file.tokens.size(), " tokens of ", file.name(),
-                    ". Write both again.");
-  };
-  if (const std::optional<std::string> name = Beside(file.name(), kMask)) {
-    TESSERA_ASSIGN_OR_RETURN(const TokenArray mask, OpenNumpy(*name));
-    if (mask.size() != file.tokens.size()) return mismatch(*name);
-    file.mask = mask;
-  }
-  if (const std::optional<std::string> name = Beside(file.name(), kStarts)) {
-    TESSERA_ASSIGN_OR_RETURN(const TokenArray starts, OpenNumpy(*name));
-    if (starts.size() == 0 || starts[starts.size() - 1] != file.tokens.size()) {
-      return mismatch(*name);
-    }
-    file.examples = {*name, starts.size() - 1,
-                     [starts](int64_t example) { return starts[example]; }};
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& options) {
-  if (std::error_code error; fs::is_directory(name, error)) {
+  const absl::StatusOr<DataFile> file = DataFile::Open(name);
+  if (std::error_code error; !file.ok() && fs::is_directory(name, error)) {
     return BadInput(name, " is a folder. For the files in it, write a pattern such as \"",
                     (fs::path(name) / "*.txt").string(), "\".");
   }
-  TESSERA_ASSIGN_OR_RETURN(const MappedFile file, MappedFile::Open(name));
-  if (IsCompanion(name) || IsMegatronIndex(file)) {
+  TESSERA_RETURN_IF_ERROR(file.status());
+  TESSERA_ASSIGN_OR_RETURN(const std::string head, file->ReadHead(kMagicBytes));
+  if (IsCompanion(name) || IsMegatronIndex(head)) {
     return BadInput(name, " is a mask or an index. Name the file of tokens that is beside it.");
   }
-  const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(file) && !IsLlmC(file);
+  const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(head) && !IsLlmC(head);
   if (is_text && options.has_tokenizer) return BadInput(name, kNeedsTokens);
   // Any companions of that stem are those of what tokenize has made of it.
-  if (is_text) return TokenFile{TokenArray(file, 0, std::ssize(file.bytes), {})};
-  TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(file, options));
-  TESSERA_RETURN_IF_ERROR(AddCompanions(parsed));
+  if (is_text) return TokenFile{TokenArray(*file, 0, file->size(), {})};
+  TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(*file, head, options));
+  TESSERA_RETURN_IF_ERROR(AddCompanions(parsed, options));
   return parsed;
 }
 

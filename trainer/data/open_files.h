@@ -1,5 +1,5 @@
-// Finds files of tokens, and maps them into memory. A file's format is known by its content, and
-// opening it reads only a little of it. docs/data.md lists the formats.
+// Finds files of tokens, and opens them. A file's format is known by its content, and opening it
+// reads only a little of it. docs/data.md lists the formats.
 #pragma once
 
 #include <string>

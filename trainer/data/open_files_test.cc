@@ -60,9 +60,8 @@ class OpenFilesTest : public InTempFolder {
     Write(name, bytes);
     const auto files = OpenTokenFiles({name}, options);
     if (!files.ok()) return files.status();
-    Ids ids(files->at(0).tokens.size());
-    for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = files->at(0).tokens[i];
-    return ids;
+    const TokenArray& tokens = files->at(0).tokens;
+    return tokens.Read({0, tokens.size()});
   }
 
   const Ids ids_ = Scattered(200, 50'000);
@@ -75,7 +74,7 @@ TEST_F(OpenFilesTest, EveryFormatGivesTheSameTokens) {
         Npy(Header(">u2", "200L,"), Bytes(ids_, 2, true), 2),
         Npy(Header(">i4", "20, 10"), Bytes(ids_, 4, true), 3),
         Npy(R"({"shape":(200,1),"fortran_order":True,"descr":"<i8"})", Bytes(ids_, 8))}) {
-    for (const char* const name : {"a.bin", "a.npy", "no extension"}) {
+    for (const char* const name : {"a.bin", "a.npy", "a.TOKENS"}) {
       EXPECT_EQ(Open(bytes, {.vocab_size = 50'000}, name), absl::StatusOr<Ids>(ids_))
           << name << bytes.substr(0, 60);
     }
@@ -84,8 +83,7 @@ TEST_F(OpenFilesTest, EveryFormatGivesTheSameTokens) {
     Write("a.idx", Index(code, width, {50, 60, 70, 20}));
     EXPECT_EQ(Open(Bytes(ids_, width)), absl::StatusOr<Ids>(ids_));
     const TokenFile::Examples examples = OpenTokenFiles({"a.*n", "a.bin"})->at(0).examples.value();
-    EXPECT_THAT((Ids{examples.count, examples.start(0), examples.start(1), examples.start(2)}),
-                ElementsAre(2, 0, 110, 200));
+    EXPECT_THAT(examples.starts({0, examples.count + 1}).value(), ElementsAre(0, 110, 200));
   }
 }
 
@@ -125,14 +123,54 @@ TEST_F(OpenFilesTest, AWidthIsInferredOnlyWhenThatIsSafe) {
   EXPECT_THAT(Open(Bytes(ids_, 2), {}), IsBadInput("no vocabulary"));
 }
 
-TEST_F(OpenFilesTest, TextAndArchivesAreNotTakenForTokens) {
-  const std::string lines =
-      "{\"text\": \"Any two of its bytes would be an id.\"}\r\n{\"text\": \"caf\xC3\xA9\"}\n";
-  EXPECT_THAT(Open(lines, {2, 65'536}),
-              IsBadInput("is text, and not tokens. Give it to //tools:tokenize"));
-  EXPECT_EQ(Open(lines, {1, 256})->size(), lines.size());
+TEST_F(OpenFilesTest, OnlyTheNameOfATokenFileAllowsInference) {
+  const TokenFileOptions inferring{.vocab_size = 50'000};
+  EXPECT_THAT(Open(Bytes(ids_, 2), inferring, "shard-1"), IsBadInput("set data.token_dtype"));
+  EXPECT_EQ(Open(Bytes(ids_, 2), {2, 50'000}, "shard-1"), absl::StatusOr<Ids>(ids_));
+  EXPECT_EQ(Open(Npy(Header("<u2", "200,"), Bytes(ids_, 2)), inferring, "shard-1"),
+            absl::StatusOr<Ids>(ids_));
+}
+
+TEST_F(OpenFilesTest, TextBooleansAndBytesNeverPassForWiderTokens) {
+  std::string json;
+  std::string cyrillic;  // In Windows-1251.
+  Ids booleans;
+  Ids small;
+  for (int i = 0; i < 400; ++i) {
+    absl::StrAppend(&json, "{\"text\": \"caf\xC3\xA9 number ", i * i, "\"}\r\n");
+    absl::StrAppend(&cyrillic, "\xEF\xF0\xE8\xE2\xE5\xF2 \xEC\xE8\xF0 ", i * i, "\n");
+    booleans.insert(booleans.end(), 1 + i * i % 11, i % 2);
+    for (int j = 0; j < 8; ++j) small.push_back((i * i + j * 31) % 67 % 65);
+  }
+  for (std::string bytes : {json, cyrillic, Bytes(booleans, 1), Bytes(small, 1)}) {
+    bytes.resize(bytes.size() / 8 * 8);
+    for (const char* const name : {"a.bin", "a.jsonl"}) {
+      EXPECT_THAT(Open(bytes, {.vocab_size = 65'536}, name), IsBadInput("data.token_dtype"));
+      for (const int width : {2, 4}) {
+        EXPECT_THAT(Open(bytes, {width, 65'536}, name), IsBadInput("text, booleans or one-byte"));
+      }
+    }
+  }
+  EXPECT_EQ(Open(json, {1, 256})->size(), json.size());
+}
+
+TEST_F(OpenFilesTest, ArchivesAndTextForATokenizerAreRefused) {
   EXPECT_THAT(Open("\x1F\x8B\x08" + Bytes(ids_, 2)), IsBadInput("is a gzip file"));
-  EXPECT_THAT(Open(lines, {.has_tokenizer = true}, "a.txt"), IsBadInput("//tools:tokenize"));
+  EXPECT_THAT(Open("Some words.", {.has_tokenizer = true}, "a.txt"),
+              IsBadInput("//tools:tokenize"));
+}
+
+TEST_F(OpenFilesTest, OlmoCoresLabelMasksGoWithTheirTokens) {
+  Write("token_ids_part_0000.npy", Bytes(ids_, 4));
+  Write("labels_mask_part_0000.npy", std::string(150, '\0') + std::string(50, '\1'));
+  const std::vector<TokenFile> files = OpenTokenFiles({"*.npy"}, {.vocab_size = 100'278}).value();
+  ASSERT_EQ(files.size(), 1);
+  EXPECT_THAT(files[0].mask.value().Read({149, 151}).value(), ElementsAre(0, 1));
+  EXPECT_FALSE(
+      OpenTokenFiles({"*.npy"}, {.vocab_size = 100'278, .olmo_label_masks = false})->at(0).mask);
+  Write("labels_mask_part_0000.npy", std::string(150, '\1'));
+  EXPECT_THAT(OpenTokenFiles({"*.npy"}, {.vocab_size = 100'278}).status(),
+              IsBadInput("does not go with"));
 }
 
 TEST_F(OpenFilesTest, AFileThatIsCutAnywhereIsRefused) {
@@ -176,7 +214,7 @@ TEST_F(OpenFilesTest, CompanionsAreFoundAndAreNoTokenFiles) {
   Write("a.starts.npy", Npy(Header("<i8", "2,"), Bytes({0, 3}, 8)));
   const std::vector<TokenFile> files = OpenTokenFiles({"*"}).value();
   ASSERT_EQ(files.size(), 1);
-  EXPECT_EQ(files[0].mask.value()[1], 1);
+  EXPECT_EQ(files[0].mask.value().At(1).value(), 1);
   EXPECT_EQ(files[0].examples.value().count, 1);
   EXPECT_THAT(OpenTokenFiles({"a.mask.npy"}).status(), IsBadInput("is a mask or an index"));
   Write("a.npy", Npy(Header("<u2", "2,"), Bytes({5, 6}, 2)));

@@ -1,10 +1,57 @@
 #include "trainer/data/packing.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "parallel/status.h"
 
 namespace tessera {
+namespace {
+
+// Follows the filling of rows, an example at a time.
+class RowFiller {
+ public:
+  explicit RowFiller(int64_t length) : length_(length) {}
+
+  // Returns the number of the row that the next example goes into.
+  int64_t Add(int64_t tokens) {
+    const int64_t places = std::clamp<int64_t>(tokens - 1, 0, length_);
+    if (used_ + places > length_) {
+      ++row_;
+      used_ = 0;
+    }
+    used_ += places;
+    return row_;
+  }
+
+ private:
+  int64_t length_;
+  int64_t row_ = 0;
+  int64_t used_ = 0;
+};
+
+// Checks the list of examples, and gives `visit` the size of each.
+absl::Status ForEachExample(const TokenFile& file, const std::function<void(int64_t)>& visit) {
+  const auto& [source, count, read_starts] = file.examples.value();
+  int64_t previous = 0;
+  for (const Range some : Chunks({0, count + 1}, kValuesAtOnce)) {
+    TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> starts, read_starts(some));
+    for (int64_t example = some.begin; const int64_t start : starts) {
+      if (start < previous || (example == 0 && start != 0)) {
+        return BadInput(source.name(), " is damaged: it has example ", example, " start at token ",
+                        start, ".");
+      }
+      if (example++ > 0) visit(start - previous);
+      previous = start;
+    }
+  }
+  if (previous == file.tokens.size()) return absl::OkStatus();
+  return BadInput(source.name(), " is incomplete: the ", count,
+                  " examples that it lists end after ", previous, " of the ", file.tokens.size(),
+                  " tokens of ", file.name(), ". Write it again, or set data.pack to false.");
+}
+
+}  // namespace
 
 absl::StatusOr<Packing> Packing::Create(const TokenFile& file, int64_t length, bool truncate) {
   if (!file.examples) {
@@ -14,52 +61,41 @@ absl::StatusOr<Packing> Packing::Create(const TokenFile& file, int64_t length, b
   Packing packing;
   packing.examples_ = *file.examples;
   packing.length_ = length;
-  const auto& [source, count, start] = packing.examples_;
+  RowFiller filler(length);
   int64_t longest = 0;
-  for (int64_t example = 0, previous = 0; example <= count; ++example) {
-    const int64_t next = start(example);
-    if (next < previous || (example == 0 && next != 0) ||
-        (example == count && next != file.tokens.size())) {
-      return BadInput(source, " is damaged: it has example ", example, " start at token ", next,
-                      ".");
-    }
-    longest = std::max(longest, next - previous);
-    if (next - previous - 1 > length) ++packing.truncated_;
-    previous = next;
-  }
+  int64_t count = 0;
+  TESSERA_RETURN_IF_ERROR(ForEachExample(file, [&](int64_t tokens) {
+    longest = std::max(longest, tokens);
+    if (tokens - 1 > length) ++packing.truncated_;
+    const bool starts_row = filler.Add(tokens) == packing.rows_;
+    if (starts_row && packing.rows_++ % kRowsAMark == 0) packing.marks_.push_back(count);
+    ++count;
+  }));
   if (packing.truncated_ > 0 && !truncate) {
     return BadInput("data.sequence_length is ", length, ", which is too short for ",
                     packing.truncated_, " of the ", count, " examples of ", file.name(), ". Use ",
                     longest - 1, ", or cut them with data.truncate.");
   }
-  for (int64_t first = 0; first < count && longest > 1; first = packing.EndOfRow(first)) {
-    if (packing.rows_++ % kRowsAMark == 0) packing.marks_.push_back(first);
-  }
+  packing.marks_.push_back(count);
+  if (longest < 2) packing.rows_ = 0;
   return packing;
 }
 
-std::vector<Range> Packing::Row(int64_t row) const {
-  int64_t first = marks_[row / kRowsAMark];
-  for (int64_t skipped = 0; skipped < row % kRowsAMark; ++skipped) first = EndOfRow(first);
+absl::StatusOr<std::vector<Range>> Packing::Row(int64_t row) const {
+  const int64_t mark = row / kRowsAMark;
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> starts,
+                           examples_.starts({marks_[mark], marks_[mark + 1] + 1}));
+  RowFiller filler(length_);
   std::vector<Range> examples;
-  for (int64_t example = first, end = EndOfRow(first); example < end; ++example) {
-    examples.push_back(Example(example));
+  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+    const int64_t tokens = starts[i + 1] - starts[i];
+    if (filler.Add(tokens) == row % kRowsAMark && tokens > 1) {
+      examples.push_back({starts[i], starts[i] + std::min(tokens, length_ + 1)});
+    }
   }
+  // Every row had one when the list was checked.
+  if (examples.empty()) return examples_.source.Changed();
   return examples;
-}
-
-Range Packing::Example(int64_t number) const {
-  const int64_t begin = examples_.start(number);
-  return {begin, std::min(examples_.start(number + 1), begin + length_ + 1)};
-}
-
-int64_t Packing::EndOfRow(int64_t first) const {
-  int64_t end = first;
-  for (int64_t room = length_; end < examples_.count; ++end) {
-    room -= std::max<int64_t>(Example(end).size() - 1, 0);
-    if (room < 0) break;
-  }
-  return end;
 }
 
 }  // namespace tessera

@@ -22,21 +22,18 @@ class Packing {
   int64_t rows() const { return rows_; }
   int64_t truncated() const { return truncated_; }
 
-  // The tokens of each example of a row.
-  std::vector<Range> Row(int64_t row) const;
+  // The tokens of each example of a row, but for examples too short to have a target.
+  absl::StatusOr<std::vector<Range>> Row(int64_t row) const;
 
  private:
   // Only the first example of every so many rows is kept.
   static constexpr int64_t kRowsAMark = 64;
 
-  Range Example(int64_t number) const;
-  int64_t EndOfRow(int64_t first) const;
-
   TokenFile::Examples examples_;
   int64_t length_ = 0;
   int64_t rows_ = 0;
   int64_t truncated_ = 0;
-  std::vector<int64_t> marks_;
+  std::vector<int64_t> marks_;  // And then the number of examples.
 };
 
 }  // namespace tessera

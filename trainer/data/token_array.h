@@ -1,27 +1,25 @@
-// Integers of any width and byte order in memory, and the mapping of a file into it.
+// An array of integers, of any width and byte order, in a file.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "parallel/range.h"
+#include "trainer/data/data_file.h"
 
 namespace tessera {
 
-struct MappedFile {
-  static absl::StatusOr<MappedFile> Open(const std::string& name);
-
-  std::string name;
-  std::string_view bytes;
-  std::shared_ptr<const void> mapping;  // Keeps `bytes` valid.
-};
+// Whatever reads through a whole array takes so many values at a time.
+inline constexpr int64_t kValuesAtOnce = 1 << 16;
 
 struct TokenType {
   std::string ToString() const;  // Such as "uint16".
+
+  // The whole values in `bytes`. A uint64 from 2^63 up comes out negative.
+  std::vector<int64_t> Decode(std::string_view bytes) const;
 
   int64_t width = 1;  // In bytes: 1, 2, 4 or 8.
   bool is_signed = false;
@@ -33,18 +31,18 @@ class TokenArray {
  public:
   TokenArray() = default;
   // `size` values from byte `offset` of the file, which must hold them. They need not be aligned.
-  TokenArray(MappedFile file, int64_t offset, int64_t size, TokenType type);
+  TokenArray(DataFile file, int64_t offset, int64_t size, TokenType type);
 
   int64_t size() const { return size_; }
   TokenType type() const { return type_; }
-  const std::string& name() const { return file_.name; }
+  const DataFile& file() const { return file_; }
   int64_t ByteOffsetOf(int64_t index) const { return offset_ + index * type_.width; }
 
-  // A uint64 from 2^63 up comes out negative.
-  int64_t operator[](int64_t index) const;
+  absl::StatusOr<std::vector<int64_t>> Read(Range indices) const;
+  absl::StatusOr<int64_t> At(int64_t index) const;
 
  private:
-  MappedFile file_;
+  DataFile file_;
   int64_t offset_ = 0;
   int64_t size_ = 0;
   TokenType type_;

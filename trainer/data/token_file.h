@@ -1,10 +1,11 @@
-// A file of tokens in memory, whatever its format.
+// A file of tokens, whatever its format.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "trainer/data/token_array.h"
 
@@ -13,13 +14,14 @@ namespace tessera {
 struct TokenFile {
   // Where the examples begin, as another file has it. That is not checked yet.
   struct Examples {
-    std::string source;
+    DataFile source;
     int64_t count = 0;
-    std::function<int64_t(int64_t)> start;  // That of number `count` is the end of the last.
+    // The first token of each of these examples. That of number `count` is the end of the last.
+    std::function<absl::StatusOr<std::vector<int64_t>>(Range)> starts;
   };
 
-  const std::string& name() const { return tokens.name(); }
-  bool IsTarget(int64_t index) const { return !mask || (*mask)[index] != 0; }
+  const std::string& name() const { return tokens.file().name(); }
+  bool has_chats() const { return mask && examples; }
 
   TokenArray tokens;
   std::string format;              // Empty for the bytes of a text.
@@ -31,6 +33,8 @@ struct TokenFileOptions {
   std::optional<int64_t> width;  // Of the tokens of a file that has no header, in bytes.
   std::optional<int64_t> vocab_size;
   bool has_tokenizer = false;  // If the model has one, it has no use for bytes.
+  bool olmo_label_masks = true;
+  bool may_pack = true;  // If not, a list of examples that takes time to read is left unread.
 };
 
 }  // namespace tessera

@@ -1,8 +1,8 @@
 // Samples for a language model: "tokens" and, shifted by one, "targets", both [samples, length].
 //
-// Sample i of a file is its tokens i * length to i * length + length, or with `pack` a row of whole
-// examples, which has "positions" too. None spans two files. A target that is masked, or padding,
-// is kIgnoredTarget.
+// Sample i of a file is its tokens i * length to i * length + length, or if the file is packed, a
+// row of whole examples. None spans two files. If any file is packed, the samples have "positions"
+// too. A target that is masked, or padding, is kIgnoredTarget.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,16 @@
 namespace tessera {
 
 struct TokenSourceOptions {
+  bool Packs(const TokenFile& file) const { return pack.value_or(file.has_chats()); }
+
   int64_t sequence_length = 1;
   std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.
   // A token beyond it is an error: at once if a spot check finds it, and otherwise when it is read.
   std::optional<int64_t> vocab_size;
-  bool pack = false;
+  std::optional<bool> pack;
   bool truncate = false;
-  std::string remark;  // For the end of its description.
+  bool needs_positions = false;  // Even if no file is packed, to mix with a source that has some.
+  std::string remark;            // For the end of its description.
 };
 
 absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,

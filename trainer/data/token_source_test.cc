@@ -38,20 +38,23 @@ class TokenSourceTest : public InTempFolder {
 
   // Its examples are the words of `text`, and its capitals are masked.
   static TokenFile Words(const std::string& text) {
-    const auto held = std::make_shared<std::pair<std::string, std::string>>();
+    std::string letters;
+    std::string mask;
     std::vector<int64_t> starts = {0};
     for (const char letter : text + " ") {
       if (letter == ' ') {
-        starts.push_back(std::ssize(held->first));
+        starts.push_back(std::ssize(letters));
       } else {
-        held->first += letter;
-        held->second += letter < 'a' ? '\0' : '\1';
+        letters += letter;
+        mask += letter < 'a' ? '\0' : '\1';
       }
     }
-    return {TokenArray({"words", held->first, held}, 0, starts.back(), {}), "",
-            TokenArray({"mask", held->second, held}, 0, starts.back(), {}),
-            TokenFile::Examples{"starts", std::ssize(starts) - 1,
-                                [starts](int64_t i) { return starts[i]; }}};
+    return {TokenArray(DataFile::InMemory("words", letters), 0, starts.back(), {}), "",
+            TokenArray(DataFile::InMemory("mask", mask), 0, starts.back(), {}),
+            TokenFile::Examples{
+                DataFile::InMemory("starts", ""), std::ssize(starts) - 1, [starts](Range range) {
+                  return std::vector(starts.begin() + range.begin, starts.begin() + range.end);
+                }}};
   }
 
   static std::vector<std::string> Targets(const Batch& batch) {
@@ -114,8 +117,10 @@ TEST_F(TokenSourceTest, ReadsBeyond4GiBAndChecksWhatTheStartDidNot) {
 }
 
 TEST_F(TokenSourceTest, AMaskHidesTargetsAndNoInputs) {
-  const Batch batch =
-      MakeTokenSource({Words("ABcd EFg")}, {.sequence_length = 3}).value()->Read({0, 2}).value();
+  const Batch batch = MakeTokenSource({Words("ABcd EFg")}, {.sequence_length = 3, .pack = false})
+                          .value()
+                          ->Read({0, 2})
+                          .value();
   EXPECT_THAT(Rows(batch.at("tokens")), ElementsAre("ABc", "dEF"));
   EXPECT_THAT(Targets(batch), ElementsAre("-cd", "--g"));
 }
@@ -130,6 +135,28 @@ TEST_F(TokenSourceTest, PacksWholeExamplesWithTheirOwnPositions) {
   EXPECT_THAT(Targets(batch), ElementsAre("-cdfg", "jk---", "mnopq"));
   EXPECT_THAT(Rows(batch.at("positions") + '0'), ElementsAre("01201", "01000", "01234"));
   EXPECT_THAT(source->Read({1, 1})->at("positions").sizes(), ElementsAre(0, 5));
+}
+
+TEST_F(TokenSourceTest, ChatsArePackedByDefaultAndPlainDocumentsAreNot) {
+  TokenFile file = Words("ABcd Efg h");
+  const auto first_row = [&] {
+    return Rows(
+        MakeTokenSource({file}, {.sequence_length = 5}).value()->Read({0, 1})->at("tokens"));
+  };
+  EXPECT_THAT(first_row(), ElementsAre("ABcEf"));
+  file.mask.reset();
+  EXPECT_THAT(first_row(), ElementsAre("ABcdE"));
+}
+
+TEST_F(TokenSourceTest, AFileThatChangesOrGoesIsAnErrorAndNeverOtherTokens) {
+  Write("a.txt", "abcdefghi");
+  const auto source = Open({"a.txt"}, {.sequence_length = 3}).value();
+  const auto time = std::filesystem::last_write_time("a.txt");
+  Write("a.txt", "abcdEfghi");
+  std::filesystem::last_write_time("a.txt", time + std::chrono::seconds(1));
+  EXPECT_TRUE(absl::IsDataLoss(source->Read({0, 1}).status()));
+  std::filesystem::remove("a.txt");
+  EXPECT_THAT(source->Read({0, 1}).status().message(), testing::HasSubstr("a.txt"));
 }
 
 TEST_F(TokenSourceTest, EveryExampleOfManyIsPackedOnce) {
@@ -170,7 +197,7 @@ TEST_F(TokenSourceTest, ItsIdentityFollowsTheTokensAndNotTheName) {
 TEST_F(TokenSourceTest, AMixtureKeepsItsSharesAndEachSourcesOrder) {
   std::vector<WeightedSource> sources;
   for (const auto& [text, weight] : {std::pair{"abc.", 0.5}, {"jk.", 0.3}, {"vwxyz.", 0.2}}) {
-    sources.push_back({MakeTokenSource({Words(text)}, {}).value(), weight});
+    sources.push_back({MakeTokenSource({Words(text)}, {.pack = false}).value(), weight});
   }
   const auto mixture = Mix(std::move(sources));
   EXPECT_EQ(mixture->size(), 10);

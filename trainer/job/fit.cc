@@ -3,9 +3,15 @@
 #include <c10/util/accumulate.h>
 #include <sys/sysinfo.h>
 
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "parallel/status.h"
 #include "trainer/base/format.h"
 
@@ -24,7 +30,37 @@ absl::Status CheckFits(double bytes, const World& world, std::string_view what,
                   " GiB a host, and this one has ", FormatBytes(memory), ". ", fix);
 }
 
+// The number after the word `key` in a file of the kernel's.
+std::optional<int64_t> NumberAfter(const std::filesystem::path& file, std::string_view key) {
+  std::ifstream stream(file);
+  for (std::string word; stream >> word;) {
+    if (int64_t number = 0; word == key && stream >> number) return number;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+bool HasFreeMemory(int64_t bytes) {
+  const std::optional<int64_t> kibibytes = NumberAfter("/proc/meminfo", "MemAvailable:");
+  if (kibibytes && *kibibytes << 10 < bytes) return false;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    // Such as "0::/job/step" in version 2, and "4:memory:/job/step" in version 1.
+    const std::vector<std::string> parts = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (parts.size() < 3 || (!parts[1].empty() && parts[1] != "memory")) continue;
+    const bool is_unified = parts[1].empty();
+    for (std::filesystem::path group = parts[2];; group = group.parent_path()) {
+      const std::filesystem::path folder = "/sys/fs/cgroup/" + parts[1] + group.string();
+      const std::optional<int64_t> used =
+          NumberAfter(folder / "memory.stat", is_unified ? "anon" : "total_rss");
+      std::ifstream limits(folder / (is_unified ? "memory.max" : "memory.limit_in_bytes"));
+      if (int64_t limit = 0; used && limits >> limit && limit - *used < bytes) return false;
+      if (!group.has_relative_path()) break;
+    }
+  }
+  return true;
+}
 
 absl::Status CheckModelFits(const Model& model, const World& world, bool trains) {
   if (!world.device().is_cpu()) return absl::OkStatus();

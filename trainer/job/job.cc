@@ -8,13 +8,16 @@
 #include <iterator>
 #include <limits>
 #include <map>
+#include <mutex>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "absl/crc/crc32c.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/catching.h"
 #include "trainer/base/phase.h"
 #include "trainer/job/fit.h"
 #include "trainer/placement/model_groups.h"
@@ -60,6 +63,55 @@ absl::Status CheckFp8(const Settings& settings, at::Device device) {
                   " is below compute capability 8.9. With kernels: ATEN it is emulated.");
 }
 
+// Our own layers take no number from libtorch's generators, but plain torch::nn layers do.
+void SeedLibtorch(uint64_t seed, at::Device device) {
+  for (const at::Device one : {at::Device(at::kCPU), device}) {
+    if (!one.is_cpu() && !one.is_cuda()) continue;
+    at::Generator generator = at::globalContext().defaultGenerator(one);
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
+// The CPU's generator takes only the low 32 bits of its seed, so those must depend on all three.
+uint64_t SeedOfStep(uint64_t seed, int64_t step, int64_t stream) {
+  return static_cast<uint32_t>(absl::ComputeCrc32c(absl::StrCat(seed, " ", step, " ", stream)));
+}
+
+// Reads until it finds a target, which is at once unless the data is at fault.
+bool HasTargets(const Model& model, const BatchSource& source, Range positions) {
+  constexpr int64_t kMaxAtOnce = 16;
+  const std::vector<LossTerm> terms = model.LossTerms();
+  for (int64_t begin = positions.begin, count = 1; begin < positions.end;
+       begin += std::exchange(count, std::min(2 * count, kMaxAtOnce))) {
+    const absl::StatusOr<Batch> batch =
+        Catching([&] { return source.Read({begin, std::min(begin + count, positions.end)}); });
+    // An error is reported when the run gets to that sample, with the steps before it saved.
+    if (!batch.ok() || std::ranges::any_of(terms, [&](const LossTerm& term) {
+          return IsPrimary(term) && term.count(*batch) > 0;
+        })) {
+      return true;
+    }
+  }
+  return false;
+}
+
+absl::Status CheckTargets(const Model& model, const BatchSource* train,
+                          const BatchSource* validation) {
+  // A source may draw its targets anew in each pass, so one short pass does not tell.
+  constexpr int64_t kMinSamples = 1000;
+  constexpr const char* kCause =
+      " has no target: its label mask hides all, or data.truncate has cut them off, or their terms "
+      "of the loss have the weight 0.";
+  if (train != nullptr && !HasTargets(model, *train, {0, std::max(train->size(), kMinSamples)})) {
+    return BadInput("The training data", kCause);
+  }
+  if (validation != nullptr && !HasTargets(model, *validation, {0, validation->size()})) {
+    return BadInput("The validation data", kCause);
+  }
+  return absl::OkStatus();
+}
+
 std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
                                   const Layout& layout, const BatchOptions& options) {
   return source ? std::make_unique<Loader>(std::move(source), world, layout, options) : nullptr;
@@ -99,6 +151,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                           Channel::kForeground)
           : Group();
   TESSERA_RETURN_IF_ERROR(CheckFp8(settings, world.device()));
+  SeedLibtorch(config.seed(), world.device());
   TESSERA_ASSIGN_OR_RETURN(parts.model, registry.MakeModel(config.model(), model_layout));
 
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
@@ -118,7 +171,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                         .input = parts.model->input(),
                         .vocab_size = parts.model->vocab_size(),
                         .has_tokenizer = HasTokenizer(origin.side_files),
-                        .shapes_only = world.device().is_meta()};
+                        .shapes_only = world.device().is_meta(),
+                        .trains = purpose == Purpose::kTrain};
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
     if (!parts.train || parts.train->size() < 1) {
@@ -140,6 +194,9 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   if (!parts.validation && config.validate_every_steps() > 0) {
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
+  }
+  if (world.rank() == 0 && !request.shapes_only) {
+    TESSERA_RETURN_IF_ERROR(CheckTargets(*parts.model, parts.train.get(), parts.validation.get()));
   }
   return parts;
 }
@@ -163,6 +220,9 @@ Job::Job(Parts parts, World& world)
       parameters_(runner_.engine().parameters()),
       optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
       flops_per_step_(parts.flops_per_step),
+      random_stream_(layout_.mesh().IndexInGroup(world.rank(), Layout::DataAxes()) *
+                         layout_.pipeline_degree() +
+                     engine().groups().pipeline.rank()),
       diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
 
 absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
@@ -198,11 +258,9 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
       const std::vector<MicroBatch> batches,
       train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
   const bool may_skip = skipped_in_a_row_ < settings_.max_skipped_steps && !diverged_.is_meta();
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers;  // Each with its values before the step.
-  if (may_skip) {
-    for (const at::Tensor& buffer : runner_.model().buffers())
-      buffers.emplace_back(buffer, buffer.clone());
-  }
+  const std::vector<at::Tensor> buffers = may_skip ? CopyBuffers() : std::vector<at::Tensor>();
+  SeedLibtorch(SeedOfStep(settings_.batch.seed, steps_done_ + 1, random_stream_),
+               engine().device());
   const at::Tensor means = runner_.Backpropagate(batches);
   const Phase phase("gradient norm");
   grad_norm_ = engine().GradientNorm(settings_.kernels);
@@ -211,7 +269,7 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
   const bool skips = may_skip && !is_finite.item<bool>();
   skipped_in_a_row_ = skips ? skipped_in_a_row_ + 1 : 0;
   if (skips) {
-    for (const auto& [buffer, before] : buffers) buffer.copy_(before);
+    RestoreBuffers(buffers);
   } else {
     diverged_ = diverged_ | ~is_finite;
   }
@@ -225,7 +283,7 @@ void Job::Update() {
   if (skipped_in_a_row_ == 0) {
     optimizer_.Step(settings_.schedule.RateAt(steps_done_), grad_norm_, diverged_);
   } else {
-    for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+    DropGradients();
   }
 }
 
@@ -242,7 +300,50 @@ absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
       settings_.max_skipped_steps, ") lets so many such steps in a row pass."));
 }
 
+std::vector<at::Tensor> Job::CopyBuffers() const {
+  std::vector<at::Tensor> copies = runner_.model().buffers();
+  for (at::Tensor& buffer : copies) buffer = buffer.clone();
+  return copies;
+}
+
+void Job::RestoreBuffers(const std::vector<at::Tensor>& copies) const {
+  for (size_t i = 0; const at::Tensor& buffer : runner_.model().buffers()) {
+    buffer.copy_(copies.at(i++));
+  }
+}
+
+Job::Snapshot Job::TakeSnapshot() const {
+  return {steps_done_, position_, skipped_in_a_row_, optimizer_.steps(), CopyBuffers()};
+}
+
+void Job::RollBack(const Snapshot& snapshot) {
+  engine().StartPass();  // An exception may have left a stage's weights gathered.
+  steps_done_ = snapshot.steps_done;
+  position_ = snapshot.position;
+  skipped_in_a_row_ = snapshot.skipped_in_a_row;
+  optimizer_.set_steps(snapshot.optimizer_steps);
+  RestoreBuffers(snapshot.buffers);
+  diverged_ = at::zeros_like(diverged_);
+}
+
+absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
+  TESSERA_ASSIGN_OR_RETURN(
+      const std::vector<MicroBatch> batches,
+      train_->Read(position, position + settings_.batch.global_size, steps_done_));
+  const std::vector<at::Tensor> buffers = CopyBuffers();
+  const Result result{runner_.Interpret(runner_.Backpropagate(batches).cpu()),
+                      engine().GradientNorm(settings_.kernels).item<double>()};
+  RestoreBuffers(buffers);
+  DropGradients();
+  return result;
+}
+
+void Job::DropGradients() const {
+  for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+}
+
 absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {
+  SeedLibtorch(SeedOfStep(settings_.batch.seed, /*step=*/0, random_stream_), engine().device());
   TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, gives_up));
   const double loss = losses.total;
   if (std::isfinite(loss)) return losses;

@@ -5,8 +5,8 @@
 //   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
 //
 // Unless steps may be skipped, only Read waits for a GPU, so a loop that reads a step late keeps it
-// busy. Create, Backpropagate, State and Validate are collectives. All ranks get the same results
-// and errors.
+// busy. Create, Backpropagate, RollBack, Validate, Probe and State are collectives. All ranks get
+// the same results and errors.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ class Job {
   struct Step {
     int64_t number;
     int64_t samples_seen;  // With this step's.
-    Download readings;     // The mean of each loss term, and then the gradient norm.
+    Download readings;     // What Runner gives of the loss terms, and then the gradient norm.
     bool skipped = false;
   };
 
@@ -55,6 +55,15 @@ class Job {
     int64_t activations = 0;  // As Runner has them.
   };
 
+  // All that a step changes even if it leaves the weights and the optimizer's moments be.
+  struct Snapshot {
+    int64_t steps_done;
+    int64_t position;
+    int64_t skipped_in_a_row;
+    int64_t optimizer_steps;
+    std::vector<at::Tensor> buffers;
+  };
+
   static absl::StatusOr<Job> Create(const config::Config& config, const Registry& registry,
                                     World& world, Purpose purpose = Purpose::kTrain,
                                     const Origin& origin = {});
@@ -67,8 +76,16 @@ class Job {
   // It is an error if that step was neither finite nor skipped.
   absl::StatusOr<Result> Read(const Step& step) const;
 
-  // As Runner::Evaluate. It is an error if the loss is not finite.
+  // Going back to a snapshot undoes the steps since, if none of them has updated the weights.
+  Snapshot TakeSnapshot() const;
+  void RollBack(const Snapshot& snapshot);
+
+  // As Runner::Evaluate, over the validation data. The error is kAborted if the loss is not finite.
   absl::StatusOr<Losses> Validate(const std::function<bool()>& gives_up = nullptr);
+
+  // What forward and backward now give on the training batch at `position`, finite or not.
+  // It changes nothing.
+  absl::StatusOr<Result> Probe(int64_t position);
 
   // The weights, buffers and optimizer state.
   Shards State() const;
@@ -104,6 +121,9 @@ class Job {
   Job(Parts parts, World& world);
 
   absl::Status Restore(const Origin& origin, const Group& everyone);
+  void DropGradients() const;
+  std::vector<at::Tensor> CopyBuffers() const;
+  void RestoreBuffers(const std::vector<at::Tensor>& copies) const;
 
   Settings settings_;
   Layout layout_;
@@ -113,6 +133,7 @@ class Job {
   std::vector<Parameter> parameters_;
   AdamW optimizer_;
   std::optional<double> flops_per_step_;
+  int64_t random_stream_;  // Ranks that do the same work on the same samples share one.
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.
   int64_t skipped_in_a_row_ = 0;

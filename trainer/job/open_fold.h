@@ -1,10 +1,12 @@
 // The weights of an Evoformer as OpenFold stores them.
 #pragma once
 
+#include <optional>
 #include <string>
 
-#include "absl/status/status.h"
-#include "models/evoformer/options.h"
+#include "absl/status/statusor.h"
+#include "configs/config.pb.h"
+#include "trainer/base/json.h"
 #include "trainer/checkpoint/stored_tensors.h"
 
 namespace tessera {
@@ -17,6 +19,10 @@ absl::Status AdoptOpenFoldNames(StoredTensors& stored);
 bool IsBesideStack(const std::string& name);
 
 // The sizes as a JSON object, under the names of EvoformerStack's arguments.
-std::string OpenFoldConfig(const EvoformerOptions& options);
+std::string OpenFoldConfig(const config::Evoformer& evoformer);
+
+// The reverse. Nothing if the object is another model's config. Errors begin with `file`.
+absl::StatusOr<std::optional<config::Evoformer>> ReadOpenFoldConfig(const Json& json,
+                                                                    const std::string& file);
 
 }  // namespace tessera

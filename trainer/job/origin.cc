@@ -3,19 +3,17 @@
 #include <algorithm>
 #include <filesystem>
 #include <iterator>
-#include <system_error>
 #include <utility>
 
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/files.h"
 #include "trainer/base/out_folder.h"
-#include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"
 #include "trainer/config/checkpoint_settings.h"
-#include "trainer/hugging_face/read_config.h"
 #include "trainer/job/open_fold.h"
 #include "trainer/job/run_notes.h"
+#include "trainer/job/stored_model.h"
 #include "trainer/optimizer/adamw.h"
 
 namespace tessera {
@@ -35,40 +33,16 @@ StoredTensors WithoutOptimizer(StoredTensors stored) {
   return stored;
 }
 
-absl::StatusOr<std::string> ReadModelConfig(const fs::path& folder) {
-  std::error_code error;
-  if (!fs::is_directory(folder, error)) {
-    return BadInput("There is no folder ", folder.string(),
-                    ". To get a model from the Hub, use //tools:hf.");
-  }
-  if (fs::exists(folder / kManifestFile, error) || fs::exists(CheckpointsIn(folder), error)) {
-    if (!fs::exists(folder / kModelConfig, error)) {
-      return BadInput(folder.string(),
-                      " is Tessera's own. Export it first, or name it in init.from.");
-    }
-  }
-  TESSERA_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(folder / kModelConfig));
-  return json.dump();
-}
-
 // The checkpoint at `path`, or the newest of the run there. Nothing if it holds other things.
 absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, const fs::path& path,
                                                            bool first_rank_reads) {
   TESSERA_ASSIGN_OR_RETURN(const std::string kind, FromFirstRank(group, [&]() -> std::string {
-                             std::error_code error;
-                             if (!fs::is_directory(path, error) ||
-                                 fs::exists(path / kWeightsFile, error) ||
-                                 fs::exists(path / kWeightsIndex, error)) {
-                               return "other";
-                             }
-                             if (fs::exists(path / kManifestFile, error)) return "checkpoint";
-                             return fs::exists(CheckpointsIn(path), error) ? "run" : "shelf";
+                             if (HasPublishedWeights(path)) return "published";
+                             return Exists(CheckpointsIn(path)) ? "run" : "";
                            }));
-  if (kind == "other") return std::nullopt;
-  if (kind == "checkpoint") return Checkpoint::Open(group, path, first_rank_reads);
-  TESSERA_ASSIGN_OR_RETURN(
-      std::optional<Checkpoint> newest,
-      Checkpoint::Find(group, kind == "run" ? CheckpointsIn(path) : path, first_rank_reads));
+  if (kind == "published") return std::nullopt;
+  TESSERA_ASSIGN_OR_RETURN(std::optional<Checkpoint> newest,
+                           FindCheckpointAt(group, path, first_rank_reads));
   if (!newest && kind == "run") {
     return BadInput("There is no checkpoint in ", CheckpointsIn(path).string(), ".");
   }
@@ -91,6 +65,7 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
   TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint,
                            OpenCheckpointAt(group, path, origin.options.first_rank_reads));
   if (checkpoint) {
+    origin.borrowed = checkpoint;
     origin.stored = WithoutOptimizer(checkpoint->stored());
     origin.side_files = SideFilesAmong(checkpoint->notes().files);
     origin.description = checkpoint->folder().string();
@@ -120,25 +95,6 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
 }
 
 }  // namespace
-
-absl::Status AddPretrainedFields(MergedConfig& config, const Group& group) {
-  const config::Model& model = config.config().model();
-  if (model.pretrained().empty()) return absl::OkStatus();
-  if (model.has_custom() || model.has_evoformer()) {
-    return config.Locate(
-        BadInput("model.pretrained is for a Llama. To start another model from stored weights, use "
-                 "init.from."));
-  }
-  const fs::path folder = WithHome(model.pretrained());
-  const absl::StatusOr<std::string> text =
-      FromFirstRank(group, [&] { return ReadModelConfig(folder); });
-  if (!text.ok()) return config.Locate(BadInput("model.pretrained: ", text.status().message()));
-  config::Config base;
-  TESSERA_ASSIGN_OR_RETURN(*base.mutable_model()->mutable_llama(),
-                           ReadLlamaConfig(Json::parse(*text), folder / kModelConfig));
-  config.MergeUnder(std::move(base), folder / kModelConfig);
-  return absl::OkStatus();
-}
 
 absl::StatusOr<Origin> Origin::OfNewRun(const MergedConfig& config, const Group& group) {
   const config::Init& init = config.config().init();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "parallel/group.h"
@@ -13,10 +14,6 @@
 #include "trainer/hugging_face/folder.h"
 
 namespace tessera {
-
-// Gives `model.llama` what the config.json of `model.pretrained` says, if there is one. A
-// collective.
-absl::Status AddPretrainedFields(MergedConfig& config, const Group& group);
 
 struct Origin {
   // From `init` and `model.pretrained`. A collective.
@@ -37,7 +34,9 @@ struct Origin {
   std::string description;
   // What goes before and after an error in loading.
   std::string field;
-  std::string hint;
+  std::string_view hint;
+
+  std::optional<Checkpoint> borrowed;  // Another run's, which does not delete it meanwhile.
 };
 
 }  // namespace tessera

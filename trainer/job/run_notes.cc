@@ -9,8 +9,10 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
+#include "trainer/base/format.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/config/messages.h"
 
@@ -18,9 +20,17 @@ namespace tessera {
 namespace {
 
 constexpr const char* kPosition = "position";
-constexpr const char* kSkipped = "skipped_in_a_row";  // Left out if it is 0.
-constexpr const char* kConfig = "config.textproto";
+constexpr const char* kSkipped = "skipped_in_a_row";      // Left out if it is 0.
+constexpr const char* kConfigVersion = "config_version";  // Left out in version 1.
 constexpr const char* kData = "data.txt";
+constexpr const char* kDataHashes = "data-hashes.txt";
+
+// What a config of version 1 meant by leaving these fields out.
+constexpr int64_t kCurrentConfigVersion = 2;
+constexpr const char* kFormerDefaults = R"pb(
+  data { pack: false validate_on_training_files: true olmo_label_masks: false }
+  optimizer { schedule { final_learning_rate: 0 } }
+)pb";
 
 // With all that is inside them. The training files count by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
@@ -31,6 +41,7 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.prefetch",
                                                              "data.sources",
                                                              "data.token_dtype",
+                                                             "data.validate_on_training_files",
                                                              "data.validation_files",
                                                              "device",
                                                              "epochs",
@@ -53,7 +64,7 @@ bool IsWithin(std::string_view path, std::string_view field) {
 }
 
 std::string ConfigFileOf(const Checkpoint& checkpoint) {
-  return checkpoint.folder() / absl::StrCat(kNotesPrefix, kConfig);
+  return checkpoint.folder() / absl::StrCat(kNotesPrefix, kConfigNote);
 }
 
 // Where the run got its first weights may be left out, or spelt otherwise.
@@ -65,28 +76,32 @@ void ForgiveSpelling(const std::string& before, std::string& now) {
 }
 
 // A line for each field that `counts` and differs.
-std::string ListDifferences(config::Config before, config::Config now,
-                            const std::function<bool(const std::string&)>& counts) {
+std::vector<std::string> ListDifferences(config::Config before, config::Config now,
+                                         const std::function<bool(const std::string&)>& counts) {
   ForgiveSpelling(*before.mutable_model()->mutable_pretrained(),
                   *now.mutable_model()->mutable_pretrained());
   ForgiveSpelling(*before.mutable_init()->mutable_from(), *now.mutable_init()->mutable_from());
   std::map<std::string, std::pair<std::string, std::string>> values;
   for (const auto& [path, value] : Flatten(before)) values[path].first = value;
   for (const auto& [path, value] : Flatten(now)) values[path].second = value;
-  std::string lines;
+  std::vector<std::string> lines;
   for (const auto& [path, both] : values) {
     const auto shown = [](const std::string& value) { return value.empty() ? "unset" : value; };
     if (both.first == both.second || !counts(path)) continue;
-    absl::StrAppend(&lines, "\n  ", path, " was ", shown(both.first), ", and is now ",
-                    shown(both.second));
+    lines.push_back(
+        absl::StrCat(path, " was ", shown(both.first), ", and is now ", shown(both.second)));
   }
   return lines;
 }
 
-absl::Status CannotResume(const Checkpoint& checkpoint, std::string_view differences,
+std::string Indented(const std::vector<std::string>& lines) {
+  return "\n  " + absl::StrJoin(lines, "\n  ");
+}
+
+absl::Status CannotResume(const Checkpoint& checkpoint, const std::vector<std::string>& differences,
                           std::string_view fix) {
   return BadInput("Cannot resume from ", checkpoint.folder().string(),
-                  ", as the run would change:", differences, "\n", fix,
+                  ", as the run would change:", std::string_view(Indented(differences)), "\n", fix,
                   " To start a new run, use another --out; init.from can give it these weights.");
 }
 
@@ -94,48 +109,69 @@ absl::Status CannotResume(const Checkpoint& checkpoint, std::string_view differe
 
 absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
   const auto& [step, counters, files] = checkpoint.notes();
-  if (!counters.contains(kPosition) || !files.contains(kConfig) || !files.contains(kData)) {
+  if (!counters.contains(kPosition) || !files.contains(kConfigNote) || !files.contains(kData)) {
     return BadInput(checkpoint.folder().string(),
                     " was not written by the trainer. init.from can take its weights.");
   }
   MergedConfig config;
-  TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfig), ConfigFileOf(checkpoint)));
+  if (!counters.contains(kConfigVersion)) {
+    TESSERA_RETURN_IF_ERROR(config.MergeText(kFormerDefaults, ConfigFileOf(checkpoint)));
+  }
+  TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfigNote), ConfigFileOf(checkpoint)));
   return RunNotes{step,
                   counters.at(kPosition),
                   config.WithDefaults(),
                   files.at(kData),
                   SideFilesAmong(files),
-                  counters.contains(kSkipped) ? counters.at(kSkipped) : 0};
+                  counters.contains(kSkipped) ? counters.at(kSkipped) : 0,
+                  files.contains(kDataHashes) ? files.at(kDataHashes) : ""};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
-  CheckpointNotes notes{step, {{kPosition, position}}, side_files};
+  CheckpointNotes notes{
+      step, {{kPosition, position}, {kConfigVersion, kCurrentConfigVersion}}, side_files};
   if (skipped_in_a_row > 0) notes.counters[kSkipped] = skipped_in_a_row;
-  notes.files[kConfig] = ToText(config);
+  notes.files[kConfigNote] = ToText(config);
   notes.files[kData] = data;
+  if (!data_hashes.empty()) notes.files[kDataHashes] = data_hashes;
   return notes;
 }
 
-absl::Status CheckResumable(const Checkpoint& checkpoint, const MergedConfig& config) {
+absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
-  const std::string differences =
-      ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
+  MergedConfig kept;
+  TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
+  std::map<std::string, std::string> stored = Flatten(notes.config);
+  for (const auto& [path, value] : Flatten(kept.config())) {
+    if (stored[path] != value) kept.Clear(path);
+  }
+  config::Config base = kept.config();
+  if (!config.config().init().from().empty()) *base.mutable_model() = notes.config.model();
+  config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
+                                                     const MergedConfig& config) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  const config::Config now = config.WithDefaults();
+  const std::vector<std::string> refused =
+      ListDifferences(notes.config, now, [](const std::string& path) {
         return std::ranges::none_of(kMayChange,
                                     [&](std::string_view field) { return IsWithin(path, field); });
       });
-  if (differences.empty()) return absl::OkStatus();
+  if (refused.empty()) return ListDifferences(notes.config, now, [](const auto&) { return true; });
   return CannotResume(
-      checkpoint, differences,
-      absl::StrCat("To go on as before, give --config=", ConfigFileOf(checkpoint), "."));
+      checkpoint, refused,
+      absl::StrCat("To go on as before, give --config=", ShellWord(ConfigFileOf(checkpoint)), "."));
 }
 
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   if (notes.data == identity) return absl::OkStatus();
-  return CannotResume(
-      checkpoint,
-      absl::StrCat("\n  data.files or data.sources had ", notes.data, "\n  and now has ", identity),
-      "The files may move, but their tokens, order and weights must stay.");
+  return CannotResume(checkpoint,
+                      {"data.files or data.sources had " + notes.data, "and now has " + identity},
+                      "The files may move, but their tokens, order and weights must stay.");
 }
 
 absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config) {
@@ -156,12 +192,13 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   *base.mutable_parallelism()->mutable_fsdp()->mutable_load_planner() =
       parallelism.fsdp().load_planner();
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
-  const std::string differences =
+  const std::vector<std::string> differences =
       ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
         return IsWithin(path, "model") && !path.ends_with("dropout");
       });
   if (differences.empty()) return config;
-  return BadInput(checkpoint.folder().string(), " is of another model:", differences,
+  return BadInput(checkpoint.folder().string(),
+                  " is of another model:", std::string_view(Indented(differences)),
                   "\nLeave these fields out: the checkpoint has them.");
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "configs/config.pb.h"
@@ -13,6 +14,7 @@
 namespace tessera {
 
 struct RunNotes {
+  // Its config says outright what a default of its day has meant, if that has changed since.
   static absl::StatusOr<RunNotes> Of(const Checkpoint& checkpoint);
   CheckpointNotes ToNotes() const;
 
@@ -22,10 +24,18 @@ struct RunNotes {
   std::string data;  // The training source's Identity.
   SideFiles side_files;
   int64_t skipped_in_a_row = 0;
+  std::string data_hashes;  // As DataHashes writes them.
 };
 
-// Errors that list how the run differs from that of the checkpoint.
-absl::Status CheckResumable(const Checkpoint& checkpoint, const MergedConfig& config);
+inline constexpr const char* kConfigNote = "config.textproto";
+
+// Gives `config` what it leaves out and the checkpoint's run must keep: settings whose default has
+// changed, and the model that the run took from init.from.
+absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint);
+
+// A line for each setting that differs from the checkpoint's. It is an error if one may not.
+absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
+                                                     const MergedConfig& config);
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity);
 
 // For a command that only uses the checkpoint: `config` over the model and data of its run. It is

@@ -61,6 +61,7 @@ class MultithreadingOff {
 // Recomputation calls it again in backward.
 struct StageCall {
   Tensors operator()(const Tensors& inputs) {
+    *first_running_sample = batch.first_sample;
     Stage::Output output = stage.run(inputs, batch);
     terms.clear();
     for (const auto& [name, sum] : output.loss_sums) {
@@ -75,6 +76,7 @@ struct StageCall {
 
   const Stage& stage;
   MicroBatch batch;
+  std::shared_ptr<int64_t> first_running_sample;
   std::vector<std::string> terms;
   Pictures pictures;
 };
@@ -153,12 +155,12 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
   model_->eval();
   const at::Tensor counts = Count({});
   const at::Tensor sums = at::zeros_like(counts, engine_.device());
-  const int64_t end = loader.source().size();
   Pictures pictures;
-  for (int64_t position = 0; position < end; position += loader.batch_size()) {
+  const int64_t size = loader.source().size();
+  for (int64_t position = 0; position < size; position += loader.batch_size()) {
     if (gives_up && gives_up()) return absl::CancelledError();
     TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
-                             loader.Read(position, end, /*step=*/0));
+                             loader.Read(position, size, /*step=*/0));
     counts.add_(Count(batches));
     const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
       sums.add_(Forward(chunk, batches[micro_batch], {}, activations,
@@ -169,9 +171,6 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
                  engine_.groups().pipeline, engine_.device(), forward);
   }
   data_.AllReduce(counts);
-  if (counts.sum().item<double>() == 0) {
-    return BadInput("The validation data has no targets: all are masked or cut off.");
-  }
   Losses losses = Interpret(Means(sums, counts).cpu());
   for (auto& [name, picture] : pictures) picture = picture.cpu();
   losses.pictures = MergeTensors(engine_.groups().pipeline, std::move(pictures));
@@ -198,7 +197,7 @@ at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& optio
     if (plan_.partition.ChunkOf(stages_[unit]) != chunk) continue;
     const StagePlan::Entry& entry = plan_.entries[stages_[unit]];
     const Phase phase(entry.stage.name);
-    const auto call = std::make_shared<StageCall>(entry.stage, batch);
+    const auto call = std::make_shared<StageCall>(entry.stage, batch, first_running_sample_);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
     activations = pass.Run(
         unit, [&](const Tensors& inputs) { return RunAsPlanned(entry, run, inputs); }, activations);
@@ -225,15 +224,19 @@ at::Tensor Runner::Factors(const at::Tensor& counts) const {
 at::Tensor Runner::Means(const at::Tensor& own_sums, const at::Tensor& counts) const {
   data_.AllReduce(own_sums);
   engine_.groups().pipeline.AllReduce(own_sums);
-  return own_sums / Upload(counts.clamp_min(1), own_sums.device());
+  const at::Tensor on_device = Upload(counts, own_sums.device());
+  return at::cat({own_sums / on_device.clamp_min(1), on_device});
 }
 
 Losses Runner::Interpret(const at::Tensor& means) const {
   Losses losses;
   for (size_t i = 0; i < terms_.size(); ++i) {
     const double mean = means.data_ptr<double>()[i];
+    const double weighted = terms_[i].weight * mean;
+    losses.total += weighted;
+    if (means.data_ptr<double>()[terms_.size() + i] == 0) continue;
     losses.terms[terms_[i].name] = mean;
-    losses.total += terms_[i].weight * mean;
+    if (IsPrimary(terms_[i])) losses.primary = losses.primary.value_or(0) + weighted;
   }
   return losses;
 }

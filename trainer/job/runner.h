@@ -24,11 +24,16 @@
 
 namespace tessera {
 
+// A term with nothing to count in the samples is absent.
 struct Losses {
-  double total = 0;
+  double total = 0;                     // What training minimizes.
+  std::optional<double> primary;        // The same without auxiliary terms, if any other is there.
   std::map<std::string, double> terms;  // Their means, before their weights.
   Pictures pictures;                    // Of an evaluation's first sample, on the first rank.
 };
+
+// Whether a term is what the model is trained for, and no statistic or auxiliary term.
+inline bool IsPrimary(const LossTerm& term) { return term.weight != 0 && !term.is_auxiliary; }
 
 // The methods are collectives, and give every rank the same result.
 class Runner {
@@ -42,16 +47,19 @@ class Runner {
   const Partition& partition() const { return plan_.partition; }
   const DataParallelEngine& engine() const { return engine_; }
 
-  // Adds the gradients of one global batch to the parameters'. Returns the mean
-  // of each term, in float64 on the device, and waits for the device only if the model does.
+  // Adds the gradients of one global batch to the parameters'. Returns the mean of each term and
+  // then its count, in float64 on the device, and waits for the device only if the model does.
   at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
 
   // The most memory that forward passes of the last such call have left for their backwards at
   // once.
   int64_t activation_bytes() const { return activation_bytes_; }
 
-  // Over one pass of the source, with no dropout. Before each batch it asks `gives_up`, if there is
-  // one, and is cancelled if that holds. It must answer alike on all ranks.
+  // Of the micro-batch whose stage is running, or being recomputed, within its global batch.
+  int64_t first_running_sample() const { return *first_running_sample_; }
+
+  // Over all samples of the source, with no dropout. Before each batch it asks `gives_up`, if there
+  // is one, and is cancelled if that holds. It must answer alike on all ranks.
   absl::StatusOr<Losses> Evaluate(Loader& loader, const std::function<bool()>& gives_up = nullptr);
 
   // Names and weighs such means, once they are on the CPU. It is no collective.
@@ -71,6 +79,7 @@ class Runner {
   Group data_;  // The ranks that see other samples than this one.
   DataParallelEngine engine_;
   int64_t activation_bytes_ = 0;
+  std::shared_ptr<int64_t> first_running_sample_ = std::make_shared<int64_t>();
 };
 
 }  // namespace tessera

@@ -8,6 +8,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "trainer/base/catching.h"
+#include "trainer/base/format.h"
 #include "trainer/report/log.h"
 
 namespace tessera {
@@ -29,11 +31,11 @@ bool IsOutOfMemory(const std::exception& error) {
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
   if (absl::IsCancelled(status)) return kResumable;
-  return absl::IsInvalidArgument(status) ? kBadInput : kFailed;
+  return absl::IsInvalidArgument(status) || absl::IsDataLoss(status) ? kBadInput : kFailed;
 }
 
 int PrintError(const absl::Status& status) {
-  if (!status.ok()) absl::FPrintF(stderr, "%s\n", status.message());
+  if (!status.ok()) absl::FPrintF(stderr, "%s\n", PrintableLines(status.message()));
   return ExitStatus(status);
 }
 
@@ -46,9 +48,7 @@ int Guarded(const std::function<int()>& run,
     return PrintError(absl::UnavailableError("Could not write to standard output."));
   } catch (const std::exception& error) {
     LogError(error.what());
-    const auto* const with_stack = dynamic_cast<const c10::Error*>(&error);
-    failure = IsOutOfMemory(error) ? kOutOfMemory : "";
-    failure += with_stack != nullptr ? with_stack->what_without_backtrace() : error.what();
+    failure = (IsOutOfMemory(error) ? kOutOfMemory : "") + MessageOf(error);
   }
   report(failure);
   return kFailed;

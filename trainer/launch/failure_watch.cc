@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "parallel/within.h"
+#include "trainer/base/format.h"
 #include "trainer/launch/roll_call.h"
 
 namespace tessera {
@@ -165,7 +166,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
   if (has_spoken_.test_and_set()) {
     std::this_thread::sleep_for(300ms);  // A launcher stops all ranks as soon as one has ended.
   } else {
-    absl::FPrintF(stderr, "%s", report);
+    absl::FPrintF(stderr, "%s", PrintableLines(report));
   }
   // It returns once the store has woken the others.
   if (store_) AskStore(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });

@@ -116,7 +116,6 @@ void SetUpProcess(const World& world) {
     if (world.num_hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
   }
   UseThreads(world.threads_per_rank());
-  ExplainBusErrors(kBadInput);
   PrintOnQuit([rank = world.rank(), history = world.history()] {
     return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
                         history ? history->ToString() : "");

@@ -3,14 +3,19 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <csignal>
 #include <memory>
 #include <random>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "parallel/launcher.h"
+#include "trainer/base/files.h"
+#include "trainer/commands/stop_request.h"
 #include "trainer/launch/exit_status.h"
 #include "trainer/launch/rank.h"
 
@@ -22,6 +27,14 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   // The report of the ranks that wait for it says more, and should come first.
   LaunchOptions options{.forwarded = forwarded,
                         .most_suspended = request.world.timeout + std::chrono::seconds(10)};
+  if (std::ranges::count(forwarded, SIGTERM) > 0) {
+    options.takes_interrupt = [has_said = false]() mutable {
+      if (!std::exchange(has_said, true) && CanWrite(STDERR_FILENO)) {
+        absl::FPrintF(stderr, "\nStopping after this step. Another Ctrl-C stops without saving.\n");
+      }
+      return TakeInterrupt();
+    };
+  }
   if (line.hosts) {
     options.first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host,
                      line.port};

@@ -7,7 +7,8 @@
 
 namespace tessera {
 
-// Returns the exit status. The `forwarded` signals are passed on to the ranks.
+// Returns the exit status. The `forwarded` signals are passed on to the ranks. If SIGTERM is among
+// them, a first Ctrl-C counts as one.
 int LaunchRanks(const Request& request, const std::vector<int>& forwarded);
 
 }  // namespace tessera

@@ -36,6 +36,10 @@ class AdamW {
 
   std::vector<at::Tensor> Moments() const;
 
+  // The calls of Step, also those that were told to `skip`.
+  int64_t steps() const { return *steps_.data_ptr<int64_t>(); }
+  void set_steps(int64_t steps) { steps_.fill_(steps); }
+
   // For checkpoints: its moments, held as `weights` are, and its count of steps.
   Shards StateFor(const Shards& weights) const;
 

@@ -66,7 +66,8 @@ TEST(ScheduleTest, WarmsUpAndThenFollowsItsDecay) {
   EXPECT_TRUE(Near(rates(Schedule::Decay::kCosine), Values({3, 6, 5, 3, 2})));
   const Schedule cold{.peak = 6, .decay = Schedule::Decay::kLinear, .last_step = 4};
   EXPECT_EQ(cold.RateAt(1), 6);
-  EXPECT_DOUBLE_EQ(cold.RateAt(2), 4);
+  EXPECT_DOUBLE_EQ(cold.RateAt(2), 4.5);
+  EXPECT_DOUBLE_EQ(cold.RateAt(4), 1.5);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace tessera {
 
@@ -12,7 +13,8 @@ struct Schedule {
   int64_t warmup_steps = 0;
   Decay decay = Decay::kConstant;
   int64_t last_step = 0;
-  double last = 0;  // The rate at which a decay ends.
+  // The rate of a decay's last step. Without one, the decay would reach 0 a step later.
+  std::optional<double> last;
 
   // Steps count from 1.
   double RateAt(int64_t step) const;

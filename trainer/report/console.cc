@@ -3,11 +3,16 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "parallel/printable.h"
+#include "trainer/base/files.h"
 #include "trainer/report/log.h"
 
 namespace tessera {
@@ -32,33 +37,48 @@ std::string_view Fitted(std::string_view line) {
 
 Console::Console(int rank) : prints_(rank == 0), terminal_(IsTerminal()) {}
 
-Console::~Console() { EndOpenLine(); }
+Console::~Console() {
+  EndOpenLine();
+  Flush(/*waits=*/true);
+}
 
-void Console::Say(std::string_view text, std::source_location where) {
-  Log(text, where);
+void Console::Say(std::string_view line, std::source_location where) {
+  const std::string shown = Printable(line);
+  Log(shown, where);
   if (!prints_) return;
   EndOpenLine();
-  absl::PrintF("%s\n", text);
-  std::fflush(stdout);
+  absl::StrAppend(&backlog_, shown, "\n");
+  Flush(/*waits=*/false);
+}
+
+void Console::SayLines(std::string_view text, std::source_location where) {
+  for (const std::string_view line : absl::StrSplit(text, '\n')) Say(line, where);
 }
 
 void Console::Progress(std::string_view line, bool keep) {
   Log(line);
+  Flush(/*waits=*/false);
   const auto now = std::chrono::steady_clock::now();
-  if (!prints_ || (!keep && last_shown_ && now - *last_shown_ < (terminal_ ? 100ms : 5000ms))) {
-    return;
-  }
+  const bool is_early = last_shown_ && now - *last_shown_ < (terminal_ ? 100ms : 5000ms);
+  if (!prints_ || (!keep && (is_early || !backlog_.empty()))) return;
   last_shown_ = now;
   line_is_open_ = terminal_ && !keep;
-  absl::PrintF("%s%s%s", terminal_ ? "\r\033[K" : "", line_is_open_ ? Fitted(line) : line,
-               line_is_open_ ? "" : "\n");
-  std::fflush(stdout);
+  absl::StrAppend(&backlog_, terminal_ ? "\r\033[K" : "", line_is_open_ ? Fitted(line) : line,
+                  line_is_open_ ? "" : "\n");
+  Flush(/*waits=*/false);
 }
 
 void Console::EndOpenLine() {
-  if (!std::exchange(line_is_open_, false)) return;
-  std::putchar('\n');
-  std::fflush(stdout);
+  if (std::exchange(line_is_open_, false)) backlog_ += '\n';
+}
+
+void Console::Flush(bool waits) {
+  while (!backlog_.empty() && (waits || CanWrite(STDOUT_FILENO))) {
+    const size_t count = std::min<size_t>(backlog_.size(), PIPE_BUF);
+    std::fwrite(backlog_.data(), 1, count, stdout);
+    std::fflush(stdout);
+    backlog_.erase(0, count);
+  }
 }
 
 }  // namespace tessera

@@ -52,7 +52,6 @@ absl::StatusOr<EventFile> EventFile::Create(const std::filesystem::path& folder,
   }
   EventFile file;
   file.path_ = folder / absl::StrFormat("%s%010d%s", kPrefix, seconds, kSuffix);
-  file.stream_.open(file.path_, std::ios::binary);
   report::Event version;
   version.set_file_version("brain.Event:2");
   TESSERA_RETURN_IF_ERROR(file.Write(version));
@@ -63,7 +62,7 @@ absl::StatusOr<EventFile> EventFile::Create(const std::filesystem::path& folder,
   return file;
 }
 
-absl::Status EventFile::Add(int64_t step, const std::map<std::string, double>& scalars) {
+absl::Status EventFile::Add(int64_t step, const std::map<std::string, double>& scalars) const {
   report::Event event;
   event.set_step(step);
   for (const auto& [tag, scalar] : scalars) {
@@ -76,14 +75,11 @@ absl::Status EventFile::Add(int64_t step, const std::map<std::string, double>& s
 
 absl::Status EventFile::Sync() const { return SyncToDisk(path_); }
 
-absl::Status EventFile::Write(report::Event& event) {
+absl::Status EventFile::Write(report::Event& event) const {
   event.set_wall_time(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   const std::string payload = event.SerializeAsString();
-  if (stream_ << WithChecksum(BytesOf(uint64_t{payload.size()})) + WithChecksum(payload)
-              << std::flush) {
-    return absl::OkStatus();
-  }
-  return absl::UnavailableError(DescribeFileError("write", path_));
+  return AppendToFile(path_,
+                      WithChecksum(BytesOf(uint64_t{payload.size()})) + WithChecksum(payload));
 }
 
 }  // namespace tessera

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <string>
 #include <vector>
@@ -23,14 +22,13 @@ class EventFile {
 
   static std::vector<std::string> NamesIn(const std::filesystem::path& folder);
 
-  absl::Status Add(int64_t step, const std::map<std::string, double>& scalars);
+  absl::Status Add(int64_t step, const std::map<std::string, double>& scalars) const;
   absl::Status Sync() const;
 
  private:
-  absl::Status Write(report::Event& event);
+  absl::Status Write(report::Event& event) const;
 
   std::filesystem::path path_;
-  std::ofstream stream_;
 };
 
 }  // namespace tessera

@@ -3,24 +3,37 @@
 #include <glog/logging.h>
 
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "parallel/printable.h"
 
 namespace tessera {
 namespace {
 
-// Such as "[rank 3] ", and empty while there is no log.
-std::string& Tag() {
-  static auto* const tag = new std::string;
-  return *tag;
+struct Entry {
+  google::LogSeverity severity;
+  std::string text;
+  std::source_location where;
+};
+
+struct State {
+  std::string tag;           // Such as "[rank 3] ", and empty while there is no log.
+  std::vector<Entry> early;  // From before then.
+};
+
+State& TheLog() {
+  static auto* const state = new State;
+  return *state;
 }
 
 void Write(google::LogSeverity severity, std::string_view text, std::source_location where) {
-  if (Tag().empty()) return;
+  if (TheLog().tag.empty()) return TheLog().early.push_back({severity, std::string(text), where});
   for (const std::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
     google::LogMessage(where.file_name(), static_cast<int>(where.line()), severity).stream()
-        << Tag() << line;
+        << TheLog().tag << Printable(line);
   }
 }
 
@@ -36,7 +49,10 @@ void StartLog(const std::filesystem::path& file, int rank) {
     google::SetLogDestination(severity, severity == google::GLOG_INFO ? file.c_str() : "");
     google::SetLogSymlink(severity, "");
   }
-  Tag() = absl::StrCat("[rank ", rank, "] ");
+  TheLog().tag = absl::StrCat("[rank ", rank, "] ");
+  for (const auto& [severity, text, where] : std::exchange(TheLog().early, {})) {
+    Write(severity, text, where);
+  }
 }
 
 void Log(std::string_view text, std::source_location where) {

@@ -7,9 +7,10 @@
 
 namespace tessera {
 
-// From now on, Log adds to this file. Until then it does nothing.
+// Adds to this file what has been logged so far, and all that will be.
 void StartLog(const std::filesystem::path& file, int rank);
 
+// Each line of the text is made Printable.
 void Log(std::string_view text, std::source_location where = std::source_location::current());
 void LogError(std::string_view text, std::source_location where = std::source_location::current());
 

@@ -13,7 +13,8 @@
 namespace tessera {
 
 nlohmann::ordered_json StepMetrics::ToJson() const {
-  nlohmann::ordered_json line = {{"step", step}, {"loss", loss}};
+  nlohmann::ordered_json line = {{"step", step}};
+  if (loss) line["loss"] = *loss;
   for (const auto& [name, value] : terms) line.emplace(name, value);
   line["grad_norm"] = grad_norm;
   if (skipped) line["skipped"] = 1;
@@ -31,6 +32,12 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   line["peak_tensor_bytes"] = peak_tensor_bytes;
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
+  line.update(ValidationToJson());
+  return line;
+}
+
+nlohmann::ordered_json StepMetrics::ValidationToJson() const {
+  nlohmann::ordered_json line = nlohmann::ordered_json::object();
   if (validation_loss) line["validation_loss"] = *validation_loss;
   for (const auto& [name, value] : validation_terms) line.emplace("validation_" + name, value);
   return line;
@@ -42,8 +49,9 @@ std::string ProgressLine::Next(const StepMetrics& metrics) {
   seconds_ += (metrics.seconds - seconds_) / steps;
   const auto width = static_cast<int>(absl::StrCat(last_step_).size());
   return absl::StrFormat(
-      "step %*d/%d  loss %.4f  %s tokens/s%s  %s  %s left%s", width, metrics.step, last_step_,
-      metrics.loss, FormatCount(std::llround(static_cast<double>(metrics.tokens) / seconds_)),
+      "step %*d/%d  %s  %s tokens/s%s  %s  %s left%s", width, metrics.step, last_step_,
+      metrics.loss ? absl::StrFormat("loss %.4f", *metrics.loss) : "no target",
+      FormatCount(std::llround(static_cast<double>(metrics.tokens) / seconds_)),
       metrics.mfu ? absl::StrFormat("  MFU %.1f%%", 100 * *metrics.mfu * metrics.seconds / seconds_)
                   : "",
       FormatBytes(metrics.peak_device_bytes.value_or(metrics.peak_rss_bytes)),

@@ -13,7 +13,7 @@ namespace tessera {
 struct StepMetrics {
   int64_t step = 0;
   bool skipped = false;
-  double loss = 0;
+  std::optional<double> loss;  // Unless the step had no target.
   std::map<std::string, double> terms;
   double grad_norm = 0;
   double learning_rate = 0;
@@ -33,8 +33,9 @@ struct StepMetrics {
   std::optional<double> validation_loss;
   std::map<std::string, double> validation_terms;
 
-  // A line of metrics.jsonl.
+  // A line of metrics.jsonl, and just its part on validation.
   nlohmann::ordered_json ToJson() const;
+  nlohmann::ordered_json ValidationToJson() const;
 };
 
 // Turns each step's metrics into the progress line, with its rate smoothed over recent steps.

@@ -30,6 +30,8 @@ class Page {
   // An empty one is left out.
   void AddFigure(const std::string& heading, const Figure& figure);
 
+  // It replaces no file but another such page.
+  static bool IsPage(const std::filesystem::path& file);
   absl::Status Write(const std::filesystem::path& file) const;
 
  private:

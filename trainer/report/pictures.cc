@@ -4,6 +4,7 @@
 #include <zlib-ng.h>
 
 #include <string>
+#include <string_view>
 
 #include "parallel/range.h"
 #include "parallel/status.h"
@@ -14,6 +15,7 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kLeastHeight = 384;
+constexpr std::string_view kSignature("Software\0Tessera", 16);
 
 std::string BigEndian(uint32_t value) {
   return {static_cast<char>(value >> 24), static_cast<char>(value >> 16),
@@ -47,21 +49,22 @@ std::string GreyPng(const at::Tensor& picture) {
   const std::string eight_bit_grey = {8, 0, 0, 0, 0};
   return "\x89PNG\r\n\x1A\n" +
          Section("IHDR", BigEndian(pixels.size(1)) + BigEndian(pixels.size(0)) + eight_bit_grey) +
-         Section("IDAT", packed) + Section("IEND", "");
+         Section("tEXt", std::string(kSignature)) + Section("IDAT", packed) + Section("IEND", "");
 }
 
 }  // namespace
 
-absl::Status WritePictures(const std::filesystem::path& out, int64_t step,
+absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
                            const Pictures& pictures) {
-  const std::filesystem::path folder = out / kPicturesFolder;
   for (const auto& [name, picture] : pictures) {
     TESSERA_RETURN_IF_ERROR(CreateFolder(folder));
     TESSERA_RETURN_IF_ERROR(
-        WriteFileWhole(folder / absl::StrCat(name, "-", step, ".png"),
-                       [&](std::ostream& stream) { stream << GreyPng(picture); }));
+        WriteOwnFile(folder / absl::StrCat(name, "-", step, ".png"), kSignature,
+                     [&](std::ostream& stream) { stream << GreyPng(picture); }));
   }
   return absl::OkStatus();
 }
+
+bool IsPicture(const std::filesystem::path& file) { return HasSignature(file, kSignature); }
 
 }  // namespace tessera

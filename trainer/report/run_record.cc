@@ -2,40 +2,38 @@
 
 #include <unistd.h>
 
+#include <fstream>
 #include <map>
 #include <string>
+#include <string_view>
 #include <system_error>
+#include <tuple>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 #include "trainer/base/files.h"
+#include "trainer/base/json.h"
 #include "trainer/base/out_folder.h"
+#include "trainer/report/page.h"
+#include "trainer/report/pictures.h"
+#include "trainer/report/trace.h"
 
 namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kConfig = "config.textproto";
-
-absl::Status MoveEarlierRunAside(const fs::path& folder) {
-  fs::path earlier;
-  std::vector<std::string> files = EventFile::NamesIn(folder);
-  files.insert(files.end(), {kConfig, kMetrics, kPicturesFolder, kReport, kTrace});
-  for (const std::string& file : files) {
-    std::error_code error;
-    if (!fs::exists(folder / file, error)) continue;
-    if (earlier.empty()) {
-      TESSERA_ASSIGN_OR_RETURN(earlier, CreateFirstFree([&](int number) {
-                                 return (folder / absl::StrCat("earlier-", number)).string();
-                               }));
-    }
-    if (rename((folder / file).c_str(), (earlier / file).c_str()) != 0) {
-      return BadInput(DescribeFileError("move", folder / file));
-    }
-  }
-  return absl::OkStatus();
+// A kill may have cut the first line short, and a crash of the host may have left NULs.
+bool IsOwnMetrics(const fs::path& file) {
+  constexpr std::string_view kOpening = R"({"step":)";
+  const std::optional<std::string> start = ReadStart(file);
+  if (!start) return false;
+  if (kOpening.starts_with(*start) || start->starts_with('\0')) return true;
+  return start->starts_with(kOpening) &&
+         (absl::StrContains(*start, R"("step_seconds":)") || !absl::StrContains(*start, '\n'));
 }
 
 // It also drops a line that a kill has cut short.
@@ -56,34 +54,80 @@ absl::Status DropLaterSteps(const fs::path& file, int64_t last_kept) {
 
 }  // namespace
 
-absl::StatusOr<RunRecord> RunRecord::Start(const fs::path& folder, std::string_view config,
-                                           int64_t steps_done) {
-  TESSERA_RETURN_IF_ERROR(steps_done == 0 ? MoveEarlierRunAside(folder)
-                                          : DropLaterSteps(folder / kMetrics, steps_done));
-  const absl::Status written =
-      WriteFileWhole(folder / kConfig, [&](std::ostream& stream) { stream << config; });
-  if (!written.ok()) return BadInput(written.message());
+absl::StatusOr<RunRecord> RunRecord::Open(SettingsRecord settings, std::string config) {
   RunRecord record;
-  record.metrics_path_ = folder / kMetrics;
-  record.metrics_.open(record.metrics_path_, std::ios::app);
-  if (!record.metrics_) return BadInput(DescribeFileError("write", record.metrics_path_));
-  TESSERA_ASSIGN_OR_RETURN(record.events_, EventFile::Create(folder, steps_done + 1));
-  return record;
+  record.settings_ = std::move(settings);
+  record.config_ = std::move(config);
+  const fs::path file = record.metrics_file();
+  if (!Exists(file) || IsOwnMetrics(file)) return record;
+  return BadInput(file.string(),
+                  " was not written by the trainer, which needs that name. Move it away, or use "
+                  "another --out.");
 }
 
 absl::Status RunRecord::Add(const StepMetrics& metrics) {
-  const nlohmann::ordered_json line = metrics.ToJson();
-  if (!(metrics_ << line.dump() + '\n' << std::flush)) {
-    return absl::UnavailableError(DescribeFileError("write", metrics_path_));
-  }
-  std::map<std::string, double> scalars = line;
-  scalars.erase("step");
-  return events_.Add(metrics.step, scalars);
+  if (!events_) TESSERA_RETURN_IF_ERROR(Start());
+  nlohmann::ordered_json line = metrics.ToJson();
+  last_line_ = DumpJson(line) + '\n';
+  TESSERA_RETURN_IF_ERROR(AppendToFile(metrics_file(), last_line_));
+  line.erase("step");
+  return events_.value().Add(metrics.step, line);
 }
 
-absl::Status RunRecord::Sync() const {
-  TESSERA_RETURN_IF_ERROR(SyncToDisk(metrics_path_));
-  return events_.Sync();
+absl::Status RunRecord::AddValidation(const StepMetrics& metrics) {
+  // The line is replaced, unless the user has taken the file away meanwhile.
+  std::error_code error;
+  const uintmax_t size = fs::file_size(metrics_file(), error);
+  if (!error && size >= last_line_.size()) {
+    fs::resize_file(metrics_file(), size - last_line_.size(), error);
+    TESSERA_RETURN_IF_ERROR(FileError("shorten", metrics_file(), error));
+  }
+  TESSERA_RETURN_IF_ERROR(AppendToFile(metrics_file(), DumpJson(metrics.ToJson()) + '\n'));
+  return events_.value().Add(metrics.step, metrics.ValidationToJson());
 }
+
+absl::Status RunRecord::AddPictures(int64_t step, const Pictures& pictures) const {
+  return WritePictures(settings_.folder / kPicturesFolder, step, pictures);
+}
+
+void RunRecord::Sync() const {
+  if (!events_) return;
+  std::ignore = SyncToDisk(metrics_file());
+  std::ignore = events_->Sync();
+}
+
+absl::Status RunRecord::Start() {
+  const int64_t steps_done = settings_.steps_done;
+  TESSERA_RETURN_IF_ERROR(steps_done == 0 ? MoveEarlierRunAside()
+                                          : DropLaterSteps(metrics_file(), steps_done));
+  TESSERA_RETURN_IF_ERROR(settings_.Write(config_));
+  TESSERA_ASSIGN_OR_RETURN(events_, EventFile::Create(settings_.folder, steps_done + 1));
+  return absl::OkStatus();
+}
+
+absl::Status RunRecord::MoveEarlierRunAside() const {
+  const fs::path& folder = settings_.folder;
+  std::vector<fs::path> files = settings_.Files();
+  for (const std::string& name : EventFile::NamesIn(folder)) files.emplace_back(name);
+  if (IsOwnMetrics(metrics_file())) files.emplace_back(kMetrics);
+  if (Page::IsPage(folder / kReport)) files.emplace_back(kReport);
+  if (Trace::IsTrace(folder / kTrace)) files.emplace_back(kTrace);
+  for (const fs::path& file : ListFolder(folder / kPicturesFolder).value_or(FolderEntries())) {
+    if (IsPicture(file)) files.push_back(kPicturesFolder / file.filename());
+  }
+  if (files.empty()) return absl::OkStatus();
+  TESSERA_ASSIGN_OR_RETURN(const fs::path earlier, CreateFirstFree([&](int number) {
+                             return (folder / absl::StrCat("earlier-", number)).string();
+                           }));
+  for (const fs::path& file : files) {
+    TESSERA_RETURN_IF_ERROR(CreateFolder((earlier / file).parent_path()));
+    std::error_code error;
+    fs::rename(folder / file, earlier / file, error);
+    TESSERA_RETURN_IF_ERROR(FileError("move", folder / file, error));
+  }
+  return absl::OkStatus();
+}
+
+fs::path RunRecord::metrics_file() const { return settings_.folder / kMetrics; }
 
 }  // namespace tessera

@@ -15,6 +15,8 @@ namespace {
 
 using Kind = Interval::Kind;
 
+constexpr const char* kSignature = "{\"traceEvents\":[\n{\"args\":{\"name\":\"rank ";
+
 Json ChromeEvent(const Trace::Event& event, double origin) {
   Json json = {
       {"name", event.kind == Kind::kWait ? "wait for " + event.name : event.name},
@@ -69,8 +71,10 @@ double Trace::begin() const {
   return first;
 }
 
+bool Trace::IsTrace(const std::filesystem::path& file) { return HasSignature(file, kSignature); }
+
 absl::Status Trace::Write(const std::filesystem::path& file) const {
-  return WriteFileWhole(file, [this, origin = begin()](std::ostream& stream) {
+  return WriteOwnFile(file, kSignature, [this, origin = begin()](std::ostream& stream) {
     const char* separator = "\n";
     const auto write = [&](Json event, int rank, size_t thread) {
       event["pid"] = rank;

@@ -36,7 +36,9 @@ class Trace {
   const std::map<int, std::vector<Event>>& by_rank() const { return by_rank_; }
   double begin() const;
 
-  // A rank is a process. Its first thread has the work and the waits, and each group another.
+  // A rank is a process. Its first thread has the work and the waits, and each group another. It
+  // replaces no file but another such trace.
+  static bool IsTrace(const std::filesystem::path& file);
   absl::Status Write(const std::filesystem::path& file) const;
 
  private:

@@ -48,7 +48,7 @@ Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data
   }
   TESSERA_ASSIGN_OR_RETURN(Proteins proteins,
                            files.empty() ? MadeUpProtein(validation) : OpenProteins(files));
-  if (!part.warning.empty()) absl::StrAppend(&proteins.description, " (", part.warning, ")");
+  if (!part.remark.empty()) absl::StrAppend(&proteins.description, " (", part.remark, ")");
   const config::Alignments& alignments = data.alignments();
   const bool hides =
       proteins.may_have_relatives && alignments.sequences() > 1 && alignments.hidden_fraction() > 0;
@@ -69,8 +69,13 @@ Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data
 
 Registry::SourceOrError ProteinsFrom(const config::Data& data, const SourceRequest& request) {
   TESSERA_RETURN_IF_ERROR(Check(data));
-  return MixSources(
-      request, [&](const FileLists& part) { return OpenPart(part, data, request.validation); });
+  return MixSources(request, [&](const std::vector<FileLists>& parts) -> absl::StatusOr<Sources> {
+    Sources sources;
+    for (const FileLists& part : parts) {
+      TESSERA_ASSIGN_OR_RETURN(sources.emplace_back(), OpenPart(part, data, request.validation));
+    }
+    return sources;
+  });
 }
 
 }  // namespace tessera

@@ -1,6 +1,8 @@
 #include "trainer/sources/sources.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -47,64 +49,76 @@ absl::StatusOr<std::vector<std::string>> FilesOf(const config::Source& source) {
   return FindDataFiles({source.files().begin(), source.files().end()});
 }
 
-// A pattern such as "*.txt" easily takes in the held-out file too.
-std::string WarnOfLeaks(const std::vector<std::string>& held_out, const config::Data& data) {
-  const auto identity = [](const std::string& name) {
-    return InputFile::Open(name).value_or(InputFile()).identity();
-  };
-  std::set<decltype(identity(""))> trained;
-  for (const config::Source& source : TrainingSources(data)) {
-    for (const std::string& name : FilesOf(source).value_or(std::vector<std::string>())) {
-      trained.insert(identity(name));
-    }
+// A pattern such as "*.txt" easily takes in the held-out file too. Returns a remark if that is
+// allowed.
+absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
+                                         const SourceRequest& request) {
+  const config::Data& data = *request.data;
+  std::set<std::pair<uint64_t, uint64_t>> trained;
+  for (const std::string& name : FindTrainingFiles(data)) {
+    if (const auto file = InputFile::Open(name); file.ok()) trained.insert(file->identity());
   }
   for (const std::string& name : held_out) {
-    if (trained.contains(identity(name))) {
-      return absl::StrCat("WARNING: ", name, " is in data.",
-                          data.files().empty() ? "sources" : "files", " too");
-    }
+    const absl::StatusOr<InputFile> file = InputFile::Open(name);
+    if (!file.ok() || !trained.contains(file->identity())) continue;
+    if (data.validate_on_training_files() || !request.trains) return name + " is a training file";
+    return BadInput(name, " is in ", data.files().empty() ? "data.sources" : "data.files",
+                    " too, so its loss would not be that of held-out data. Leave it out of one "
+                    "list, or set data.validate_on_training_files to true.");
   }
   return "";
 }
 
-Registry::SourceOrError OpenAll(
-    const std::vector<config::Source>& sources, const SourceRequest& request,
-    const std::function<Registry::SourceOrError(const FileLists&)>& open) {
-  std::vector<WeightedSource> mixed;
-  FileLists part{.seed = request.seed};
+Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources,
+                                const SourceRequest& request, const OpenParts& open) {
+  std::vector<FileLists> parts;
   for (const config::Source& source : sources) {
+    if (parts.empty() || source.has_weight()) {
+      parts.push_back({.seed = request.seed + (uint64_t{parts.size()} << 32)});
+    }
     TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FilesOf(source));
-    part.lists.emplace_back(source).mutable_files()->Assign(names.begin(), names.end());
-    if (request.validation) part.warning = WarnOfLeaks(names, *request.data);
-    if (!source.has_weight() && &source != &sources.back()) continue;
-    TESSERA_ASSIGN_OR_RETURN(auto made, open(part));
-    mixed.push_back({std::move(made), source.has_weight() ? source.weight() : 1});
-    part = {.seed = part.seed + (uint64_t{1} << 32)};
+    parts.back().lists.emplace_back(source).mutable_files()->Assign(names.begin(), names.end());
+    if (request.validation) {
+      TESSERA_ASSIGN_OR_RETURN(parts.back().remark, CheckHeldOut(names, request));
+    }
+  }
+  TESSERA_ASSIGN_OR_RETURN(Sources made, open(parts));
+  std::vector<WeightedSource> mixed;
+  for (size_t i = 0; i < made.size(); ++i) {
+    mixed.push_back({std::move(made[i]), sources[i].has_weight() ? sources[i].weight() : 1});
   }
   return Mix(std::move(mixed));
 }
 
 }  // namespace
 
-Registry::SourceOrError MixSources(
-    const SourceRequest& request,
-    const std::function<Registry::SourceOrError(const FileLists&)>& open) {
+Registry::SourceOrError MixSources(const SourceRequest& request, const OpenParts& open) {
   const config::Data& data = *request.data;
   if (!request.validation) TESSERA_RETURN_IF_ERROR(CheckSources(data));
   std::vector<config::Source> sources = TrainingSources(data);
   if (request.validation && !data.validation_files().empty()) {
     sources = {SourceOf(data.validation_files())};
-  } else if (sources.empty()) {
-    return open({.seed = request.seed});
-  } else if (request.validation) {
+  } else if (request.validation && !sources.empty()) {
     return nullptr;
   }
-  if (request.shapes_only) return open({.seed = request.seed});
+  if (sources.empty() || request.shapes_only) {
+    TESSERA_ASSIGN_OR_RETURN(Sources built_in, open({{.seed = request.seed}}));
+    return std::move(built_in.at(0));
+  }
   Registry::SourceOrError source = OpenAll(sources, request, open);
   if (source.ok()) return source;
   const char* const training_field = data.files().empty() ? "data.sources: " : "data.files: ";
   return BadInput(request.validation ? "data.validation_files: " : training_field,
                   source.status().message());
+}
+
+std::vector<std::string> FindTrainingFiles(const config::Data& data) {
+  std::vector<std::string> names;
+  for (const config::Source& source : TrainingSources(data)) {
+    std::ranges::move(FilesOf(source).value_or(std::vector<std::string>()),
+                      std::back_inserter(names));
+  }
+  return names;
 }
 
 }  // namespace tessera

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -15,14 +16,19 @@ namespace tessera {
 // What is read as one source.
 struct FileLists {
   std::vector<config::Source>
-      lists;            // With their patterns expanded. None stands for the built-in data.
-  uint64_t seed = 0;    // Each part of a mixture has its own.
-  std::string warning;  // For the description.
+      lists;           // With their patterns expanded. None stands for the built-in data.
+  uint64_t seed = 0;   // Each part of a mixture has its own.
+  std::string remark;  // For the description.
 };
 
-// Calls `open` for each part of the mixture. Null if there is nothing to validate on.
-Registry::SourceOrError MixSources(
-    const SourceRequest& request,
-    const std::function<Registry::SourceOrError(const FileLists&)>& open);
+using Sources = std::vector<std::unique_ptr<BatchSource>>;
+using OpenParts = std::function<absl::StatusOr<Sources>(const std::vector<FileLists>&)>;
+
+// `open` gets the parts of the mixture, and makes a source of each. The result is null if there is
+// nothing to validate on.
+Registry::SourceOrError MixSources(const SourceRequest& request, const OpenParts& open);
+
+// The training files that can be found.
+std::vector<std::string> FindTrainingFiles(const config::Data& data);
 
 }  // namespace tessera

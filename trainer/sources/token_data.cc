@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
-#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +10,7 @@
 #include "parallel/status.h"
 #include "trainer/config/messages.h"
 #include "trainer/data/built_in_text.h"
+#include "trainer/data/companions.h"
 #include "trainer/data/open_files.h"
 #include "trainer/data/token_source.h"
 #include "trainer/sources/sources.h"
@@ -17,10 +18,14 @@
 namespace tessera {
 namespace {
 
-absl::StatusOr<std::vector<TokenFile>> Open(const config::Source& source, const config::Data& data,
-                                            const SourceRequest& request) {
+using TokenFiles = std::vector<TokenFile>;
+
+absl::StatusOr<TokenFiles> Open(const config::Source& source, const config::Data& data,
+                                const SourceRequest& request) {
   TokenFileOptions options{.vocab_size = request.vocab_size,
-                           .has_tokenizer = request.has_tokenizer};
+                           .has_tokenizer = request.has_tokenizer,
+                           .olmo_label_masks = data.olmo_label_masks(),
+                           .may_pack = data.pack() || !data.has_pack()};
   if (source.has_token_dtype() || data.has_token_dtype()) {
     options.width = 1 << ((source.has_token_dtype() ? source.token_dtype() : data.token_dtype()) -
                           config::UINT8);
@@ -31,45 +36,66 @@ absl::StatusOr<std::vector<TokenFile>> Open(const config::Source& source, const 
 // One example of zeros, which fills a sample.
 TokenFile BlankFile(int64_t sequence_length) {
   const int64_t size = sequence_length + 1;
-  const auto zeros = std::make_shared<const std::string>(size, '\0');
-  return {.tokens = TokenArray({"a blank", *zeros, zeros}, 0, size, {}),
-          .examples = {{"a blank", 1, [size](int64_t example) { return example * size; }}}};
+  const DataFile zeros = DataFile::InMemory("a blank", std::string(size, '\0'));
+  const auto starts = [all = std::vector<int64_t>{0, size}](Range examples) {
+    return std::vector(all.begin() + examples.begin, all.begin() + examples.end);
+  };
+  return {.tokens = TokenArray(zeros, 0, size, {}), .examples = {{zeros, 1, starts}}};
 }
 
-Registry::SourceOrError OpenPart(const FileLists& part, const config::Data& data,
-                                 const SourceRequest& request) {
-  TokenSourceOptions options{.sequence_length = data.sequence_length(),
-                             .vocab_size = request.vocab_size,
-                             .pack = data.pack(),
-                             .truncate = data.truncate()};
-  if (request.shapes_only) return MakeTokenSource({BlankFile(data.sequence_length())}, options);
-  options.remark = part.warning;
-  if (data.shuffle() && !request.validation) options.shuffle_seed = part.seed;
+absl::StatusOr<TokenFiles> OpenPart(const FileLists& part, const config::Data& data,
+                                    const SourceRequest& request) {
+  if (request.shapes_only) return TokenFiles{BlankFile(data.sequence_length())};
   if (part.lists.empty() && request.has_tokenizer) {
     return BadInput(request.validation ? "data.validation_files" : "data.files",
                     " is empty, and the built-in text", kNeedsTokens);
   }
-  if (part.lists.empty()) {
-    return MakeTokenSource({BuiltInText(/*held_out=*/request.validation)}, options);
-  }
-  std::vector<TokenFile> files;
+  if (part.lists.empty()) return TokenFiles{BuiltInText(/*held_out=*/request.validation)};
+  TokenFiles files;
   for (const config::Source& source : part.lists) {
-    TESSERA_ASSIGN_OR_RETURN(std::vector<TokenFile> more, Open(source, data, request));
+    TESSERA_ASSIGN_OR_RETURN(TokenFiles more, Open(source, data, request));
     std::ranges::move(more, std::back_inserter(files));
   }
-  return MakeTokenSource(std::move(files), options);
+  return files;
+}
+
+absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const config::Data& data,
+                                const SourceRequest& request) {
+  TokenSourceOptions options{.sequence_length = data.sequence_length(),
+                             .vocab_size = request.vocab_size,
+                             .pack = data.has_pack() ? std::optional(data.pack()) : std::nullopt,
+                             .truncate = data.truncate()};
+  std::vector<TokenFiles> files;
+  for (const FileLists& part : parts) {
+    TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), OpenPart(part, data, request));
+    for (const TokenFile& file : files.back()) options.needs_positions |= options.Packs(file);
+  }
+  if (data.truncate() && !options.needs_positions && !request.validation && !request.shapes_only) {
+    return BadInput("data.truncate is true, but nothing is packed. Set data.pack to true.");
+  }
+  Sources sources;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    options.remark = parts[i].remark;
+    if (data.shuffle() && !request.validation) options.shuffle_seed = parts[i].seed;
+    TESSERA_ASSIGN_OR_RETURN(sources.emplace_back(), MakeTokenSource(std::move(files[i]), options));
+  }
+  return sources;
 }
 
 }  // namespace
 
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request) {
-  if (data.truncate() && !data.pack()) {
-    return BadInput("data.truncate is true, but only applies with data.pack.");
-  }
   if (Flatten(data.alignments()) != Flatten(config::Alignments())) {
     return BadInput("data.alignments is for an Evoformer, but this model reads tokens.");
   }
-  return MixSources(request, [&](const FileLists& part) { return OpenPart(part, data, request); });
+  return MixSources(
+      request, [&](const std::vector<FileLists>& parts) { return OpenAll(parts, data, request); });
+}
+
+bool TrainsOnChats(const config::Data& data) {
+  return std::ranges::any_of(FindTrainingFiles(data), [&](const std::string& name) {
+    return HasChatCompanions(name, {.olmo_label_masks = data.olmo_label_masks()});
+  });
 }
 
 }  // namespace tessera

@@ -13,7 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
-#include "trainer/data/protein/lines.h"
+#include "trainer/data/lines.h"
 
 namespace tessera {
 namespace {

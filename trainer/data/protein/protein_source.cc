@@ -78,10 +78,17 @@ class ProteinSource final : public BatchSource {
                            proteins_.checksum);
   }
 
+  std::vector<FileSet> Files() const override { return proteins_.files; }
+
  private:
   absl::StatusOr<std::shared_ptr<const Protein>> Get(int64_t number) const {
     if (const auto known = cache_.find(number); known != cache_.end()) return known->second;
     TESSERA_ASSIGN_OR_RETURN(Protein read, proteins_.readers[number]());
+    if (!proteins_.files.empty()) {
+      for (const DataFile& file : proteins_.files[number].files) {
+        TESSERA_RETURN_IF_ERROR(file.CheckUnchanged());
+      }
+    }
     auto protein = std::make_shared<const Protein>(std::move(read));
     if (cached_bytes_ < kCacheBytes) {
       cached_bytes_ += BytesOf(*protein);

@@ -9,7 +9,7 @@
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
 #include "trainer/base/json.h"
-#include "trainer/data/protein/lines.h"
+#include "trainer/data/lines.h"
 
 namespace tessera {
 namespace {
@@ -41,6 +41,39 @@ struct Entry {
   bool skip = false;
   std::string place;  // In its manifest, to begin an error with.
 };
+
+uint32_t HashOf(const Protein& protein) {
+  absl::crc32c_t checksum{0};
+  const auto add = [&](const auto& values) {
+    checksum = absl::ExtendCrc32c(checksum, {reinterpret_cast<const char*>(values.data()),
+                                             values.size() * sizeof(values[0])});
+  };
+  for (const auto& [residues, deletions] : protein.alignment) {
+    add(residues);
+    add(deletions);
+  }
+  for (const auto& position : protein.positions) {
+    position ? add(*position) : add(std::string_view("?"));
+  }
+  return static_cast<uint32_t>(checksum);
+}
+
+// A file that cannot be opened is left out: it is an error when its turn comes.
+FileSet FilesOf(const Entry& entry) {
+  if (entry.skip) return {};
+  FileSet set{.hash = [entry](const std::stop_token&) -> absl::StatusOr<uint32_t> {
+    TESSERA_ASSIGN_OR_RETURN(const Protein protein, entry());
+    return HashOf(protein);
+  }};
+  std::vector<std::string> names = entry.alignments;
+  if (!entry.structure.empty()) names.push_back(entry.structure);
+  for (const std::string& name : names) {
+    if (const absl::StatusOr<DataFile> file = DataFile::Open(name); file.ok()) {
+      set.files.push_back(*file);
+    }
+  }
+  return set;
+}
 
 bool IsText(const Json& value) {
   return value.is_string() && !value.get_ref<const std::string&>().empty();
@@ -106,6 +139,10 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
   Proteins proteins{.description =
                         files.size() == 1 ? files[0] : absl::StrCat(files.size(), " files")};
   absl::crc32c_t checksum{0};
+  const auto add = [&](const Entry& entry) {
+    proteins.readers.emplace_back(entry);
+    proteins.files.push_back(FilesOf(entry));
+  };
   const auto add_entry = [&](const Line& line) -> absl::Status {
     if (line.text.empty()) return absl::OkStatus();
     TESSERA_ASSIGN_OR_RETURN(const Json json,
@@ -113,7 +150,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     TESSERA_ASSIGN_OR_RETURN(const Entry entry, ParseEntry(line, json));
     checksum = absl::ExtendCrc32c(checksum, json["alignments"].dump());
     proteins.has_structures |= !entry.structure.empty();
-    proteins.readers.emplace_back(entry);
+    add(entry);
     return absl::OkStatus();
   };
   for (const std::string& file : files) {
@@ -122,7 +159,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
     if (opening == '{') {
       TESSERA_RETURN_IF_ERROR(ForEachLine(file, add_entry));
     } else {
-      proteins.readers.emplace_back(Entry{{file}});
+      add({{file}});
     }
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
     proteins.may_have_relatives |= opening == '{' || protein.alignment.size() > 1;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "trainer/data/data_file.h"
 #include "trainer/data/protein/alignment.h"
 #include "trainer/data/protein/structure.h"
 
@@ -24,6 +25,7 @@ struct Proteins {
   bool may_have_relatives = false;  // Sequences beside the query.
   uint32_t checksum =
       0;  // Of each file's first protein, and of the alignments that manifests list.
+  std::vector<FileSet> files;  // Of each reader, unless they read none.
 };
 
 // Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find

@@ -16,8 +16,8 @@
 #include "absl/strings/str_join.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
+#include "trainer/data/lines.h"
 #include "trainer/data/protein/alignment.h"
-#include "trainer/data/protein/lines.h"
 
 namespace tessera {
 namespace {

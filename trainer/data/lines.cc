@@ -1,4 +1,4 @@
-#include "trainer/data/protein/lines.h"
+#include "trainer/data/lines.h"
 
 #include <zlib-ng.h>
 

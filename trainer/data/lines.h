@@ -16,7 +16,7 @@ struct Line {
   // Such as "a.a3m:7: ...".
   template <typename... Pieces>
   absl::Status Error(const Pieces&... pieces) const {
-    return BadInput(file, ":", number, ": ", pieces...);
+    return BadInput(Printable(file), ":", number, ": ", pieces...);
   }
 
   std::string_view file;

@@ -1,0 +1,53 @@
+#include "trainer/checkpoint/marks.h"
+
+#include <algorithm>
+#include <system_error>
+
+#include "trainer/base/files.h"
+#include "trainer/checkpoint/manifest.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool IsLinkOrReadOnly(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::symlink_status(path, error);
+  return fs::is_symlink(status) ||
+         (status.permissions() & fs::perms::owner_write) == fs::perms::none;
+}
+
+}  // namespace
+
+Marks::Marks(const fs::path& folder) {
+  std::error_code error;
+  for (const fs::path& place : {folder, folder / "..", folder / "../..", fs::path(".")}) {
+    for (const fs::directory_entry& entry : ListFolder(place).value_or(FolderEntries())) {
+      if (!entry.is_symlink(error)) continue;
+      const fs::path target = fs::canonical(entry, error);
+      linked_.insert({target, target.parent_path()});
+    }
+  }
+  for (const fs::directory_entry& entry : ListFolder(folder).value_or(FolderEntries())) {
+    if (entry.is_regular_file(error)) tagged_.insert(entry.path().stem());
+  }
+}
+
+bool Marks::Has(const fs::path& checkpoint) const {
+  std::error_code error;
+  if (linked_.contains(fs::canonical(checkpoint, error)) ||
+      tagged_.contains(checkpoint.filename()) || IsLinkOrReadOnly(checkpoint)) {
+    return true;
+  }
+  const absl::StatusOr<Manifest> manifest =
+      Manifest::Parse(Manifest::ReadText(checkpoint).value_or(""), checkpoint);
+  const absl::StatusOr<FolderEntries> entries = ListFolder(checkpoint);
+  if (!manifest.ok() || !entries.ok()) return true;  // Someone has been at it.
+  return std::ranges::any_of(*entries, [&](const fs::path& file) {
+    return (file.filename() != kManifestFile && !manifest->files.contains(file.filename())) ||
+           IsLinkOrReadOnly(file);
+  });
+}
+
+}  // namespace tessera

@@ -1,0 +1,27 @@
+// Goes through the motions of a save without its bytes, to find early what would make one fail.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "absl/status/status.h"
+#include "parallel/group.h"
+#include "trainer/checkpoint/shelf.h"
+
+namespace tessera {
+
+struct Rehearsal {
+  // A collective, in which the first rank has the `shelf`. It leaves nothing behind. The error is
+  // kFailedPrecondition if the ranks must share the folder and do not.
+  absl::Status Run(const Group& group, Shelf* shelf) const;
+
+  std::filesystem::path folder;
+  int64_t own_bytes = 0;  // Of this rank's file.
+  bool is_shared = true;  // Whether every rank writes.
+  bool is_locked = true;
+};
+
+// Whether the disk is known to have less room.
+bool LacksRoom(const std::filesystem::path& folder, int64_t bytes);
+
+}  // namespace tessera

@@ -1,0 +1,149 @@
+#include "trainer/commands/saver.h"
+
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "parallel/status.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/format.h"
+#include "trainer/checkpoint/shelf.h"
+#include "trainer/job/fit.h"
+#include "trainer/report/log.h"
+
+namespace tessera {
+
+Saver::Saver(const Invocation& call, const Job& job, const DataHashes& hashes,
+             Checkpoints checkpoints, std::filesystem::path folder, RunNotes notes,
+             const std::optional<Checkpoint>& resumed)
+    : call_(call),
+      job_(job),
+      settings_(job.settings().checkpoint),
+      hashes_(hashes),
+      checkpoints_(std::move(checkpoints)),
+      folder_(std::move(folder)),
+      resumed_(resumed ? resumed->folder() : ""),
+      notes_(std::move(notes)),
+      before_change_(resumed_) {}
+
+absl::Status Saver::Prepare() {
+  if (!settings_.enabled) return absl::OkStatus();
+  const absl::Status prepared = checkpoints_.Prepare(job_.State(), notes_.ToNotes());
+  if (prepared.ok()) return prepared;
+  if (absl::IsFailedPrecondition(prepared)) {
+    return BadInput(
+        prepared.message(),
+        " Set parallelism.fsdp.state_dict_type to \"full\", and load_monolith_rank0_only.");
+  }
+  const bool is_of_rules = absl::IsInvalidArgument(prepared) && !settings_.options.rules.empty();
+  return is_of_rules ? call_.config.Locate(BadInput("fsdp.save_planner: ", prepared.message()))
+                     : BadInput(prepared.message());
+}
+
+std::string Saver::Describe() const {
+  if (!settings_.enabled) return "never, as checkpoint.enabled is false";
+  std::vector<std::string> times;
+  if (const double seconds = settings_.IntervalAfter(0); seconds > 0) {
+    times.push_back(std::fmod(seconds, 60) == 0 && seconds > 60
+                        ? absl::StrFormat("every %.0f minutes", seconds / 60)
+                        : absl::StrFormat("every %g s", seconds));
+  }
+  for (const int64_t steps : {settings_.every_steps, settings_.options.keep_every_steps}) {
+    if (steps > 0)
+      times.push_back(steps == 1 ? "every step" : "every " + FormatCount(steps) + " steps");
+  }
+  times.emplace_back("on a stop and at the end");
+  return absl::StrJoin(times, ", ");
+}
+
+bool Saver::IsTimeToSave() const {
+  const double interval = settings_.IntervalAfter(stall_seconds_);
+  return interval > 0 && saving_.empty() && absl::Now() - last_save_ >= absl::Seconds(interval);
+}
+
+absl::Status Saver::StartSave(SaveKind kind) {
+  return Save(kind, settings_.background && CopyFits());
+}
+
+absl::Status Saver::Save() { return Save(SaveKind::kRequested, /*background=*/false); }
+
+absl::Status Saver::Save(SaveKind kind, bool background) {
+  const absl::Time start = absl::Now();
+  TESSERA_RETURN_IF_ERROR(Wait());
+  if (!settings_.enabled || job_.steps_done() == notes_.step) return absl::OkStatus();
+  notes_.step = job_.steps_done();
+  notes_.position = job_.position();
+  notes_.skipped_in_a_row = job_.skipped_in_a_row();
+  notes_.data_hashes = hashes_.ToText();
+  saving_ = settings_.NameFor(job_.position() / job_.source().size(), notes_.step);
+  if (hashes_.is_verifying()) {
+    borrowed_ = Borrow(before_change_);
+  } else {
+    before_change_ = folder_ / saving_;
+    borrowed_.reset();
+  }
+  const absl::Status saved =
+      background ? checkpoints_.StartSave(job_.State(), notes_.ToNotes(), saving_, kind)
+                 : checkpoints_.Save(job_.State(), notes_.ToNotes(), saving_, kind);
+  last_save_ = absl::Now();
+  stall_seconds_ = absl::ToDoubleSeconds(last_save_ - start);
+  Log(absl::StrFormat("Saving step %d held up training for %.4f s.", notes_.step, stall_seconds_));
+  return background && saved.ok() ? saved : Conclude(saved);
+}
+
+absl::Status Saver::Wait() {
+  return saving_.empty() ? absl::OkStatus() : Conclude(checkpoints_.Wait());
+}
+
+absl::Status Saver::Conclude(const absl::Status& saved) {
+  const std::string name = std::exchange(saving_, "");
+  if (!saved.ok()) {
+    return absl::UnavailableError(absl::StrCat(
+        "Stopped, as saving step ", notes_.step, " failed. ", saved.message(),
+        "\nThe newest complete checkpoint, if there is one, is still there to resume from."));
+  }
+  if (notes_.step > good_step_) unconfirmed_[notes_.step] = name;
+  call_.console.Say("Saved " + (folder_ / name).string());
+  return saved;
+}
+
+void Saver::Confirm(int64_t step) {
+  good_step_ = step;
+  unconfirmed_.erase(unconfirmed_.begin(), unconfirmed_.upper_bound(step));
+  checkpoints_.Confirm(step);
+}
+
+absl::Status Saver::SetAsideFrom(int64_t step) {
+  for (const auto& [saved, name] : std::exchange(unconfirmed_, {})) {
+    if (saved < step) continue;
+    TESSERA_RETURN_IF_ERROR(checkpoints_.SetAsideDiverged(name));
+    call_.console.Say(absl::StrCat("Set aside as ", (folder_ / name).string(), kDivergedSuffix));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Saver::DoubtResumed() const {
+  if (resumed_.empty()) return absl::OkStatus();
+  return absl::AbortedError(
+      absl::StrCat("If the weights in ", Printable(resumed_.string()), " are at fault, add ",
+                   kDivergedSuffix, " to its name, and a restart takes the checkpoint before."));
+}
+
+// The kernel would end the run for a copy that does not fit. The copy's memory is then kept.
+bool Saver::CopyFits() {
+  if (!copy_fits_) {
+    const int64_t local_ranks = CeilDiv(call_.world.size(), call_.world.num_hosts());
+    const int64_t bytes = checkpoints_.copied_bytes() * local_ranks;
+    copy_fits_ = Agree(call_.world.Everyone(), HasFreeMemory(bytes + bytes / 4)
+                                                   ? absl::OkStatus()
+                                                   : absl::ResourceExhaustedError(""))
+                     .ok();
+    if (!*copy_fits_)
+      call_.console.Say("Training waits for each save, as a host has no memory for a copy.");
+  }
+  return *copy_fits_;
+}
+
+}  // namespace tessera

@@ -1,0 +1,113 @@
+#include "trainer/job/rounding_errors.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace tessera {
+namespace {
+
+double Dot(const at::Tensor& a, const at::Tensor& b) {
+  return a.flatten().dot(b.flatten()).item<double>();
+}
+
+}  // namespace
+
+struct RoundingErrors::Verdict {
+  std::string fault;  // Empty if there is none.
+  bool is_unclear = false;
+};
+
+void RoundingErrors::StartStep(WholeTensors exact) {
+  exact_ = std::move(exact);
+  ++steps_;
+  for (const auto& [name, tensor] : exact_) {
+    sums_[name].elements = tensor.numel();
+    sums_[name].exact_squares += Dot(tensor, tensor);
+  }
+}
+
+void RoundingErrors::AddJittered(const WholeTensors& jittered) {
+  ++draws_;
+  for (const auto& [name, exact] : exact_) {
+    const at::Tensor error = jittered.at(name) - exact;
+    sums_[name].jitter_squares += Dot(error, error);
+    sums_[name].jitter_projection_squares += std::pow(Dot(error, exact), 2);
+  }
+}
+
+void RoundingErrors::AddActual(const WholeTensors& actual) {
+  for (const auto& [name, exact] : exact_) {
+    const at::Tensor error = actual.at(name).to(at::kDouble) - exact;
+    sums_[name].error_squares += Dot(error, error);
+    sums_[name].projection += Dot(error, exact);
+  }
+}
+
+std::map<std::string, std::string> RoundingErrors::FindFaults() const {
+  const double mean_norm = MeanNorm();
+  std::map<std::string, std::string> faults;
+  for (const auto& [name, sums] : sums_) {
+    if (Verdict verdict = Judge(sums, mean_norm); !verdict.fault.empty()) {
+      faults[name] = std::move(verdict.fault);
+    }
+  }
+  return faults;
+}
+
+int64_t RoundingErrors::CountUnclear() const {
+  const double mean_norm = MeanNorm();
+  return std::ranges::count_if(
+      sums_, [&](const auto& entry) { return Judge(entry.second, mean_norm).is_unclear; });
+}
+
+// A correct run's error is about as large as the jitter's, and has heavy tails in small tensors.
+// The terms in `roundoff_` cover what no jitter of the weights shows: the rounding of the result
+// itself, and of terms that cancel, as in a gradient that is exactly 0.
+RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm) const {
+  const double draws_per_step = static_cast<double>(draws_) / static_cast<double>(steps_);
+  const double norm = std::sqrt(sums.exact_squares);
+  const double noise = std::sqrt(sums.jitter_squares / draws_per_step);
+  const double error = std::sqrt(sums.error_squares);
+  const double bound = 8 * noise + roundoff_ * (2 * norm + mean_norm / 20);
+  const double unit = std::max(norm, 1e-3 * mean_norm);
+  if (std::isnan(error) || error > bound) {
+    return {
+        absl::StrFormat("off by %.1e, where %.1e could be rounding", error / unit, bound / unit)};
+  }
+  if (norm < unit) return {};
+  if (noise > norm / 10) return {.is_unclear = true};
+
+  // A lost or doubled share of a sum changes its scale. Rounding errors point every way, so they
+  // change that far less than their norm would allow.
+  const double scale_error = sums.projection / sums.exact_squares;
+  const double scale_noise =
+      std::sqrt(sums.jitter_projection_squares / draws_per_step) / sums.exact_squares;
+  const double scale_bound = 6 * scale_noise +
+                             noise / norm / std::sqrt(static_cast<double>(sums.elements)) +
+                             3 * roundoff_;
+  if (std::abs(scale_error) > scale_bound) {
+    return {absl::StrFormat("too %s by %.1e, where %.1e could be rounding",
+                            scale_error < 0 ? "small" : "large", std::abs(scale_error),
+                            scale_bound)};
+  }
+  return {};
+}
+
+// Of the gradients. The loss is a scalar of another unit.
+double RoundingErrors::MeanNorm() const {
+  double total = 0;
+  double count = 0;
+  for (const auto& [name, exact] : exact_) {
+    if (exact.dim() == 0) continue;
+    total += std::sqrt(sums_.at(name).exact_squares);
+    ++count;
+  }
+  return total / std::max(count, 1.0);
+}
+
+}  // namespace tessera

@@ -1,0 +1,60 @@
+// Tells a fault from rounding, in tensors that were computed in a low precision.
+//
+// How far rounding moves a gradient depends on the model, its weights and the batch, so it is
+// measured: by float64 steps whose weights are jittered by as much as one rounding would move them.
+// That yardstick runs none of the code under test. Errors are summed over all steps before they are
+// judged, as rounding averages out and a fault does not.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "trainer/job/comparison.h"
+
+namespace tessera {
+
+class RoundingErrors {
+ public:
+  // `roundoff` is the relative size of the jitter.
+  explicit RoundingErrors(double roundoff) : roundoff_(roundoff) {}
+
+  double roundoff() const { return roundoff_; }
+
+  // Each step gives its float64 result, then any number of jittered ones, and then the actual one.
+  void StartStep(WholeTensors exact);
+  void AddJittered(const WholeTensors& jittered);
+  void AddActual(const WholeTensors& actual);
+
+  const WholeTensors& exact() const { return exact_; }
+
+  // By name, how each tensor is wrong whose error rounding does not explain.
+  std::map<std::string, std::string> FindFaults() const;
+
+  // The tensors that rounding alone moves so far that only a gross fault would show in them.
+  int64_t CountUnclear() const;
+
+ private:
+  // Over the steps. An error's projection is its dot product with the exact tensor.
+  struct Sums {
+    int64_t elements = 0;
+    double exact_squares = 0;
+    double error_squares = 0;
+    double projection = 0;
+    // Over the jittered results too, of which each step has `draws_` / `steps_`.
+    double jitter_squares = 0;
+    double jitter_projection_squares = 0;
+  };
+
+  struct Verdict;
+  Verdict Judge(const Sums& sums, double mean_norm) const;
+  double MeanNorm() const;
+
+  double roundoff_;
+  WholeTensors exact_;
+  std::map<std::string, Sums> sums_;
+  int64_t steps_ = 0;
+  int64_t draws_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,31 @@
+// Which settings a run has trained with, and from which step.
+//
+// settings/from-step-N.textproto is the whole config from step N until the next such file.
+// config.textproto is a copy of the newest, unless the user has put or edited a file of that name.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace tessera {
+
+struct SettingsRecord {
+  // Whether config.textproto is there, and is not as the trainer wrote it.
+  bool HasUsersConfig() const;
+
+  // The trainer's own files, relative to the folder.
+  std::vector<std::filesystem::path> Files() const;
+
+  // `config` holds from the step after `steps_done`, in place of what was recorded for later steps.
+  absl::Status Write(const std::string& config) const;
+
+  std::filesystem::path folder;
+  int64_t steps_done = 0;
+  std::string resumed_config;  // The text in the checkpoint of that step, if there is one.
+};
+
+}  // namespace tessera
