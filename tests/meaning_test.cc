@@ -14,7 +14,7 @@ using testing::HasSubstr;
 using testing::Not;
 using testing::Pointwise;
 
-// A NumPy file of one-byte values: "u1" or "b1".
+// A NumPy file of one-byte values, such as "u1".
 std::string Npy(const std::string& type, const std::string& values) {
   const std::string header = absl::StrFormat(
       "{'descr': '|%s', 'fortran_order': False, 'shape': (%d,), }\n", type, values.size());
@@ -37,7 +37,10 @@ class MeaningTest : public TrainerFixture {
 TEST_F(MeaningTest, InitFromTakesTheStoredModelsSettings) {
   ASSERT_THAT(Run("model { llama { rope_theta: 7 init_std: 0.5 } }", "base"), Succeeds());
   ASSERT_THAT(Trainer({"export", "--out=base", "--to=folder"}), Succeeds());
-  for (int i = 0; const char* const from : {"base", "base/checkpoints/ep0-ba4", "folder"}) {
+  fs::copy(folder() / "folder/model.safetensors", folder() / "folder/other.safetensors");
+  for (int i = 0;
+       const char* const from : {"base", "base/checkpoints/ep0-ba4/rank-00000.safetensors",
+                                 "folder", "folder/other.safetensors"}) {
     const std::string out = absl::StrCat("out", ++i);
     ASSERT_THAT(Trainer({"--ranks=1", "--out=" + out,
                          absl::StrCat("--set=data { sequence_length: 16 } steps: 1 optimizer { "
@@ -83,6 +86,30 @@ TEST_F(MeaningTest, OlmoCoresMasksHideTargetsUnlessTheyAreTurnedOff) {
   EXPECT_THAT(Run("data { files: '*.npy' olmo_label_masks: false }"), Succeeds());
 }
 
+TEST_F(MeaningTest, NeitherALinkNorAMixtureNorLabelsHideAMasksMeaning) {
+  fs::create_directory(folder() / "store");
+  Write("store/a.npy", Npy("u1", Letters(65)));
+  Write("store/a.mask.npy", Npy("b1", std::string(65, '\0')));
+  Write("b.txt", Letters(65));
+  fs::create_symlink("store/a.npy", folder() / "link.npy");
+  EXPECT_THAT(
+      Run("data { sources { files: 'b.txt' weight: 9 } sources { files: 'link.npy' weight: 1 } }"),
+      FailsWith(2, "The training data in link.npy"));
+  EXPECT_THAT(Run("data { files: 'link.npy' follow_links: false }"), Succeeds());
+  Write("store/a.mask.npy", Npy("i1", std::string(65, static_cast<char>(-100))));
+  EXPECT_THAT(Run("data { files: 'link.npy' }", "new"), FailsWith(2, "it has the value -100"));
+  EXPECT_THAT(Run("data { files: 'link.npy' check_content: false }", "new"), Succeeds());
+}
+
+TEST_F(MeaningTest, TwoManifestsMayNotShareAnAlignment) {
+  Write("a.a3m", ">query\nACDE\n>other\nACDF\n");
+  for (const char* const name : {"train.jsonl", "held-out.jsonl"})
+    Write(name, R"({"alignments": ["a.a3m"]})");
+  EXPECT_THAT(Run("model { evoformer { blocks: 1 } } data { files: 'train.jsonl' validation_files: "
+                  "'held-out.jsonl' }"),
+              FailsWith(2, "a.a3m is in data.files too"));
+}
+
 TEST_F(MeaningTest, ValidationOnATrainingFileMustBeAskedFor) {
   Write("a.txt", Letters(100));
   fs::create_symlink("a.txt", folder() / "link.txt");
@@ -116,6 +143,10 @@ TEST_F(MeaningTest, TheLastStepOfADecayStillLearns) {
   ASSERT_THAT(Run("optimizer { learning_rate: 0.4 schedule { decay: LINEAR } }"), Succeeds());
   EXPECT_THAT(Column("out", "learning_rate"),
               Pointwise(DoubleNear(1e-12), std::vector{0.4, 0.3, 0.2, 0.1}));
+  const std::string decay = "optimizer { schedule { decay: LINEAR ";
+  ASSERT_THAT(Run(decay + "final_learning_rate: 0 } }", "new"), Succeeds());
+  EXPECT_THAT(Run(decay + "} } steps: 5", "new").out,
+              HasSubstr("final_learning_rate was 0, and is now unset"));
 }
 
 TEST_F(MeaningTest, ALeadingZeroIsNotOctal) {
@@ -134,6 +165,7 @@ TEST_F(MeaningTest, NamesStayTextOnTheTerminalInLogsAndInHints) {
     EXPECT_THAT(text,
                 AllOf(HasSubstr("step 9.txt"), Not(HasSubstr("\x1B")), Not(HasSubstr("\nstep 9"))));
   }
+  EXPECT_THAT(Run("init { from: 'moe.experts-8' }", "new"), FailsWith(2, "read moe.experts-8"));
   ASSERT_THAT(Run("", "a b;$c"), Succeeds());
   EXPECT_THAT(Run("seed: 2", "a b;$c"), FailsWith(2, "--config='a b;$c/checkpoints/"));
 }

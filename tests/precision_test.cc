@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <cmath>
+#include <iostream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,6 +26,7 @@ namespace {
 
 constexpr const char* kBFloat16 = "parallelism { data { param_dtype: BFLOAT16 } }";
 constexpr const char* kFloat32 = "parallelism { data { param_dtype: FLOAT32 } }";
+constexpr const char* kFloat64 = "parallelism { data { param_dtype: FLOAT64 } }";
 constexpr const char* kFp8 = "fp8 { enabled: true }";
 constexpr const char* kUsualLlama = R"pb(
   model {
@@ -91,8 +95,49 @@ TEST_P(CorrectRun, OfAUsualModelPasses) {
   EXPECT_EQ(Check(ranks, texts), absl::OkStatus()) << absl::StrJoin(texts, " ");
 }
 
-// The bounds were fitted to the seeds below 100.
-INSTANTIATE_TEST_SUITE_P(Seeds, CorrectRun, testing::Range(100, Soaks() ? 200 : 103));
+// The bounds were fitted to the seeds below 200.
+INSTANTIATE_TEST_SUITE_P(Seeds, CorrectRun, testing::Range(200, Soaks() ? 300 : 203));
+
+// The median over the parameters, of how far the gradients of step 4 are from `exact`.
+double Stray(Job& job, const WholeTensors& exact) {
+  std::vector<double> differences;
+  for (const auto& [name, value] : RelativeDifferences(Gradients(job, 4), exact)) {
+    differences.push_back(value);
+  }
+  std::ranges::sort(differences);
+  return differences[differences.size() / 2];
+}
+
+// With large weights and a high rate, training itself amplifies any difference.
+TEST(FreeRun, StraysFromFloat64AsFarAsFloat64DoesAfterOneRoundingOfItsWeights) {
+  TESSERA_SKIP_UNLESS_SOAKING();
+  constexpr int kSeeds = 8;
+  for (const std::string kind : {"", kExperts, kFp8}) {
+    double log_low = 0;
+    double log_rounded = 0;
+    for (int seed = 0; seed < kSeeds; ++seed) {
+      World world;
+      const auto job = [&](const std::string& dtype) {
+        return TryJob(world, {kUsualLlama, kind, absl::StrCat("seed: ", seed), dtype,
+                              "model { llama { init_std: 0.2 layers: 4 } }",
+                              "optimizer { learning_rate: 0.01 }"})
+            .value();
+      };
+      Job wide = job(kFloat64);
+      const WholeTensors exact = Gradients(wide, 4);
+      Job low = job(kBFloat16);
+      Job rounded = job(kFloat64);
+      for (const Shard& shard : rounded.engine().State()) {
+        shard.values.detach().copy_(shard.values.detach().to(at::kBFloat16));
+      }
+      log_low += std::log(Stray(low, exact)) / kSeeds;
+      log_rounded += std::log(Stray(rounded, exact)) / kSeeds;
+    }
+    std::cout << "bfloat16 " << kind << " strays " << std::exp(log_low) << ", and float64 "
+              << std::exp(log_rounded) << "\n";
+    EXPECT_LT(log_low - log_rounded, std::log(2));
+  }
+}
 
 // The parameters that the check names in a Llama whose stages run as `plant` has it.
 std::vector<std::string> Named(const Texts& texts,

@@ -39,6 +39,10 @@ class Process {
 
 std::string ReadText(const std::filesystem::path& file);
 
+// Mounts a tmpfs that only this process and its children see, if the system allows that. The
+// process must have one thread.
+bool MountOwnDisk(const std::filesystem::path& folder, const std::string& options);
+
 // Of the loopback.
 int FreePort();
 

@@ -1,6 +1,5 @@
 // A run with default checkpoint settings takes one seeded fault after another. None may lose more
 // than the steps since the last save, and in the end it has the weights of an unbroken run.
-#include <sched.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -25,21 +24,7 @@ namespace {
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 
-constexpr double kInterval = 0.25;
-
-// Mounts a disk that only this process and its children see, if the system allows that.
-bool MountSmallDisk(const fs::path& folder) {
-  static const bool may_mount = [] {
-    const std::string user = absl::StrCat(getuid(), " ", getuid(), " 1");
-    const std::string group = absl::StrCat(getgid(), " ", getgid(), " 1");
-    if (unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0) return false;
-    std::ofstream("/proc/self/setgroups") << "deny";
-    std::ofstream("/proc/self/uid_map") << user;
-    std::ofstream("/proc/self/gid_map") << group;
-    return true;
-  }();
-  return may_mount && mount("tmpfs", folder.c_str(), "tmpfs", 0, "size=64m") == 0;
-}
+const double kInterval = Soaks() ? 1 : 0.25;  // In seconds.
 
 struct Fault {
   std::string name;
@@ -54,7 +39,7 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
   RecoveryTest() : random_(GetParam()) {
     for (int i = 0; i < 30'000; ++i) text_ += static_cast<char>('a' + random_() % 7);
     fs::create_directories(folder() / "disk");
-    has_disk_ = MountSmallDisk(folder() / "disk");
+    has_disk_ = MountOwnDisk(folder() / "disk", "size=64m");
     Repair();
   }
   ~RecoveryTest() override { umount2((folder() / "disk").c_str(), MNT_DETACH); }
@@ -135,10 +120,12 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
     return faults;
   }
 
-  int64_t NewestCheckpoint() const {
+  int64_t NewestCheckpoint(bool may_be_set_aside = false) const {
     int64_t newest = 0;
     for (const std::string& name : CheckpointsOf("disk/out")) {
-      if (absl::StrContains(name, '.')) continue;
+      if (name.ends_with(".partial") || name.ends_with("explosion") ||
+          (name.ends_with(".diverged") && !may_be_set_aside))
+        continue;
       newest = std::max<int64_t>(newest, std::stoll(name.substr(name.find("ba") + 2)));
     }
     return newest;
@@ -174,11 +161,14 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
     EXPECT_THAT(outcome.err, HasSubstr(fault.said));
     EXPECT_THAT(outcome.out,
                 HasSubstr(before > 0 ? absl::StrCat("after step ", before, "\n") : "initial"));
-    EXPECT_GE(NewestCheckpoint(), saved);
+    EXPECT_GE(NewestCheckpoint(/*may_be_set_aside=*/!fault.can_save), saved);
     const std::vector<double> lost = StepsAfter(NewestCheckpoint());
     EXPECT_TRUE(lost.empty() || !fault.can_save) << outcome.err;
-    std::cout << fault.name << " lost " << lost.size() << " steps, or "
-              << std::accumulate(lost.begin(), lost.end(), 0.0) / kInterval << " intervals\n";
+    const double intervals = std::accumulate(lost.begin(), lost.end(), 0.0) / kInterval;
+    std::cout << fault.name << " lost " << lost.size() << " steps, or " << intervals
+              << " intervals\n";
+    // One interval, and the steps taken while the save after it was being written.
+    if (Soaks()) EXPECT_LT(intervals, 1.5);
     Repair();
   }
 

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <functional>
 #include <map>
+#include <optional>
 #include <thread>
 
 #include "absl/strings/match.h"
@@ -92,6 +93,37 @@ TEST_F(SavingTest, BrokenWeightsNeverReplaceTheLastGoodCheckpoint) {
   EXPECT_THAT(Run(keep + "steps: 5").out, HasSubstr("after step 4"));
 }
 
+TEST_F(SavingTest, TheLastCheckpointBeforeAnExplosionOutlivesRestarts) {
+  const std::string keep = "checkpoint { every_steps: 2 keep_last: 1 } ";
+  ASSERT_THAT(Run(keep), Succeeds());
+  EXPECT_THAT(Run(keep + "steps: 10 optimizer { learning_rate: 30 }").out,
+              HasSubstr("The loss has exploded after step 5"));
+  ASSERT_THAT(Run(keep + "steps: 14"), Succeeds());
+  EXPECT_THAT(CheckpointsOf("out"), ElementsAre("ep0-ba14", "ep0-ba4", "ep0-ba4.before-explosion"));
+}
+
+TEST_F(SavingTest, AFolderOfTheUsersWithACheckpointsNameStopsNoSave) {
+  fs::create_directories(folder() / "out/checkpoints/ep0-ba4");
+  Write("out/checkpoints/ep0-ba4/README", "");
+  ASSERT_THAT(Run(""), Succeeds());
+  EXPECT_THAT(CheckpointsOf("out"), ElementsAre("ep0-ba4", "ep0-ba4+2"));
+  EXPECT_THAT(Run("steps: 5").out, HasSubstr("after step 4"));
+}
+
+TEST_F(SavingTest, ADiskWithNoRoomIsFoundAtOnceAndLogsNeverTakeTheRoomOfASave) {
+  const auto run_on = [&](const std::string& disk) {
+    fs::create_directories(folder() / disk);
+    if (!MountOwnDisk(folder() / disk, disk)) return std::optional<Outcome>();
+    return std::optional(Trainer({kTiny, kEndless, "--ranks=2", "--out=" + disk}));
+  };
+  const std::optional<Outcome> small = run_on("size=100k");
+  if (!small) GTEST_SKIP() << "It needs user namespaces.";
+  EXPECT_THAT(*small, FailsWith(2, "There is no room for a checkpoint"));
+  EXPECT_THAT(run_on("nr_inodes=14").value(), FailsWith(2, "free inodes"));
+  EXPECT_THAT(run_on("size=500k").value(), FailsWith(1, "No space left"));
+  EXPECT_THAT(CheckpointsOf("size=500k"), ElementsAre(testing::StartsWith("ep0-ba")));
+}
+
 TEST_F(SavingTest, HostsThatShareNoFolderAreFoundBeforeTheFirstStepEachTime) {
   for (const auto& [first, second] : {std::pair{"a", "b"}, {"b", "a"}}) {
     const auto host = [&, port = FreePort()](int index, const std::string& disk) {
@@ -121,7 +153,7 @@ TEST_F(SavingTest, TheUsersOwnFilesAreNeitherMovedNorOverwritten) {
   for (const std::string& file : files) Write("out/" + file, "# mine");
   for (int run = 0; run < 2; ++run) ASSERT_THAT(Run("checkpoint { enabled: false }"), Succeeds());
   for (const std::string& file : files) EXPECT_EQ(ReadText(folder() / "out" / file), "# mine");
-  Write("out/metrics.jsonl", "{\"accuracy\": 1}\n");
+  Write("out/metrics.jsonl", R"({"step": 1, "accuracy": 1})");
   EXPECT_THAT(Run(""), FailsWith(2, "metrics.jsonl was not written by the trainer"));
 }
 

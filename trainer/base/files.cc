@@ -32,7 +32,7 @@ std::string WithHome(const std::string& path) {
 }
 
 absl::Status SyncToDisk(const std::filesystem::path& path) {
-  const int fd = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC);
+  const int fd = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0) return absl::UnavailableError(DescribeFileError("write", path));
   const absl::Cleanup close_file = [fd] { close(fd); };
   // EINVAL is from a file system that has nothing to sync a folder with.

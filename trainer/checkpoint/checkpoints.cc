@@ -129,6 +129,7 @@ struct Checkpoints::Writer {
       status = TryToWrite(values, notes, entry);
     }
     TESSERA_RETURN_IF_ERROR(status);
+    if (shelf) shelf->Reserve(TotalBytes(notes));
     if (options.needs_confirmation) {
       unconfirmed.insert(notes.step);
       return status;
@@ -233,6 +234,7 @@ absl::Status Checkpoints::Prepare(const Shards& state, const CheckpointNotes& no
     rehearsal.own_bytes = copied_bytes();
   }
   TESSERA_RETURN_IF_ERROR(rehearsal.Run(writer_->group, writer_->IdleShelf()));
+  if (writer_->shelf) writer_->shelf->Reserve(writer_->TotalBytes(notes));
   writer_->planned_for = std::move(held);
   writer_->copies.clear();
   return absl::OkStatus();

@@ -151,9 +151,10 @@ TEST_F(DamageTest, KeepsTheLastFewTheMultiplesAndWhatIsNotItsOwn) {
 TEST_F(DamageTest, OneThatIsMarkedInAnyUsualWayIsKept) {
   Save({1, 2, 3, 4, 5, 6, 7});
   fs::create_directory_symlink("step-1", "run/best");
-  fs::create_directory_symlink("run/step-2", "best");
+  fs::create_directory("best");
+  fs::create_directory_symlink("../run/step-2", "best/model");
   Write("run/step-3/KEEP", "");
-  Write("run/step-4.keep", "");
+  Write("run/step-4-best.txt", "");
   fs::permissions("run/step-5", fs::perms::owner_write, fs::perm_options::remove);
   fs::rename("run/step-6", "run/step-6-good");
   Save({8}, {.keep_last = 1});

@@ -1,8 +1,12 @@
 #include "trainer/checkpoint/marks.h"
 
 #include <algorithm>
+#include <string>
 #include <system_error>
+#include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "trainer/base/files.h"
 #include "trainer/checkpoint/manifest.h"
 
@@ -22,7 +26,11 @@ bool IsLinkOrReadOnly(const fs::path& path) {
 
 Marks::Marks(const fs::path& folder) {
   std::error_code error;
-  for (const fs::path& place : {folder, folder / "..", folder / "../..", fs::path(".")}) {
+  std::vector<fs::path> places = {folder, folder / "..", folder / "../..", "."};
+  for (const fs::directory_entry& entry : ListFolder(folder / "..").value_or(FolderEntries())) {
+    if (entry.is_directory(error) && !entry.is_symlink(error)) places.push_back(entry);
+  }
+  for (const fs::path& place : places) {
     for (const fs::directory_entry& entry : ListFolder(place).value_or(FolderEntries())) {
       if (!entry.is_symlink(error)) continue;
       const fs::path target = fs::canonical(entry, error);
@@ -30,7 +38,14 @@ Marks::Marks(const fs::path& folder) {
     }
   }
   for (const fs::directory_entry& entry : ListFolder(folder).value_or(FolderEntries())) {
-    if (entry.is_regular_file(error)) tagged_.insert(entry.path().stem());
+    // Neither another checkpoint nor the remains of one is a tag.
+    if (entry.path().extension() == ".partial" || Exists(entry.path() / kManifestFile) ||
+        absl::StrContains(entry.path().extension().string(), ".damaged-"))
+      continue;
+    const std::string name = entry.path().filename();
+    for (size_t end = 1; end < name.size(); ++end) {
+      if (!absl::ascii_isalnum(name[end])) tagged_.insert(name.substr(0, end));
+    }
   }
 }
 

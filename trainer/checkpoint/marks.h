@@ -8,17 +8,17 @@ namespace tessera {
 
 class Marks {
  public:
-  // Looks for symbolic links in the folder of checkpoints, in the two above it, and in the working
-  // folder.
+  // Looks for symbolic links in the folder of checkpoints, in those beside it, in the two above it,
+  // and in the working folder.
   explicit Marks(const std::filesystem::path& folder);
 
-  // Whether such a link leads to or into the checkpoint, or a file NAME.SUFFIX stands beside it, or
-  // it holds a file that its manifest does not list, or a link, or is partly read-only.
+  // Whether such a link leads to or into the checkpoint, or a tag such as NAME.keep stands beside
+  // it, or it holds a file that its manifest does not list, or a link, or is partly read-only.
   bool Has(const std::filesystem::path& checkpoint) const;
 
  private:
   std::set<std::filesystem::path> linked_;  // Where links lead, and the folders around those.
-  std::set<std::filesystem::path> tagged_;  // The names of the folder's files, less their suffix.
+  std::set<std::filesystem::path> tagged_;  // What the names of the tags begin with.
 };
 
 }  // namespace tessera

@@ -1,6 +1,7 @@
 #include "trainer/checkpoint/rehearsal.h"
 
 #include <ATen/ATen.h>
+#include <sys/statvfs.h>
 
 #include <limits>
 #include <random>
@@ -29,6 +30,17 @@ absl::Status NoRoom(const fs::path& folder, int64_t bytes) {
                    " free. Make room, or use another folder."));
 }
 
+absl::Status CheckInodes(const fs::path& folder, int ranks) {
+  const uint64_t needed = 2 * ranks + 20;  // With a run's logs and record.
+  struct statvfs disk{};
+  if (statvfs(folder.c_str(), &disk) != 0 || disk.f_files == 0 || disk.f_favail >= needed) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("There is no room for a checkpoint: the disk of ", Printable(folder.string()),
+                   " has only ", disk.f_favail, " free inodes."));
+}
+
 // Only writing shows a quota, or a limit on the size of a file.
 absl::Status TryFile(const fs::path& path, int64_t bytes, bool allocate) {
   OutputFile file(path);
@@ -50,6 +62,8 @@ absl::Status TryFiles(const Rehearsal& save, const Group& group, const fs::path&
     TESSERA_RETURN_IF_ERROR(
         Agree(group, save.is_locked ? CheckLockHolds(save.folder) : absl::OkStatus()));
   }
+  TESSERA_RETURN_IF_ERROR(
+      Agree(group, group.rank() == 0 ? CheckInodes(save.folder, group.size()) : absl::OkStatus()));
   const at::Tensor sums = at::tensor({save.own_bytes, int64_t{has_spare}});
   group.AllReduce(sums);
   const auto bytes = sums[0].item<int64_t>();
@@ -82,13 +96,6 @@ absl::Status Rehearsal::Run(const Group& group, Shelf* shelf) const {
     shelf->Abandon(error ? name : name + "-renamed");
   }
   return Agree(group, status);
-}
-
-// Some file systems report no size at all.
-bool LacksRoom(const fs::path& folder, int64_t bytes) {
-  std::error_code error;
-  const fs::space_info space = fs::space(folder, error);
-  return !error && space.capacity > 0 && std::cmp_less(space.available, bytes);
 }
 
 }  // namespace tessera

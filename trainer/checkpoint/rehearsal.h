@@ -21,7 +21,4 @@ struct Rehearsal {
   bool is_locked = true;
 };
 
-// Whether the disk is known to have less room.
-bool LacksRoom(const std::filesystem::path& folder, int64_t bytes);
-
 }  // namespace tessera

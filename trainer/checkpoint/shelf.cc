@@ -8,6 +8,7 @@
 #include <limits>
 #include <system_error>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "parallel/status.h"
@@ -46,7 +47,9 @@ absl::Status Rename(const fs::path& from, const fs::path& to) {
 absl::Status DeletePartial(const fs::path& folder) {
   TESSERA_ASSIGN_OR_RETURN(const FolderEntries entries, ListFolder(folder));
   std::error_code error;
-  if (fs::is_directory(fs::symlink_status(folder, error)) &&
+  const bool has_other_manifest =
+      !ReadStart(folder / kManifestFile).value_or("").empty() && !Manifest::IsIn(folder);
+  if (fs::is_directory(fs::symlink_status(folder, error)) && !has_other_manifest &&
       std::ranges::all_of(entries,
                           [](const fs::path& file) { return IsCheckpointFile(file.filename()); })) {
     fs::remove_all(folder, error);
@@ -92,6 +95,19 @@ bool IsCheckpointName(const std::string& name) {
          std::ranges::all_of(name, is_printable_ascii) && name != kLockFile &&
          !name.ends_with(kPartial) && !name.ends_with(kDivergedSuffix) &&
          !absl::StrContains(name, kDamaged);
+}
+
+// Some file systems report no size at all.
+bool LacksRoom(const fs::path& folder, int64_t bytes) {
+  std::error_code error;
+  const fs::space_info space = fs::space(folder, error);
+  return !error && space.capacity > 0 && std::cmp_less(space.available, bytes);
+}
+
+bool IsInTheWay(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(fs::symlink_status(path, error))) return Exists(path);
+  return !fs::is_empty(path, error) && !HoldsCheckpoint(path);
 }
 
 Descriptor Borrow(const fs::path& checkpoint) {
@@ -143,6 +159,7 @@ absl::Status Shelf::SetAsideDiverged(const std::string& name) {
 
 absl::Status Shelf::Begin(const std::string& name) {
   if (!IsCheckpointName(name)) return BadInput("A checkpoint cannot be named \"", name, "\".");
+  reserve_ = Descriptor();
   if (!Exists(locks_ ? folder_ / kLockFile : folder_)) TESSERA_RETURN_IF_ERROR(Claim());
   std::error_code error;
   if (Exists(folder_ / name) &&
@@ -170,6 +187,15 @@ absl::Status Shelf::Commit(const Shelved& checkpoint) {
 
 void Shelf::Abandon(const std::string& name) const {
   std::ignore = DeletePartial(Partial(folder_ / name));
+}
+
+void Shelf::Reserve(int64_t bytes) {
+  constexpr int64_t kLogBytes = int64_t{1} << 30;  // More than is logged between two saves.
+  constexpr int64_t kSlackBytes = 1 << 16;         // For the ends of blocks.
+  if (!LacksRoom(folder_, bytes + kLogBytes) || HasSpare(std::numeric_limits<int64_t>::max()))
+    return;
+  reserve_ = Descriptor(open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
+  if (fallocate(reserve_.get(), 0, 0, bytes + kSlackBytes) != 0) reserve_ = Descriptor();
 }
 
 void Shelf::Prune(int64_t good_step, int64_t keep_last, int64_t keep_every_steps) {

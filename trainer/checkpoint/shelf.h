@@ -34,6 +34,12 @@ absl::StatusOr<std::vector<Shelved>> ListShelf(const std::filesystem::path& fold
 // Whether a checkpoint may be so named.
 bool IsCheckpointName(const std::string& name);
 
+// Whether the disk is known to have less room.
+bool LacksRoom(const std::filesystem::path& folder, int64_t bytes);
+
+// Whether a path is taken by anything but a checkpoint or an empty folder.
+bool IsInTheWay(const std::filesystem::path& path);
+
 // While a copy of the result lives, no run prunes the checkpoint.
 Descriptor Borrow(const std::filesystem::path& checkpoint);
 
@@ -53,6 +59,10 @@ class Shelf {
   absl::Status Begin(const std::string& name);
   absl::Status Commit(const Shelved& checkpoint);
   void Abandon(const std::string& name) const;
+
+  // Holds room until the next Begin, if the disk may soon lack it and the file system can. No name
+  // leads to that room, so a killed run leaves nothing behind.
+  void Reserve(int64_t bytes);
 
   // Of the checkpoints up to `good_step`, keeps the newest two timed ones and the newest
   // `keep_last` others, or all for 0. It also keeps the multiples of `keep_every_steps`, and any
@@ -76,6 +86,7 @@ class Shelf {
   std::filesystem::path folder_;
   bool locks_ = true;
   Descriptor lock_;
+  Descriptor reserve_;
   std::vector<Shelved> shelved_;
 };
 

@@ -9,6 +9,7 @@
 #include "trainer/base/out_folder.h"
 #include "trainer/base/process.h"
 #include "trainer/base/sameness.h"
+#include "trainer/checkpoint/manifest.h"
 #include "trainer/commands/job_facts.h"
 #include "trainer/job/stored_model.h"
 #include "trainer/report/log.h"
@@ -38,6 +39,7 @@ void Invocation::ReportPassedOver(const Checkpoint& checkpoint) const {
 
 absl::Status Invocation::LogInto(const std::string& folder, const std::string& command) const {
   TESSERA_RETURN_IF_ERROR(Agree(world.Everyone(), CreateFolder(folder)));
+  if (Manifest::IsIn(folder)) return absl::OkStatus();  // Nothing is put into a checkpoint.
   StartLog(std::filesystem::path(folder) /
                absl::StrCat(command, command.empty() ? "" : "-", "rank-", world.rank(), ".log"),
            world.rank());

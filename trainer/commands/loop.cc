@@ -192,11 +192,6 @@ class Loop {
     return true;
   }
 
-  // Whether the weights that gave this loss are good. A loss may explode long before it overflows.
-  bool IsSound(double loss) const {
-    return std::abs(loss) <= 10 * std::max(1.0, std::abs(first_loss_.value_or(0)));
-  }
-
   StepMetrics MetricsOf(const Launched& launched, const Job::Result& result) {
     const Job::Step& step = launched.step;
     StepMetrics metrics{
@@ -226,9 +221,8 @@ class Loop {
                                      result.losses.total, " and the gradient norm is ",
                                      result.grad_norm, "."));
     } else if (result.losses.primary) {
-      first_loss_ = first_loss_.value_or(result.losses.total);
       finite_batch_ = launched.before.position;
-      if (IsSound(result.losses.total)) saver_.Confirm(step - 1);
+      saver_.Confirm(step - 1, result.losses.total);
     }
     StepMetrics metrics = MetricsOf(launched, result);
     const bool validates = IsMilestone(step) && job_.validation() != nullptr;
@@ -301,9 +295,9 @@ class Loop {
     if (!probed.ok()) return;
     const double loss = probed->losses.total;
     const bool is_finite = std::isfinite(loss) && std::isfinite(probed->grad_norm);
-    if (is_finite && IsSound(loss)) {
-      if (!has_diverged_) saver_.Confirm(job_.steps_done());
-    } else if (has_diverged_ || !is_finite) {
+    if (is_finite && !has_diverged_) {
+      saver_.Confirm(job_.steps_done(), loss);
+    } else if (!is_finite || saver_.IsExplosion(loss)) {
       const int64_t step = job_.steps_done() - job_.skipped_in_a_row();
       Fail(absl::AbortedError(
           absl::StrCat("The weights after step ", step,
@@ -337,7 +331,6 @@ class Loop {
   std::deque<Launched> launched_;  // Those that are not reported yet.
   Pictures pictures_;              // Of a validation that is not recorded yet.
 
-  std::optional<double> first_loss_;     // Of this start.
   std::optional<int64_t> finite_batch_;  // The position of the latest step that was not skipped.
   bool has_diverged_ = false;
   bool is_time_to_save_ = false;

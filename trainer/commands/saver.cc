@@ -1,6 +1,10 @@
 #include "trainer/commands/saver.h"
 
+#include <algorithm>
 #include <cmath>
+#include <fstream>
+#include <iterator>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -8,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
+#include "trainer/base/files.h"
 #include "trainer/base/format.h"
 #include "trainer/checkpoint/shelf.h"
 #include "trainer/job/fit.h"
@@ -26,7 +31,9 @@ Saver::Saver(const Invocation& call, const Job& job, const DataHashes& hashes,
       folder_(std::move(folder)),
       resumed_(resumed ? resumed->folder() : ""),
       notes_(std::move(notes)),
-      before_change_(resumed_) {}
+      before_change_(resumed_) {
+  if (resumed) names_[notes_.step] = resumed_.filename();
+}
 
 absl::Status Saver::Prepare() {
   if (!settings_.enabled) return absl::OkStatus();
@@ -77,7 +84,8 @@ absl::Status Saver::Save(SaveKind kind, bool background) {
   notes_.position = job_.position();
   notes_.skipped_in_a_row = job_.skipped_in_a_row();
   notes_.data_hashes = hashes_.ToText();
-  saving_ = settings_.NameFor(job_.position() / job_.source().size(), notes_.step);
+  TESSERA_ASSIGN_OR_RETURN(saving_, NextName());
+  names_[notes_.step] = saving_;
   if (hashes_.is_verifying()) {
     borrowed_ = Borrow(before_change_);
   } else {
@@ -100,26 +108,61 @@ absl::Status Saver::Wait() {
 absl::Status Saver::Conclude(const absl::Status& saved) {
   const std::string name = std::exchange(saving_, "");
   if (!saved.ok()) {
+    names_.erase(notes_.step);
     return absl::UnavailableError(absl::StrCat(
         "Stopped, as saving step ", notes_.step, " failed. ", saved.message(),
         "\nThe newest complete checkpoint, if there is one, is still there to resume from."));
   }
-  if (notes_.step > good_step_) unconfirmed_[notes_.step] = name;
   call_.console.Say("Saved " + (folder_ / name).string());
   return saved;
 }
 
-void Saver::Confirm(int64_t step) {
+absl::StatusOr<std::string> Saver::NextName() const {
+  return FromFirstRank(call_.world.Everyone(), [this] {
+    const std::string usual =
+        settings_.NameFor(job_.position() / job_.source().size(), notes_.step);
+    std::string name = usual;
+    for (int number = 2; IsInTheWay(folder_ / name); ++number)
+      name = absl::StrCat(usual, "+", number);
+    return name;
+  });
+}
+
+bool Saver::IsExplosion(double loss) const {
+  return usual_loss_ && loss > 10 * std::max(1.0, std::abs(*usual_loss_));
+}
+
+void Saver::Confirm(int64_t step, double loss) {
+  const double usual = usual_loss_.value_or(loss);
+  if (!exploded_step_ && IsExplosion(loss)) {
+    exploded_step_ = step;
+    MarkLastBefore(step);
+  } else if (exploded_step_ && loss <= usual) {
+    exploded_step_.reset();
+    std::error_code error;
+    std::filesystem::remove(std::exchange(mark_, {}), error);
+  }
+  if (!exploded_step_) usual_loss_ = usual + (loss - usual) / 10;
   good_step_ = step;
-  unconfirmed_.erase(unconfirmed_.begin(), unconfirmed_.upper_bound(step));
   checkpoints_.Confirm(step);
 }
 
+void Saver::MarkLastBefore(int64_t step) {
+  const auto later = names_.lower_bound(step);
+  if (later == names_.begin() || call_.world.rank() > 0) return;
+  const std::string checkpoint = folder_ / std::prev(later)->second;
+  mark_ = checkpoint + ".before-explosion";
+  std::ofstream(mark_, std::ios::app).close();
+  call_.console.Say(absl::StrCat("The loss has exploded after step ", step, ". Until it recovers, ",
+                                 checkpoint, " is kept."));
+}
+
 absl::Status Saver::SetAsideFrom(int64_t step) {
-  for (const auto& [saved, name] : std::exchange(unconfirmed_, {})) {
-    if (saved < step) continue;
+  for (const auto& [saved, name] : names_) {
+    if (saved < exploded_step_.value_or(step)) continue;
     TESSERA_RETURN_IF_ERROR(checkpoints_.SetAsideDiverged(name));
-    call_.console.Say(absl::StrCat("Set aside as ", (folder_ / name).string(), kDivergedSuffix));
+    const std::string aside = (folder_ / name).string() + kDivergedSuffix;
+    if (Exists(aside)) call_.console.Say("Set aside as " + aside);
   }
   return absl::OkStatus();
 }

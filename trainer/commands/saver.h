@@ -27,7 +27,7 @@ class Saver {
   // Finds what would make the first save fail.
   absl::Status Prepare();
 
-  // Such as "every 10m00s, on a stop and at the end".
+  // Such as "every 10 minutes, on a stop and at the end".
   std::string Describe() const;
 
   // As this rank's clock has it.
@@ -42,12 +42,15 @@ class Saver {
   absl::Status Wait();
   bool has_outcome() const { return checkpoints_.has_outcome(); }
 
-  // Tells that the weights after `step` have proved good. Only then are older checkpoints deleted.
-  void Confirm(int64_t step);
-  bool has_unconfirmed() const { return !unconfirmed_.empty(); }
+  // Tells that the weights after `step` have given this loss, and finite gradients. Only then are
+  // older checkpoints deleted. If the loss explodes, the last checkpoint from before is marked to
+  // be kept, until the loss is back where it was: a model can die and still give finite numbers.
+  void Confirm(int64_t step, double loss);
+  bool has_unconfirmed() const { return settings_.enabled && notes_.step > good_step_; }
+  bool IsExplosion(double loss) const;
 
-  // For weights that have been broken since `step`: keeps a restart from taking this start's
-  // checkpoints of them.
+  // For weights that are broken after `step`: keeps a restart from taking this start's checkpoints
+  // from then on, or from an explosion that led to it.
   absl::Status SetAsideFrom(int64_t step);
 
   // For a run that diverges at once: an error that tells how to go back further, if it has resumed.
@@ -57,6 +60,8 @@ class Saver {
  private:
   absl::Status Save(SaveKind kind, bool background);
   absl::Status Conclude(const absl::Status& saved);
+  absl::StatusOr<std::string> NextName() const;
+  void MarkLastBefore(int64_t step);
   bool CopyFits();
 
   Invocation call_;
@@ -68,9 +73,12 @@ class Saver {
   std::filesystem::path resumed_;
   RunNotes notes_;  // Of the latest save.
 
-  std::string saving_;                          // The name of the checkpoint that is under way.
-  std::map<int64_t, std::string> unconfirmed_;  // Names, by step.
+  std::string saving_;                    // The name of the checkpoint that is under way.
+  std::map<int64_t, std::string> names_;  // By step: the one resumed, and those started since.
   int64_t good_step_ = -1;
+  std::optional<double> usual_loss_;  // A running mean, which stands still after an explosion.
+  std::optional<int64_t> exploded_step_;
+  std::filesystem::path mark_;  // For that explosion, on the first rank.
   std::optional<bool> copy_fits_;
   absl::Time last_save_ = absl::Now();
   double stall_seconds_ = 0;

@@ -134,6 +134,7 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
   const int64_t first_step = job.steps_done();
   RunNotes notes{first_step, job.position(), start.config.WithDefaults(), job.source().Identity(),
                  std::move(start.origin.side_files)};
+  notes.has_former_defaults = start.resumed && RunNotes::Of(*start.resumed)->has_former_defaults;
   const SettingsRecord settings{out.folder, first_step,
                                 start.resumed ? start.resumed->notes().files.at(kConfigNote) : ""};
   std::optional<RunRecord> record;

@@ -139,13 +139,19 @@ absl::Status MergedConfig::Locate(const absl::Status& status) const {
   // A word at the very start, or words joined by dots.
   const std::regex name(R"(^[a-z_]{1,40}(?= )|\b[a-z_][a-z_0-9]{0,39}(?:\.[a-z_0-9]{1,40}){1,8})");
   const std::string text(status.message());
+  const std::map<std::string, std::string> values = Flatten(config_);
+  const auto is_users_text = [&](const std::string& words) {
+    return absl::StrContains(words, '.') && std::ranges::any_of(values, [&](const auto& entry) {
+             return absl::StrContains(entry.second, words);
+           });
+  };
   std::string place;
   std::string message;
   size_t copied = 0;
   for (std::sregex_iterator match(text.begin(), text.end(), name), end; match != end; ++match) {
     const std::optional<std::string> path = FullPath(match->str());
     const bool is_in_file_name = match->position() > 0 && text[match->position() - 1] == '/';
-    if (!path || is_in_file_name) continue;
+    if (!path || is_in_file_name || is_users_text(match->str())) continue;
     if (place.empty()) place = WhereSet(*path);
     absl::StrAppend(&message, text.substr(copied, match->position() - copied), *path);
     copied = match->position() + match->length();

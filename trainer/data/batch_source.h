@@ -37,6 +37,9 @@ class BatchSource {
   // The files that it reads, always in one order. The trainer hashes them in the background, and so
   // notices any change, which an Identity that is quick to compute may miss.
   virtual std::vector<FileSet> Files() const { return {}; }
+
+  // The sources that it mixes, or itself.
+  virtual std::vector<const BatchSource*> Parts() const { return {this}; }
 };
 
 }  // namespace tessera

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <system_error>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -47,15 +48,36 @@ absl::Status Mismatch(const std::string& companion, const TokenFile& file) {
                   file.name(), ". Write both again.");
 }
 
+// The name that a file's companions go by.
+std::string HomeOf(const std::string& name, const TokenFileOptions& options) {
+  std::error_code error;
+  if (!options.follow_links || !fs::is_symlink(name, error) || Beside(name, kMask) ||
+      Beside(name, kStarts) || Beside(name, kMegatronIndex) || FindOlmoMask(name, options)) {
+    return name;
+  }
+  const fs::path target = fs::canonical(name, error);
+  return error ? name : target.string();
+}
+
+// Labels as transformers has them, with -100 for no target, would all count as true.
+absl::Status CheckIsMask(const TokenArray& mask) {
+  for (const Range spot : SpotChecks(mask.size(), kValuesAtOnce / 16)) {
+    TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> values, mask.Read(spot));
+    const auto other = std::ranges::find_if(values, [](int64_t x) { return x != 0 && x != 1; });
+    if (other == values.end()) continue;
+    return BadInput(mask.file().name(), " is no label mask: it has the value ", *other,
+                    ", but must have 1 for a target and 0 otherwise.");
+  }
+  return absl::OkStatus();
+}
+
 // OLMo-core's has no header, and a byte for each token.
 absl::Status AddMask(const std::string& name, bool may_lack_header, TokenFile& file) {
   TESSERA_ASSIGN_OR_RETURN(const DataFile opened, DataFile::Open(name));
-  TESSERA_ASSIGN_OR_RETURN(const std::string head, opened.ReadHead(kValuesAtOnce));
-  TokenArray mask(opened, 0, opened.size(), {.is_bool = true});
+  TESSERA_ASSIGN_OR_RETURN(const std::string head, opened.ReadHead(kMagicBytes));
+  TokenArray mask(opened, 0, opened.size(), {});
   if (!may_lack_header || IsNumpy(head)) {
     TESSERA_ASSIGN_OR_RETURN(mask, ParseNumpy(opened));
-  } else if (std::ranges::any_of(head, [](uint8_t byte) { return byte > 1; })) {
-    return BadInput(name, " is no label mask: it has other bytes than 0 and 1.");
   }
   if (mask.size() != file.tokens.size()) return Mismatch(name, file);
   file.mask = mask;
@@ -108,28 +130,33 @@ bool IsCompanion(const std::string& name) {
   return own.starts_with(kOlmoMask) || (own.starts_with(kOlmoTokens) && own.ends_with(kOlmoSpans));
 }
 
-std::optional<std::string> FindMegatronIndex(const std::string& name) {
-  return name.ends_with(".bin") ? Beside(name, kMegatronIndex) : std::nullopt;
+std::optional<std::string> FindMegatronIndex(const std::string& name,
+                                             const TokenFileOptions& options) {
+  return name.ends_with(".bin") ? Beside(HomeOf(name, options), kMegatronIndex) : std::nullopt;
 }
 
-bool HasChatCompanions(const std::string& name, const TokenFileOptions& options) {
-  if (absl::EndsWithIgnoreCase(name, ".txt")) return false;
+bool HasChatCompanions(const std::string& given, const TokenFileOptions& options) {
+  if (absl::EndsWithIgnoreCase(given, ".txt")) return false;
+  const std::string name = HomeOf(given, options);
   const bool is_olmo = FindOlmoMask(name, options).has_value();
-  return (is_olmo || Beside(name, kMask)) && (Beside(name, kStarts) || FindMegatronIndex(name) ||
-                                              (is_olmo && Beside(name, kOlmoSpans)));
+  return (is_olmo || Beside(name, kMask)) &&
+         (Beside(name, kStarts) || FindMegatronIndex(name, options) ||
+          (is_olmo && Beside(name, kOlmoSpans)));
 }
 
 absl::Status AddCompanions(TokenFile& file, const TokenFileOptions& options) {
-  const std::optional<std::string> own_mask = Beside(file.name(), kMask);
-  const std::optional<std::string> olmo_mask = FindOlmoMask(file.name(), options);
+  const std::string home = HomeOf(file.name(), options);
+  const std::optional<std::string> own_mask = Beside(home, kMask);
+  const std::optional<std::string> olmo_mask = FindOlmoMask(home, options);
   if (const std::optional<std::string>& mask = own_mask ? own_mask : olmo_mask) {
     TESSERA_RETURN_IF_ERROR(AddMask(*mask, /*may_lack_header=*/!own_mask, file));
+    if (options.check_content) TESSERA_RETURN_IF_ERROR(CheckIsMask(file.mask.value()));
   }
-  if (const std::optional<std::string> name = Beside(file.name(), kStarts)) {
+  if (const std::optional<std::string> name = Beside(home, kStarts)) {
     return AddStarts(*name, file);
   }
   const std::optional<std::string> spans =
-      olmo_mask && options.may_pack ? Beside(file.name(), kOlmoSpans) : std::nullopt;
+      olmo_mask && options.may_pack ? Beside(home, kOlmoSpans) : std::nullopt;
   return spans ? AddOlmoSpans(*spans, file) : absl::OkStatus();
 }
 

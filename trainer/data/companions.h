@@ -16,10 +16,11 @@ namespace tessera {
 bool IsCompanion(const std::string& name);
 
 // The .idx of a .bin, if there is one.
-std::optional<std::string> FindMegatronIndex(const std::string& name);
+std::optional<std::string> FindMegatronIndex(const std::string& name,
+                                             const TokenFileOptions& options);
 
 // As TokenFile::has_chats, from the names of the files alone.
-bool HasChatCompanions(const std::string& name, const TokenFileOptions& options);
+bool HasChatCompanions(const std::string& given, const TokenFileOptions& options);
 
 absl::Status AddCompanions(TokenFile& file, const TokenFileOptions& options);
 

@@ -32,7 +32,8 @@ struct Record {
 uint32_t StampOf(const FileSet& set) {
   absl::crc32c_t stamp{0};
   for (const DataFile& file : set.files) {
-    stamp = absl::ExtendCrc32c(stamp, absl::StrCat(file.size(), " ", file.time(), " "));
+    stamp = absl::ExtendCrc32c(stamp,
+                               absl::StrCat(file.name(), " ", file.size(), " ", file.time(), " "));
   }
   return static_cast<uint32_t>(stamp);
 }

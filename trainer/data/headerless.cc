@@ -104,6 +104,7 @@ class Sample {
   bool HasOnlyBytes() const {
     const auto [low, high] = Largest(As(1));
     if (low <= 1 && high == 1) return true;  // Booleans.
+    if (bytes_.size() >= 16 && HasNoControls() && std::max(low, high) < 128) return true;
     if (std::ssize(bytes_) < 8 * kFewestToJudge || HasHalves()) return false;
     if (HasNoControls()) return true;
     // Ids that fill so many blocks of 256 would reach into the upper half of some.
@@ -173,16 +174,17 @@ absl::Status RefuseArchives(const DataFile& file, std::string_view head) {
 }
 
 absl::StatusOr<TokenFile> Check(const DataFile& file, const Sample& sample, int64_t width,
-                                std::optional<int64_t> vocab_size) {
+                                const TokenFileOptions& options) {
+  const std::optional<int64_t>& vocab_size = options.vocab_size;
   const auto error = [&](const auto&... what) {
     return BadInput(file.name(), " cannot be ", NameOf(width),
                     ", as data.token_dtype says: ", what...);
   };
   // A note that a pattern has taken in may be too short to judge by its statistics.
   const bool is_note = !HasTokenSuffix(file) && sample.HasNoControls();
-  if (width > 1 && (is_note || sample.HasOnlyBytes())) {
+  if (options.check_content && width > 1 && (is_note || sample.HasOnlyBytes())) {
     return error("it looks like text, booleans or one-byte ids.", kIfText,
-                 " If the type is right, save the file with a NumPy header.");
+                 " If the type is right, set data.check_content to false.");
   }
   if (file.size() % width != 0) {
     return error("its ", file.size(), " bytes are no multiple of ", width, ".");
@@ -214,7 +216,8 @@ absl::Status CheckVocabulary(const TokenArray& tokens, int64_t vocab_size) {
 }
 
 absl::StatusOr<TokenFile> Infer(const DataFile& file, const Sample& sample,
-                                std::optional<int64_t> vocab_size) {
+                                const TokenFileOptions& options) {
+  const std::optional<int64_t>& vocab_size = options.vocab_size;
   const auto error = [&](const auto&... why) {
     return BadInput(
         file.name(), " has no header, and ", why...,
@@ -223,11 +226,12 @@ absl::StatusOr<TokenFile> Infer(const DataFile& file, const Sample& sample,
             ? " Alignments and their manifests need model.evoformer."
             : "");
   };
-  if (!HasTokenSuffix(file)) {
+  if (options.check_content && !HasTokenSuffix(file)) {
     return error("its name ends with none of ", absl::StrJoin(kTokenSuffixes, " "));
   }
   if (!vocab_size) return error("the model states no vocabulary to judge it by");
-  if (sample.HasOnlyBytes()) return error("it looks like text, booleans or one-byte ids");
+  if (options.check_content && sample.HasOnlyBytes())
+    return error("it looks like text, booleans or one-byte ids");
   int64_t width = 2;  // Any file at all would pass for bytes.
   while (!Holds(width, *vocab_size) || sample.LooksWiderThan(width)) width *= 2;
   const TokenArray tokens = As(file, width);
@@ -236,8 +240,10 @@ absl::StatusOr<TokenFile> Infer(const DataFile& file, const Sample& sample,
     return error("its ", file.size(), " bytes are no whole number of ", tokens.type().ToString());
   }
   TESSERA_RETURN_IF_ERROR(CheckVocabulary(tokens, *vocab_size));
-  if (std::ranges::max(sample.As(width)) <= 1) return error("it holds only zeros and ones");
-  if (width == 2 && !sample.HasHalves()) return error("its ids may be of one byte or of two");
+  if (options.check_content) {
+    if (std::ranges::max(sample.As(width)) <= 1) return error("it holds only zeros and ones");
+    if (width == 2 && !sample.HasHalves()) return error("its ids may be of one byte or of two");
+  }
   return TokenFile{tokens, "no header, width inferred"};
 }
 
@@ -247,8 +253,8 @@ absl::StatusOr<TokenFile> ParseHeaderless(const DataFile& file, const TokenFileO
   if (file.size() == 0) return TokenFile{As(file, 1), "empty"};
   TESSERA_ASSIGN_OR_RETURN(const Sample sample, Sample::Of(file));
   TESSERA_RETURN_IF_ERROR(RefuseArchives(file, sample.bytes()));
-  return options.width ? Check(file, sample, *options.width, options.vocab_size)
-                       : Infer(file, sample, options.vocab_size);
+  return options.width ? Check(file, sample, *options.width, options)
+                       : Infer(file, sample, options);
 }
 
 }  // namespace tessera

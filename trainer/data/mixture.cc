@@ -54,6 +54,13 @@ class Mixture final : public BatchSource {
     return all;
   }
 
+  std::vector<const BatchSource*> Parts() const override {
+    std::vector<const BatchSource*> parts;
+    parts.reserve(sources_.size());
+    for (const auto& [source, weight] : sources_) parts.push_back(source.get());
+    return parts;
+  }
+
  private:
   // The source of a position, and the position in it. The first half of the sources gets its share
   // of the positions so far, rounded, and each half is divided in the same way. The order of

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "parallel/status.h"
 #include "trainer/data/companions.h"
@@ -19,8 +20,6 @@ namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kMagicBytes = 16;  // Enough to tell each format by.
 
 absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   std::error_code error;
@@ -57,7 +56,7 @@ absl::StatusOr<TokenFile> Parse(const DataFile& file, std::string_view head,
     return TokenFile{tokens, "NumPy"};
   }
   if (IsLlmC(head)) return ParseLlmC(file);
-  if (const std::optional<std::string> name = FindMegatronIndex(file.name())) {
+  if (const std::optional<std::string> name = FindMegatronIndex(file.name(), options)) {
     TESSERA_ASSIGN_OR_RETURN(const DataFile index, DataFile::Open(*name));
     return ParseMegatron(file, index);
   }
@@ -68,7 +67,7 @@ absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& 
   const absl::StatusOr<DataFile> file = DataFile::Open(name);
   if (std::error_code error; !file.ok() && fs::is_directory(name, error)) {
     return BadInput(name, " is a folder. For the files in it, write a pattern such as \"",
-                    (fs::path(name) / "*.txt").string(), "\".");
+                    absl::Utf8SafeCEscape((fs::path(name) / "*.txt").string()), "\".");
   }
   TESSERA_RETURN_IF_ERROR(file.status());
   TESSERA_ASSIGN_OR_RETURN(const std::string head, file->ReadHead(kMagicBytes));

@@ -151,6 +151,9 @@ TEST_F(OpenFilesTest, TextBooleansAndBytesNeverPassForWiderTokens) {
       }
     }
   }
+  EXPECT_THAT(Open("Just a rather short note", {2, 65'536}), IsBadInput("text, booleans"));
+  EXPECT_THAT(Open(Bytes(ids_, 2), {.vocab_size = 50'000, .check_content = false}, "a.dat"),
+              IsOk());
   EXPECT_EQ(Open(json, {1, 256})->size(), json.size());
 }
 

@@ -11,6 +11,8 @@
 
 namespace tessera {
 
+inline constexpr int64_t kMagicBytes = 16;  // Enough to tell each format by.
+
 struct TokenFile {
   // Where the examples begin, as another file has it. That is not checked yet.
   struct Examples {
@@ -34,6 +36,8 @@ struct TokenFileOptions {
   std::optional<int64_t> vocab_size;
   bool has_tokenizer = false;  // If the model has one, it has no use for bytes.
   bool olmo_label_masks = true;
+  bool follow_links = true;
+  bool check_content = true;
   bool may_pack = true;  // If not, a list of examples that takes time to read is left unread.
 };
 

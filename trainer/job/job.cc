@@ -103,8 +103,9 @@ absl::Status CheckTargets(const Model& model, const BatchSource* train,
   constexpr const char* kCause =
       " has no target: its label mask hides all, or data.truncate has cut them off, or their terms "
       "of the loss have the weight 0.";
-  if (train != nullptr && !HasTargets(model, *train, {0, std::max(train->size(), kMinSamples)})) {
-    return BadInput("The training data", kCause);
+  for (const BatchSource* part : train ? train->Parts() : std::vector<const BatchSource*>()) {
+    if (HasTargets(model, *part, {0, std::max(part->size(), kMinSamples)})) continue;
+    return BadInput("The training data", part == train ? "" : " in " + part->Describe(), kCause);
   }
   if (validation != nullptr && !HasTargets(model, *validation, {0, validation->size()})) {
     return BadInput("The validation data", kCause);
@@ -195,7 +196,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
-  if (world.rank() == 0 && !request.shapes_only) {
+  if (world.rank() == 0 && !request.shapes_only && !origin.resumes) {
     TESSERA_RETURN_IF_ERROR(CheckTargets(*parts.model, parts.train.get(), parts.validation.get()));
   }
   return parts;

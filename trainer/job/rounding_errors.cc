@@ -73,8 +73,10 @@ RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm
   const double norm = std::sqrt(sums.exact_squares);
   const double noise = std::sqrt(sums.jitter_squares / draws_per_step);
   const double error = std::sqrt(sums.error_squares);
-  const double bound = 8 * noise + roundoff_ * (2 * norm + mean_norm / 20);
   const double unit = std::max(norm, 1e-3 * mean_norm);
+  // As the noise nears the norm, the model is no longer linear in it, and the tails grow.
+  const double growth = noise < unit ? 1 + noise / unit : 2;
+  const double bound = 8 * growth * noise + roundoff_ * (2 * norm + mean_norm / 20);
   if (std::isnan(error) || error > bound) {
     return {
         absl::StrFormat("off by %.1e, where %.1e could be rounding", error / unit, bound / unit)};

@@ -21,20 +21,27 @@ namespace {
 
 constexpr const char* kPosition = "position";
 constexpr const char* kSkipped = "skipped_in_a_row";      // Left out if it is 0.
-constexpr const char* kConfigVersion = "config_version";  // Left out in version 1.
+constexpr const char* kConfigVersion = "config_version";  // Left out for version 1.
 constexpr const char* kData = "data.txt";
 constexpr const char* kDataHashes = "data-hashes.txt";
 
 // What a config of version 1 meant by leaving these fields out.
 constexpr int64_t kCurrentConfigVersion = 2;
 constexpr const char* kFormerDefaults = R"pb(
-  data { pack: false validate_on_training_files: true olmo_label_masks: false }
+  data {
+    pack: false
+    validate_on_training_files: true
+    olmo_label_masks: false
+    follow_links: false
+    check_content: false
+  }
   optimizer { schedule { final_learning_rate: 0 } }
 )pb";
 
 // With all that is inside them. The training files count by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.alignments.validation_draws",
+                                                             "data.check_content",
                                                              "data.files",
                                                              "data.global_batch_size",
                                                              "data.micro_batch_size",
@@ -124,12 +131,13 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
                   files.at(kData),
                   SideFilesAmong(files),
                   counters.contains(kSkipped) ? counters.at(kSkipped) : 0,
-                  files.contains(kDataHashes) ? files.at(kDataHashes) : ""};
+                  files.contains(kDataHashes) ? files.at(kDataHashes) : "",
+                  !counters.contains(kConfigVersion)};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
-  CheckpointNotes notes{
-      step, {{kPosition, position}, {kConfigVersion, kCurrentConfigVersion}}, side_files};
+  CheckpointNotes notes{step, {{kPosition, position}}, side_files};
+  if (!has_former_defaults) notes.counters[kConfigVersion] = kCurrentConfigVersion;
   if (skipped_in_a_row > 0) notes.counters[kSkipped] = skipped_in_a_row;
   notes.files[kConfigNote] = ToText(config);
   notes.files[kData] = data;
@@ -140,7 +148,9 @@ CheckpointNotes RunNotes::ToNotes() const {
 absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   MergedConfig kept;
-  TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
+  if (notes.has_former_defaults) {
+    TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
+  }
   std::map<std::string, std::string> stored = Flatten(notes.config);
   for (const auto& [path, value] : Flatten(kept.config())) {
     if (stored[path] != value) kept.Clear(path);

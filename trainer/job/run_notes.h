@@ -24,7 +24,8 @@ struct RunNotes {
   std::string data;  // The training source's Identity.
   SideFiles side_files;
   int64_t skipped_in_a_row = 0;
-  std::string data_hashes;  // As DataHashes writes them.
+  std::string data_hashes;           // As DataHashes writes them.
+  bool has_former_defaults = false;  // Whether the run began under config version 1.
 };
 
 inline constexpr const char* kConfigNote = "config.textproto";

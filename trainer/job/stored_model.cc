@@ -95,10 +95,11 @@ absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) 
 
 absl::StatusOr<StoredModel> OfWeights(const fs::path& path, const config::Model& given) {
   if (std::error_code error; !fs::is_directory(path, error)) {
-    const std::string name = path.filename();
-    if (name == kWholeTensorsFile) return OfCheckpoints({path.parent_path()});
-    return Matches("model*.safetensors", name) ? OfPublished(path.parent_path(), given)
-                                               : StoredModel();
+    if (Manifest::IsIn(path.parent_path())) return OfCheckpoints({path.parent_path()});
+    // Beside a file of another name than transformers gives, a config.json may be anyone's.
+    const absl::StatusOr<StoredModel> stored = OfPublished(path.parent_path(), given);
+    return stored.ok() || Matches("model*.safetensors", path.filename().string()) ? stored
+                                                                                  : StoredModel();
   }
   if (HasPublishedWeights(path)) return OfPublished(path, given);
   if (Manifest::IsIn(path)) return OfCheckpoints({path});

@@ -24,6 +24,7 @@ namespace {
 constexpr int64_t kSteps = 3;
 constexpr int kJitterDraws = 3;
 constexpr double kLayoutTolerance = 1e-9;
+constexpr const char* kLoss = "the loss";
 constexpr const char* kFloat64 = "parallelism { data { param_dtype: FLOAT64 } }";
 
 MergedConfig With(MergedConfig config, std::string_view text) {
@@ -67,7 +68,7 @@ absl::StatusOr<WholeTensors> TakeStep(Job& job, bool keep) {
   TESSERA_ASSIGN_OR_RETURN(const Job::Step step, job.Backpropagate());
   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
   WholeTensors tensors = CollectWhole(job.engine(), DataParallelEngine::Quantity::kGradients, keep);
-  tensors["the loss"] = at::scalar_tensor(result.losses.total, at::kDouble);
+  tensors[kLoss] = at::scalar_tensor(result.losses.total, at::kDouble);
   job.Update();
   return tensors;
 }
@@ -109,7 +110,7 @@ absl::Status JudgeLayout(int64_t step, const std::map<std::string, double>& diff
 double Roundoff(const Settings& settings) {
   const bool is_coarse = settings.layers.fp8 || settings.engine.param_dtype == at::kBFloat16 ||
                          settings.engine.reduce_dtype == at::kBFloat16;
-  return std::ldexp(1, is_coarse ? -8 : -17);
+  return std::ldexp(1, is_coarse ? -8 : -14);
 }
 
 std::string DescribeArithmetic(const Job& job) {
@@ -123,8 +124,12 @@ struct PrecisionCheck {
   absl::Status Step(const Verifier& verifier) {
     const Group everyone = verifier.world.Everyone();
     const bool judges = reference.has_value();
-    const WholeTensors weights =
+    WholeTensors weights =
         CollectWhole(job.engine(), DataParallelEngine::Quantity::kWeights, judges);
+    // The model computes with these. Small updates, which only the master weights hold, all point
+    // downhill, and would change the gradients far more than jitter of their size does.
+    for (auto& [name, weight] : weights)
+      weight = weight.to(job.settings().engine.param_dtype.value());
     routing.Clear();
     TESSERA_RETURN_IF_ERROR(
         Agree(everyone, reference ? TakeReferenceSteps(weights, *reference) : absl::OkStatus()));
@@ -203,8 +208,10 @@ absl::Status Verifier::CheckLayout(const MergedConfig& config,
       say("Both sides are the same, so this shows only that the run repeats.");
     }
   }
+  bool has_loss = false;
   while (job.steps_done() < std::min(kSteps, job.last_step())) {
     TESSERA_ASSIGN_OR_RETURN(const WholeTensors actual, TakeStep(job, judges));
+    has_loss |= actual.at(kLoss).item<double>() != 0;
     const absl::StatusOr<WholeTensors> wanted =
         reference ? TakeStep(*reference, judges) : WholeTensors();
     absl::Status status = wanted.status();
@@ -214,6 +221,10 @@ absl::Status Verifier::CheckLayout(const MergedConfig& config,
       status = JudgeLayout(job.steps_done(), differences);
     }
     TESSERA_RETURN_IF_ERROR(Agree(everyone, status));
+  }
+  if (!has_loss) {
+    return BadInput(
+        "These steps had no target, and so show nothing. Raise data.global_batch_size.");
   }
   if (judges)
     say(absl::StrFormat("The loss and all gradients agree within %.0e.", kLayoutTolerance));

@@ -57,7 +57,9 @@ std::string GreyPng(const at::Tensor& picture) {
 absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
                            const Pictures& pictures) {
   for (const auto& [name, picture] : pictures) {
-    TESSERA_RETURN_IF_ERROR(CreateFolder(folder));
+    if (const absl::Status made = CreateFolder(folder); !made.ok()) {
+      return Exists(folder) ? absl::AlreadyExistsError(made.message()) : made;
+    }
     TESSERA_RETURN_IF_ERROR(
         WriteOwnFile(folder / absl::StrCat(name, "-", step, ".png"), kSignature,
                      [&](std::ostream& stream) { stream << GreyPng(picture); }));

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "parallel/status.h"
@@ -32,7 +33,7 @@ bool IsOwnMetrics(const fs::path& file) {
   const std::optional<std::string> start = ReadStart(file);
   if (!start) return false;
   if (kOpening.starts_with(*start) || start->starts_with('\0')) return true;
-  return start->starts_with(kOpening) &&
+  return start->starts_with(kOpening) && absl::ascii_isdigit((*start)[kOpening.size()]) &&
          (absl::StrContains(*start, R"("step_seconds":)") || !absl::StrContains(*start, '\n'));
 }
 
@@ -58,11 +59,17 @@ absl::StatusOr<RunRecord> RunRecord::Open(SettingsRecord settings, std::string c
   RunRecord record;
   record.settings_ = std::move(settings);
   record.config_ = std::move(config);
+  const auto taken = [](const fs::path& path) {
+    return BadInput(path.string(),
+                    " was not written by the trainer, which needs that name. Move it away, or use "
+                    "another --out.");
+  };
   const fs::path file = record.metrics_file();
-  if (!Exists(file) || IsOwnMetrics(file)) return record;
-  return BadInput(file.string(),
-                  " was not written by the trainer, which needs that name. Move it away, or use "
-                  "another --out.");
+  if (Exists(file) && !IsOwnMetrics(file)) return taken(file);
+  const fs::path folder = record.settings_.folder / kSettingsFolder;
+  if (std::error_code error; Exists(folder) && !fs::is_directory(folder, error))
+    return taken(folder);
+  return record;
 }
 
 absl::Status RunRecord::Add(const StepMetrics& metrics) {

@@ -19,10 +19,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfig = "config.textproto";
-constexpr const char* kSettings = "settings";
 
 fs::path FileOf(int64_t step) {
-  return fs::path(kSettings) / absl::StrCat("from-step-", step, ".textproto");
+  return fs::path(kSettingsFolder) / absl::StrCat("from-step-", step, ".textproto");
 }
 
 std::string TextOf(const fs::path& file) {
@@ -33,7 +32,7 @@ std::string TextOf(const fs::path& file) {
 // The recorded configs, by their first step.
 std::map<int64_t, std::string> ReadAll(const fs::path& folder) {
   std::map<int64_t, std::string> texts;
-  for (const fs::path& file : ListFolder(folder / kSettings).value_or(FolderEntries())) {
+  for (const fs::path& file : ListFolder(folder / kSettingsFolder).value_or(FolderEntries())) {
     const std::string name = file.filename();
     const auto parts = Match("from-step-*.textproto", name);
     if (int64_t step = 0;

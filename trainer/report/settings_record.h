@@ -13,6 +13,8 @@
 
 namespace tessera {
 
+inline constexpr const char* kSettingsFolder = "settings";
+
 struct SettingsRecord {
   // Whether config.textproto is there, and is not as the trainer wrote it.
   bool HasUsersConfig() const;

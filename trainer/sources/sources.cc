@@ -10,6 +10,7 @@
 #include "trainer/base/large_file.h"
 #include "trainer/data/mixture.h"
 #include "trainer/data/open_files.h"
+#include "trainer/data/protein/proteins.h"
 
 namespace tessera {
 namespace {
@@ -49,16 +50,23 @@ absl::StatusOr<std::vector<std::string>> FilesOf(const config::Source& source) {
   return FindDataFiles({source.files().begin(), source.files().end()});
 }
 
+// Two manifests may list the same alignment.
+std::vector<std::string> WithListed(std::vector<std::string> files, const SourceRequest& request) {
+  if (request.input != Model::Input::kAlignments) return files;
+  std::ranges::move(ListedAlignments(files), std::back_inserter(files));
+  return files;
+}
+
 // A pattern such as "*.txt" easily takes in the held-out file too. Returns a remark if that is
 // allowed.
 absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
                                          const SourceRequest& request) {
   const config::Data& data = *request.data;
   std::set<std::pair<uint64_t, uint64_t>> trained;
-  for (const std::string& name : FindTrainingFiles(data)) {
+  for (const std::string& name : WithListed(FindTrainingFiles(data), request)) {
     if (const auto file = InputFile::Open(name); file.ok()) trained.insert(file->identity());
   }
-  for (const std::string& name : held_out) {
+  for (const std::string& name : WithListed(held_out, request)) {
     const absl::StatusOr<InputFile> file = InputFile::Open(name);
     if (!file.ok() || !trained.contains(file->identity())) continue;
     if (data.validate_on_training_files() || !request.trains) return name + " is a training file";

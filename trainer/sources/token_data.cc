@@ -20,12 +20,18 @@ namespace {
 
 using TokenFiles = std::vector<TokenFile>;
 
+TokenFileOptions FileOptionsFrom(const config::Data& data) {
+  return {.olmo_label_masks = data.olmo_label_masks(),
+          .follow_links = data.follow_links(),
+          .check_content = data.check_content(),
+          .may_pack = data.pack() || !data.has_pack()};
+}
+
 absl::StatusOr<TokenFiles> Open(const config::Source& source, const config::Data& data,
                                 const SourceRequest& request) {
-  TokenFileOptions options{.vocab_size = request.vocab_size,
-                           .has_tokenizer = request.has_tokenizer,
-                           .olmo_label_masks = data.olmo_label_masks(),
-                           .may_pack = data.pack() || !data.has_pack()};
+  TokenFileOptions options = FileOptionsFrom(data);
+  options.vocab_size = request.vocab_size;
+  options.has_tokenizer = request.has_tokenizer;
   if (source.has_token_dtype() || data.has_token_dtype()) {
     options.width = 1 << ((source.has_token_dtype() ? source.token_dtype() : data.token_dtype()) -
                           config::UINT8);
@@ -94,7 +100,7 @@ Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest
 
 bool TrainsOnChats(const config::Data& data) {
   return std::ranges::any_of(FindTrainingFiles(data), [&](const std::string& name) {
-    return HasChatCompanions(name, {.olmo_label_masks = data.olmo_label_masks()});
+    return HasChatCompanions(name, FileOptionsFrom(data));
   });
 }
 

@@ -72,6 +72,8 @@ FileSet FilesOf(const Entry& entry) {
       set.files.push_back(*file);
     }
   }
+  // Another chain of the same files then has another stamp.
+  if (!entry.chain.empty()) set.files.push_back(DataFile::InMemory("its chain " + entry.chain, ""));
   return set;
 }
 
@@ -170,6 +172,20 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files) {
   }
   proteins.checksum = static_cast<uint32_t>(checksum);
   return proteins;
+}
+
+std::vector<std::string> ListedAlignments(const std::vector<std::string>& files) {
+  std::vector<std::string> names;
+  const auto add = [&](const Line& line) {
+    const absl::StatusOr<Json> json = ParseJsonObject(line.text, "");
+    const absl::StatusOr<Entry> entry = json.ok() ? ParseEntry(line, *json) : json.status();
+    if (entry.ok() && !entry->skip) std::ranges::copy(entry->alignments, std::back_inserter(names));
+    return absl::OkStatus();
+  };
+  for (const std::string& file : files) {
+    if (FirstCharacterOf(file).value_or(' ') == '{') ForEachLine(file, add).IgnoreError();
+  }
+  return names;
 }
 
 }  // namespace tessera

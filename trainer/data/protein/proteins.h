@@ -32,4 +32,7 @@ struct Proteins {
 // mistakes early, it reads the first protein of each.
 absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files);
 
+// The alignments that the manifests among these files list, as far as they can be read.
+std::vector<std::string> ListedAlignments(const std::vector<std::string>& files);
+
 }  // namespace tessera
