@@ -120,7 +120,8 @@ TEST_F(EvoformerTrainTest, RealFilesOfDifferentSizesTrainTogether) {
       R"({"alignments": ["protein/2q2k_A_uniprot_hits.sto", "protein/2q2k_A_bfd_uniclust_hits.a3m"], "structure": "protein/2q2k.cif", "chain": "A"})");
   ASSERT_THAT(Run("out", 4,
                   {"data { files: ['set.jsonl', 'protein/*.a3m'] validation_files: 'set.jsonl' "
-                   "sequence_length: 72 global_batch_size: 3 alignments { sequences: 8 "
+                   "validate_on_training_files: true sequence_length: 72 global_batch_size: 3 "
+                   "alignments { sequences: 8 "
                    "validation_draws: 1 } } steps: 20"}),
               Succeeds());
   EXPECT_LT(Column("out", "distogram").back(), Column("out", "distogram").front() - 0.5);

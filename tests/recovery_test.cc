@@ -24,7 +24,7 @@ namespace {
 namespace fs = std::filesystem;
 using testing::HasSubstr;
 
-const double kInterval = Soaks() ? 1 : 0.25;  // In seconds.
+double IntervalSeconds() { return Soaks() ? 1 : 0.25; }
 
 struct Fault {
   std::string name;
@@ -44,20 +44,20 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
   }
   ~RecoveryTest() override { umount2((folder() / "disk").c_str(), MNT_DETACH); }
 
-  std::vector<std::string> Toy(const std::string& out, const std::string& set) const {
+  static std::vector<std::string> Toy(const std::string& out, const std::string& set) {
     const std::vector<std::string> layouts = {
         "", "", "parallelism { tensor { degree: 2 } }",
         "parallelism { pipeline { degree: 2 } checked: true }"};
     const size_t layout = GetParam() % layouts.size();
-    return Command(
-        {"--out=" + out, layout == 1 ? "--ranks=1" : "--ranks=2",
-         absl::StrCat("--set=checkpoint { every_seconds: ", kInterval, " } ", layouts[layout], R"(
+    return Command({"--out=" + out, layout == 1 ? "--ranks=1" : "--ranks=2",
+                    absl::StrCat("--set=checkpoint { every_seconds: ", IntervalSeconds(), " } ",
+                                 layouts[layout], R"(
                         model { custom { [type.googleapis.com/toy.FlakyLlama] {
                           nan_while: "nan" nan_once: "one-nan" } } }
                         data { files: "a.txt" sequence_length: 16 global_batch_size: 2 }
                         steps: 100000000)"),
-         "--set=" + set},
-        "tests/toy_trainer");
+                    "--set=" + set},
+                   "tests/toy_trainer");
   }
 
   void Repair() const {
@@ -151,7 +151,7 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
         std::this_thread::sleep_for(std::chrono::milliseconds(2));
       }
       std::this_thread::sleep_for(std::chrono::duration<double>(
-          std::uniform_real_distribution<>(0, 1.5 * kInterval)(random_)));
+          std::uniform_real_distribution<>(0, 1.5 * IntervalSeconds())(random_)));
       ASSERT_FALSE(process.HasEnded()) << process.ErrorsSoFar();
       saved = NewestCheckpoint();
       fault.strike(process);
@@ -164,7 +164,7 @@ class RecoveryTest : public TrainerFixture, public testing::WithParamInterface<i
     EXPECT_GE(NewestCheckpoint(/*may_be_set_aside=*/!fault.can_save), saved);
     const std::vector<double> lost = StepsAfter(NewestCheckpoint());
     EXPECT_TRUE(lost.empty() || !fault.can_save) << outcome.err;
-    const double intervals = std::accumulate(lost.begin(), lost.end(), 0.0) / kInterval;
+    const double intervals = std::accumulate(lost.begin(), lost.end(), 0.0) / IntervalSeconds();
     std::cout << fault.name << " lost " << lost.size() << " steps, or " << intervals
               << " intervals\n";
     // One interval, and the steps taken while the save after it was being written.

@@ -71,6 +71,7 @@ def test_the_whole_trunk_matches_the_peer():
     config = """model { evoformer { msa_dropout: 0 pair_dropout: 0 } }
         init { from: 'weights.safetensors' }
         data { files: 'set.jsonl' validation_files: 'set.jsonl' global_batch_size: 1
+               validate_on_training_files: true
                sequence_length: 43 alignments { sequences: 3 hidden_fraction: 1 } }
         parallelism { data { param_dtype: FLOAT64 } axial { degree: 3 } }"""
     train("out", SIZES.config(), config, ONE_STEP, ranks=3)

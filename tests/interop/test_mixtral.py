@@ -66,6 +66,7 @@ def test_an_export_from_the_whole_mesh_has_the_same_loss_in_transformers(pretrai
         "out",
         PRETRAINED if pretrained else new + SAMPLES,
         "steps: 2 data { validation_files: 'tokens.npy' micro_batch_size: 1 }",
+        "data { validate_on_training_files: true }",
         "parallelism { pipeline { degree: 2 } context { degree: 2 } expert { degree: 2 } }",
         ranks=4,
     )
@@ -75,7 +76,8 @@ def test_an_export_from_the_whole_mesh_has_the_same_loss_in_transformers(pretrai
     [entropy] = column("out", "validation_cross_entropy")
     assert loss_of(exported, rows).item() == pytest.approx(entropy, abs=1e-5)
     [balance] = column("out", "validation_expert_balance")
-    assert column("out", "validation_loss") == pytest.approx([entropy + 0.25 * balance])
+    assert column("out", "validation_loss") == [entropy]
+    assert balance > 0.9
 
 
 def test_what_only_one_side_has_is_refused_by_name():

@@ -169,6 +169,7 @@ def test_a_model_from_scratch_exports_too(fields):
         model,
         SAMPLES,
         f"model {{ llama {{ {fields} }} }} data {{ validation_files: 'tokens.npy' }}",
+        "data { validate_on_training_files: true }",
         "steps: 2 validate_every_steps: 1 checkpoint { every_steps: 1 }",
         "parallelism { tensor { degree: 2 } }",
         ranks=4,

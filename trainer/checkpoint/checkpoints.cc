@@ -292,9 +292,8 @@ void Checkpoints::StartPruning() {
   const int64_t step = writer_->good_step;
   if (std::erase_if(writer_->unconfirmed, [&](int64_t saved) { return saved <= step; }) == 0)
     return;
-  Shelf* const shelf = writer_->IdleShelf();
-  if (shelf == nullptr) return;
-  writer_->pruning = std::async(std::launch::async, &Shelf::Prune, shelf, step,
+  if (writer_->IdleShelf() == nullptr) return;
+  writer_->pruning = std::async(std::launch::async, &Shelf::Prune, writer_->IdleShelf(), step,
                                 writer_->options.keep_last, writer_->options.keep_every_steps);
 }
 

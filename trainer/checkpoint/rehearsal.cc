@@ -45,7 +45,7 @@ absl::Status CheckInodes(const fs::path& folder, int ranks) {
 absl::Status TryFile(const fs::path& path, int64_t bytes, bool allocate) {
   OutputFile file(path);
   file.Reserve(bytes, allocate);
-  const absl::Status status = file.Finish().status();
+  absl::Status status = file.Finish().status();
   if (status.ok()) return status;
   return absl::UnavailableError(absl::StrCat("A checkpoint needs a file of ", FormatBytes(bytes),
                                              ", and a trial failed. ", status.message(),
@@ -81,13 +81,14 @@ absl::Status Rehearsal::Run(const Group& group, Shelf* shelf) const {
   // No earlier job can have left this name on another host's disk.
   TESSERA_ASSIGN_OR_RETURN(
       const std::string name, FromFirstRank(group, [&]() -> absl::StatusOr<std::string> {
-        const std::string fresh = absl::StrCat("trial-", absl::Hex(std::random_device()()));
+        std::string fresh = absl::StrCat("trial-", absl::Hex(std::random_device()()));
         TESSERA_RETURN_IF_ERROR(shelf->Begin(fresh));
         return fresh;
       }));
   const fs::path partial = Shelf::Partial(folder / name);
-  absl::Status status = TryFiles(*this, group, partial,
-                                 shelf && shelf->HasSpare(std::numeric_limits<int64_t>::max()));
+  absl::Status status =
+      TryFiles(*this, group, partial,
+               shelf != nullptr && shelf->HasSpare(std::numeric_limits<int64_t>::max()));
   if (shelf) {
     // Some mounts of object stores cannot rename a folder.
     std::error_code error;

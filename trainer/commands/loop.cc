@@ -266,7 +266,7 @@ class Loop {
 
   void RecordPictures(int64_t step) {
     Record([&, pictures = std::exchange(pictures_, {})](RunRecord& record) {
-      const absl::Status written = record.AddPictures(step, pictures);
+      absl::Status written = record.AddPictures(step, pictures);
       if (!absl::IsAlreadyExists(written)) return written;
       call_.console.Say(absl::StrCat("A picture is missing. ", written.message()));
       return absl::OkStatus();

@@ -37,7 +37,7 @@ Saver::Saver(const Invocation& call, const Job& job, const DataHashes& hashes,
 
 absl::Status Saver::Prepare() {
   if (!settings_.enabled) return absl::OkStatus();
-  const absl::Status prepared = checkpoints_.Prepare(job_.State(), notes_.ToNotes());
+  absl::Status prepared = checkpoints_.Prepare(job_.State(), notes_.ToNotes());
   if (prepared.ok()) return prepared;
   if (absl::IsFailedPrecondition(prepared)) {
     return BadInput(

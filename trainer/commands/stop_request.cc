@@ -10,7 +10,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 std::atomic<bool> signalled = false;
-std::atomic<Clock::time_point> interrupted;
+std::atomic<Clock::rep> interrupted = 0;  // When, in ticks of the clock.
 std::optional<Clock::time_point> start;
 
 void Catch(int signal, void (*handler)(int)) {
@@ -43,9 +43,9 @@ bool TakeInterrupt() {
   // A wrapper such as timeout sends one to its child, and at once another to its whole group.
   constexpr std::chrono::milliseconds kEcho(25);
   signalled = true;
-  const Clock::time_point now = Clock::now();
-  Clock::time_point first;
-  return interrupted.compare_exchange_strong(first, now) || now - first < kEcho;
+  const Clock::rep now = Clock::now().time_since_epoch().count();
+  Clock::rep first = 0;
+  return interrupted.compare_exchange_strong(first, now) || Clock::duration(now - first) < kEcho;
 }
 
 StopRequest PendingStop(std::optional<double> max_seconds) {

@@ -332,8 +332,8 @@ absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
       const std::vector<MicroBatch> batches,
       train_->Read(position, position + settings_.batch.global_size, steps_done_));
   const std::vector<at::Tensor> buffers = CopyBuffers();
-  const Result result{runner_.Interpret(runner_.Backpropagate(batches).cpu()),
-                      engine().GradientNorm(settings_.kernels).item<double>()};
+  Result result{runner_.Interpret(runner_.Backpropagate(batches).cpu()),
+                engine().GradientNorm(settings_.kernels).item<double>()};
   RestoreBuffers(buffers);
   DropGradients();
   return result;

@@ -92,6 +92,7 @@ Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources,
   }
   TESSERA_ASSIGN_OR_RETURN(Sources made, open(parts));
   std::vector<WeightedSource> mixed;
+  mixed.reserve(made.size());
   for (size_t i = 0; i < made.size(); ++i) {
     mixed.push_back({std::move(made[i]), sources[i].has_weight() ? sources[i].weight() : 1});
   }
