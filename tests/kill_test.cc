@@ -21,12 +21,15 @@ using testing::Not;
 
 class KillTest : public TrainerFixture {
  protected:
+  // With a file of its own, a run has nothing to validate on.
+  KillTest() { Write("a.txt", ReadText(Runfile("configs/fsdp.textproto"))); }
+
   // Its steps are short beside its saves.
   static std::vector<std::string> Flags(const std::string& out, int64_t steps, int variant) {
     return {"--ranks=2", "--out=" + out,
             absl::StrCat(
                 "--set=model { llama { dim: 128 layers: 2 dropout: 0.1 } } data { sequence_length: "
-                "4 global_batch_size: 2 } steps: ",
+                "4 global_batch_size: 2 files: 'a.txt' } steps: ",
                 steps, " checkpoint { every_steps: 1 keep_last: 1 background: ",
                 variant % 2 == 0 ? "true" : "false",
                 " } parallelism { fsdp { sharded_ckpt_prefix_dir: '{batch}' state_dict_type: '",
