@@ -350,7 +350,9 @@ TEST_F(ResumeTest, ABadTokenFarIntoAFileSavesWhatWasLearnt) {
 
 // A fixture is never written again: it stands for what users have stored.
 TEST_F(ResumeTest, ACheckpointOfEveryFormatVersionResumes) {
-  for (const fs::path version : {Runfile("tests/checkpoints/v1")}) {
+  int versions = 0;
+  for (const fs::path& version : fs::directory_iterator(Runfile("tests/checkpoints"))) {
+    ++versions;
     for (const fs::path& checkpoint : fs::directory_iterator(version / "checkpoints")) {
       fs::remove_all(folder() / "out");
       fs::create_directories(folder() / "out/checkpoints");
@@ -367,6 +369,7 @@ TEST_F(ResumeTest, ACheckpointOfEveryFormatVersionResumes) {
                                     std::vector(wanted.end() - std::ssize(losses), wanted.end())));
     }
   }
+  EXPECT_EQ(versions, 1);
 }
 
 }  // namespace

@@ -31,12 +31,13 @@ WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::
 }
 
 std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,
-                                                  const WholeTensors& reference, double floor) {
+                                                  const WholeTensors& reference) {
+  constexpr double kFloor = 1e-3;
   constexpr double kInfinite = std::numeric_limits<double>::infinity();
   double least = std::numeric_limits<double>::min();
   std::map<std::string, double> differences;
   for (const auto& [name, expected] : reference) {
-    least += floor * Norm(expected) / static_cast<double>(reference.size());
+    least += kFloor * Norm(expected) / static_cast<double>(reference.size());
     differences[name] = kInfinite;
   }
   for (const auto& [name, tensor] : actual) {

@@ -18,9 +18,8 @@ WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::
 
 // By name, the 2-norm of the difference over that of the reference. It is infinite for a tensor
 // that only one side has, that differs in shape, or that is not finite. A reference that is next to
-// nothing is all rounding, so each counts as at least `floor` times the mean of their norms.
+// nothing is all rounding, so each counts as at least a thousandth of the mean of their norms.
 std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,
-                                                  const WholeTensors& reference,
-                                                  double floor = 1e-3);
+                                                  const WholeTensors& reference);
 
 }  // namespace tessera
