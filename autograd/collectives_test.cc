@@ -47,16 +47,16 @@ void ExpectSerial(const Case& test, const Group& group) {
   }
   loss.backward();
 
-  const at::Tensor& twin = inputs[group.rank()];
+  const at::Tensor& reference = inputs[group.rank()];
   const at::Tensor x =
-      Strided(twin.sizes().vec(), number(test.inputs, group.rank())).requires_grad_();
+      Strided(reference.sizes().vec(), number(test.inputs, group.rank())).requires_grad_();
   const at::Tensor y = test.collective(x);
   EXPECT_TRUE(Near(y, test.serial(inputs, group.rank())));
   const at::Tensor incoming = Strided(y.sizes().vec(), 100 + number(test.outputs, group.rank()));
   const at::Tensor incoming_before = incoming.clone();
   y.backward(incoming);
-  EXPECT_TRUE(Near(x.grad(), twin.grad()));
-  EXPECT_TRUE(Equal(x, twin));
+  EXPECT_TRUE(Near(x.grad(), reference.grad()));
+  EXPECT_TRUE(Equal(x, reference));
   EXPECT_TRUE(Equal(incoming, incoming_before));
 
   test.collective(x).sum().backward();  // Its gradient is one number, expanded.

@@ -11,6 +11,18 @@
 namespace tessera {
 namespace {
 
+// By the leaf's AccumulateGrad node.
+std::map<const void*, GradientSink*>& Forwarded() {
+  thread_local std::map<const void*, GradientSink*> sinks;
+  return sinks;
+}
+
+GradientSink* SinkOf(torch::autograd::Node* next, bool stores) {
+  if (stores) return dynamic_cast<GradientSink*>(next);
+  const auto forwarded = Forwarded().find(next);
+  return forwarded == Forwarded().end() ? nullptr : forwarded->second;
+}
+
 class ClosureNode final : public torch::autograd::Node {
  public:
   ClosureNode(std::string name, const Tensors& saved,
@@ -40,8 +52,7 @@ class ClosureNode final : public torch::autograd::Node {
     const bool stores = chosen != nullptr && chosen->empty();
     for (size_t i = 0; i < num_outputs(); ++i) {
       in.wanted.push_back(task_should_compute_output(i));
-      in.sinks.push_back(stores ? dynamic_cast<GradientSink*>(next_edge(i).function.get())
-                                : nullptr);
+      in.sinks.push_back(SinkOf(next_edge(i).function.get(), stores));
     }
     return backward_(in);
   }
@@ -52,6 +63,18 @@ class ClosureNode final : public torch::autograd::Node {
 };
 
 }  // namespace
+
+ForwardedSinks::ForwardedSinks(const Tensors& leaves, const std::vector<GradientSink*>& sinks)
+    : outer_(std::exchange(Forwarded(), {})) {
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (sinks[i] == nullptr || !leaves[i].defined()) continue;
+    if (const auto node = torch::autograd::impl::try_get_grad_accumulator(leaves[i])) {
+      Forwarded()[node.get()] = sinks[i];
+    }
+  }
+}
+
+ForwardedSinks::~ForwardedSinks() { Forwarded() = std::move(outer_); }
 
 Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& outputs,
                        const Tensors& saved, std::function<Tensors(const Backward&)> backward) {

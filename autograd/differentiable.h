@@ -7,8 +7,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/AutogradState.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,6 +47,36 @@ struct Backward {
   Tensors saved;
   std::vector<bool> wanted;  // For each input, whether anything needs its gradient.
   std::vector<GradientSink*> sinks;
+};
+
+// While one lives, the calling thread's backwards run on that thread, with its thread-local state,
+// rather than on one that the process shares for each device.
+class BackwardOnThisThread {
+ public:
+  BackwardOnThisThread() { State().set_multithreading_enabled(false); }
+  BackwardOnThisThread(const BackwardOnThisThread&) = delete;
+  BackwardOnThisThread& operator=(const BackwardOnThisThread&) = delete;
+  ~BackwardOnThisThread() { State().set_multithreading_enabled(was_on_); }
+
+ private:
+  static c10::AutogradState& State() { return c10::AutogradState::get_tls_state(); }
+
+  bool was_on_ = State().get_multithreading_enabled();
+};
+
+// For a backward that runs torch::autograd::grad itself, which stores no gradient. While this
+// lives, the calling thread's inner backwards may put a leaf's gradient into the outer one's sink
+// for it.
+class ForwardedSinks {
+ public:
+  // A sink may be null.
+  ForwardedSinks(const Tensors& leaves, const std::vector<GradientSink*>& sinks);
+  ForwardedSinks(const ForwardedSinks&) = delete;
+  ForwardedSinks& operator=(const ForwardedSinks&) = delete;
+  ~ForwardedSinks();
+
+ private:
+  std::map<const void*, GradientSink*> outer_;
 };
 
 // Returns aliases of `outputs`, whose gradients `backward` turns into one for each of `inputs`. An

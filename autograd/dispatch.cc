@@ -1,8 +1,8 @@
 #include "autograd/dispatch.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/accumulate.h>
 
+#include <limits>
 #include <numeric>
 #include <span>
 
@@ -22,11 +22,17 @@ int64_t SumOf(std::span<const int64_t> values, Range range) {
   return std::reduce(values.begin() + range.begin, values.begin() + range.end);
 }
 
-// The counts of all members, and then the choices of this one.
+// [members, experts]
 at::Tensor EvenRouting(int64_t choices, int64_t experts, int members) {
   Simulation::Current()->Assume("Expert routing is assumed to be even.");
-  const at::Tensor in_turn = at::arange(choices, at::kLong).remainder(experts);
-  return at::cat({in_turn.bincount({}, experts).repeat({members}), in_turn});
+  return at::arange(choices, at::kLong)
+      .remainder(experts)
+      .bincount({}, experts)
+      .repeat({members, 1});
+}
+
+at::Tensor InverseOf(const at::Tensor& order) {
+  return at::empty_like(order).scatter_(0, order, at::arange(order.numel(), order.options()));
 }
 
 }  // namespace
@@ -41,100 +47,106 @@ ExpertGroups ExpertGroups::Of(World& world, const Layout& layout) {
           along("experts", {Layout::kExpert, Layout::kTensor})};
 }
 
-Dispatch::Permutation Dispatch::Permutation::To(const std::vector<int64_t>& places,
-                                                at::Device device) {
-  std::vector<int64_t> sources(places.size());
-  for (int64_t source = 0; const int64_t place : places) sources[place] = source++;
-  return {at::tensor(sources, at::kLong).to(device), at::tensor(places, at::kLong).to(device)};
-}
-
-// Backward picks rows too. Adding into them would, on a GPU, sum the copies in no fixed order.
-at::Tensor Dispatch::Permutation::Apply(const at::Tensor& rows, int64_t copies) const {
-  const at::Tensor picked =
-      rows.detach().index_select(0, copies == 1 ? sources : sources.floor_divide(copies));
-  return Differentiable("Permute", {rows}, {picked}, {places}, [copies](const Backward& in) {
-    const at::Tensor back = in.grads[0].index_select(0, in.saved[0]);
-    return Tensors{copies == 1 ? back : back.unflatten(0, {back.size(0) / copies, copies}).sum(1)};
-  })[0];
-}
-
-Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroups& groups)
-    : groups_(groups), copies_(choices.size(1) * groups.tensor.size()), rows_(experts) {
+Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroups& groups,
+                   Kernels kernels)
+    : groups_(groups), kernels_(kernels), copies_(choices.size(1) * groups.tensor.size()) {
   const int members = groups.both.size();
   TORCH_CHECK(members == groups.expert.size() * groups.tensor.size(),
               "ExpertGroups::both must span the other two");
+  // A radix sort takes a pass for each byte of its keys.
+  const at::ScalarType key = experts < std::numeric_limits<int16_t>::max() ? at::kShort : at::kLong;
   const at::Tensor flat = choices.flatten();
-  const at::Tensor own =
-      at::zeros({1, experts}, flat.options()).index_add_(1, flat, at::ones_like(flat).unsqueeze(0));
-  const at::Tensor all = groups.both.AllGather(own, 0, members);
-  const at::Tensor on_host = Simulation::Has(choices) ? EvenRouting(flat.numel(), experts, members)
-                                                      : at::cat({all.flatten(), flat}).cpu();
-  const at::Tensor counts = on_host.narrow(0, 0, members * experts).view({members, experts});
-  PlanSending(on_host.slice(0, members * experts), counts[groups.both.rank()], choices.device());
-  PlanReceiving(counts, choices.device());
+  const auto [sorted, order] = flat.to(key).sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
+  const at::Tensor starts = at::searchsorted(sorted, at::arange(experts + 1, sorted.options()));
+  const at::Tensor own = starts.narrow(0, 1, experts) - starts.narrow(0, 0, experts);
+  counts_ = members == 1 ? own.unsqueeze(0) : groups.both.AllGather(own.unsqueeze(0), 0, members);
+  if (Simulation::Has(choices)) {
+    arriving_counts_.emplace(EvenRouting(flat.numel(), experts, members));
+  } else if (members > 1) {
+    arriving_counts_.emplace(counts_);
+  }
+  by_rank_ = ByRank(flat, order, starts);
 }
 
-// A member gets its rows by expert, and those of an expert in the order of the tokens.
-void Dispatch::PlanSending(const at::Tensor& choices, const at::Tensor& counts, at::Device device) {
-  const int64_t experts = counts.numel();
+// A member gets its rows by expert, and those of an expert in the order of the tokens. `order`
+// sorts the choices so, and `starts` says where each expert's begin in it.
+ops::Permutation Dispatch::ByRank(const at::Tensor& choices, const at::Tensor& order,
+                                  const at::Tensor& starts) const {
   const int parts = groups_.tensor.size();
-  std::vector<int64_t> next(experts);    // The place of its next row for the owner's first part.
-  std::vector<int64_t> stride(experts);  // From there to that for the next part.
-  for (int owner = 0; owner < groups_.expert.size(); ++owner) {
-    const Range owned = SplitRange(experts, groups_.expert.size(), owner);
-    const int64_t rows = SumOf(ValuesOf(counts), owned);
-    for (int64_t place = c10::sum_integers(sent_), expert = owned.begin; expert < owned.end;
-         ++expert) {
-      next[expert] = place;
-      stride[expert] = rows;
-      place += ValuesOf(counts)[expert];
-    }
-    sent_.insert(sent_.end(), parts, rows);
-  }
-  std::vector<int64_t> places;
-  places.reserve(choices.numel() * parts);
-  for (const int64_t expert : ValuesOf(choices)) {
-    for (int part = 0; part < parts; ++part) places.push_back(next[expert] + part * stride[expert]);
-    ++next[expert];
-  }
-  by_rank_ = Permutation::To(places, device);
+  if (parts == 1) return {order, InverseOf(order)};
+  // Each part of an owner gets all of that owner's rows.
+  const int64_t experts = counts_.size(1);
+  const int64_t owned = CeilDiv(experts, groups_.expert.size());
+  const at::Tensor first_expert = choices.floor_divide(owned) * owned;
+  const at::Tensor begin = starts.index_select(0, first_expert);
+  const at::Tensor rows = starts.index_select(0, (first_expert + owned).clamp_max(experts)) - begin;
+  const at::Tensor places = ((InverseOf(order) + begin * (parts - 1)).unsqueeze(1) +
+                             rows.unsqueeze(1) * at::arange(parts, rows.options()))
+                                .flatten();
+  return {InverseOf(places), places};
 }
 
-void Dispatch::PlanReceiving(const at::Tensor& counts, at::Device device) {
-  const Range owned = groups_.expert.LocalRange(counts.size(1));
-  const at::Tensor totals = counts.sum(0);
-  std::vector<int64_t> next(counts.size(1));
-  for (int64_t place = 0, expert = owned.begin; expert < owned.end; ++expert) {
-    rows_[expert] = ValuesOf(totals)[expert];
-    next[expert] = place;
-    place += rows_[expert];
+at::Tensor Dispatch::Ends() const {
+  const at::Tensor totals = counts_.size(0) == 1 ? counts_[0] : counts_.sum(0);
+  return groups_.expert.LocalSlice(totals, 0).cumsum(0, at::kInt);
+}
+
+Dispatch::Traffic& Dispatch::OnHost() const {
+  if (traffic_) return *traffic_;
+  if (!arriving_counts_) arriving_counts_.emplace(counts_);
+  Traffic& traffic = traffic_.emplace(arriving_counts_->Wait().contiguous());
+  const int64_t experts = counts_.size(1);
+  for (int owner = 0; owner < groups_.expert.size(); ++owner) {
+    traffic.sent.insert(traffic.sent.end(), groups_.tensor.size(),
+                        SumOf(ValuesOf(traffic.counts[groups_.both.rank()]),
+                              SplitRange(experts, groups_.expert.size(), owner)));
   }
+  const Range owned = groups_.expert.LocalRange(experts);
+  traffic.rows.resize(experts);
+  for (int member = 0; member < groups_.both.size(); ++member) {
+    const std::span<const int64_t> from = ValuesOf(traffic.counts[member]);
+    traffic.received.push_back(SumOf(from, owned));
+    for (int64_t expert = owned.begin; expert < owned.end; ++expert)
+      traffic.rows[expert] += from[expert];
+  }
+  return traffic;
+}
+
+// From the order in which the rows arrive, which is by member and then by expert.
+const ops::Permutation& Dispatch::ByExpert() const {
+  Traffic& traffic = OnHost();
+  if (traffic.by_expert) return *traffic.by_expert;
+  std::vector<int64_t> next(traffic.rows.size());
+  std::exclusive_scan(traffic.rows.begin(), traffic.rows.end(), next.begin(), int64_t{0});
+  const Range owned = groups_.expert.LocalRange(counts_.size(1));
   std::vector<int64_t> places;
   for (int member = 0; member < groups_.both.size(); ++member) {
-    const std::span<const int64_t> from = ValuesOf(counts[member]);
-    received_.push_back(SumOf(from, owned));
+    const std::span<const int64_t> from = ValuesOf(traffic.counts[member]);
     for (int64_t expert = owned.begin; expert < owned.end; ++expert) {
       for (int64_t row = 0; row < from[expert]; ++row) places.push_back(next[expert]++);
     }
   }
-  if (groups_.both.size() > 1) by_expert_ = Permutation::To(places, device);
+  const at::Tensor on_device = CopyToDevice(at::tensor(places, at::kLong), counts_.device());
+  return traffic.by_expert.emplace(InverseOf(on_device), on_device);
 }
 
+// The device permutes while the host waits for the counts, and exchanges while it plans the rest.
 at::Tensor Dispatch::Send(const at::Tensor& x) const {
-  at::Tensor rows = by_rank_.Apply(x, copies_);
+  at::Tensor rows = ops::Permute(x, by_rank_, copies_, kernels_);
   if (groups_.both.size() == 1) return rows;
-  return by_expert_.Apply(AllToAllRows(rows, sent_, received_, groups_.both));
+  rows = AllToAllRows(rows, OnHost().sent, OnHost().received, groups_.both);
+  return ops::Permute(rows, ByExpert(), 1, kernels_);
 }
 
 at::Tensor Dispatch::Combine(const at::Tensor& results, const at::Tensor& gates) const {
   const at::Tensor returned =
       groups_.both.size() == 1
           ? results
-          : AllToAllRows(by_expert_.Inverse().Apply(results), received_, sent_, groups_.both);
-  // [tokens, k, moe_tp, dim]
-  const at::Tensor copies = by_rank_.Inverse().Apply(returned).unflatten(
-      0, {gates.size(0), gates.size(1), groups_.tensor.size()});
-  return (copies * gates.unsqueeze(-1).unsqueeze(-1)).sum({1, 2}).to(results.dtype());
+          : AllToAllRows(ops::Permute(results, ByExpert().Inverse(), 1, kernels_),
+                         OnHost().received, OnHost().sent, groups_.both);
+  const int parts = groups_.tensor.size();
+  return ops::Combine(returned, by_rank_, parts == 1 ? gates : gates.repeat_interleave(parts, 1),
+                      kernels_);
 }
 
 }  // namespace tessera

@@ -11,10 +11,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "autograd/ops/experts.h"
 #include "parallel/group.h"
 #include "parallel/layout.h"
+#include "parallel/transfer.h"
 #include "parallel/world.h"
 
 namespace tessera {
@@ -34,12 +37,17 @@ struct ExpertGroups {
 
 class Dispatch {
  public:
-  // `choices` is [tokens, k], of indices below `experts`. It is a collective, and waits for the
-  // device: the host must know how many rows will come.
-  Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroups& groups);
+  // `choices` is [tokens, k], of indices below `experts`. It is a collective.
+  Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroups& groups,
+           Kernels kernels = Kernels::kFast);
 
   // For each expert, how many rows Send gives this rank. It is 0 for those of other ranks.
-  const std::vector<int64_t>& rows() const { return rows_; }
+  //
+  // The host needs the counts for this, and for Send among several ranks. The first of those calls
+  // waits for them, but not for work that was launched after the constructor's.
+  const std::vector<int64_t>& rows() const { return OnHost().rows; }
+  // Where the rows of each of this rank's experts end, as int32 on the device. It does not wait.
+  at::Tensor Ends() const;
 
   // [tokens, dim] to the rows of this rank's experts, one expert after another.
   at::Tensor Send(const at::Tensor& x) const;
@@ -49,27 +57,26 @@ class Dispatch {
   at::Tensor Combine(const at::Tensor& results, const at::Tensor& gates) const;
 
  private:
-  struct Permutation {
-    static Permutation To(const std::vector<int64_t>& places, at::Device device);
-
-    Permutation Inverse() const { return {places, sources}; }
-    // Of rows that stand for so many `copies` each.
-    at::Tensor Apply(const at::Tensor& rows, int64_t copies = 1) const;
-
-    at::Tensor sources;  // By place after it.
-    at::Tensor places;   // By place before it.
+  struct Traffic {
+    at::Tensor counts;
+    std::vector<int64_t> sent;  // Rows, by member of `both`.
+    std::vector<int64_t> received;
+    std::vector<int64_t> rows;
+    std::optional<ops::Permutation> by_expert;
   };
 
-  void PlanSending(const at::Tensor& choices, const at::Tensor& counts, at::Device device);
-  void PlanReceiving(const at::Tensor& counts, at::Device device);
+  ops::Permutation ByRank(const at::Tensor& choices, const at::Tensor& order,
+                          const at::Tensor& starts) const;
+  Traffic& OnHost() const;
+  const ops::Permutation& ByExpert() const;
 
   ExpertGroups groups_;
-  int64_t copies_;  // Of each token: one for each choice and each member of the tensor group.
-  Permutation by_rank_;
-  Permutation by_expert_;
-  std::vector<int64_t> sent_;  // Rows, by member of `both`.
-  std::vector<int64_t> received_;
-  std::vector<int64_t> rows_;
+  Kernels kernels_;
+  int64_t copies_;     // Of each token: one for each choice and each member of the tensor group.
+  at::Tensor counts_;  // [members of `both`, experts], on the device.
+  ops::Permutation by_rank_;
+  mutable std::optional<CopyToHost> arriving_counts_;
+  mutable std::optional<Traffic> traffic_;
 };
 
 }  // namespace tessera

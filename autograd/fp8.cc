@@ -2,11 +2,50 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cstdint>
 
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/kernel_args.h"
+
 namespace tessera::fp8 {
+namespace {
+
+bool HasKernel(const at::Tensor& x) {
+  return ops::Choose(ops::Op::kFp8Cast, Kernels::kFast, {x.device(), x.scalar_type(), 1}) ==
+             ops::Form::kGpuKernel &&
+         x.dim() > 0;
+}
+
+std::pair<at::Tensor, at::Tensor> Quantize(const at::Tensor& x, const at::Tensor& scale,
+                                           at::ScalarType format, bool transposes) {
+  if (!HasKernel(x) || x.numel() == 0) return {(x.detach() / scale).to(format).view(at::kByte), {}};
+  const at::Tensor rows = ops::AsRows(x);
+  const at::TensorOptions bytes = x.options().dtype(at::kByte);
+  const at::Tensor codes = at::empty(x.sizes(), bytes);
+  const at::Tensor transposed =
+      transposes && ops::IsAligned(rows) && rows.size(0) % gpu::kPackSize == 0
+          ? at::empty({rows.size(1), rows.size(0)}, bytes).t()
+          : at::Tensor();
+  ops::Launch(gpu::Quantize{ops::MatrixOf(rows), ops::DataOf<float>(scale), format == kGradients,
+                            ops::DataOf<uint8_t>(codes), ops::DataOf<uint8_t>(transposed)},
+              {rows, scale, codes, transposed});
+  return {codes, transposed};
+}
+
+}  // namespace
 
 at::Tensor Largest(const std::vector<at::Tensor>& tensors) {
+  if (std::ranges::all_of(tensors, HasKernel)) {
+    at::Tensor all = at::zeros({std::ssize(tensors)}, tensors.at(0).options().dtype(at::kFloat));
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (tensors[i].numel() == 0) continue;
+      const at::Tensor rows = ops::AsRows(tensors[i]);
+      const at::Tensor own = all[static_cast<int64_t>(i)];
+      ops::Launch(gpu::Amax{ops::MatrixOf(rows), ops::DataOf<float>(own)}, {rows, own});
+    }
+    return all;
+  }
   std::vector<at::Tensor> largest;
   largest.reserve(tensors.size());
   for (const at::Tensor& x : tensors) {
@@ -17,6 +56,14 @@ at::Tensor Largest(const std::vector<at::Tensor>& tensors) {
 
 // The formats end at 1.75 * 2^8 and 1.75 * 2^15. Working on the bits is exact on every device.
 at::Tensor Scales(const at::Tensor& largest, at::ScalarType format) {
+  if (HasKernel(largest) && largest.dim() == 1 && largest.is_contiguous()) {
+    constexpr int64_t kStride = 4;  // cuBLAS wants each scale at a multiple of 16 bytes.
+    at::Tensor scales = at::empty({largest.numel(), kStride}, largest.options()).select(1, 0);
+    ops::Launch(gpu::Fp8Scales{ops::DataOf<float>(largest), static_cast<int>(largest.numel()),
+                               format == kGradients, ops::DataOf<float>(scales), kStride},
+                {largest, scales});
+    return scales;
+  }
   constexpr double kSmallest = 1e-30;  // It keeps every scale a normal number.
   constexpr int32_t kCarryAbove175 = 0x001FFFFF;
   constexpr int32_t kExponent = 0x7F800000;
@@ -26,7 +73,12 @@ at::Tensor Scales(const at::Tensor& largest, at::ScalarType format) {
 }
 
 at::Tensor Encode(const at::Tensor& x, const at::Tensor& scale, at::ScalarType format) {
-  return (x.detach() / scale).to(format).view(at::kByte);
+  return Quantize(x, scale, format, /*transposes=*/false).first;
+}
+
+std::pair<at::Tensor, at::Tensor> EncodeInBothOrders(const at::Tensor& x, const at::Tensor& scale,
+                                                     at::ScalarType format) {
+  return Quantize(x, scale, format, /*transposes=*/true);
 }
 
 at::Tensor Decode(const at::Tensor& codes, const at::Tensor& scale, at::ScalarType format,

@@ -11,6 +11,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <utility>
 #include <vector>
 
 namespace tessera::fp8 {
@@ -27,6 +28,10 @@ at::Tensor Scales(const at::Tensor& largest, at::ScalarType format);
 
 // The codes are bytes, which every backend and every copying kernel can take.
 at::Tensor Encode(const at::Tensor& x, const at::Tensor& scale, at::ScalarType format);
+// Also gives the same codes as a column-major matrix whose columns are the last dim, if that is
+// cheaper now than later. Otherwise the second tensor is undefined.
+std::pair<at::Tensor, at::Tensor> EncodeInBothOrders(const at::Tensor& x, const at::Tensor& scale,
+                                                     at::ScalarType format);
 at::Tensor Decode(const at::Tensor& codes, const at::Tensor& scale, at::ScalarType format,
                   at::ScalarType dtype);
 

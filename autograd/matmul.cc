@@ -39,7 +39,7 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
   std::vector<Factor> dy;
   dy.reserve(in.grads.size());
   for (size_t i = 0; i < in.grads.size(); ++i) {
-    dy.push_back(Multiplier::Pack(in.grads[i], scales, i, fp8::kGradients));
+    dy.push_back(by.PackForBackward(in.grads[i], scales, i, fp8::kGradients));
   }
 
   std::function<at::Tensor()> dx;
@@ -55,7 +55,7 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
                           });
   }
   Tensors gradients(in.wanted.size());  // Autograd rounds them to the inputs' dtype.
-  const Factor rows = by.Ready(x);
+  const Factor rows = by.ReadyAsRight(x);
   for (size_t i = 0; i < dy.size(); ++i) {
     if (!in.wanted[i + 1]) continue;
     gradients[i + 1] = by.GradientOf(in, i + 1, by.Ready(dy[i]).Transposed(), rows);

@@ -2,7 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <tuple>
+#include <utility>
+
 #include "autograd/fp8.h"
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/product.h"
 
@@ -11,27 +16,48 @@ namespace {
 
 using ops::AsMatrix;
 
-// Row-major, and with both sizes a multiple of 16, as a GPU wants it. The code 0 is the number 0.
-at::Tensor Aligned(const at::Tensor& codes, at::ScalarType format) {
-  constexpr int64_t kMultiple = 16;
+// A GPU wants every size to be a multiple of this.
+constexpr int64_t kMultiple = 16;
+
+at::Tensor RowMajor(const Factor& x) {
+  if (x.values.is_contiguous()) return x.values;
+  if (x.other_order.defined() && x.other_order.is_contiguous()) return x.other_order;
+  if (!x.values.t().is_contiguous()) return x.values.contiguous();
+  return ops::Transpose(x.values.t().unsqueeze(0), Kernels::kFast)[0];
+}
+
+// The code 0 is the number 0.
+at::Tensor Aligned(const Factor& x) {
+  const at::Tensor codes = RowMajor(x);
   const int64_t rows = RoundUp(codes.size(0), kMultiple) - codes.size(0);
   const int64_t columns = RoundUp(codes.size(1), kMultiple) - codes.size(1);
   return (rows + columns == 0 ? codes : at::constant_pad_nd(codes, {0, columns, 0, rows}))
-      .contiguous()
-      .view(format);
+      .view(x.format);
 }
 
-at::Tensor ProductOfCodes(const Factor& a, const Factor& b, at::ScalarType dtype) {
-  const int64_t rows = a.values.size(0);
-  const int64_t columns = b.values.size(1);
+bool IsAligned(const at::Tensor& x) { return x.storage_offset() * x.element_size() % 16 == 0; }
+
+// Sets the contiguous `target`, or adds to it.
+void MultiplyCodes(const Factor& a, const Factor& b, at::Tensor target, bool add,
+                   at::ScalarType dtype) {
   if (a.values.numel() == 0 || b.values.numel() == 0) {
-    return at::zeros({rows, columns}, a.values.options().dtype(dtype));
+    if (!add) target.zero_();
+    return;
   }
-  // A scale is copied, as cuBLAS may want its address aligned.
-  return at::_scaled_mm(Aligned(a.values, a.format), Aligned(b.values.t(), b.format).t(),
-                        a.scale.clone(), b.scale.clone(), /*bias=*/{}, /*scale_result=*/{}, dtype)
-      .narrow(0, 0, rows)
-      .narrow(1, 0, columns);
+  const at::Tensor left = Aligned(a);
+  const at::Tensor right = Aligned(b.Transposed()).t();
+  const auto scale = [](const Factor& x) { return IsAligned(x.scale) ? x.scale : x.scale.clone(); };
+  if (!add && ops::IsOnGpu(target) && IsAligned(target) &&
+      target.sizes().equals({left.size(0), right.size(1)})) {
+    at::_scaled_mm_out(target, left, right, scale(a), scale(b), /*bias=*/{}, /*scale_result=*/{},
+                       target.scalar_type());
+    return;
+  }
+  const at::Tensor product =
+      at::_scaled_mm(left, right, scale(a), scale(b), /*bias=*/{}, /*scale_result=*/{}, dtype)
+          .narrow(0, 0, target.size(0))
+          .narrow(1, 0, target.size(1));
+  add ? target.add_(product) : target.copy_(product);
 }
 
 }  // namespace
@@ -39,7 +65,8 @@ at::Tensor ProductOfCodes(const Factor& a, const Factor& b, at::ScalarType dtype
 Multiplier::Multiplier(MatmulOptions options, const at::Tensor& x)
     : options_(std::move(options)),
       dtype_(ops::MultipliesByKernel(x, options_.kernels) ? at::kFloat : x.scalar_type()),
-      multiplies_codes_(options_.kernels == Kernels::kFast && x.scalar_type() != at::kDouble) {}
+      multiplies_codes_(ops::Choose(ops::Op::kFp8Matmul, options_.kernels,
+                                    {x.device(), x.scalar_type(), 1}) != ops::Form::kReference) {}
 
 at::Tensor Multiplier::Scales(const std::vector<at::Tensor>& tensors, at::ScalarType format) const {
   if (!options_.fp8) return {};
@@ -55,6 +82,14 @@ Factor Multiplier::Pack(const at::Tensor& x, const at::Tensor& scales, size_t in
   return factor;
 }
 
+Factor Multiplier::PackForBackward(const at::Tensor& x, const at::Tensor& scales, size_t index,
+                                   at::ScalarType format) const {
+  if (!scales.defined() || !multiplies_codes_) return Pack(x, scales, index, format);
+  Factor factor = Packed(x, scales, index, format);
+  std::tie(factor.values, factor.other_order) = fp8::EncodeInBothOrders(x, factor.scale, format);
+  return factor;
+}
+
 Factor Multiplier::Packed(const at::Tensor& values, const at::Tensor& scales, size_t index,
                           at::ScalarType format) {
   return {values.detach(), scales.defined() ? scales[static_cast<int64_t>(index)] : at::Tensor(),
@@ -62,8 +97,15 @@ Factor Multiplier::Packed(const at::Tensor& values, const at::Tensor& scales, si
 }
 
 Factor Multiplier::Ready(const Factor& packed) const {
-  if (!packed.scale.defined() || multiplies_codes_) return packed.With(AsMatrix(packed.values));
+  if (!packed.scale.defined() || multiplies_codes_)
+    return {AsMatrix(packed.values), packed.scale, packed.format, packed.other_order};
   return {.values = AsMatrix(fp8::Decode(packed.values, packed.scale, packed.format, dtype_))};
+}
+
+Factor Multiplier::ReadyAsRight(const Factor& packed) const {
+  Factor ready = Ready(packed);
+  if (ready.scale.defined()) ready.other_order = RowMajor(ready.Transposed()).t();
+  return ready;
 }
 
 void Multiplier::Into(const at::Tensor& target, const Terms& terms, bool add) const {
@@ -73,10 +115,8 @@ void Multiplier::Into(const at::Tensor& target, const Terms& terms, bool add) co
       AsMatrix(is_direct ? target : at::empty(target.sizes(), target.options().dtype(dtype_)));
   bool has_value = add && is_direct;
   if (of_codes) {
-    for (const auto& [a, b] : terms) {
-      const at::Tensor product = ProductOfCodes(a, b, dtype_);
-      std::exchange(has_value, true) ? sum.add_(product) : sum.copy_(product);
-    }
+    for (const auto& [a, b] : terms)
+      MultiplyCodes(a, b, sum, std::exchange(has_value, true), dtype_);
   } else {
     ops::Terms plain;
     for (const auto& [a, b] : terms) plain.emplace_back(a.values, b.values);
@@ -89,7 +129,12 @@ void Multiplier::Into(const at::Tensor& target, const Terms& terms, bool add) co
 at::Tensor Multiplier::GradientOf(const Backward& in, size_t input, const Factor& a,
                                   const Factor& b) const {
   if (!a.scale.defined()) return ops::GradientOf(in, input, a.values, b.values, options_.kernels);
-  return in.wanted[input] ? ProductOfCodes(a, b, dtype_) : at::Tensor();
+  // On a GPU a float32 result costs the matmul nothing.
+  const auto fill = [&](const at::Tensor& target, bool adds) {
+    MultiplyCodes(a, b, target, adds, ops::IsOnGpu(target) ? target.scalar_type() : dtype_);
+  };
+  return ops::FillGradients(in, input, {a.values.size(0)}, {b.values.size(1)},
+                            a.values.options().dtype(dtype_), fill)[0];
 }
 
 }  // namespace tessera

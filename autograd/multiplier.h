@@ -18,13 +18,19 @@ namespace tessera {
 struct Factor {
   Factor With(at::Tensor other) const { return {std::move(other), scale, format}; }
   Factor Narrowed(int64_t dim, Range range) const {
+    if (range.size() == values.size(dim)) return *this;
     return With(values.narrow(dim, range.begin, range.size()));
   }
-  Factor Transposed() const { return With(values.t()); }
+  Factor Transposed() const {
+    return {values.t(), scale, format, other_order.defined() ? other_order.t() : other_order};
+  }
 
   at::Tensor values;  // Codes of `format`, if there is a scale.
   at::Tensor scale;
   at::ScalarType format;
+  // Optional: the same matrix of codes, column-major if `values` are row-major and the other way
+  // round. An fp8 matmul takes each operand in only one order, and backward needs both.
+  at::Tensor other_order;
 };
 
 class Multiplier {
@@ -41,11 +47,16 @@ class Multiplier {
   // The factor whose scale is number `index` of those, from its tensor or from its packed values.
   static Factor Pack(const at::Tensor& x, const at::Tensor& scales, size_t index,
                      at::ScalarType format);
+  // The same for backward, which multiplies it in both orders.
+  Factor PackForBackward(const at::Tensor& x, const at::Tensor& scales, size_t index,
+                         at::ScalarType format) const;
   static Factor Packed(const at::Tensor& values, const at::Tensor& scales, size_t index,
                        at::ScalarType format);
 
   // A matrix with the last dim as its columns.
   Factor Ready(const Factor& packed) const;
+  // The same for one that is the right operand of several matmuls.
+  Factor ReadyAsRight(const Factor& packed) const;
 
   // Sets `target`, whose last dim is the columns, to the sum of these products of ready factors, or
   // adds that.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "autograd/saved_tensors.h"
+#include "parallel/transfer.h"
 
 namespace tessera {
 namespace {
@@ -27,9 +28,8 @@ struct HostCopy {
         offset(span.storage_offset()),
         version(span._version()),
         strides(span.strides().vec()),
-        values(
-            at::empty(span.sizes(), span.options().device(at::kCPU).pinned_memory(span.is_cuda()))
-                .copy_(span, /*non_blocking=*/true)) {}
+        values(at::empty(span.sizes(), HostOptionsFor(span.device()).dtype(span.dtype()))
+                   .copy_(span, /*non_blocking=*/true)) {}
 
   bool IsOf(const at::Tensor& span) const {
     return storage._unsafe_get_target() == span.storage().unsafeGetStorageImpl() &&

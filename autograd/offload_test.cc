@@ -6,7 +6,7 @@
 
 #include "autograd/recompute.h"
 #include "autograd/saved_tensors.h"
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/ranks.h"
 
 namespace tessera {

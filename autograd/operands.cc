@@ -16,7 +16,7 @@ Tensors Operands::Save(const at::Tensor& packed_input) const {
 
 std::pair<Factor, Operands> Operands::Restore(const Tensors& saved) {
   return {Multiplier::Packed(saved[0], saved[1], 0, fp8::kValues),
-          Operands(saved[1], {saved.begin() + 2, saved.end()})};
+          Operands(saved[1], {saved.begin() + 2, saved.end()}, /*is_backward=*/true)};
 }
 
 Factor Operands::PackInput(const at::Tensor& x) const {
@@ -24,7 +24,9 @@ Factor Operands::PackInput(const at::Tensor& x) const {
 }
 
 Factor Operands::ReadyWeight(const Multiplier& by, size_t index) const {
-  return by.Ready(Multiplier::Pack(weights_[index], scales_, index + 1, fp8::kValues));
+  return by.Ready(is_backward_
+                      ? by.PackForBackward(weights_[index], scales_, index + 1, fp8::kValues)
+                      : Multiplier::Pack(weights_[index], scales_, index + 1, fp8::kValues));
 }
 
 std::vector<Factor> Operands::ReadyWeights(const Multiplier& by) const {

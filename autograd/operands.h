@@ -25,15 +25,17 @@ class Operands {
   const at::Tensor& weight(size_t index) const { return weights_[index]; }
 
   Factor PackInput(const at::Tensor& x) const;
+  // After Restore they are packed for backward.
   Factor ReadyWeight(const Multiplier& by, size_t index) const;
   std::vector<Factor> ReadyWeights(const Multiplier& by) const;
 
  private:
-  Operands(at::Tensor scales, Tensors weights)
-      : scales_(std::move(scales)), weights_(std::move(weights)) {}
+  Operands(at::Tensor scales, Tensors weights, bool is_backward = false)
+      : scales_(std::move(scales)), weights_(std::move(weights)), is_backward_(is_backward) {}
 
   at::Tensor scales_;  // The input's, and then the weights'.
   Tensors weights_;
+  bool is_backward_;
 };
 
 }  // namespace tessera

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "autograd/philox.h"
+#include "kernels/philox.h"
 
 namespace tessera::philox {
 

@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <array>
 
-#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
+#include "autograd/ops/forms.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/parallel_for.h"
 #include "autograd/philox_batch.h"
 #include "autograd/random_request.h"
@@ -19,11 +20,15 @@ at::Tensor Random(const RandomKey& key, philox::Distribution distribution, const
   TORCH_CHECK(0 <= elements.begin && elements.begin <= elements.end && elements.end <= box.Numel(),
               "A box of ", box.Numel(), " elements has none from ", elements.begin, " to ",
               elements.end);
-  if (device.is_cuda()) {
-    const at::Tensor values = at::empty({elements.size()}, at::device(device).dtype(at::kFloat));
+  if (ops::Choose(ops::Op::kRandom, Kernels::kFast, {device, at::kFloat, 1}) ==
+      ops::Form::kGpuKernel) {
+    at::Tensor values = at::empty({elements.size()}, at::device(device).dtype(at::kFloat));
     if (elements.size() == 0) return values;
-    gpu::Launch(gpu::Draw{RequestFor(key, distribution, box, elements), values.data_ptr<float>()},
-                values.device());
+    const at::Tensor& step = key.step_on_device;
+    ops::Launch(gpu::Draw{RequestFor(key, distribution, box, elements),
+                          step.defined() ? step.data_ptr<int64_t>() : nullptr,
+                          static_cast<float*>(values.data_ptr())},
+                {values, step});
     return values;
   }
   if (device.is_meta()) return at::zeros({elements.size()}, at::device(device).dtype(at::kFloat));

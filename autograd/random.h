@@ -19,6 +19,8 @@ struct RandomKey {
   uint64_t seed = 0;
   std::string name;  // Of the parameter, or of the place in the model.
   uint64_t step = 0;
+  // Optional: the same step as an int64 scalar on the GPU. A captured graph reads it from there.
+  at::Tensor step_on_device;
 };
 
 // Flat float32 values for those of the box's elements, taken in row-major order, that are numbered

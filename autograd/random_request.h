@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "autograd/philox.h"
 #include "autograd/random.h"
+#include "kernels/philox.h"
 
 namespace tessera {
 

@@ -80,8 +80,8 @@ class HooksOff {
   std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks_;
 };
 
-// The gradients are returned rather than accumulated, so each parameter gets its own once, from the
-// outer graph.
+// A parameter's gradient goes into its sink, if it has one. Otherwise it is returned rather than
+// accumulated, so that the parameter gets it once, from the outer graph.
 Tensors NestedBackward(const Runs& runs, const Tensors& parameters, const Backward& in) {
   Tensors leaves;
   Tensors roots;
@@ -100,6 +100,7 @@ Tensors NestedBackward(const Runs& runs, const Tensors& parameters, const Backwa
     if (in.wanted[i]) wanted.push_back(leaves[i]);
   }
   const HooksOff unseen(wanted);
+  const ForwardedSinks forwarded(leaves, in.sinks);
   const Tensors found = torch::autograd::grad(roots, wanted, root_gradients, /*retain_graph=*/false,
                                               /*create_graph=*/false, /*allow_unused=*/true);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {

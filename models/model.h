@@ -51,10 +51,14 @@ struct MicroBatch {
   uint64_t step = 0;
   bool wants_pictures = false;  // As the first of a validation does.
   int64_t most_samples = 0;     // That any rank has in its micro-batch of this number.
+  // The trainer sets these two. They are the same tensors before they left the host, and where the
+  // step may be captured, `step` as an int64 scalar on the device.
+  Batch on_host;
+  at::Tensor step_on_device;
 
   // For dropout of a tensor whose dim 0 is this micro-batch's samples. The mask then depends on
   // `site`, the step and the place in the global batch, and on nothing about the layout.
-  RandomKey KeyFor(const std::string& site) const { return {seed, site, step}; }
+  RandomKey KeyFor(const std::string& site) const { return {seed, site, step, step_on_device}; }
   Box BoxOf(const Sharding& sharding) const;
   at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
                      const std::string& site) const;
@@ -100,6 +104,11 @@ class Model : public ShardedModule {
 
   // Whether it makes use of ModelLayout::context.
   virtual bool splits_context() const { return false; }
+
+  // Whether its stages may be captured as a CUDA graph for batches of these shapes. Their launches
+  // must then depend on nothing on the host that changes from step to step, such as `batch.step` or
+  // `batch.on_host`, and they must not wait for the device.
+  virtual bool IsCapturable(const Batch&) const { return false; }
 
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }

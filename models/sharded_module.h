@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "autograd/ops/forms.h"
 #include "parallel/range.h"
 #include "parallel/shard.h"
 #include "parallel/sharding.h"
@@ -50,6 +51,11 @@ Shards StateOf(const torch::nn::Module& module);
 void InitializeParameters(torch::nn::Module& module, uint64_t seed, at::TensorOptions options = {});
 
 class ShardedModule : public torch::nn::Module {
+ public:
+  // The ops with fast forms that it runs itself, so that a job can check them before its first
+  // step.
+  virtual std::vector<ops::OpUse> Ops() const { return {}; }
+
  protected:
   at::Tensor AddParameter(const std::string& name, Sharding sharding, Init init);
 

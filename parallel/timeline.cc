@@ -44,6 +44,8 @@ Timeline::~Timeline() {
   current = std::move(outer_);
 }
 
+bool Timeline::IsRecording() { return current != nullptr; }
+
 const std::vector<Interval>& Timeline::intervals() const { return log_->intervals; }
 
 const std::string& Span::Path() { return path; }

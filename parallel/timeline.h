@@ -48,6 +48,8 @@ class Timeline {
   Timeline& operator=(const Timeline&) = delete;
   ~Timeline();
 
+  static bool IsRecording();
+
   // In the order in which the thread began them.
   const std::vector<Interval>& intervals() const;
 

@@ -1,7 +1,7 @@
 // The platforms of a machine without a GPU.
 #include <functional>
 
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/platform.h"
 #include "tests/soak.h"
 #include "tests/strict_nccl.h"
@@ -42,6 +42,8 @@ std::vector<Platform> Platforms() {
        .run = RunOnStrictNccl,
        .most_ranks_in_sweep = Soaks() ? 16 : 4,
        .is_slow = true,
+       .runs_fast_path = true,
+       .is_fake = true,
        .option_draws = 24,
        .mesh_draws = 8,
        .forbid_waits = fake_gpu::ForbidWaits},

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"
 #include "tests/traffic.h"

@@ -289,17 +289,17 @@ TEST_F(LaunchTest, AHostThatRestartsEndsNoJobThatItWasNotPartOf) {
   Process first = host(0, 1);
   const Process second = host(1, 1);
   RanksOf(second);
-  const Process twin = host(1, 1);
+  const Process reference = host(1, 1);
   const auto await_waits = [&](size_t count) {
     Await([&] {
-      const Texts between = absl::StrSplit(twin.ErrorsSoFar(), "Waiting for it");
+      const Texts between = absl::StrSplit(reference.ErrorsSoFar(), "Waiting for it");
       return between.size() > count || !first.ErrorsSoFar().empty();
     });
   };
   await_waits(1);
-  kill(RanksOf(twin).at(0), SIGKILL);
+  kill(RanksOf(reference).at(0), SIGKILL);
   await_waits(2);
-  EXPECT_THAT(twin.ErrorsSoFar(), HasSubstr("Restart 1 of 1."));
+  EXPECT_THAT(reference.ErrorsSoFar(), HasSubstr("Restart 1 of 1."));
   EXPECT_EQ(first.ErrorsSoFar(), "");
   kill(first.pid(), SIGTERM);
   EXPECT_EQ(first.Wait().status, 75);

@@ -291,9 +291,9 @@ TEST_P(Sweep, TheFastPathIsWithinThreeTimesTheErrorOfAten) {
         return IsLlama() ? RelativeDifferences(trace.gradients[0], exact)
                          : RelativeDifferences(Joined(trace.gradients[0]), Joined(exact));
       };
-      const auto twin = errors(Train(world.Alone(), {InDtype(dtype), "kernels: ATEN"}, 1));
+      const auto reference = errors(Train(world.Alone(), {InDtype(dtype), "kernels: ATEN"}, 1));
       for (const auto& [name, error] : errors(fast)) {
-        EXPECT_LE(error, 3 * twin.at(name)) << name << " in " << dtype;
+        EXPECT_LE(error, 3 * reference.at(name)) << name << " in " << dtype;
       }
     }
   });
@@ -364,13 +364,8 @@ class DeviceSweep : public Sweep {};
 
 TEST_P(DeviceSweep, AStepNeverWaitsForTheDevice) {
   OnRanks([](World& world) {
-    // Only CUDA draws its own random numbers.
-    const char* const no_dropout = IsLlama()
-                                       ? "model { llama { dropout: 0 } }"
-                                       : "model { evoformer { msa_dropout: 0 pair_dropout: 0 } }";
-    Job job = MakeJob(
-        world, {InDtype("BFLOAT16"), Layout(), "parallelism { fsdp { limit_all_gathers: false } }",
-                world.device().is_cuda() ? "" : no_dropout});
+    Job job = MakeJob(world, {InDtype("BFLOAT16"), Layout(),
+                              "parallelism { fsdp { limit_all_gathers: false } }"});
     EXPECT_TRUE(job.Backpropagate().ok());  // It uploads the rotary tables.
     job.Update();
     Where().forbid_waits(true);

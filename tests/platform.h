@@ -25,8 +25,10 @@ struct Platform {
   int most_ranks_in_sweep = 16;   // Larger ones are left to the soak.
   bool shares_memory = true;      // Whether ranks see the test's variables.
   bool is_slow = false;           // It is spared the longest tests.
-  int option_draws = 8;           // Random combinations of options.
-  int mesh_draws = 4;             // Random layouts over all axes.
+  bool runs_fast_path = false;    // The tests of tests/gpu, for which it needs a GPU.
+  bool is_fake = false;
+  int option_draws = 8;  // Random combinations of options.
+  int mesh_draws = 4;    // Random layouts over all axes.
   // Set where a step must not wait for the device. While it is on, doing so throws.
   std::function<void(bool)> forbid_waits;
 };

@@ -5,7 +5,7 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/ranks.h"
 #include "tests/strict_nccl.h"
 

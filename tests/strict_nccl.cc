@@ -10,7 +10,7 @@
 #include "parallel/backends/c10d.h"
 #include "parallel/backends/checked.h"
 #include "parallel/backends/shared_memory.h"
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 
 namespace tessera {
 namespace {

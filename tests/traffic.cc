@@ -8,7 +8,7 @@
 
 #include "parallel/backends/checked.h"
 #include "parallel/backends/shared_memory.h"
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/ranks.h"
 
 namespace tessera {

@@ -21,11 +21,12 @@ never() {
 code() { echo "attr(testonly, 0, $1)"; }
 
 never "$(code //parallel/...)" '//autograd/... + //models/... + //trainer/... + //configs/...'
+never "$(code //kernels/...)" '//autograd/... + //models/... + //trainer/... + //configs/...'
 never "$(code //autograd/...)" '//models/... + //trainer/... + //configs/...'
 never "$(code //models/...)" '//trainer/... + //configs/...'
 never '//trainer/job + //trainer:registry' '//models/llama + //models/evoformer'
 # The trainer's folders, each before those that it may use.
-folders=(launch commands plan report job sources hugging_face config placement checkpoint optimizer
+folders=(launch commands plan report job check sources hugging_face config placement checkpoint optimizer
   data_parallel pipeline data base)
 above=//trainer:trainer_main
 for folder in "${folders[@]}"; do

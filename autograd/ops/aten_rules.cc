@@ -101,6 +101,7 @@ const std::map<std::string, Rule>& Rules() {
        }},
       {"aten::isnan",
        [](Arguments in) -> Tensors { return {at::empty_like(in[0].toTensor(), at::kBool)}; }},
+      {"aten::searchsorted", [](Arguments in) { return Indices(in, in[1].toTensor().sizes()); }},
       {"aten::nonzero",
        [](Arguments in) {
          return Indices(in, {in[0].toTensor().numel(), in[0].toTensor().dim()});
@@ -124,6 +125,10 @@ Rule RuleFor(const c10::OperatorHandle& op) {
   if (schema.returns().empty()) return [](Arguments) { return Tensors(); };
   if (schema.name() == "aten::copy_") return Copy;
   if (schema.is_mutable() && schema.name().ends_with('_')) return InPlace;
+  // Those of the matmuls into a given tensor that only CUDA has.
+  if (schema.is_mutable() && schema.name().ends_with("mm") && !HasMetaKernel(op)) {
+    return [](Arguments in) { return Tensors{in.back().toTensor()}; };
+  }
   if (const auto known = Rules().find(schema.name());
       known != Rules().end() && !schema.is_mutable()) {
     return known->second;

@@ -1,8 +1,12 @@
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 #include <optional>
 
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/gpu_attention.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
@@ -13,64 +17,112 @@ namespace {
 // Between our [batch, sequence, heads, head_dim] and ATen's order.
 at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
 
-// On Hopper libtorch chooses cuDNN, whose backward gives NaN at these lengths if there is a mask
-// and all of a query's logits are below -88 (pytorch/pytorch#196678).
-bool AvoidsCudnn(const at::Tensor& query, const at::Tensor& mask) {
-  return query.is_cuda() && query.scalar_type() == at::kBFloat16 && mask.defined() &&
-         query.size(1) % 128 == 64 && query.size(3) % 8 == 0;
+at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
+  return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
+}
+
+// It holds all the logits.
+Attended Unfused(const AttentionInputs& in) {
+  const int64_t shares = in.query.size(2) / in.key.size(2);
+  const auto heads = [&](const at::Tensor& x) {
+    return Swapped(Widened(x).repeat_interleave(shares, 2));
+  };
+  const int64_t length = in.query.size(1);
+  const at::Tensor mask =
+      in.visibility.mask.defined()
+          ? in.visibility.mask
+          : AttentionMask(at::arange(length, in.query.options().dtype(at::kLong)).unsqueeze(0),
+                          in.query, Kernels::kAten);
+  const at::Tensor logits = Swapped(Widened(in.query)).matmul(heads(in.key).mT()) * in.scale + mask;
+  return {Swapped(logits.softmax(-1).matmul(heads(in.value))).to(in.query.dtype()),
+          in.wants_logsumexp ? logits.detach().logsumexp(-1) : at::Tensor()};
+}
+
+Attended ByAten(const AttentionInputs& in) {
+  const at::Tensor& mask = in.visibility.mask;
+  return {Swapped(at::scaled_dot_product_attention(
+      Swapped(in.query), Swapped(in.key), Swapped(in.value),
+      mask.defined() ? std::optional(mask) : std::nullopt, /*dropout_p=*/0,
+      /*is_causal=*/!mask.defined(), in.scale, /*enable_gqa=*/in.key.size(2) != in.query.size(2)))};
+}
+
+// Unless it `is_ours`, it stands in for libtorch's in a simulation.
+Attended ByCpuKernel(const AttentionInputs& in, bool is_ours) {
+  const at::Tensor& query = in.query;
+  const at::Tensor& mask = in.visibility.mask;
+  TORCH_CHECK(!is_ours || !mask.defined() ||
+                  (mask.dim() == 2 && mask.size(1) == query.size(1) &&
+                   (mask.size(0) == 1 || mask.size(0) == query.size(0))),
+              "Queries ", query.sizes(), " cannot use a mask of shape ", mask.sizes());
+  const at::Tensor logsumexp = in.wants_logsumexp
+                                   ? at::empty({query.size(0), query.size(2), query.size(1)},
+                                               query.options().dtype(at::kFloat))
+                                   : at::Tensor();
+  const AttentionLogits logits{.scale = in.scale,
+                               .is_causal = is_ours || !mask.defined(),
+                               .reach = is_ours ? mask : at::Tensor(),
+                               .logsumexp = logsumexp};
+  return {KernelAttention(query.unsqueeze(1), in.key.unsqueeze(1), in.value.unsqueeze(1), logits)
+              .squeeze(1),
+          logsumexp};
+}
+
+Form FormFor(const at::Tensor& query, int64_t width, const Visibility& visibility,
+             Kernels kernels) {
+  const Operand operand{query.device(), query.scalar_type(), width};
+  if (!visibility.is_local()) {
+    // cuDNN refuses a single token.
+    return Choose(Op::kAttention, kernels, operand,
+                  query.size(1) == 1 ? Form::kCudnn : Form::kReference);
+  }
+  return visibility.mask.defined() ? Choose(Op::kLocalAttention, kernels, operand, Form::kFlash)
+                                   : Form::kFlash;
 }
 
 }  // namespace
 
-at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           Kernels kernels, const at::Tensor& mask) {
-  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && key.sizes() == value.sizes() &&
+Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         Kernels kernels, const Visibility& visibility,
+                         const AttentionOptions& options) {
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4 &&
+                  key.sizes().slice(0, 3) == value.sizes().slice(0, 3) &&
                   key.size(0) == query.size(0) && key.size(1) == query.size(1) &&
                   key.size(3) == query.size(3) && key.size(2) > 0 &&
                   query.size(2) % key.size(2) == 0,
               "Attention cannot use queries ", query.sizes(), " with keys ", key.sizes(),
               " and values ", value.sizes());
-  // An empty batch must still reach all three in backward, or this rank would skip collectives.
-  if (query.numel() == 0) return query + key.sum() + value.sum();
-  if (const int64_t shares = query.size(2) / key.size(2);
-      kernels == Kernels::kFast && Simulation::TypeOf(query) == at::kCUDA &&
-      (query.scalar_type() == at::kFloat || mask.defined()) && shares > 1) {
-    // On a GPU only flash attention shares KV heads, and it takes no float32 and no mask. The
-    // fallback would hold all the logits.
-    return CausalAttention(query, key.repeat_interleave(shares, 2),
-                           value.repeat_interleave(shares, 2), kernels, mask);
+  const int64_t value_width = value.size(3);
+  if (query.numel() == 0) {
+    // An empty batch must still reach all three in backward, or this rank would skip collectives.
+    const at::Tensor zero = query.sum() + key.sum() + value.sum();
+    return {zero.expand(Resized(query.sizes(), 3, value_width)).contiguous(),
+            Swapped(Widened(query.detach()).sum(3))};
   }
-  // As a view, the values would keep the whole result of a fused product alive.
-  const at::Tensor values = value.contiguous();
-  if (kernels == Kernels::kFast && AvoidsCudnn(query, mask)) {
-    return Swapped(std::get<0>(at::_scaled_dot_product_efficient_attention(
-        Swapped(query.contiguous()), Swapped(key.contiguous()), Swapped(values),
-        mask.expand({query.size(0), query.size(2), -1, -1}), /*compute_log_sumexp=*/true)));
-  }
-  const bool is_ours = UsesKernel(kernels, query);
-  if (!is_ours && !StandsIn(query)) {
-    return Swapped(at::scaled_dot_product_attention(
-        Swapped(query), Swapped(key), Swapped(values),
-        mask.defined() ? std::optional(mask) : std::nullopt, /*dropout_p=*/0,
-        /*is_causal=*/!mask.defined(), /*scale=*/{}, /*enable_gqa=*/key.size(2) != query.size(2)));
-  }
-  TORCH_CHECK(!is_ours || !mask.defined() ||
-                  (mask.dim() == 2 && mask.size(1) == query.size(1) &&
-                   (mask.size(0) == 1 || mask.size(0) == query.size(0))),
-              "Queries ", query.sizes(), " cannot use a mask of shape ", mask.sizes());
-  return KernelAttention(
-             query.unsqueeze(1), key.unsqueeze(1), values.unsqueeze(1),
-             {.is_causal = is_ours || !mask.defined(), .reach = is_ours ? mask : at::Tensor()})
-      .squeeze(1);
-}
+  int64_t width = std::max(query.size(3), value_width);
+  const Form form = FormFor(query, width, visibility, kernels);
+  if (form != Form::kCpuKernel && form != Form::kReference) width = RoundUp(width, gpu::kPackSize);
 
-at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels) {
-  if (HasKernel(kernels, like)) return reach;
-  const at::Tensor index = at::arange(reach.size(1), reach.options());
-  const at::Tensor hidden =
-      index.lt((index - reach).unsqueeze(2)).logical_or_(index.gt(index.unsqueeze(1))).unsqueeze(1);
-  return at::zeros(hidden.sizes(), like.options())
-      .masked_fill_(hidden, -std::numeric_limits<double>::infinity());
+  // As a view, the values would keep the whole result of a fused matmul alive.
+  const AttentionInputs in{
+      PaddedTo(query, width),
+      PaddedTo(key, width),
+      PaddedTo(value, width).contiguous(),
+      visibility,
+      options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
+      options.wants_logsumexp};
+  Attended result;
+  if (form == Form::kCpuKernel) {
+    result = ByCpuKernel(in, /*is_ours=*/true);
+  } else if (form != Form::kReference) {
+    result = GpuAttention(form, in);
+  } else if (in.wants_logsumexp || (kernels == Kernels::kFast && IsOnGpu(query))) {
+    // On a GPU, ATen's own call might choose the very back end that has been withdrawn.
+    result = Unfused(in);
+  } else {
+    result = StandsIn(query) ? ByCpuKernel(in, /*is_ours=*/false) : ByAten(in);
+  }
+  if (width != value_width) result.output = result.output.narrow(3, 0, value_width);
+  return result;
 }
 
 }  // namespace tessera::ops

@@ -4,12 +4,13 @@
 #include <ATen/Parallel.h>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_product.h"
-#include "autograd/ops/kernels/gemm.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
 #include "autograd/ops/product.h"
+#include "kernels/cpu/gemm.h"
 
 namespace tessera::ops {
 namespace {
@@ -19,6 +20,7 @@ using kernels::Matrix;
 // Of two tensors of [batch, rows, columns].
 at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
   CheckDevices({a_in, b_in});
+  if (IsOnGpu(a_in)) return a_in.detach().bmm(b_in.detach());
   const at::Tensor a = WithUnitStride(a_in);
   const at::Tensor b = WithUnitStride(b_in);
   at::Tensor c = at::empty({a.size(0), a.size(1), b.size(2)}, a.options());
@@ -50,7 +52,7 @@ Tensors BatchedBackward(const Backward& in) {
           in.wanted[1] ? like(b, a.mT(), dy) : at::Tensor()};
 }
 
-at::Tensor Transposed(const at::Tensor& x) {
+at::Tensor TransposedOnCpu(const at::Tensor& x) {
   at::Tensor source = WithUnitStride(x).mT();
   if (source.is_contiguous()) return source;
   at::Tensor y = at::empty(source.sizes(), x.options());
@@ -64,6 +66,22 @@ at::Tensor Transposed(const at::Tensor& x) {
   return y;
 }
 
+at::Tensor TransposedOnGpu(const at::Tensor& x) {
+  const int64_t bytes = x.element_size() * (x.dim() == 4 ? x.size(3) : 1);
+  const bool has_packs =
+      x.dim() == 3 ? (x.size(1) | x.size(2)) % gpu::kPackSize == 0 : bytes % 16 == 0;
+  const at::Tensor source = x.detach().transpose(1, 2);
+  if (!has_packs || !x.is_contiguous() || x.storage_offset() % gpu::kPackSize != 0) {
+    return source.contiguous();
+  }
+  at::Tensor y = at::empty(source.sizes(), x.options());
+  Launch(
+      gpu::Transpose{static_cast<std::byte*>(x.data_ptr()), static_cast<std::byte*>(y.data_ptr()),
+                     x.size(0), x.size(1), x.size(2), bytes},
+      {x, y});
+  return y;
+}
+
 }  // namespace
 
 at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kernels) {
@@ -71,7 +89,7 @@ at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kerne
                   a.sizes().slice(0, a.dim() - 2) == b.sizes().slice(0, b.dim() - 2) &&
                   a.dtype() == b.dtype(),
               "Cannot multiply ", a.dtype(), " ", a.sizes(), " by ", b.dtype(), " ", b.sizes());
-  if (!MultipliesByKernel(a, kernels) || b.numel() == 0) return a.matmul(b);
+  if (Choose(Op::kMatmul, kernels, a) == Form::kReference || b.numel() == 0) return a.matmul(b);
   const Tensors inputs = {a.flatten(0, -3), b.flatten(0, -3)};
   return Differentiable("BatchedMatmul", inputs, {Batched(inputs[0], inputs[1])}, inputs,
                         BatchedBackward)[0]
@@ -79,10 +97,18 @@ at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kerne
 }
 
 at::Tensor Transpose(const at::Tensor& x, Kernels kernels) {
-  TORCH_CHECK(x.dim() == 3, "Transpose takes [batch, rows, columns], but got ", x.sizes());
-  if (!UsesKernel(kernels, x)) return x.mT().contiguous();
-  return Differentiable("Transpose", {x}, {Transposed(x)}, {},
-                        [](const Backward& in) { return Tensors{Transposed(in.grads[0])}; })[0];
+  TORCH_CHECK(x.dim() == 3 || x.dim() == 4, "Transpose takes three or four dims, but got ",
+              x.sizes());
+  const Form form = Choose(Op::kTranspose, kernels, x);
+  const at::Tensor view = x.transpose(1, 2);
+  if (form == Form::kReference ||
+      (form == Form::kCpuKernel ? x.dim() == 4 : view.is_contiguous())) {
+    return view.contiguous();
+  }
+  auto* const transposed = form == Form::kCpuKernel ? TransposedOnCpu : TransposedOnGpu;
+  return Differentiable("Transpose", {x}, {transposed(x)}, {}, [transposed](const Backward& in) {
+    return Tensors{transposed(in.grads[0])};
+  })[0];
 }
 
 }  // namespace tessera::ops

@@ -1,11 +1,12 @@
-#include "autograd/ops/kernels/gate.h"
+#include "kernels/cpu/gate.h"
 
 #include <ATen/ATen.h>
 
 #include <array>
 
-#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
+#include "autograd/ops/adjacent.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
@@ -15,8 +16,37 @@ namespace {
 
 // `inputs` are the rows of the gate and of the values, and a scale for each or none.
 gpu::GatedRows OnGpu(const Tensors& inputs, bool is_swiglu) {
-  return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]),
-          inputs[2].defined() ? inputs[2].data_ptr<float>() : nullptr};
+  return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
+}
+
+bool CanTranspose(const Tensors& inputs) {
+  return IsAligned(inputs[0]) && IsAligned(inputs[1]) && inputs[0].size(0) % gpu::kPackSize == 0 &&
+         inputs[0].size(1) > 1;
+}
+
+at::Tensor GatedOnGpu(const Tensors& inputs, bool is_swiglu, bool by_channel) {
+  const at::Tensor& gate = inputs[0];
+  at::Tensor y = by_channel && CanTranspose(inputs)
+                     ? at::empty({gate.size(1), gate.size(0)}, gate.options()).t()
+                     : at::empty(gate.sizes(), gate.options());
+  Launch(gpu::Gate{OnGpu(inputs, is_swiglu), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
+  return y;
+}
+
+// If one matmul has made both inputs, their gradients lie side by side for one.
+Tensors BackwardOnGpu(const Backward& in, bool is_swiglu) {
+  const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
+  at::Tensor dy = AsMatrix(in.grads[0]);
+  if (!IsAligned(dy.t()) || !CanTranspose(inputs)) dy = AsRows(dy);
+  const auto empty = [&](int64_t parts) {
+    return at::empty({dy.size(0), parts * dy.size(1)}, dy.options());
+  };
+  const Tensors grads =
+      IsBeside(inputs[0], inputs[1]) ? empty(2).chunk(2, 1) : Tensors{empty(1), empty(1)};
+  Launch(gpu::GateBackward{OnGpu(inputs, is_swiglu), MatrixOf(dy), MatrixOf(grads[0]),
+                           MatrixOf(grads[1])},
+         {dy, inputs[0], inputs[1], inputs[2], grads[0], grads[1]});
+  return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
 }
 
 // `visit` gets each row of the same `inputs`, and its place in each of the `dense` tensors.
@@ -47,37 +77,31 @@ void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tens
   });
 }
 
-Tensors GatedBackward(const Backward& in, bool is_swiglu) {
+Tensors BackwardOnCpu(const Backward& in, bool is_swiglu) {
   const at::Tensor dy = Dense(in.grads[0]);
   Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
-  const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
-  if (dy.is_cuda()) {
-    gpu::Launch(gpu::GateBackward{OnGpu(inputs, is_swiglu), MatrixOf(AsMatrix(dy)),
-                                  MatrixOf(AsMatrix(grads[0])), MatrixOf(AsMatrix(grads[1]))},
-                dy.device());
-  } else {
-    ForEachRow(inputs, is_swiglu, std::array{dy, grads[0], grads[1]},
-               [](const auto& row, const auto& places) {
-                 kernels::GateBackward(row, places[0], places[1], places[2]);
-               });
-  }
+  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu,
+             std::array{dy, grads[0], grads[1]}, [](const auto& row, const auto& places) {
+               kernels::GateBackward(row, places[0], places[1], places[2]);
+             });
   return grads;
 }
 
 at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& scales,
-                 bool is_swiglu) {
+                 bool is_swiglu, bool by_channel) {
   CheckDevices({gate, values, scales});
   const Tensors inputs = {AsRows(gate), AsRows(values), scales};
-  const at::Tensor y = at::empty(gate.sizes(), gate.options());
-  if (y.is_cuda()) {
-    gpu::Launch(gpu::Gate{OnGpu(inputs, is_swiglu), MatrixOf(AsMatrix(y))}, y.device());
+  at::Tensor y;
+  if (IsOnGpu(gate)) {
+    y = GatedOnGpu(inputs, is_swiglu, by_channel).view(gate.sizes());
   } else {
+    y = at::empty(gate.sizes(), gate.options());
     ForEachRow(inputs, is_swiglu, std::array{y},
                [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
   }
-  return Differentiable(
-      is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
-      [is_swiglu](const Backward& in) { return GatedBackward(in, is_swiglu); })[0];
+  auto* const backward = IsOnGpu(gate) ? BackwardOnGpu : BackwardOnCpu;
+  return Differentiable(is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
+                        [=](const Backward& in) { return backward(in, is_swiglu); })[0];
 }
 
 void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
@@ -90,18 +114,18 @@ void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
 
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels) {
   CheckAlike(gate, up);
-  return UsesEitherKernel(kernels, gate) ? Gated(gate, up, {}, /*is_swiglu=*/true)
-                                         : at::silu(gate) * up;
+  if (Choose(Op::kGate, kernels, gate) == Form::kReference) return at::silu(gate) * up;
+  return Gated(gate, up, {}, /*is_swiglu=*/true, /*by_channel=*/false);
 }
 
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
-                Kernels kernels) {
+                Kernels kernels, bool by_channel) {
   CheckAlike(gate, values);
   TORCH_CHECK(!mask.defined() || mask.sizes().equals(Resized(gate.sizes(), gate.dim() - 1, 1)),
               "A gate of shape ", gate.sizes(), " cannot use a mask of shape ", mask.sizes());
-  if (UsesEitherKernel(kernels, gate)) {
+  if (Choose(Op::kGate, kernels, gate) != Form::kReference) {
     return Gated(gate, values, mask.defined() ? Dense(mask).to(at::kFloat) : mask,
-                 /*is_swiglu=*/false);
+                 /*is_swiglu=*/false, by_channel);
   }
   const at::Tensor y = gate.sigmoid() * values;
   return mask.defined() ? y * mask.detach() : y;

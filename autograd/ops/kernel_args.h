@@ -7,33 +7,19 @@
 
 #include <initializer_list>
 
-#include "autograd/ops/kernels/element.h"
-#include "autograd/ops/kernels/matrix.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/simulation.h"
+#include "kernels/cpu/element.h"
+#include "kernels/matrix.h"
 
 namespace tessera::ops {
-
-// For the dtype of `x`, which must be on that type of device.
-inline bool HasKernel(Kernels kernels, const at::Tensor& x, at::DeviceType type = at::kCPU) {
-  return kernels == Kernels::kFast && Simulation::TypeOf(x) == type &&
-         (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
-}
-
-inline bool UsesKernel(Kernels kernels, const at::Tensor& x) {
-  return HasKernel(kernels, x) && x.numel() > 0;
-}
-
-// The same for an operation that has a kernel for GPUs too.
-inline bool UsesEitherKernel(Kernels kernels, const at::Tensor& x) {
-  return UsesKernel(kernels, x) || (HasKernel(kernels, x, at::kCUDA) && x.numel() > 0);
-}
 
 // Whether our kernel is to be simulated in place of a fused one of libtorch's, which saves the same
 // but does not exist for the meta device.
 inline bool StandsIn(const at::Tensor& x) { return Simulation::Has(x) && x.numel() > 0; }
 
-// Calls `body.operator()<T>()` with the kernels' type for a tensor that UsesKernel accepts.
+// Calls `body.operator()<T>()` with the kernels' type for a tensor of float32 or bfloat16.
 template <typename Body>
 void WithElement(const at::Tensor& x, const Body& body) {
   if (x.scalar_type() == at::kFloat) {
@@ -88,13 +74,20 @@ inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64
           x.size(column_dim) == 1 ? 1 : x.stride(column_dim)};
 }
 
-// A kernel gets only addresses, and one on another device would end the process.
-inline void CheckDevices(std::initializer_list<at::Tensor> tensors) {
-  const at::Device device = tensors.begin()->device();
-  for (const at::Tensor& x : tensors) {
-    TORCH_CHECK(!x.defined() || x.device() == device, "An operation got tensors on both ", device,
-                " and ", x.device());
-  }
+// The default matrix for an undefined tensor.
+inline kernels::Matrix OptionalMatrixOf(const at::Tensor& x) {
+  return x.defined() ? MatrixOf(x) : kernels::Matrix();
+}
+
+// The address of a tensor on any device, and null for an undefined one.
+template <typename T>
+T* DataOf(const at::Tensor& x) {
+  return x.defined() ? FirstOf<T>(x) : nullptr;
+}
+
+// Whether a GPU kernel can read the rows of this matrix in whole packs.
+inline bool IsAligned(const at::Tensor& x) {
+  return x.stride(1) == 1 && (x.storage_offset() | x.stride(0) | x.size(1)) % gpu::kPackSize == 0;
 }
 
 // In float32, unless it is in float64.

@@ -8,8 +8,8 @@
 
 #include "autograd/differentiable.h"
 #include "autograd/ops/kernel_args.h"
-#include "autograd/ops/kernels/attention.h"
 #include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/attention.h"
 
 namespace tessera::ops {
 namespace {
@@ -47,12 +47,12 @@ struct Task {
   // Of the first three.
   kernels::Heads In(const Tensors& x) const { return {In(x[0]), In(x[1])[0], In(x[2])[0]}; }
 
-  kernels::Logits LogitsIn(const Tensors& saved, bool is_causal) const {
+  kernels::Logits LogitsIn(const Tensors& saved, bool is_causal, float scale) const {
     const auto own = [&]<typename T>(const at::Tensor& x, int64_t second, T /*type*/) -> const T* {
       if (!x.defined()) return nullptr;
       return At<T>(x, sample % x.size(0) * x.stride(0) + second * x.stride(1));
     };
-    return {is_causal, own(saved[3], 0, int64_t{}), own(saved[4], line, float{}),
+    return {scale, is_causal, own(saved[3], 0, int64_t{}), own(saved[4], line, float{}),
             own(saved[5], head, float{})};
   }
 
@@ -83,7 +83,7 @@ void ForEachTask(const Tensors& saved, bool is_causal, int products,
   });
 }
 
-Tensors AttentionBackward(const Backward& in, bool is_causal) {
+Tensors AttentionBackward(const Backward& in, bool is_causal, float scale) {
   const at::Tensor dy = WithAdjacentFeatures(in.grads[0]);
   Tensors gradients = {EmptyLike(in.saved[0]), EmptyLike(in.saved[1]), EmptyLike(in.saved[2]), {}};
   const int64_t block_lines = BlockLines(in.saved[1]);
@@ -98,8 +98,8 @@ Tensors AttentionBackward(const Backward& in, bool is_causal) {
             ? At<float>(parts, task.line / block_lines * parts.stride(0) +
                                    task.sample * parts.stride(1) + task.head * parts.stride(2))
             : nullptr;
-    kernels::AttentionBackward(task.In(in.saved), task.LogitsIn(in.saved, is_causal), task.In(dy),
-                               task.In(gradients), dbias);
+    kernels::AttentionBackward(task.In(in.saved), task.LogitsIn(in.saved, is_causal, scale),
+                               task.In(dy), task.In(gradients), dbias);
   });
   if (parts.defined()) gradients[3] = parts.sum(0);
   return gradients;
@@ -118,12 +118,17 @@ at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const
                          dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat)};
   const at::Tensor y = EmptyLike(saved[0]);
   const bool is_causal = logits.is_causal;
+  const auto scale = static_cast<float>(logits.scale);
+  const at::Tensor& sums = logits.logsumexp;
   ForEachTask(saved, is_causal, /*products=*/2, [&](const Task& task) {
-    kernels::Attention(task.In(saved), task.LogitsIn(saved, is_causal), task.In(y));
+    const int64_t first_head =
+        (task.sample * task.kv_heads + task.head) * y.size(3) / task.kv_heads;
+    kernels::Attention(task.In(saved), task.LogitsIn(saved, is_causal, scale), task.In(y),
+                       sums.defined() ? At<float>(sums, first_head * y.size(2)) : nullptr);
   });
   return Differentiable(
       "Attention", {query, key, value, logits.bias}, {y}, saved,
-      [is_causal](const Backward& in) { return AttentionBackward(in, is_causal); })[0];
+      [=](const Backward& in) { return AttentionBackward(in, is_causal, scale); })[0];
 }
 
 }  // namespace tessera::ops

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "autograd/ops/kernel_args.h"
-#include "autograd/ops/kernels/gemm.h"
 #include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/gemm.h"
 
 namespace tessera::ops {
 

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "autograd/ops/kernels/matrix.h"
 #include "autograd/ops/simulation.h"
+#include "kernels/matrix.h"
 
 namespace tessera::ops {
 

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/gpu_attention.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_attention.h"
 #include "autograd/ops/ops.h"
@@ -59,12 +61,9 @@ struct Chunk {
 
 std::vector<Chunk> ChunksOf(const at::Tensor& query) {
   std::vector<Chunk> chunks;
-  if (query.numel() == 0) return chunks;
   const int64_t a_line = query.size(3) * query.size(2) * query.size(2);
   const int64_t lines = std::max<int64_t>(
-      1,
-      (Simulation::TypeOf(query) == at::kCPU ? kCpuChunk * at::get_num_threads() : kDeviceChunk) /
-          a_line);
+      1, (IsOnGpu(query) ? kDeviceChunk : kCpuChunk * at::get_num_threads()) / a_line);
   for (int64_t sample = 0; sample < query.size(0); ++sample) {
     for (const Range part : Chunks({0, query.size(1)}, lines)) chunks.push_back({sample, part});
   }
@@ -112,15 +111,18 @@ at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const a
   TORCH_CHECK(!bias.defined() || bias.sizes() == at::IntArrayRef({query.size(0), query.size(3),
                                                                   query.size(2), query.size(2)}),
               "Queries ", query.sizes(), " cannot use a bias of shape ", bias.sizes());
-  if (kernels == Kernels::kAten) {
+  const Form form = Choose(Op::kLineAttention, kernels, query);
+  if (form == Form::kReference) {
     at::Tensor logits = query.transpose(2, 3).matmul(key.permute({0, 1, 3, 4, 2})) * ScaleOf(query);
     if (key_bias.defined()) logits = logits + key_bias.detach().unsqueeze(2).unsqueeze(2);
     if (bias.defined()) logits = logits + bias.unsqueeze(1);
     return logits.softmax(-1).to(value.dtype()).matmul(value.transpose(2, 3)).transpose(2, 3);
   }
-  if (UsesKernel(kernels, query)) {
-    return KernelAttention(query, key, value, {.key_bias = key_bias, .bias = bias});
+  if (form == Form::kCpuKernel) {
+    return KernelAttention(query, key, value,
+                           {.scale = ScaleOf(query), .key_bias = key_bias, .bias = bias});
   }
+  if (form == Form::kGpuKernel) return GpuLineAttention(query, key, value, key_bias, bias);
   const at::Tensor y = at::empty_like(query);
   {
     const at::NoGradGuard no_grad;

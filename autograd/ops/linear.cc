@@ -1,10 +1,15 @@
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <functional>
+#include <span>
 #include <vector>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/adjacent.h"
+#include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/product.h"
@@ -14,39 +19,53 @@
 namespace tessera::ops {
 namespace {
 
-// A view of all the weights' rows, if they follow each other, as they do in a bucket.
-at::Tensor Stacked(const Tensors& weights) {
-  const at::Tensor& first = weights[0];
-  int64_t rows = 0;
-  for (const at::Tensor& weight : weights) {
-    if (weight.dim() != 2 || weight.size(1) != first.size(1) || !weight.is_contiguous() ||
-        !weight.is_alias_of(first) ||
-        weight.storage_offset() != first.storage_offset() + rows * first.size(1)) {
-      return {};
-    }
-    rows += weight.size(0);
+// Consecutive layers that one matmul serves.
+struct Run {
+  std::span<const at::Tensor> In(std::span<const at::Tensor> all) const {
+    return all.subspan(first, count);
   }
-  return first.detach().as_strided({rows, first.size(1)}, {first.size(1), 1});
+
+  std::vector<int64_t> Widths(std::span<const at::Tensor> weights) const {
+    std::vector<int64_t> widths;
+    for (const at::Tensor& weight : In(weights)) widths.push_back(weight.size(0));
+    return widths;
+  }
+
+  size_t first;
+  size_t count;
+};
+
+// `joins(i)` says whether layer i can go with the one before, weights apart.
+std::vector<Run> RunsOf(std::span<const at::Tensor> weights, Kernels kernels,
+                        const std::function<bool(size_t)>& joins) {
+  std::vector<Run> runs;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (i > 0 && kernels == Kernels::kFast && Follows(weights[i - 1], weights[i]) && joins(i)) {
+      ++runs.back().count;
+    } else {
+      runs.push_back({i, 1});
+    }
+  }
+  return runs;
 }
 
 Tensors Products(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
-                 Kernels kernels) {
+                 at::ScalarType dtype, Kernels kernels) {
   const at::NoGradGuard no_grad;
   const at::Tensor rows = AsRows(x);
-  const auto product = [&](const at::Tensor& weight, const at::Tensor& bias) {
-    at::Tensor y = at::empty(Resized(x.sizes(), x.dim() - 1, weight.size(0)), x.options());
-    Multiply(y.view({rows.size(0), weight.size(0)}), {{rows, weight.t()}}, kernels, bias);
-    return y;
+  const auto joins = [&](size_t i) {
+    return biases[i].defined() ? Follows(biases[i - 1], biases[i]) : !biases[i - 1].defined();
   };
-  const bool may_fuse = kernels == Kernels::kFast && weights.size() > 1 &&
-                        std::ranges::none_of(biases, &at::Tensor::defined);
-  if (const at::Tensor all = may_fuse ? Stacked(weights) : at::Tensor(); all.defined()) {
-    std::vector<int64_t> widths;
-    for (const at::Tensor& weight : weights) widths.push_back(weight.size(0));
-    return product(all, {}).split_with_sizes(widths, -1);
-  }
   Tensors products;
-  for (size_t i = 0; i < weights.size(); ++i) products.push_back(product(weights[i], biases[i]));
+  for (const Run& run : RunsOf(weights, kernels, joins)) {
+    const at::Tensor weight = Stacked(run.In(weights));
+    const at::Tensor y =
+        at::empty(Resized(x.sizes(), x.dim() - 1, weight.size(0)), x.options().dtype(dtype));
+    Multiply(y.view({rows.size(0), weight.size(0)}), {{rows, weight.t()}}, kernels,
+             Stacked(run.In(biases)));
+    products = Joined(std::move(products),
+                      run.count == 1 ? Tensors{y} : y.split_with_sizes(run.Widths(weights), -1));
+  }
   return products;
 }
 
@@ -54,20 +73,41 @@ Tensors Products(const at::Tensor& x, const Tensors& weights, const Tensors& bia
 Tensors LinearsBackward(const Backward& in, Kernels kernels) {
   const at::Tensor& x = in.saved[0];
   const at::Tensor rows = AsRows(x);
-  const size_t count = in.grads.size();
+  const auto weights = std::span(in.saved).subspan(1);
+  const size_t count = weights.size();
+  Tensors grads;
+  for (const at::Tensor& grad : in.grads) grads.push_back(AsRows(grad).to(x.dtype()));
+
   Tensors gradients(1 + 2 * count);
   Terms terms;
-  for (size_t i = 0; i < count; ++i) {
-    const at::Tensor dy = AsRows(in.grads[i]);
-    terms.emplace_back(dy, in.saved[1 + i]);
-    gradients[1 + i] = GradientOf(in, 1 + i, dy.t(), rows, kernels);
-    if (in.wanted[1 + count + i]) gradients[1 + count + i] = dy.sum(0);
+  const auto joins = [&](size_t i) { return IsBeside(grads[i - 1], grads[i]); };
+  for (const Run& run : RunsOf(weights, kernels, joins)) {
+    const at::Tensor dy = SideBySide(run.In(grads));
+    terms.emplace_back(dy, Stacked(run.In(weights)));
+    const auto fill = [&](size_t first, at::IntArrayRef row_shape, const Fill& how) {
+      std::ranges::move(FillGradients(in, first, run.Widths(weights), row_shape, x.options(), how),
+                        &gradients[first]);
+    };
+    fill(1 + run.first, {rows.size(1)}, [&](const at::Tensor& target, bool adds) {
+      Multiply(target, {{dy.t(), rows}}, kernels, adds ? target : at::Tensor());
+    });
+    fill(1 + count + run.first, {},
+         [&](const at::Tensor& target, bool adds) { SumRows(dy, target, adds, kernels); });
   }
   if (in.wanted[0]) {
     gradients[0] = at::empty(x.sizes(), x.options());
     Multiply(gradients[0].view(rows.sizes()), terms, kernels);
   }
   return gradients;
+}
+
+Tensors LinearsInto(at::ScalarType dtype, const at::Tensor& x, const Tensors& weights,
+                    const Tensors& biases, Kernels kernels) {
+  const Tensors saved = Joined({x}, weights);
+  return Differentiable(
+      "Linear", Joined(saved, biases),
+      Replay::Costly(weights.size(), [&] { return Products(x, weights, biases, dtype, kernels); }),
+      saved, [kernels](const Backward& in) { return LinearsBackward(in, kernels); });
 }
 
 }  // namespace
@@ -88,11 +128,17 @@ Tensors Linears(const at::Tensor& x, const Tensors& weights, const Tensors& bias
     }
     return products;
   }
-  const Tensors saved = Joined({x}, weights);
-  return Differentiable(
-      "Linear", Joined(saved, biases),
-      Replay::Costly(weights.size(), [&] { return Products(x, weights, biases, kernels); }), saved,
-      [kernels](const Backward& in) { return LinearsBackward(in, kernels); });
+  return LinearsInto(x.scalar_type(), x, weights, biases, kernels);
+}
+
+at::Tensor WideLinear(const at::Tensor& x, const at::Tensor& weight,
+                      const std::function<at::Tensor(const at::Tensor&)>& prepare,
+                      Kernels kernels) {
+  const Operand operand{x.device(), x.scalar_type(), x.size(-1)};
+  if (Choose(Op::kMatmul, kernels, operand) == Form::kCublas) {
+    return LinearsInto(at::kFloat, x, {prepare(weight)}, Tensors(1), kernels)[0];
+  }
+  return Linear(Widened(x), prepare(Widened(weight)), {}, kernels);
 }
 
 }  // namespace tessera::ops

@@ -1,10 +1,15 @@
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "autograd/differentiable.h"
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
-#include "autograd/ops/kernels/norm.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/norm.h"
 
 namespace tessera::ops {
 namespace {
@@ -34,7 +39,7 @@ void ForEachBlock(const Tensors& saved, bool centers, int more, const Visit& vis
 }
 
 // For x, the weight, the bias and the branch.
-Tensors NormBackward(const Backward& in, bool centers) {
+Tensors BackwardOnCpu(const Backward& in, bool centers) {
   const at::Tensor dy = Dense(in.grads[0]);
   const at::Tensor residual = in.grads.size() > 1 ? Dense(in.grads[1]) : at::Tensor();
   const at::Tensor dx = at::empty(dy.sizes(), dy.options());
@@ -51,33 +56,86 @@ Tensors NormBackward(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), residual.defined() ? dx : at::Tensor()};
 }
 
-// A bias makes it a LayerNorm. With a branch, it normalises the sum, and returns that too.
-Tensors Normalize(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                  const at::Tensor& branch, double epsilon) {
-  const bool centers = bias.defined();
-  const at::Tensor input = Dense(x);
-  const at::Tensor shifts = centers ? Dense(bias) : bias;
-  const at::Tensor addend = branch.defined() ? Dense(branch) : branch;
-  Tensors outputs = {at::empty(x.sizes(), x.options())};
-  if (branch.defined()) outputs.push_back(at::empty(x.sizes(), x.options()));
-  const Tensors saved = {branch.defined() ? outputs[1] : input, weight,
-                         at::empty({x.numel() / x.size(-1), 2}, x.options().dtype(at::kFloat))};
-  ForEachBlock(saved, centers, branch.defined() ? 3 : 1,
-               [&]<typename T>(const kernels::NormRows<T>& rows, int64_t, int64_t first) {
-                 if (addend.defined()) {
-                   kernels::Add(At<T>(input, first), At<T>(addend, first), rows.rows * rows.width,
-                                At<T>(outputs[1], first));
-                 }
-                 kernels::Norm(rows, centers ? At<T>(shifts) : nullptr, static_cast<float>(epsilon),
-                               At<T>(outputs[0], first));
-               });
-  return Differentiable(centers ? "LayerNorm" : "RmsNorm", {x, weight, bias, branch}, outputs,
-                        saved, [centers](const Backward& in) { return NormBackward(in, centers); });
+// Contiguous and outside autograd, at an address that the GPU's kernel can take.
+at::Tensor Packed(const at::Tensor& x) {
+  if (!x.defined()) return x;
+  return x.storage_offset() % gpu::kPackSize == 0 ? Dense(x)
+                                                  : x.detach().clone(at::MemoryFormat::Contiguous);
 }
 
-void CheckWidth(const at::Tensor& x, const at::Tensor& weight) {
-  TORCH_CHECK(weight.sizes() == at::IntArrayRef{x.size(-1)}, "A norm of width ", x.size(-1),
-              " cannot use a weight of shape ", weight.sizes());
+kernels::Matrix RowsOf(const at::Tensor& packed) {
+  return packed.defined() ? MatrixOf(AsMatrix(packed)) : kernels::Matrix();
+}
+
+Tensors BackwardOnGpu(const Backward& in, bool centers) {
+  // Two for each multiprocessor of an H100. It is fixed, so that the card does not change the sums.
+  constexpr int64_t kMaxBlocks = 264;
+  constexpr int64_t kBlockElements = 4096;
+  const at::Tensor x = Packed(in.saved[0]);
+  const at::Tensor weight = Packed(in.saved[1]);
+  const at::Tensor dy = Packed(in.grads[0]);
+  const at::Tensor residual = in.grads.size() > 1 ? Packed(in.grads[1]) : at::Tensor();
+  const at::Tensor dx = at::empty(dy.sizes(), dy.options());
+  const int64_t width = weight.numel();
+  const std::vector<int64_t> widths(centers ? 2 : 1, width);
+  const at::Tensor parts = at::empty(
+      {std::min(kMaxBlocks, CeilDiv(x.numel(), kBlockElements)), std::ssize(widths) * width},
+      in.saved[2].options());
+  Launch(gpu::NormBackward{RowsOf(x), RowsOf(weight), DataOf<float>(in.saved[2]), centers,
+                           RowsOf(dy), RowsOf(residual), RowsOf(dx), MatrixOf(parts)},
+         {x, dy, residual, dx, parts});
+  const Tensors sums = FillGradients(
+      in, 1, widths, {}, parts.options(),
+      [&](const at::Tensor& target, bool adds) { SumRows(parts, target, adds, Kernels::kFast); });
+  return {dx, sums[0], centers ? sums[1] : at::Tensor(), dx};
+}
+
+// The norm of x + branch, and if it `gives_sum`, that sum too. `bias` and `branch` may be
+// undefined.
+Tensors Normalize(Form form, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                  const at::Tensor& branch, bool gives_sum, double epsilon) {
+  CheckDevices({x, weight, bias, branch});
+  const bool centers = bias.defined();
+  const auto dense = [&](const at::Tensor& t) {
+    return form == Form::kGpuKernel || !t.defined() ? Packed(t) : Dense(t);
+  };
+  const at::Tensor input = dense(x);
+  const at::Tensor shifts = dense(bias);
+  const at::Tensor addend = dense(branch);
+  const at::Tensor y = at::empty(x.sizes(), x.options());
+  const at::Tensor sum = branch.defined() ? at::empty(x.sizes(), x.options()) : input;
+  const Tensors saved = {sum, weight,
+                         at::empty({x.numel() / x.size(-1), 2}, x.options().dtype(at::kFloat))};
+  if (form == Form::kGpuKernel) {
+    const at::Tensor scales = Packed(weight);
+    Launch(gpu::Norm{RowsOf(input), RowsOf(addend), RowsOf(scales), RowsOf(shifts),
+                     static_cast<float>(epsilon), RowsOf(sum), RowsOf(y), DataOf<float>(saved[2])},
+           {input, y, addend, addend.defined() ? sum : addend});
+  } else {
+    ForEachBlock(saved, centers, branch.defined() ? 3 : 1,
+                 [&]<typename T>(const kernels::NormRows<T>& rows, int64_t, int64_t first) {
+                   if (addend.defined()) {
+                     kernels::Add(At<T>(input, first), At<T>(addend, first), rows.rows * rows.width,
+                                  At<T>(sum, first));
+                   }
+                   kernels::Norm(rows, centers ? At<T>(shifts) : nullptr,
+                                 static_cast<float>(epsilon), At<T>(y, first));
+                 });
+  }
+  auto* const backward = form == Form::kGpuKernel ? BackwardOnGpu : BackwardOnCpu;
+  return Differentiable(centers ? "LayerNorm" : "RmsNorm", {x, weight, bias, branch},
+                        gives_sum ? Tensors{y, sum} : Tensors{y}, saved,
+                        [=](const Backward& in) { return backward(in, centers); });
+}
+
+Form FormFor(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+             Kernels kernels) {
+  for (const at::Tensor& vector : {weight, bias.defined() ? bias : weight}) {
+    TORCH_CHECK(vector.sizes() == at::IntArrayRef{x.size(-1)}, "A norm of width ", x.size(-1),
+                " cannot use a weight of shape ", vector.sizes());
+    if (vector.dtype() != x.dtype()) return Form::kReference;
+  }
+  return Choose(Op::kNorm, kernels, x);
 }
 
 // On a CPU, libtorch's own sums the gradients of the weight and bias in 16 bits, where a long sum
@@ -92,41 +150,33 @@ Tensors WideLayerNormBackward(const Backward& in) {
 
 }  // namespace
 
-at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels) {
-  CheckWidth(x, weight);
-  if ((!UsesKernel(kernels, x) || weight.dtype() != x.dtype()) && !StandsIn(x)) {
-    return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
+at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                double epsilon, Kernels kernels) {
+  if (const Form form = FormFor(x, weight, bias, kernels);
+      form != Form::kReference || StandsIn(x)) {
+    return Normalize(form, x, weight, bias, {}, /*gives_sum=*/false, epsilon)[0];
   }
-  return Normalize(x, weight, {}, {}, epsilon)[0];
-}
-
-std::pair<at::Tensor, at::Tensor> AddRmsNorm(const at::Tensor& x, const at::Tensor& branch,
-                                             const at::Tensor& weight, double epsilon,
-                                             Kernels kernels) {
-  if (!UsesKernel(kernels, x) || branch.sizes() != x.sizes() || branch.dtype() != x.dtype() ||
-      weight.dtype() != x.dtype()) {
-    const at::Tensor sum = x + branch;
-    return {sum, RmsNorm(sum, weight, epsilon, kernels)};
-  }
-  CheckWidth(x, weight);
-  const Tensors results = Normalize(x, weight, {}, branch, epsilon);
-  return {results[1], results[0]};
-}
-
-at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                     double epsilon, Kernels kernels) {
-  CheckWidth(x, weight);
-  CheckWidth(x, bias);
-  if ((UsesKernel(kernels, x) && weight.dtype() == x.dtype()) || StandsIn(x)) {
-    return Normalize(x, weight, bias, {}, epsilon)[0];
-  }
-  if (!x.is_cpu() || !at::isReducedFloatingType(x.scalar_type())) {
+  if (!bias.defined()) return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
+  if (IsOnGpu(x) || !at::isReducedFloatingType(x.scalar_type())) {
     return at::layer_norm(x, {x.size(-1)}, weight, bias, epsilon);
   }
   const auto [y, mean, scale] = at::native_layer_norm(
       x.detach(), {x.size(-1)}, Widened(weight.detach()), Widened(bias.detach()), epsilon);
   return Differentiable("LayerNorm", {x, weight, bias}, {y}, {x, mean, scale, weight},
                         WideLayerNormBackward)[0];
+}
+
+std::pair<at::Tensor, at::Tensor> AddNorm(const at::Tensor& x, const at::Tensor& branch,
+                                          const at::Tensor& weight, const at::Tensor& bias,
+                                          double epsilon, Kernels kernels) {
+  const Form form = FormFor(x, weight, bias, kernels);
+  if (form == Form::kReference ||
+      (branch.defined() && (branch.sizes() != x.sizes() || branch.dtype() != x.dtype()))) {
+    const at::Tensor sum = branch.defined() ? x + branch : x;
+    return {sum, Norm(sum, weight, bias, epsilon, kernels)};
+  }
+  const Tensors results = Normalize(form, x, weight, bias, branch, /*gives_sum=*/true, epsilon);
+  return {results[1], results[0]};
 }
 
 }  // namespace tessera::ops

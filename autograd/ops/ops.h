@@ -1,78 +1,95 @@
 // The heavy operations of a model, all differentiable and all local to a rank. Any size may be 0.
 //
-// Each has a plain ATen twin, which runs on any device and dtype and is the oracle for its fast
-// form. The fast forms serve float32 and bfloat16, work in float32 and round once. All run on a
-// CPU, and those of the gates, RoPE, the loss and AdamW on a GPU too.
+// Each has a reference in plain ATen, which runs on any device and dtype. forms.h chooses between
+// that and the fast forms, which serve float32 and bfloat16, work in float32 and round once.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <utility>
 #include <vector>
 
-namespace tessera {
+#include "autograd/ops/forms.h"
+#include "autograd/ops/visibility.h"
 
-enum class Kernels : uint8_t {
-  kFast,  // Where there is a fast form for the device and dtype, and otherwise the twin.
-  kAten,
-};
-
-namespace ops {
+namespace tessera::ops {
 
 // x [..., in] times weight [out, in] transposed, plus `bias` [out] if it is defined.
 at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   Kernels kernels);
 
-// The same for several weights, as one product if they lie behind each other in memory and have no
-// biases. The results may then be views of one tensor.
+// The same for several weights. Those that follow each other in memory, as their biases do, are one
+// matmul, and their results are then views of one tensor. Backward is as few matmuls if it gets
+// their gradients side by side in one tensor.
 std::vector<at::Tensor> Linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                 const std::vector<at::Tensor>& biases, Kernels kernels);
+
+// Linear without a bias, with a result in at least float32. The weight goes through `prepare` in
+// the dtype in which it is multiplied.
+at::Tensor WideLinear(const at::Tensor& x, const at::Tensor& weight,
+                      const std::function<at::Tensor(const at::Tensor&)>& prepare, Kernels kernels);
 
 // `a` [..., rows, depth] times `b` [..., depth, columns]. Their first dims must be the same.
 at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kernels);
 
-// Swaps the last two dims of `x` [batch, rows, columns], into a contiguous tensor.
+// Swaps dims 1 and 2 of `x` [batch, rows, columns] or [batch, rows, columns, width], into a
+// contiguous tensor.
 at::Tensor Transpose(const at::Tensor& x, Kernels kernels);
 
 // The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is no row of it.
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels);
 
-// All three normalise the last dim. The second gives x + branch, and the norm of that.
-at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& weight, double epsilon, Kernels kernels);
-std::pair<at::Tensor, at::Tensor> AddRmsNorm(const at::Tensor& x, const at::Tensor& branch,
-                                             const at::Tensor& weight, double epsilon,
-                                             Kernels kernels);
-at::Tensor LayerNorm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                     double epsilon, Kernels kernels);
+// These normalise the last dim. With a bias it is LayerNorm, and without one RMSNorm.
+at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                double epsilon, Kernels kernels);
+// Gives the residual x + branch, and the norm of that. Backward sums the gradients of both in the
+// same pass, which is worth having even if `branch` is undefined.
+std::pair<at::Tensor, at::Tensor> AddNorm(const at::Tensor& x, const at::Tensor& branch,
+                                          const at::Tensor& weight, const at::Tensor& bias,
+                                          double epsilon, Kernels kernels);
 
 // silu(gate) * up.
 at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels);
 
 // sigmoid(gate) * values, times `mask` [..., 1] if that is defined. The mask gets no gradient.
+// With `by_channel`, the last dim of the result may be the outermost in memory, which makes a later
+// Transpose free.
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
-                Kernels kernels);
+                Kernels kernels, bool by_channel = false);
 
 // Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
 // i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2], or the same for each sample,
 // in at least float32.
 at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
 
-// `query` and the result are [batch, sequence, heads, head_dim]. `key` and `value` may have fewer
-// heads, each of which then serves that many consecutive query heads. `mask` is undefined, or
-// from AttentionMask.
-at::Tensor CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           Kernels kernels, const at::Tensor& mask = {});
+// The same for queries and keys, as one op that hands the values on.
+std::vector<at::Tensor> RopeQkv(const std::vector<at::Tensor>& qkv, const at::Tensor& cos,
+                                const at::Tensor& sin, Kernels kernels);
 
-// Lets each token see itself and only the `reach` [batch or 1, sequence] tokens before it. It is
-// for queries of the dtype and device of `like`, and may serve any number of calls.
-at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels);
+struct AttentionOptions {
+  std::optional<double> scale;  // Of the logits; by default 1 / sqrt(head_dim).
+  bool wants_logsumexp = false;
+};
+
+struct Attended {
+  at::Tensor output;     // [batch, sequence, heads, the values' width]
+  at::Tensor logsumexp;  // If it is wanted: [batch, heads, sequence], outside autograd.
+};
+
+// `query` is [batch, sequence, heads, head_dim]. `key` and `value` may have fewer heads, each of
+// which then serves that many consecutive query heads, and `value` may have another width.
+Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         Kernels kernels, const Visibility& visibility = {},
+                         const AttentionOptions& options = {});
 
 // Attention within each line of [batch, lines, length, heads, head_dim], which may have any
 // strides. Either of these may be undefined: `key_bias` [batch, lines, length], which gets no
 // gradient, is added to the logits of each key, and `bias` [batch, heads, query, key] to those of
-// each line. The fast form serves every device and dtype, and holds the logits of only a few lines
-// at a time, in backward too.
+// each line. The fast forms serve every device and dtype, and hold the logits of at most a few
+// lines at a time, in backward too.
 at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels);
 
@@ -81,11 +98,18 @@ at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const a
 // these.
 at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels);
 
-// Outside autograd, turns contiguous `logits` into the gradient of the rows' cross-entropies, each
-// times its `weights` [rows]. `logsumexp` [rows] may cover further classes.
+// These two are outside autograd. Their `logits` are contiguous, but that on a GPU the rows may be
+// padded to a multiple of 8, with zeros.
+
+// Gives each row's cross-entropy, and turns the logits into its gradient. Both are 0 where a target
+// is negative.
+at::Tensor CrossEntropyInPlace(const at::Tensor& logits, const at::Tensor& targets,
+                               Kernels kernels);
+
+// Turns the logits into the gradient of the rows' cross-entropies, each times its `weights` [rows].
+// `logsumexp` [rows] may cover further classes.
 void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& targets,
                                  const at::Tensor& logsumexp, const at::Tensor& weights,
                                  Kernels kernels);
 
-}  // namespace ops
-}  // namespace tessera
+}  // namespace tessera::ops

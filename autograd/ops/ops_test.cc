@@ -1,4 +1,4 @@
-// Each fast form against its ATen twin in float64, on every instruction set of this processor.
+// Each fast form against its ATen reference in float64, on every instruction set of this processor.
 #include "autograd/ops/ops.h"
 
 #include <gmock/gmock.h>
@@ -13,7 +13,7 @@
 #include "autograd/ops/product.h"
 #include "autograd/ops/update.h"
 #include "tests/ranks.h"
-#include "tests/twin.h"
+#include "tests/reference.h"
 
 namespace tessera {
 namespace {
@@ -33,15 +33,16 @@ class OpsTest : public testing::TestWithParam<std::tuple<int64_t, at::ScalarType
 
   static at::ScalarType Dtype() { return std::get<1>(GetParam()); }
 
-  static void ExpectTwin(const Operation& operation, const Tensors& values, double roundings = 1) {
-    ExpectTwinIn(Dtype(), operation, values, roundings);
+  static void ExpectReference(const Operation& operation, const Tensors& values,
+                              double roundings = 1) {
+    ExpectReferenceIn(Dtype(), operation, values, roundings);
   }
 };
 
 TEST_P(OpsTest, Linear) {
   for (const auto& [rows, in, out] : {std::tuple{5, 37, 19}, {0, 4, 3}, {2, 0, 3}, {2, 4, 0}}) {
-    ExpectTwin([](const Tensors& t, Kernels k) { return ops::Linear(t[0], t[1], t[2], k); },
-               {Distinct({2, rows, in}), Distinct({out, in}, 1), Distinct({out}, 2)}, 2);
+    ExpectReference([](const Tensors& t, Kernels k) { return ops::Linear(t[0], t[1], t[2], k); },
+                    {Distinct({2, rows, in}), Distinct({out, in}, 1), Distinct({out}, 2)}, 2);
   }
 }
 
@@ -56,7 +57,7 @@ TEST_P(OpsTest, LinearsThatAreOneProductAndThatAreNot) {
       const at::Tensor turned = ops::Rope(y[2].unflatten(2, {3, 6}), angles.cos(), angles.sin(), k);
       return ops::SwiGlu(y[0], y[1], k) + turned.flatten(2);
     };
-    ExpectTwin(gated, {Distinct({2, 7, 11}) / 2, Distinct({54, 11}, 1)}, 4);
+    ExpectReference(gated, {Distinct({2, 7, 11}) / 2, Distinct({54, 11}, 1)}, 4);
   }
 }
 
@@ -96,7 +97,7 @@ TEST_P(OpsTest, ProductsOfAnyLayoutAreExactAndTheSameOnAnyThreads) {
 
 TEST_P(OpsTest, BatchedMatmulAndTranspose) {
   for (const auto& [rows, depth, columns] : {std::tuple{5, 70, 19}, {67, 1, 1}, {3, 0, 2}}) {
-    ExpectTwin(
+    ExpectReference(
         [](const Tensors& t, Kernels k) {
           return ops::Transpose(ops::BatchedMatmul(t[0].mT(), t[1], k).flatten(0, 1), k);
         },
@@ -107,8 +108,8 @@ TEST_P(OpsTest, BatchedMatmulAndTranspose) {
 TEST_P(OpsTest, EmbeddingSumsManyUsesOfARowAndSkipsOtherIds) {
   const at::Tensor ids = (at::arange(3000) % 7 - 2).view({3, -1});
   for (const int rows : {3, 9, 0}) {
-    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Embedding(t[0], ids, k); },
-               {Distinct({rows, 5})});
+    ExpectReference([&](const Tensors& t, Kernels k) { return ops::Embedding(t[0], ids, k); },
+                    {Distinct({rows, 5})});
   }
   const at::Tensor table = at::ones({1, 1}, Dtype()).requires_grad_();
   ops::Embedding(table, at::zeros({1024}, at::kLong), Kernels::kFast).sum().backward();
@@ -117,8 +118,11 @@ TEST_P(OpsTest, EmbeddingSumsManyUsesOfARowAndSkipsOtherIds) {
 
 TEST_P(OpsTest, RmsNorm) {
   for (const auto& [rows, width] : {std::pair{3, 1}, {70, 37}, {300, 256}, {0, 8}}) {
-    ExpectTwin([](const Tensors& t, Kernels k) { return ops::RmsNorm(t[0], t[1], 1e-5, k); },
-               {Distinct({rows, 2, width}).transpose(0, 1), Distinct({width}, 1)});
+    // The gradient of a single feature is due to epsilon alone, and else all cancellation.
+    const double epsilon = width == 1 ? 1 : 1e-5;
+    ExpectReference(
+        [&](const Tensors& t, Kernels k) { return ops::Norm(t[0], t[1], {}, epsilon, k); },
+        {Distinct({rows, 2, width}).transpose(0, 1), Distinct({width}, 1)});
   }
 }
 
@@ -126,36 +130,36 @@ TEST_P(OpsTest, AddRmsNormAndLayerNorm) {
   for (const auto& [rows, width] : {std::pair{70, 37}, {130, 64}, {0, 8}}) {
     const Tensors values = {Distinct({rows, width}) + 1, Distinct({rows, width}, 1),
                             Distinct({width}, 2)};
-    ExpectTwin(
+    ExpectReference(
         [](const Tensors& t, Kernels k) {
-          const auto [sum, normed] = ops::AddRmsNorm(t[0], t[1], t[2], 1e-5, k);
+          const auto [sum, normed] = ops::AddNorm(t[0], t[1], t[2], {}, 1e-5, k);
           return at::cat({sum, normed});
         },
         values, 3);
-    ExpectTwin(
-        [](const Tensors& t, Kernels k) { return ops::LayerNorm(t[0], t[1], t[2], 1e-5, k); },
+    ExpectReference(
+        [](const Tensors& t, Kernels k) { return ops::Norm(t[0], t[1], t[2], 1e-5, k); },
         {values[0], values[2], Distinct({width}, 3)});
   }
 }
 
 TEST_P(OpsTest, Gate) {
   for (const at::Tensor& mask : {at::Tensor(), (at::arange(6) % 2).view({2, 3, 1})}) {
-    ExpectTwin([&](const Tensors& t, Kernels k) { return ops::Gate(t[0], t[1], mask, k); },
-               {Distinct({2, 3, 37}) * 9, Distinct({3, 2, 37}, 1).transpose(0, 1)});
+    ExpectReference([&](const Tensors& t, Kernels k) { return ops::Gate(t[0], t[1], mask, k); },
+                    {Distinct({2, 3, 37}) * 9, Distinct({3, 2, 37}, 1).transpose(0, 1)});
   }
 }
 
 TEST_P(OpsTest, SwiGlu) {
   for (const auto& [count, scale] : {std::pair{1, 1}, {37, 3}, {37, 500}, {70001, 1}, {0, 1}}) {
-    ExpectTwin([](const Tensors& t, Kernels k) { return ops::SwiGlu(t[0], t[1], k); },
-               {Distinct({count}) * scale, Distinct({count}, 1)});
+    ExpectReference([](const Tensors& t, Kernels k) { return ops::SwiGlu(t[0], t[1], k); },
+                    {Distinct({count}) * scale, Distinct({count}, 1)});
   }
 }
 
 TEST_P(OpsTest, Rope) {
   for (const auto& [batch, half] : {std::pair{2, 1}, {2, 19}, {100, 32}, {0, 4}}) {
     const at::Tensor angles = Distinct({5, half}, 1);
-    ExpectTwin(
+    ExpectReference(
         [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
         {Distinct({batch, 5, 3, 2L * half})});
   }
@@ -164,8 +168,10 @@ TEST_P(OpsTest, Rope) {
 TEST_P(OpsTest, CausalAttention) {
   for (const auto& [batch, length, kv_heads, width] :
        {std::tuple{2, 7, 6, 6}, {1, 70, 2, 32}, {1, 131, 1, 50}, {3, 1, 3, 2}, {0, 5, 2, 4}}) {
-    ExpectTwin(
-        [](const Tensors& t, Kernels k) { return ops::CausalAttention(t[0], t[1], t[2], k); },
+    ExpectReference(
+        [](const Tensors& t, Kernels k) {
+          return ops::CausalAttention(t[0], t[1], t[2], k).output;
+        },
         {Distinct({batch, length, 6, width}), Distinct({batch, length, kv_heads, width}, 1),
          Distinct({batch, length, kv_heads, width}, 2)},
         2);
@@ -182,16 +188,18 @@ TEST_P(OpsTest, MaskedAttentionIsThatOfEachExampleAlone) {
       reaches.push_back(at::arange(length));
       alone.push_back(ops::CausalAttention(t[0].narrow(1, begin, length),
                                            t[1].narrow(1, begin, length),
-                                           t[2].narrow(1, begin, length), kernels));
+                                           t[2].narrow(1, begin, length), kernels)
+                          .output);
       begin += length;
     }
     if (kernels == Kernels::kAten) return at::cat(alone, 1);
     return ops::CausalAttention(t[0], t[1], t[2], kernels,
-                                ops::AttentionMask(at::cat(reaches).unsqueeze(0), t[0], kernels));
+                                ops::AttentionMask(at::cat(reaches).unsqueeze(0), t[0], kernels))
+        .output;
   };
-  ExpectTwin(attend,
-             {Distinct({2, 640, 2, 4}), Distinct({2, 640, 1, 4}, 1), Distinct({2, 640, 1, 4}, 2)},
-             2);
+  ExpectReference(
+      attend, {Distinct({2, 640, 2, 4}), Distinct({2, 640, 1, 4}, 1), Distinct({2, 640, 1, 4}, 2)},
+      2);
 }
 
 TEST_P(OpsTest, LineAttention) {
@@ -201,15 +209,17 @@ TEST_P(OpsTest, LineAttention) {
     const auto by_columns = [&](int seed) {
       return Distinct({2, length, lines, 2, width}, seed).transpose(1, 2);
     };
-    ExpectTwin([&](const Tensors& t,
-                   Kernels k) { return ops::LineAttention(t[0], t[1], t[2], key_bias, t[3], k); },
-               {by_columns(0), by_columns(1), by_columns(2), Distinct({2, 2, length, length}, 3)});
+    ExpectReference(
+        [&](const Tensors& t, Kernels k) {
+          return ops::LineAttention(t[0], t[1], t[2], key_bias, t[3], k);
+        },
+        {by_columns(0), by_columns(1), by_columns(2), Distinct({2, 2, length, length}, 3)});
   }
 }
 
 TEST_P(OpsTest, RopeWithATableForEachSample) {
   const at::Tensor angles = Distinct({3, 5, 2}, 7).to(at::kFloat);
-  ExpectTwin(
+  ExpectReference(
       [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
       {Distinct({3, 5, 2, 4})});
 }
@@ -217,7 +227,7 @@ TEST_P(OpsTest, RopeWithATableForEachSample) {
 TEST_P(OpsTest, SoftmaxStatistics) {
   for (const auto& [rows, classes] : {std::pair{9, 1}, {9, 5}, {80, 1001}, {0, 5}, {3, 0}}) {
     const at::Tensor targets = at::arange(rows) - 2;
-    ExpectTwin(
+    ExpectReference(
         [&](const Tensors& t, Kernels k) { return ops::SoftmaxStatistics(t[0], targets, k); },
         {Distinct({rows, classes}) * 3 - 4});
   }
@@ -228,7 +238,7 @@ TEST_P(OpsTest, LayerNormSumsItsGradientsOverManyRows) {
     const Tensors in = {Values({1, 2, 4}).repeat({8192, 1}).to(dtype).requires_grad_(),
                         Values({1, 2, 3}).to(dtype).requires_grad_(),
                         Values({4, 5, 6}).to(dtype).requires_grad_()};
-    const at::Tensor y = ops::LayerNorm(in[0], in[1], in[2], 1e-5, kernels);
+    const at::Tensor y = ops::Norm(in[0], in[1], in[2], 1e-5, kernels);
     y.backward(Values({1, -2, 3}).to(dtype).expand_as(y));
     return at::cat({y[0] / 8, in[0].grad()[0], in[1].grad() / 8192, in[2].grad() / 8192})
         .to(at::kDouble);
@@ -251,7 +261,7 @@ TEST_P(OpsTest, HugeLogitsStayFiniteAndANanSpreads) {
 
 TEST_P(OpsTest, AdamWFollowsTorchAndCanSkipAStep) {
   for (const Kernels kernels : {Kernels::kFast, Kernels::kAten}) {
-    SCOPED_TRACE(kernels == Kernels::kFast ? "fast" : "twin");
+    SCOPED_TRACE(kernels == Kernels::kFast ? "fast" : "reference");
     const at::Tensor expected = Distinct({70001}).requires_grad_();
     torch::optim::AdamW reference(
         {expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).eps(1e-3).weight_decay(0.2));

@@ -3,9 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
+#include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/kernel_product.h"
-#include "autograd/ops/kernels/gemm.h"
 
 namespace tessera::ops {
 namespace {
@@ -29,9 +29,14 @@ void MultiplyByKernel(const at::Tensor& target, const Terms& terms, const at::Te
   }
 }
 
-void MultiplyByAten(at::Tensor target, const Terms& terms, at::Tensor so_far) {
+void MultiplyByAten(at::Tensor target, const Terms& terms, at::Tensor so_far, Kernels kernels) {
   for (const auto& [a, b] : terms) {
-    if (a.dtype() != target.dtype()) {
+    if (target.scalar_type() == at::kFloat && target.numel() > 0 &&
+        (!so_far.defined() || so_far.is_same(target)) &&
+        Choose(Op::kMatmul, kernels, a) == Form::kCublas) {
+      so_far.defined() ? at::addmm_out(target, so_far, a, b, at::kFloat)
+                       : at::mm_out(target, a, b, at::kFloat);
+    } else if (a.dtype() != target.dtype()) {
       so_far.defined() ? at::add_out(target, so_far, a.mm(b)) : target.copy_(a.mm(b));
     } else {
       so_far.defined() ? at::addmm_out(target, so_far, a, b) : at::mm_out(target, a, b);
@@ -43,15 +48,15 @@ void MultiplyByAten(at::Tensor target, const Terms& terms, at::Tensor so_far) {
 }  // namespace
 
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels) {
-  return UsesKernel(kernels, x) &&
-         (x.scalar_type() == at::kFloat || !kernels::HasBFloat16Instructions());
+  return Choose(Op::kMatmul, kernels, x) == Form::kCpuKernel;
 }
 
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend) {
   // libtorch's observers would not otherwise see a product by our kernel.
   RECORD_FUNCTION("tessera::multiply", c10::ArrayRef<const c10::IValue>());
-  bool by_kernel = UsesKernel(kernels, target);
+  bool by_kernel = target.numel() > 0 &&
+                   (target.scalar_type() == at::kFloat || target.scalar_type() == at::kBFloat16);
   for (const auto& [a, b] : terms) {
     TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0) && a.dtype() == b.dtype() &&
                     target.sizes().equals({a.size(0), b.size(1)}) && target.is_contiguous(),
@@ -64,19 +69,16 @@ void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
   TORCH_CHECK(
       !addend.defined() || addend.is_same(target) || addend.sizes().equals({target.size(1)}),
       "A bias of shape ", addend.sizes(), " does not fit ", target.size(1), " outputs");
-  by_kernel ? MultiplyByKernel(target, terms, addend) : MultiplyByAten(target, terms, addend);
+  by_kernel ? MultiplyByKernel(target, terms, addend)
+            : MultiplyByAten(target, terms, addend, kernels);
 }
 
 at::Tensor GradientOf(const Backward& in, size_t input, const at::Tensor& a, const at::Tensor& b,
                       Kernels kernels) {
-  if (!in.wanted[input]) return {};
-  if (const auto place = in.PlaceFor(input)) {
-    Multiply(place->tensor, {{a, b}}, kernels, place->adds ? place->tensor : at::Tensor());
-    return {};
-  }
-  at::Tensor gradient = at::empty({a.size(0), b.size(1)}, a.options());
-  Multiply(gradient, {{a, b}}, kernels);
-  return gradient;
+  const auto fill = [&](const at::Tensor& target, bool adds) {
+    Multiply(target, {{a, b}}, kernels, adds ? target : at::Tensor());
+  };
+  return FillGradients(in, input, {a.size(0)}, {b.size(1)}, a.options(), fill)[0];
 }
 
 }  // namespace tessera::ops

@@ -15,12 +15,12 @@ namespace tessera::ops {
 // Products of two matrices each, which are to be summed.
 using Terms = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-// Whether our own kernel multiplies tensors like `x`. It works in float32, and so leaves bfloat16
-// to libtorch on a processor that has instructions for that.
+// Whether our CPU kernel multiplies tensors like `x`. It works in float32.
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels);
 
 // Sets the contiguous matrix `target`, of any floating dtype, to the sum of the terms and `addend`.
-// That is undefined, or the target itself, or a bias of [columns].
+// That is undefined, or the target itself, or a bias of [columns]. The fast forms round no
+// term on its way into a float32 target.
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend = {});
 

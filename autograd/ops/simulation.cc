@@ -10,14 +10,16 @@ thread_local Simulation* current = nullptr;
 
 }  // namespace
 
-Simulation::Simulation(at::DeviceType type) : type_(type), outer_(std::exchange(current, this)) {}
+Simulation::Simulation(int capability)
+    : capability_(capability), outer_(std::exchange(current, this)) {}
 
 Simulation::~Simulation() { current = outer_; }
 
 Simulation* Simulation::Current() { return current; }
 
-at::DeviceType Simulation::TypeOf(const at::Tensor& x) {
-  return Has(x) ? current->type_ : x.device().type();
+at::DeviceType Simulation::TypeOf(at::Device device) {
+  if (!device.is_meta() || current == nullptr) return device.type();
+  return current->capability_ > 0 ? at::kCUDA : at::kCPU;
 }
 
 bool Simulation::Skips(std::initializer_list<at::Tensor> touched, Cost cost) {

@@ -15,7 +15,16 @@ namespace tessera {
 
 // Of one launch of a kernel.
 struct Cost {
-  enum class Kind : uint8_t { kPass, kProduct, kAttention };
+  // Each has its own share of a device's peak.
+  enum class Kind : uint8_t {
+    kPass,
+    kProduct,
+    kGroupedMatmul,
+    kAttention,  // On a CPU, or by the memory-efficient back end.
+    kCudnnAttention,
+    kFlashAttention,
+    kLineAttention,
+  };
 
   Kind kind = Kind::kPass;
   double flops = 0;
@@ -28,18 +37,20 @@ class Simulation {
  public:
   enum Use : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kBuffers };
 
-  explicit Simulation(at::DeviceType type);
+  // Of a GPU of this compute capability, or with 0 of a CPU.
+  explicit Simulation(int capability);
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
   virtual ~Simulation();
 
   static Simulation* Current();
+  int capability() const { return capability_; }
 
   // These leave real tensors alone.
 
   static bool Has(const at::Tensor& x) { return x.is_meta() && Current() != nullptr; }
-  // The type of device that `x` is on, or stands for.
-  static at::DeviceType TypeOf(const at::Tensor& x);
+  // The type of device that `device` is, or stands for.
+  static at::DeviceType TypeOf(at::Device device);
   // Whether a kernel over these tensors, of which all but the first may be undefined, is only to be
   // paid for. If so, it now is.
   static bool Skips(std::initializer_list<at::Tensor> touched, Cost cost = {});
@@ -56,7 +67,7 @@ class Simulation {
  private:
   virtual void Label(const at::Storage& storage, Use use) = 0;
 
-  at::DeviceType type_;
+  int capability_;
   Simulation* outer_;
 };
 

@@ -1,11 +1,11 @@
-#include "autograd/ops/kernels/softmax.h"
+#include "kernels/cpu/softmax.h"
 
 #include <ATen/ATen.h>
 
 #include <limits>
 
-#include "autograd/cuda/launch.h"
 #include "autograd/differentiable.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
@@ -13,7 +13,7 @@
 namespace tessera::ops {
 namespace {
 
-at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
+at::Tensor Reference(const at::Tensor& logits, const at::Tensor& targets) {
   const at::Tensor wide = Widened(logits);
   if (logits.size(1) == 0) {
     const at::Tensor zeros = wide.sum(1);
@@ -26,15 +26,14 @@ at::Tensor Twin(const at::Tensor& logits, const at::Tensor& targets) {
 
 // The tensors are the logits, the targets and the statistics.
 gpu::SoftmaxStatistics OnGpu(const Tensors& saved) {
-  TORCH_CHECK(saved[0].is_contiguous(), "A kernel needs contiguous logits");
-  return {MatrixOf(saved[0]), saved[1].data_ptr<int64_t>(), saved[2].data_ptr<float>()};
+  return {MatrixOf(saved[0]), DataOf<int64_t>(saved[1]), DataOf<float>(saved[2])};
 }
 
 void FindStatistics(const Tensors& saved) {
   const at::Tensor& logits = saved[0];
   CheckDevices({logits, saved[1]});
+  if (IsOnGpu(logits)) return Launch(OnGpu(saved), {logits});
   if (Simulation::Skips({logits})) return;
-  if (logits.is_cuda()) return gpu::Launch(OnGpu(saved), logits.device());
   const int64_t classes = logits.size(1);
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
@@ -48,12 +47,12 @@ void FindStatistics(const Tensors& saved) {
 void GradientInto(const at::Tensor& dlogits, const at::Tensor& grads, const Tensors& saved) {
   const at::Tensor& logits = saved[0];
   CheckDevices({logits, saved[1], saved[2], grads});
-  if (Simulation::Skips({logits, dlogits})) return;
-  if (logits.is_cuda()) {
-    return gpu::Launch(
-        gpu::SoftmaxStatisticsBackward{OnGpu(saved), grads.data_ptr<float>(), MatrixOf(dlogits)},
-        logits.device());
+  if (IsOnGpu(logits)) {
+    return Launch(
+        gpu::SoftmaxStatisticsBackward{OnGpu(saved), DataOf<float>(grads), MatrixOf(dlogits)},
+        {logits, dlogits});
   }
+  if (Simulation::Skips({logits, dlogits})) return;
   const int64_t classes = logits.size(1);
   WithElement(logits, [&]<typename T>() {
     ForRows(logits.size(0), classes, [&](Range rows) {
@@ -77,19 +76,36 @@ at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets
   TORCH_CHECK(logits.dim() == 2 && targets.sizes() == at::IntArrayRef{logits.size(0)},
               "Logits of shape ", logits.sizes(), " do not go with targets of shape ",
               targets.sizes());
-  if (!UsesEitherKernel(kernels, logits)) return Twin(logits, targets);
+  if (Choose(Op::kCrossEntropy, kernels, logits) == Form::kReference)
+    return Reference(logits, targets);
 
-  const Tensors saved = {Dense(logits), Dense(targets),
+  const Tensors saved = {IsOnGpu(logits) ? AsRows(logits) : Dense(logits), Dense(targets),
                          at::empty({logits.size(0), 2}, logits.options().dtype(at::kFloat))};
   FindStatistics(saved);
   return Differentiable("SoftmaxStatistics", {logits}, {saved[2]}, saved, StatisticsBackward)[0];
+}
+
+at::Tensor CrossEntropyInPlace(const at::Tensor& logits, const at::Tensor& targets,
+                               Kernels kernels) {
+  if (Choose(Op::kCrossEntropy, kernels, logits) == Form::kGpuKernel) {
+    const at::Tensor chosen = Dense(targets);
+    at::Tensor losses = at::empty({logits.size(0)}, logits.options().dtype(at::kFloat));
+    Launch(gpu::CrossEntropy{MatrixOf(logits), DataOf<int64_t>(chosen), DataOf<float>(losses)},
+           {logits, logits, chosen, losses});
+    return losses;
+  }
+  const Tensors statistics = SoftmaxStatistics(logits, targets, kernels).unbind(1);
+  const at::Tensor ignored = targets.lt(0);
+  CrossEntropyGradientInPlace(logits, targets, statistics[0],
+                              ignored.logical_not().to(statistics[0].dtype()), kernels);
+  return (statistics[0] - statistics[1]).masked_fill_(ignored, 0);
 }
 
 void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& targets,
                                  const at::Tensor& logsumexp, const at::Tensor& weights,
                                  Kernels kernels) {
   if (logits.numel() == 0) return;
-  if (UsesEitherKernel(kernels, logits)) {
+  if (Choose(Op::kCrossEntropy, kernels, logits) != Form::kReference) {
     return GradientInto(logits, at::stack({weights, -weights}, 1),
                         {logits, Dense(targets), at::stack({logsumexp, logsumexp}, 1)});
   }

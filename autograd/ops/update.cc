@@ -5,18 +5,22 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
-#include "autograd/cuda/launch.h"
+#include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
-#include "autograd/ops/kernels/adamw.h"
 #include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/adamw.h"
 
 namespace tessera::ops {
 namespace {
 
-bool HasFastForm(Kernels kernels, const at::Tensor& x) {
-  return kernels == Kernels::kFast && (x.is_cpu() || x.is_cuda() || StandsIn(x)) &&
-         x.scalar_type() == at::kFloat && x.is_contiguous() && x.numel() > 0;
+Form FormFor(const at::Tensor& x, Kernels kernels) {
+  return x.is_contiguous() ? Choose(Op::kAdamW, kernels, x) : Form::kReference;
+}
+
+at::Tensor RoundedOf(const AdamWTensors& tensors, size_t i) {
+  return tensors.rounded.empty() ? at::Tensor() : tensors.rounded.at(i);
 }
 
 at::Tensor SumOfSquaresOnCpu(const at::Tensor& x) {
@@ -43,7 +47,7 @@ double RootCorrection(const AdamWStep& step) {
   return 1 / std::sqrt(1 - std::pow(step.beta2, step.number));
 }
 
-void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+void ReferenceAdamW(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   const at::Tensor scaled = Widened(tensors.gradients[i]) * step.gradient_scale;
   const at::Tensor mean = tensors.means[i].lerp(scaled, 1 - step.beta1);
   const at::Tensor mean_square =
@@ -58,7 +62,16 @@ void AdamWTwin(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   commit(tensors.mean_squares[i], mean_square);
 }
 
-void AdamWByKernel(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
+kernels::AdamWFactors FactorsOf(const AdamWStep& step) {
+  return {.mean_rate = static_cast<float>(1 - step.beta1),
+          .square_rate = static_cast<float>(1 - step.beta2),
+          .root_correction = static_cast<float>(RootCorrection(step)),
+          .epsilon = static_cast<float>(step.epsilon),
+          .shrink = static_cast<float>(Shrink(step)),
+          .step_size = static_cast<float>(StepSize(step))};
+}
+
+void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   const at::Tensor& weight = tensors.weights[i];
   const at::Tensor& mean = tensors.means[i];
   const at::Tensor& mean_square = tensors.mean_squares[i];
@@ -66,29 +79,61 @@ void AdamWByKernel(const AdamWStep& step, const AdamWTensors& tensors, size_t i)
   // The weight and both moments are read and written.
   if (Simulation::Skips({gradient}, {.bytes = 6 * Simulation::BytesOf(weight)})) return;
   CheckDevices({weight, gradient, mean, mean_square, step.gradient_scale, step.skip});
-  const kernels::AdamWFactors factors{.mean_rate = static_cast<float>(1 - step.beta1),
-                                      .square_rate = static_cast<float>(1 - step.beta2),
-                                      .root_correction = static_cast<float>(RootCorrection(step)),
-                                      .epsilon = static_cast<float>(step.epsilon),
-                                      .shrink = static_cast<float>(Shrink(step)),
-                                      .step_size = static_cast<float>(StepSize(step))};
-  if (weight.is_cuda()) {
-    const auto row = [](const at::Tensor& x) {
-      return kernels::Matrix::OfFloats(x.view(-1).data_ptr<float>(), 1, x.numel(), x.numel());
-    };
-    gpu::Launch(
-        gpu::AdamW{factors, step.gradient_scale.data_ptr<double>(), step.skip.data_ptr<bool>(),
-                   row(gradient), row(weight), row(mean), row(mean_square)},
-        weight.device());
-  } else if (!step.skip.item<bool>()) {
-    const auto scale = step.gradient_scale.item<float>();
-    ForRows(weight.numel(), 1, [&](Range part) {
-      kernels::AdamW(factors, scale, At<float>(gradient, part.begin), part.size(),
-                     At<float>(weight, part.begin), At<float>(mean, part.begin),
-                     At<float>(mean_square, part.begin));
-    });
+  if (step.skip.item<bool>()) return;
+  const kernels::AdamWFactors factors = FactorsOf(step);
+  const auto scale = step.gradient_scale.item<float>();
+  ForRows(weight.numel(), 1, [&](Range part) {
+    kernels::AdamW(factors, scale, At<float>(gradient, part.begin), part.size(),
+                   At<float>(weight, part.begin), At<float>(mean, part.begin),
+                   At<float>(mean_square, part.begin));
+  });
+}
+
+// Gathers tensors until they fill a launch.
+class AdamWOnGpu {
+ public:
+  explicit AdamWOnGpu(const AdamWStep& step) : step_(step) {}
+
+  // `rounded` is in bfloat16, or undefined.
+  void Add(const AdamWTensors& tensors, size_t i, const at::Tensor& rounded) {
+    const at::Tensor& weight = tensors.weights[i];
+    const at::Tensor gradient = Widened(tensors.gradients[i]).contiguous();
+    CheckDevices(
+        {weight, gradient, tensors.means[i], tensors.mean_squares[i], rounded, step_.skip});
+    k_.tensors[k_.count++] = {
+        DataOf<float>(gradient),         DataOf<float>(weight),
+        DataOf<float>(tensors.means[i]), DataOf<float>(tensors.mean_squares[i]),
+        DataOf<uint16_t>(rounded),       weight.numel()};
+    cost_.bytes += 7 * Simulation::BytesOf(weight) + Simulation::BytesOf(rounded);
+    // A copy of the gradient must not outlive this call.
+    if (k_.count == gpu::AdamW::kMaxTensors || !gradient.is_same(tensors.gradients[i])) Flush();
   }
-  weight.unsafeGetTensorImpl()->bump_version();
+
+  void Flush() {
+    if (k_.count == 0) return;
+    k_.factors = FactorsOf(step_);
+    k_.gradient_scale = DataOf<double>(step_.gradient_scale);
+    k_.skip = DataOf<bool>(step_.skip);
+    Launch(k_, {step_.gradient_scale, step_.skip}, std::exchange(cost_, {}));
+    k_.count = 0;
+  }
+
+ private:
+  const AdamWStep& step_;
+  gpu::AdamW k_{};
+  Cost cost_;
+};
+
+// In a few launches for all of them.
+at::Tensor SumOfSquaresOnGpu(const std::vector<at::Tensor>& tensors) {
+  if (!Simulation::Has(tensors[0])) {
+    return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
+  }
+  Cost cost;
+  for (const at::Tensor& x : tensors) cost.bytes += Simulation::BytesOf(x);
+  const at::Tensor norms = at::empty({std::ssize(tensors)}, tensors[0].options());
+  Simulation::Skips({norms}, cost);
+  return norms.to(at::kDouble).square().sum();
 }
 
 }  // namespace
@@ -98,17 +143,14 @@ at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels)
   std::vector<at::Tensor> sums;
   std::vector<at::Tensor> fused;
   for (const at::Tensor& x : tensors) {
-    if (!HasFastForm(kernels, x)) {
-      sums.push_back(Widened(x).square().sum().to(at::kDouble));
-    } else if (!x.is_cuda()) {
-      sums.push_back(SumOfSquaresOnCpu(x));
-    } else {
+    if (const Form form = FormFor(x, kernels); form == Form::kGpuKernel) {
       fused.push_back(x);
+    } else {
+      sums.push_back(form == Form::kCpuKernel ? SumOfSquaresOnCpu(x)
+                                              : Widened(x).square().sum().to(at::kDouble));
     }
   }
-  if (!fused.empty()) {
-    sums.push_back(at::stack(at::_foreach_norm(fused, 2)).to(at::kDouble).square().sum());
-  }
+  if (!fused.empty()) sums.push_back(SumOfSquaresOnGpu(fused));
   return at::stack(sums).sum();
 }
 
@@ -118,6 +160,7 @@ at::Tensor ClipFactor(const at::Tensor& norm, double max_norm) {
 
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels) {
   const at::NoGradGuard no_grad;
+  AdamWOnGpu on_gpu(step);
   for (size_t i = 0; i < tensors.weights.size(); ++i) {
     const at::Tensor& weight = tensors.weights[i];
     for (const at::Tensor& other :
@@ -126,8 +169,18 @@ void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels ker
                   " with shape ", other.sizes());
     }
     if (weight.numel() == 0) continue;
-    HasFastForm(kernels, weight) ? AdamWByKernel(step, tensors, i) : AdamWTwin(step, tensors, i);
+    const Form form = FormFor(weight, kernels);
+    const at::Tensor rounded = RoundedOf(tensors, i);
+    const bool rounds = rounded.defined() && rounded.scalar_type() == at::kBFloat16;
+    if (form == Form::kGpuKernel && (rounds || !rounded.defined())) {
+      on_gpu.Add(tensors, i, rounded);
+    } else {
+      form == Form::kCpuKernel ? AdamWOnCpu(step, tensors, i) : ReferenceAdamW(step, tensors, i);
+      if (rounded.defined()) rounded.copy_(weight);
+    }
+    weight.unsafeGetTensorImpl()->bump_version();
   }
+  on_gpu.Flush();
 }
 
 }  // namespace tessera::ops

@@ -35,6 +35,8 @@ struct AdamWTensors {
   std::vector<at::Tensor> gradients;
   std::vector<at::Tensor> means;
   std::vector<at::Tensor> mean_squares;
+  // Empty, or for each weight an undefined tensor or a narrower copy, which is kept up to date.
+  std::vector<at::Tensor> rounded;
 };
 
 // Updates the weights and both moments.

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <optional>
+#include <tuple>
 #include <utility>
 
 #include "autograd/redistribute.h"
@@ -25,6 +27,41 @@ Sharding ByColumns(const Sharding& by_rows) {
 }
 
 }  // namespace
+
+// A residual stream whose latest update is added by the next norm, in that norm's own pass.
+class EvoformerBlock::Residual {
+ public:
+  Residual(at::Tensor x, Sharding held) : x_(std::move(x)), held_(std::move(held)) {}
+
+  const Sharding& held() const { return held_; }
+
+  void Add(const at::Tensor& update) {
+    Sum();
+    update_ = update;
+  }
+
+  const at::Tensor& Sum() {
+    if (update_.defined()) x_ = x_ + std::exchange(update_, {});
+    return x_;
+  }
+
+  // Held as the stream is, or as `to`.
+  at::Tensor Normed(const LayerNorm& norm, const std::optional<Sharding>& to = {}) {
+    at::Tensor normed;
+    std::tie(x_, normed) = norm.OfSum(x_, std::exchange(update_, {}), held_, to.value_or(held_));
+    return normed;
+  }
+
+  void MoveTo(const Sharding& to) {
+    if (held_.NumParts() > 1) x_ = Redistribute(Sum(), held_, to);
+    held_ = to;
+  }
+
+ private:
+  at::Tensor x_;
+  at::Tensor update_;
+  Sharding held_;
+};
 
 Sharding HeldByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels) {
   return layout.axial.ByRows({mask.size(0), mask.size(1), mask.size(2), channels})
@@ -69,44 +106,51 @@ EvoformerBlock::EvoformerBlock(std::string path, const EvoformerOptions& options
 
 MsaAndPair EvoformerBlock::forward(MsaAndPair x, const MsaAndPair& masks,
                                    const MicroBatch& batch) const {
-  auto& [msa, pair] = x;
   const Sharding rows = HeldByRows(layout_, masks.msa, options_.msa_dim);
   const Sharding columns = ByColumns(rows);
-  const Sharding pair_rows = HeldByRows(layout_, masks.pair, options_.pair_dim);
+  Residual msa(std::move(x.msa), rows);
+  Residual pair(std::move(x.pair), HeldByRows(layout_, masks.pair, options_.pair_dim));
 
-  const PairBias bias{row_bias_->forward(row_bias_norm_->forward(pair, pair_rows), pair_rows),
-                      pair_rows.Resized(-1, options_.msa_heads)};
-  msa = msa + Drop(row_attention_->forward(row_norm_->forward(msa, rows), rows, masks.msa, bias),
-                   rows, kRowDim, options_.msa_dropout, "msa_att_row", batch);
-  msa = Redistribute(msa, rows, columns);
-  msa = msa + column_attention_->forward(column_norm_->forward(msa, columns), columns, masks.msa);
-  msa = msa + msa_transition_->forward(msa, columns, masks.msa);
+  const PairBias bias{row_bias_->forward(pair.Normed(*row_bias_norm_), pair.held()),
+                      pair.held().Resized(-1, options_.msa_heads)};
+  msa.Add(Drop(row_attention_->forward(msa.Normed(*row_norm_), rows, masks.msa, bias), rows,
+               kRowDim, options_.msa_dropout, "msa_att_row", batch));
+  msa.MoveTo(columns);
+  msa.Add(column_attention_->forward(msa.Normed(*column_norm_), columns, masks.msa));
+  const LayerNorm& norm = msa_transition_->norm();
+  msa.Add(msa_transition_->AfterNorm(msa.Normed(norm, norm.Gives(columns)), columns, masks.msa));
+  const at::Tensor normed = msa.Normed(outer_product_->norm());
 
   // The alignment turns back to rows while the pair is updated.
   const auto axial_only = [&](const Sharding& held) {
     return held.With(layout_.tensor, Placement::Replicated());
   };
-  Pending turning = layout_.axial.StartColToRow(Redistribute(msa, columns, axial_only(columns)),
-                                                masks.msa.size(kColumnDim));
-  pair = UpdatePair(pair + outer_product_->forward(msa, columns, masks.msa), masks.pair, batch);
-  msa = Redistribute(turning.Wait(), axial_only(rows), rows);
-  return x;
+  Pending turning = layout_.axial.StartColToRow(
+      Redistribute(msa.Sum(), columns, axial_only(columns)), masks.msa.size(kColumnDim));
+  pair.Add(outer_product_->AfterNorm(normed, columns, masks.msa));
+  UpdatePair(pair, masks.pair, batch);
+  const at::Tensor updated = pair.Sum();
+  return {Redistribute(turning.Wait(), axial_only(rows), rows), updated};
 }
 
-at::Tensor EvoformerBlock::UpdatePair(at::Tensor pair, const at::Tensor& mask,
-                                      const MicroBatch& batch) const {
-  const Sharding rows = HeldByRows(layout_, mask, options_.pair_dim);
+void EvoformerBlock::UpdatePair(Residual& pair, const at::Tensor& mask,
+                                const MicroBatch& batch) const {
+  const Sharding rows = pair.held();
   const Sharding columns = ByColumns(rows);
-  const auto add = [&](const auto& layer, const Sharding& held, int64_t shared_dim,
-                       const char* site) {
-    return pair + Drop(layer->forward(pair, held, mask), held, shared_dim, options_.pair_dropout,
-                       site, batch);
+  const auto add = [&](const auto& layer, int64_t shared_dim, const char* site) {
+    pair.Add(Drop(layer->AfterNorm(pair.Normed(layer->norm()), pair.held(), mask), pair.held(),
+                  shared_dim, options_.pair_dropout, site, batch));
   };
-  pair = Redistribute(add(outgoing_, rows, kRowDim, "tri_mul_out"), rows, columns);
-  pair = Redistribute(add(incoming_, columns, kRowDim, "tri_mul_in"), columns, rows);
-  pair = Redistribute(add(starting_, rows, kRowDim, "tri_att_start"), rows, columns);
-  pair = add(ending_, columns, kColumnDim, "tri_att_end");
-  return Redistribute(pair + pair_transition_->forward(pair, columns, mask), columns, rows);
+  add(outgoing_, kRowDim, "tri_mul_out");
+  pair.MoveTo(columns);
+  add(incoming_, kRowDim, "tri_mul_in");
+  pair.MoveTo(rows);
+  add(starting_, kRowDim, "tri_att_start");
+  pair.MoveTo(columns);
+  add(ending_, kColumnDim, "tri_att_end");
+  const LayerNorm& norm = pair_transition_->norm();
+  pair.Add(pair_transition_->AfterNorm(pair.Normed(norm, norm.Gives(columns)), columns, mask));
+  pair.MoveTo(rows);
 }
 
 at::Tensor EvoformerBlock::Drop(const at::Tensor& update, const Sharding& held, int64_t shared_dim,

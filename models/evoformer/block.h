@@ -37,7 +37,9 @@ class EvoformerBlock : public ShardedModule {
   MsaAndPair forward(MsaAndPair x, const MsaAndPair& masks, const MicroBatch& batch) const;
 
  private:
-  at::Tensor UpdatePair(at::Tensor pair, const at::Tensor& mask, const MicroBatch& batch) const;
+  class Residual;
+
+  void UpdatePair(Residual& pair, const at::Tensor& mask, const MicroBatch& batch) const;
   at::Tensor Drop(const at::Tensor& update, const Sharding& held, int64_t shared_dim,
                   double probability, const char* site, const MicroBatch& batch) const;
 

@@ -74,6 +74,9 @@ class Evoformer final : public Model {
             TermOf(EvoformerHeads::kDistogram, options_.distogram_weight, "distance_bins")};
   }
 
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kCrossEntropy}}; }
+  bool IsCapturable(const Batch&) const override { return true; }
+
   Input input() const override { return Input::kAlignments; }
 
   // Of the blocks, beside which the rest is small.

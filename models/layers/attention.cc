@@ -43,7 +43,7 @@ Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions opt
 }
 
 at::Tensor Attention::forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
-                              const RotaryEmbedding::Tables& rotary, const at::Tensor& mask,
+                              const RotaryEmbedding::Tables& rotary, const ops::Visibility& mask,
                               const Regrouping& output) const {
   const Projection queries = q_proj_->AsProjection();
   const bool by_head = queries.Gives(from).is_split();
@@ -63,7 +63,7 @@ at::Tensor Attention::forward(const at::Tensor& x, const Sharding& from, const S
 }
 
 at::Tensor Attention::Attend(std::vector<at::Tensor> qkv, const RotaryEmbedding::Tables& rotary,
-                             const at::Tensor& mask) const {
+                             const ops::Visibility& mask) const {
   const int64_t query_heads = qkv[0].size(2);
   for (at::Tensor& heads : qkv) {
     const int64_t copies = context_.size() / std::gcd(heads.size(2), int64_t{context_.size()});
@@ -71,10 +71,14 @@ at::Tensor Attention::Attend(std::vector<at::Tensor> qkv, const RotaryEmbedding:
     // [batch, all of the sequence, heads / tp / cp, head_dim]
     if (context_.size() > 1) heads = AllToAll(heads, 1, rotary.cos.size(-2), 2, context_);
   }
-  const at::Tensor query = ops::Rope(qkv[0], rotary.cos, rotary.sin, kernels_);
-  const at::Tensor key = ops::Rope(qkv[1], rotary.cos, rotary.sin, kernels_);
-  return AllToAll(ops::CausalAttention(query, key, qkv[2], kernels_, mask), 2, query_heads, 1,
-                  context_);
+  qkv = ops::RopeQkv(qkv, rotary.cos, rotary.sin, kernels_);
+  return AllToAll(ops::CausalAttention(qkv[0], qkv[1], qkv[2], kernels_, mask).output, 2,
+                  query_heads, 1, context_);
+}
+
+std::vector<ops::OpUse> Attention::Ops() const {
+  return {{ops::Op::kRope},
+          {ops::Op::kAttention, sizes_.head_dim, own_heads_.size() / context_.size()}};
 }
 
 // Where this rank's KV heads do not each serve equally many of its queries, gives each query its

@@ -33,20 +33,23 @@ class Attention : public ShardedModule {
             bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {});
 
   // `x` and the result are [batch, sequence, dim], held as `stream`, unless `x` is held as `from`.
-  // A `mask` is from ops::AttentionMask. If the queries' style leaves them whole, each rank attends
-  // with all heads. The shardings cover this rank's part of the context, and `rotary` and `mask`
-  // all of it.
+  // A `mask` is from ops::AttentionMask or ops::Visibility::Of. If the queries' style leaves them
+  // whole, each rank attends with all heads. The shardings cover this rank's part of the context,
+  // and `rotary` and `mask` all of it.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {}) const {
+                     const RotaryEmbedding::Tables& rotary,
+                     const ops::Visibility& mask = {}) const {
     return forward(x, stream, stream, rotary, mask);
   }
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary, const at::Tensor& mask = {},
+                     const RotaryEmbedding::Tables& rotary, const ops::Visibility& mask = {},
                      const Regrouping& output = {}) const;
+
+  std::vector<ops::OpUse> Ops() const override;
 
  private:
   at::Tensor Attend(std::vector<at::Tensor> qkv, const RotaryEmbedding::Tables& rotary,
-                    const at::Tensor& mask) const;
+                    const ops::Visibility& mask) const;
   at::Tensor ForOwnQueries(const at::Tensor& shared) const;
 
   AttentionSizes sizes_;

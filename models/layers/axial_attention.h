@@ -45,6 +45,10 @@ class AxialAttention : public ShardedModule {
   at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {},
                      const std::optional<PairBias>& bias = {}) const;
 
+  std::vector<ops::OpUse> Ops() const override {
+    return {{ops::Op::kGate}, {ops::Op::kLineAttention, sizes_.head_dim}};
+  }
+
  private:
   at::Tensor OwnBias(const PairBias& bias, const Sharding& held, Placement heads) const;
   // Swaps rows and columns if that makes dim 1 count the lines.

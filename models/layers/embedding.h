@@ -38,6 +38,8 @@ class VocabParallelEmbedding : public ShardedModule, public Styled {
   // The tied output layer, from [..., dim] to [..., vocab_size / tp].
   Projection AsProjection() const;
 
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kEmbedding}}; }
+
  private:
   int64_t vocab_size_;
   int64_t dim_;

@@ -3,10 +3,12 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "autograd/grouped_matmul.h"
+#include "autograd/ops/experts.h"
 
 namespace tessera {
 
@@ -31,21 +33,48 @@ Experts::Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups gr
                       {{groups_.expert, Placement::OwnedBy(groups_.OwnerOf(i, count))},
                        {groups_.tensor, Placement::Split(0)}});
     gates_.push_back(expert->register_module("w1", std::make_shared<Weight>(up, options)));
+    // In this order the two follow each other in a bucket, and are one matmul.
+    ups_.push_back(expert->register_module("w3", std::make_shared<Weight>(up, options)));
     downs_.push_back(
         expert->register_module("w2", std::make_shared<Weight>(up.Transposed(0, 1), options)));
-    ups_.push_back(expert->register_module("w3", std::make_shared<Weight>(up, options)));
   }
 }
 
 at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices,
                             const at::Tensor& gates) const {
-  const Dispatch dispatch(choices, std::ssize(gates_), groups_);
+  const Dispatch dispatch(choices, std::ssize(gates_), groups_, kernels_);
   const at::Tensor rows = dispatch.Send(x);
+  std::vector<at::Tensor> ins;
+  std::vector<at::Tensor> outs;
+  const Range owned = groups_.expert.LocalRange(std::ssize(gates_));
+  for (int64_t i = owned.begin; i < owned.end; ++i) {
+    ins.insert(ins.end(), {gates_[i]->weight(), ups_[i]->weight()});
+    outs.push_back(downs_[i]->weight());
+  }
+  if (!HasFp8() && ops::CanGroup(ins, 2, kernels_) && ops::CanGroup(outs, 1, kernels_)) {
+    const at::Tensor ends = dispatch.Ends();
+    const std::vector<at::Tensor> both = ops::GroupedLinears(rows, ins, 2, ends);
+    return dispatch.Combine(
+        ops::GroupedLinears(ops::SwiGlu(both[0], both[1], kernels_), outs, 1, ends)[0], gates);
+  }
   const int64_t hidden_dim = groups_.tensor.LocalRange(hidden_dim_).size();
   const at::Tensor gate = Multiply(rows, gates_, dispatch.rows(), hidden_dim);
   const at::Tensor up = Multiply(rows, ups_, dispatch.rows(), hidden_dim);
   return dispatch.Combine(
       Multiply(ops::SwiGlu(gate, up, kernels_), downs_, dispatch.rows(), x.size(1)), gates);
+}
+
+std::vector<ops::OpUse> Experts::Ops() const {
+  std::vector<ops::OpUse> uses = {{ops::Op::kPermutation}, {ops::Op::kGate}};
+  if (!HasFp8())
+    uses.push_back({ops::Op::kGroupedMatmul, groups_.tensor.LocalRange(hidden_dim_).size()});
+  return uses;
+}
+
+bool Experts::HasFp8() const {
+  const auto is_fp8 = [](const auto& weight) { return weight->matmul().fp8.has_value(); };
+  return std::ranges::any_of(gates_, is_fp8) || std::ranges::any_of(ups_, is_fp8) ||
+         std::ranges::any_of(downs_, is_fp8);
 }
 
 // One product, unless only some of the experts are in fp8.

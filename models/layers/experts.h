@@ -24,10 +24,13 @@ class Experts : public ShardedModule {
   // `groups.both`.
   at::Tensor forward(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& gates) const;
 
+  std::vector<ops::OpUse> Ops() const override;
+
  private:
   class Weight;
   using Weights = std::vector<std::shared_ptr<Weight>>;
 
+  bool HasFp8() const;
   static at::Tensor Multiply(const at::Tensor& x, const Weights& weights,
                              const std::vector<int64_t>& rows, int64_t out);
 

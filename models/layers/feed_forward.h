@@ -22,6 +22,8 @@ class FeedForward : public ShardedModule {
   }
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
 
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kGate}}; }
+
  private:
   Kernels kernels_;
   std::shared_ptr<ColumnParallelLinear> gate_proj_;

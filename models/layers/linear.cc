@@ -14,6 +14,12 @@ LinearBase::LinearBase(int64_t in, int64_t out, const LinearOptions& options)
   if (options.bias) bias_ = AddParameter("bias", Sharding({out}), {});
 }
 
+std::vector<ops::OpUse> LinearBase::Ops() const {
+  using enum ops::Op;
+  if (matmul_.fp8) return {{kFp8Cast}, {kFp8Matmul}, {kTranspose}};
+  return {{kMatmul}, {kGradientSum}};
+}
+
 at::Tensor Linear::forward(const at::Tensor& x, const Sharding& held) const {
   return Together({this}, x, held)[0];
 }

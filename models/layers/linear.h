@@ -34,6 +34,7 @@ class LinearBase : public ShardedModule {
   // See MatmulOptions.
   void EnableFp8(const Group& scales) { matmul_.fp8 = scales; }
   const at::Tensor& weight() const { return weight_; }
+  std::vector<ops::OpUse> Ops() const override;
 
  protected:
   LinearBase(int64_t in, int64_t out, const LinearOptions& options);

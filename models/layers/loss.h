@@ -37,6 +37,7 @@ ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
 
 // A chunk for that, or none if the tokens are so few that their logits and the gradient of those
 // take less memory than the weight's gradient and a chunk would. `classes` are a rank's.
-std::optional<int64_t> LossChunk(int64_t tokens, int64_t dim, int64_t classes);
+std::optional<int64_t> LossChunk(int64_t tokens, int64_t dim, int64_t classes,
+                                 at::Device device = at::kCPU);
 
 }  // namespace tessera

@@ -1,11 +1,11 @@
 #include "models/layers/mixture_of_experts.h"
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 
 #include <utility>
 
 #include "autograd/collectives.h"
+#include "autograd/ops/experts.h"
 #include "autograd/redistribute.h"
 
 namespace tessera {
@@ -18,11 +18,13 @@ class MixtureOfExperts::Router : public ShardedModule {
         weight_(AddParameter("weight", Sharding({sizes.experts, sizes.dim}),
                              {.deviation = options.init_std})) {}
 
-  at::Tensor Probabilities(const at::Tensor& x, const Sharding& held) const {
+  at::Tensor Logits(const at::Tensor& x, const Sharding& held) const {
     CheckReady();
-    const at::ScalarType wide = at::toOpMathType(x.scalar_type());
-    return ops::Linear(x.to(wide), AlignWith(weight_.to(wide), held), {}, kernels_).softmax(-1);
+    return ops::WideLinear(
+        x, weight_, [&](const at::Tensor& weight) { return AlignWith(weight, held); }, kernels_);
   }
+
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kMatmul}, {ops::Op::kRouting}}; }
 
  private:
   Kernels kernels_;
@@ -46,6 +48,7 @@ ExpertLoad ExpertLoad::Of(const at::Tensor& probabilities, const at::Tensor& cho
 MixtureOfExperts::MixtureOfExperts(const MixtureSizes& sizes, const ExpertGroups& groups,
                                    Group tensor, Group context, LinearOptions options)
     : top_k_(sizes.top_k),
+      kernels_(options.kernels),
       tensor_(std::move(tensor)),
       context_(std::move(context)),
       router_(register_module("gate", std::make_shared<Router>(sizes, options))),
@@ -60,13 +63,13 @@ MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sh
                                                    const Sharding& stream) const {
   const Sharding own = stream.With(tensor_, Placement::Split(1));
   const at::Tensor tokens = Redistribute(x, from, own);
-  const at::Tensor probabilities = router_->Probabilities(tokens, own);
-  auto [best, choices] = probabilities.topk(top_k_);
+  const at::Tensor logits = router_->Logits(tokens, own);
+  at::Tensor forced;
   if (routing_hook_) {
-    choices = routing_hook_(choices, FirstPosition(own.whole_shape()[1]));
-    best = probabilities.gather(-1, choices);
+    forced = routing_hook_(ops::Route(logits.detach(), top_k_, {}, kernels_).choices,
+                           FirstPosition(own.whole_shape()[1]));
   }
-  const at::Tensor gates = best / best.sum(-1, /*keepdim=*/true);
+  const auto [probabilities, choices, gates] = ops::Route(logits, top_k_, forced, kernels_);
   const at::Tensor y =
       experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
   return {Redistribute(y.view(tokens.sizes()), own, stream),

@@ -64,6 +64,7 @@ class MixtureOfExperts : public ShardedModule {
   int64_t FirstPosition(int64_t length) const;
 
   int64_t top_k_;
+  Kernels kernels_;
   Group tensor_;
   Group context_;
   std::shared_ptr<Router> router_;

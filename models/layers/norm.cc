@@ -5,6 +5,14 @@
 
 namespace tessera {
 
+Norm::Norm(int64_t dim, bool centers, double epsilon, Kernels kernels)
+    : dim_(dim),
+      epsilon_(epsilon),
+      kernels_(kernels),
+      weight_(AddParameter("weight", Sharding({dim}), {.mean = 1})) {
+  if (centers) bias_ = AddParameter("bias", Sharding({dim}), {});
+}
+
 absl::Status Norm::Restyle(const Style& style, const Group& group) {
   if (style.splits_weight() || style.input == Style::kByFeature) {
     return BadInput(
@@ -50,34 +58,27 @@ at::Tensor Norm::forward(const at::Tensor& x, const Sharding& from, const Shardi
   return Redistribute(Redistribute(Normalize(input, own), own, given), given, to.Spanning(group_));
 }
 
-RmsNorm::RmsNorm(int64_t dim, double epsilon, Kernels kernels)
-    : epsilon_(epsilon),
-      kernels_(kernels),
-      weight_(AddParameter("weight", Sharding({dim}), {.mean = 1})) {}
-
-at::Tensor RmsNorm::Normalize(const at::Tensor& x, const Sharding& sharding) const {
-  return ops::RmsNorm(x, AlignWith(weight_, sharding), epsilon_, kernels_);
-}
-
-std::pair<at::Tensor, at::Tensor> RmsNorm::OfSum(const at::Tensor& x, const at::Tensor& branch,
-                                                 const Sharding& from) const {
-  if (has_style() || from.Splits(-1)) {
-    const at::Tensor sum = x + branch;
-    return {sum, forward(sum, from, Gives(from))};
+std::pair<at::Tensor, at::Tensor> Norm::OfSum(const at::Tensor& x, const at::Tensor& branch,
+                                              const Sharding& from,
+                                              const std::optional<Sharding>& to) const {
+  if (style_ || from.Splits(-1)) {
+    const at::Tensor sum = branch.defined() ? x + branch : x;
+    return {sum, forward(sum, from, to ? *to : Gives(from))};
   }
   CheckReady();
-  return ops::AddRmsNorm(x, branch, AlignWith(weight_, from), epsilon_, kernels_);
+  const auto [weight, bias] = ParametersFor(from);
+  const auto [sum, normed] = ops::AddNorm(x, branch, weight, bias, epsilon_, kernels_);
+  return {sum, to ? Redistribute(normed, from, *to) : normed};
 }
 
-LayerNorm::LayerNorm(int64_t dim, double epsilon, Kernels kernels)
-    : epsilon_(epsilon),
-      kernels_(kernels),
-      weight_(AddParameter("weight", Sharding({dim}), {.mean = 1})),
-      bias_(AddParameter("bias", Sharding({dim}), {})) {}
-
-at::Tensor LayerNorm::Normalize(const at::Tensor& x, const Sharding& sharding) const {
+std::pair<at::Tensor, at::Tensor> Norm::ParametersFor(const Sharding& sharding) const {
   const at::Tensor weight = AlignWith(weight_, sharding);
-  return ops::LayerNorm(x, weight, AlignWith(bias_, sharding), epsilon_, kernels_);
+  return {weight, bias_.defined() ? AlignWith(bias_, sharding) : bias_};
+}
+
+at::Tensor Norm::Normalize(const at::Tensor& x, const Sharding& sharding) const {
+  const auto [weight, bias] = ParametersFor(sharding);
+  return ops::Norm(x, weight, bias, epsilon_, kernels_);
 }
 
 }  // namespace tessera

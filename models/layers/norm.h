@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "autograd/ops/ops.h"
@@ -36,46 +37,47 @@ class Norm : public ShardedModule, public Styled {
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& to) const;
 
+  // The residual x + branch, held as both are, and its norm, held as `to` or else as Gives says.
+  // `branch` may be undefined. Going on with that residual and not with `x` saves passes over
+  // memory.
+  std::pair<at::Tensor, at::Tensor> OfSum(const at::Tensor& x, const at::Tensor& branch,
+                                          const Sharding& from,
+                                          const std::optional<Sharding>& to = {}) const;
+
+  std::vector<ops::OpUse> Ops() const override {
+    return {{ops::Op::kNorm, dim_}, {ops::Op::kGradientSum}};
+  }
+
  protected:
-  bool has_style() const { return style_.has_value(); }
+  Norm(int64_t dim, bool centers, double epsilon, Kernels kernels);
 
  private:
-  virtual at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const = 0;
+  // The weight and the bias, for ranks that share the work as they share `sharding`.
+  std::pair<at::Tensor, at::Tensor> ParametersFor(const Sharding& sharding) const;
+  at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const;
   Sharding In(Style::Layout layout, const Sharding& from) const;
   Style::Layout OwnLayout() const;
 
+  int64_t dim_;
+  double epsilon_;
+  Kernels kernels_;
+  at::Tensor weight_;
+  at::Tensor bias_;  // Only LayerNorm has one.
   std::optional<Style> style_;
   Group group_;
 };
 
 class RmsNorm : public Norm {
  public:
-  explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast);
-
-  // x + branch, held as both are, and its norm, held as Gives says.
-  std::pair<at::Tensor, at::Tensor> OfSum(const at::Tensor& x, const at::Tensor& branch,
-                                          const Sharding& from) const;
-
- private:
-  at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
-
-  double epsilon_;
-  Kernels kernels_;
-  at::Tensor weight_;
+  explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast)
+      : Norm(dim, /*centers=*/false, epsilon, kernels) {}
 };
 
 class LayerNorm : public Norm {
  public:
-  explicit LayerNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast);
+  explicit LayerNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast)
+      : Norm(dim, /*centers=*/true, epsilon, kernels) {}
   LayerNorm(int64_t dim, Kernels kernels) : LayerNorm(dim, 1e-5, kernels) {}
-
- private:
-  at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const override;
-
-  double epsilon_;
-  Kernels kernels_;
-  at::Tensor weight_;
-  at::Tensor bias_;
 };
 
 }  // namespace tessera

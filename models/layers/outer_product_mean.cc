@@ -32,8 +32,12 @@ OuterProductMean::OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t 
 
 at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held,
                                      const at::Tensor& mask) const {
-  grid::CheckWholeAlong(kRowDim, msa, held, "The outer product mean");
-  const at::Tensor x = norm_->forward(msa, held);
+  return AfterNorm(norm_->forward(msa, held), held, mask);
+}
+
+at::Tensor OuterProductMean::AfterNorm(const at::Tensor& x, const Sharding& held,
+                                       const at::Tensor& mask) const {
+  grid::CheckWholeAlong(kRowDim, x, held, "The outer product mean");
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
   const std::vector<at::Tensor> both = Linear::Together({left_.get(), right_.get()}, x, held);
   const at::Tensor left = both[0] * own_mask;  // [batch, S, I / ranks, hidden]
@@ -41,11 +45,12 @@ at::Tensor OuterProductMean::forward(const at::Tensor& msa, const Sharding& held
   const Sharding gathered = hidden.Unsplit(kColumnDim, Placement::Copied());
   const at::Tensor right = Redistribute(both[1] * own_mask, hidden, gathered);
 
-  const at::Tensor sums =
-      ops::BatchedMatmul(left.flatten(2).mT(), right.flatten(2), kernels_)
-          .view({left.size(0), left.size(2), left.size(3), right.size(2), right.size(3)})
-          .transpose(2, 3)
-          .flatten(3);  // [batch, I / ranks, J, hidden * hidden]
+  // No stride can bring a pair's channels together for the next matmul, so this copies them.
+  const int64_t width = left.size(3);
+  const at::Tensor products = ops::BatchedMatmul(left.flatten(2).mT(), right.flatten(2), kernels_)
+                                  .view({left.size(0) * left.size(2), width, right.size(2), width});
+  const at::Tensor sums = ops::Transpose(products, kernels_)
+                              .view({left.size(0), left.size(2), right.size(2), width * width});
   const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
   const at::Tensor counts =
       own_mask.to(wide).squeeze(-1).mT().bmm(grid::LocalMask(mask, gathered, wide).squeeze(-1));

@@ -22,6 +22,11 @@ class OuterProductMean : public ShardedModule {
   at::Tensor forward(const at::Tensor& msa, const Sharding& held,
                      const at::Tensor& mask = {}) const;
 
+  // The same in two parts, for a caller that sums its residual inside the norm.
+  const LayerNorm& norm() const { return *norm_; }
+  at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kTranspose}}; }
+
  private:
   Kernels kernels_;
   std::shared_ptr<LayerNorm> norm_;

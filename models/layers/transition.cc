@@ -17,11 +17,15 @@ Transition::Transition(int64_t dim, int64_t hidden_dim, const Group& tensor, Ker
 
 at::Tensor Transition::forward(const at::Tensor& x, const Sharding& held,
                                const at::Tensor& mask) const {
+  return AfterNorm(norm_->forward(x, held, norm_->Gives(held)), held, mask);
+}
+
+at::Tensor Transition::AfterNorm(const at::Tensor& x, const Sharding& held,
+                                 const at::Tensor& mask) const {
   const Sharding normed = norm_->Gives(held);
   const Projection up = up_->AsProjection();
   const Placement inside = up.Gives(normed);
-  const at::Tensor hidden =
-      Project({up}, norm_->forward(x, held, normed), normed, inside)[0].relu();
+  const at::Tensor hidden = Project({up}, x, normed, inside)[0].relu();
   return down_->forward(hidden, held, inside) * grid::LocalMask(mask, held, x.options());
 }
 

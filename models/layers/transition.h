@@ -19,6 +19,11 @@ class Transition : public ShardedModule {
   // What to add to `x`, held in the same way. It is 0 where the mask is.
   at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {}) const;
 
+  // The same in two parts, for a caller that sums its residual inside the norm. `x` is held as the
+  // norm gives it.
+  const LayerNorm& norm() const { return *norm_; }
+  at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
+
  private:
   std::shared_ptr<LayerNorm> norm_;
   std::shared_ptr<ColumnParallelLinear> up_;

@@ -43,10 +43,11 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
     return register_module(
         name, std::make_shared<Linear>(dim, out, grid::ProjectionOptions(dim, kernels)));
   };
-  a_ = project("linear_a_p", hidden_dim);
+  // In the order of their use, so that they follow each other in a bucket and are one matmul.
   a_gate_ = project("linear_a_g", hidden_dim);
-  b_ = project("linear_b_p", hidden_dim);
+  a_ = project("linear_a_p", hidden_dim);
   b_gate_ = project("linear_b_g", hidden_dim);
+  b_ = project("linear_b_p", hidden_dim);
   gate_ = project("linear_g", dim);
   output_ = register_module(
       "linear_z",
@@ -55,12 +56,17 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
 
 at::Tensor TriangleMultiplication::forward(const at::Tensor& pair, const Sharding& held,
                                            const at::Tensor& mask) const {
-  const at::Tensor x = norm_in_->forward(pair, held);
+  return AfterNorm(norm_in_->forward(pair, held), held, mask);
+}
+
+at::Tensor TriangleMultiplication::AfterNorm(const at::Tensor& x, const Sharding& held,
+                                             const at::Tensor& mask) const {
   const std::vector<at::Tensor> projected =
       Linear::Together({a_gate_.get(), a_.get(), b_gate_.get(), b_.get(), gate_.get()}, x, held);
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
-  const at::Tensor a = ops::Gate(projected[0], projected[1], own_mask, kernels_);
-  const at::Tensor b = ops::Gate(projected[2], projected[3], own_mask, kernels_);
+  const bool by_channel = x.size(0) == 1;  // Or else the channels would enclose the samples.
+  const at::Tensor a = ops::Gate(projected[0], projected[1], own_mask, kernels_, by_channel);
+  const at::Tensor b = ops::Gate(projected[2], projected[3], own_mask, kernels_, by_channel);
   const Sharding hidden = held.Resized(-1, a.size(-1));
   const at::Tensor normed =
       norm_out_->forward(TriangleProduct(through_, a, b, hidden, kernels_), hidden);
@@ -81,7 +87,11 @@ TriangleAttention::TriangleAttention(AxialAttention::Within through, AxialAttent
 
 at::Tensor TriangleAttention::forward(const at::Tensor& pair, const Sharding& held,
                                       const at::Tensor& mask) const {
-  const at::Tensor x = norm_->forward(pair, held);
+  return AfterNorm(norm_->forward(pair, held), held, mask);
+}
+
+at::Tensor TriangleAttention::AfterNorm(const at::Tensor& x, const Sharding& held,
+                                        const at::Tensor& mask) const {
   PairBias bias{bias_->forward(x, held), held.Resized(-1, heads_)};
   // Query ij and key kj take the bias of edge ki.
   if (through_ == AxialAttention::kColumns) {

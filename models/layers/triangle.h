@@ -28,6 +28,11 @@ class TriangleMultiplication : public ShardedModule {
   at::Tensor forward(const at::Tensor& pair, const Sharding& held,
                      const at::Tensor& mask = {}) const;
 
+  // The same in two parts, for a caller that sums its residual inside the norm.
+  const LayerNorm& norm() const { return *norm_in_; }
+  at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
+  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kGate}, {ops::Op::kTranspose}}; }
+
  private:
   AxialAttention::Within through_;
   Kernels kernels_;
@@ -49,6 +54,10 @@ class TriangleAttention : public ShardedModule {
 
   at::Tensor forward(const at::Tensor& pair, const Sharding& held,
                      const at::Tensor& mask = {}) const;
+
+  // The same in two parts, for a caller that sums its residual inside the norm.
+  const LayerNorm& norm() const { return *norm_; }
+  at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
 
  private:
   AxialAttention::Within through_;

@@ -66,11 +66,11 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const Stream& stream,
   const Sharding& held = stream.held();
   const double dropout = is_training() ? dropout_ : 0;
   Sharding from = attention_norm_->Gives(held);
-  at::Tensor branch =
-      attention_->forward(attention_norm_->forward(x, held, from), from, held, geometry.rotary,
-                          geometry.mask, stream.To(layout_.o_proj));
+  const auto [residual, input] = attention_norm_->OfSum(x, {}, held);
+  at::Tensor branch = attention_->forward(input, from, held, geometry.rotary, geometry.visibility,
+                                          stream.To(layout_.o_proj));
   const auto [sum, normed] =
-      mlp_norm_->OfSum(x, stream.Dropout(branch, dropout, path_ + ".self_attn"), held);
+      mlp_norm_->OfSum(residual, stream.Dropout(branch, dropout, path_ + ".self_attn"), held);
 
   from = mlp_norm_->Gives(held);
   Stage::Output output;

@@ -46,7 +46,7 @@ class Stream {
 // Where the tokens of a micro-batch stand, and which of them each may see.
 struct Geometry {
   RotaryEmbedding::Tables rotary;
-  at::Tensor mask;  // Undefined if attention is plainly causal.
+  ops::Visibility visibility;
 };
 
 class LlamaBlock : public ShardedModule {

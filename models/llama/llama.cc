@@ -61,8 +61,7 @@ class Llama final : public Model {
     for (const auto& block : blocks_) {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
-                          return block->forward(x[0], StreamOf(batch),
-                                                GeometryOf(batch.tensors, x[0]));
+                          return block->forward(x[0], StreamOf(batch), GeometryOf(batch, x[0]));
                         },
                         /*is_block=*/true});
     }
@@ -87,6 +86,18 @@ class Llama final : public Model {
             {LlamaBlock::kBusiest, 0, each},
             {LlamaBlock::kIdle, 0, each}};
   }
+
+  std::vector<ops::OpUse> Ops() const override {
+    std::vector<ops::OpUse> uses = {{ops::Op::kCrossEntropy}};
+    if (options_.sliding_window > 0) {
+      const int64_t heads = options_.heads / layout_.tensor.size() / layout_.context.size();
+      uses.push_back({ops::Op::kLocalAttention, options_.head_dim.value(), heads});
+    }
+    return uses;
+  }
+
+  // The launches for packed documents depend on their lengths.
+  bool IsCapturable(const Batch& batch) const override { return !batch.contains("positions"); }
 
   bool splits_context() const override { return true; }
 
@@ -119,21 +130,31 @@ class Llama final : public Model {
 
   // A mask may be as large as the logits of a head, so all blocks share the latest. Unless examples
   // are packed, it lasts as long as the rotary tables.
-  Geometry GeometryOf(const Batch& batch, const at::Tensor& x) {
-    const at::Tensor& tokens = batch.at("tokens");
-    const int64_t length = tokens.size(1);
+  Geometry GeometryOf(const MicroBatch& batch, const at::Tensor& x) {
+    const int64_t length = batch.tensors.at("tokens").size(1);
     const int64_t window = options_.sliding_window > 0 ? options_.sliding_window : length;
     const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
-    const bool packed = batch.contains("positions");
-    if (!packed && window >= length) return {rotary};
-    const at::Tensor& key = packed ? batch.at("positions") : rotary.cos;
-    if (!masked_for_.is_same(key)) {
-      const at::Tensor positions = packed ? key : at::arange(length, tokens.options()).unsqueeze(0);
-      masked_ = {packed ? rotary.At(positions) : rotary,
-                 ops::AttentionMask(positions.clamp_max(window - 1), x, layout_.kernels)};
-      masked_for_ = key;
+    const bool packed = batch.tensors.contains("positions");
+    const at::Tensor& key = packed ? batch.tensors.at("positions") : rotary.cos;
+    auto& [made_for, geometry] = packed ? latest_packed_ : latest_unpacked_;
+    if (!made_for.is_same(key)) {
+      geometry = {packed ? rotary.At(key) : rotary,
+                  ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length,
+                                      window, x, options_.head_dim.value(), layout_.kernels)};
+      made_for = key;
     }
-    return masked_;
+    return geometry;
+  }
+
+  ops::Documents DocumentsOf(const MicroBatch& batch) const {
+    const auto on_host = [&](const char* name) {
+      return (batch.on_host.empty() ? batch.tensors : batch.on_host).at(name).cpu();
+    };
+    const at::Tensor positions = on_host("positions");
+    // Dropout makes padding tokens differ, and the balancing of experts counts them.
+    if (options_.dropout > 0 && options_.moe.experts > 0) return {positions};
+    return {positions,
+            positions.eq(0) & on_host("tokens").eq(0) & on_host("targets").eq(kIgnoredTarget)};
   }
 
   at::Tensor LossSum(const at::Tensor& x, const Stream& stream) const {
@@ -145,8 +166,8 @@ class Llama final : public Model {
     const Group classes = by_vocabulary ? head_group_ : Group();
     const at::Tensor entered = regrouping.Enter(norm_->forward(x, stream.held(), normed), normed);
     const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
-    const std::optional<int64_t> chunk =
-        LossChunk(targets.numel(), options_.dim, options_.vocab_size / classes.size());
+    const std::optional<int64_t> chunk = LossChunk(
+        targets.numel(), options_.dim, CeilDiv(options_.vocab_size, classes.size()), x.device());
     if (chunk && layout_.kernels == Kernels::kFast &&
         head.style == Style{by_vocabulary ? Style::kColumnWise : Style::kReplicated}) {
       const Sharding from = inside.Spanning(head_group_);
@@ -168,8 +189,9 @@ class Llama final : public Model {
   ModelLayout layout_;
   Group head_group_;
   RotaryEmbedding rotary_;
-  Geometry masked_;
-  at::Tensor masked_for_;
+  // Each with the tensor that it was made for.
+  std::pair<at::Tensor, Geometry> latest_packed_;
+  std::pair<at::Tensor, Geometry> latest_unpacked_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::vector<std::shared_ptr<LlamaBlock>> blocks_;
   std::shared_ptr<RmsNorm> norm_;

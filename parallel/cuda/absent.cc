@@ -16,7 +16,9 @@ namespace {
 CudaFacts Probe() { return {}; }
 void Bind(c10::Device) { Refuse(); }
 std::string NameOf(c10::Device) { Refuse(); }
-bool MultipliesFp8(c10::Device) { Refuse(); }
+int CapabilityOf(c10::Device) { Refuse(); }
+void* CurrentStream(c10::Device) { Refuse(); }
+std::function<void()> CaptureGraph(const std::function<void()>&, c10::Device) { Refuse(); }
 int64_t MemoryBytes(c10::Device) { Refuse(); }
 int64_t AllocatedBytes(c10::Device) { Refuse(); }
 int64_t PeakAllocatedBytes(c10::Device) { Refuse(); }

@@ -1,11 +1,18 @@
 #include "parallel/cuda/runtime.h"
 
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <cstdlib>
+#include <exception>
+#include <memory>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 
 namespace tessera::cuda {
@@ -23,13 +30,16 @@ CudaFacts Probe() {
   CudaFacts facts{.build_version = CUDART_VERSION};
   // Without a driver this gives 0, while the count below fails as it does for an old driver.
   cudaDriverGetVersion(&facts.driver_version);
+  // NCCL lets ranks share a card if this tells it that they are on different hosts.
+  const char* const host = std::getenv("NCCL_HOSTID");
   int count = 0;
   cudaError_t error = cudaGetDeviceCount(&count);
   for (int index = 0; error == cudaSuccess && index < count; ++index) {
     cudaDeviceProp properties{};
     error = cudaGetDeviceProperties(&properties, index);
     facts.gpus.push_back(
-        absl::BytesToHexString({properties.uuid.bytes, sizeof properties.uuid.bytes}));
+        absl::BytesToHexString({properties.uuid.bytes, sizeof properties.uuid.bytes}) +
+        (host != nullptr ? host : ""));
   }
   if (error != cudaSuccess) {
     facts.gpus.clear();
@@ -49,9 +59,14 @@ void Bind(c10::Device device) {
 
 std::string NameOf(c10::Device device) { return PropertiesOf(device).name; }
 
-bool MultipliesFp8(c10::Device device) {
-  const cudaDeviceProp properties = PropertiesOf(device);
-  return 10 * properties.major + properties.minor >= 89;
+// Every op asks, and unlike the properties these are quick.
+int CapabilityOf(c10::Device device) {
+  const int index = device.has_index() ? device.index() : c10::cuda::current_device();
+  int major = 0;
+  int minor = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index));
+  return 10 * major + minor;
 }
 
 int64_t MemoryBytes(c10::Device device) {
@@ -65,6 +80,38 @@ int64_t AllocatedBytes(c10::Device device) {
 
 int64_t PeakAllocatedBytes(c10::Device device) {
   return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+}
+
+void* CurrentStream(c10::Device device) {
+  return c10::cuda::getCurrentCUDAStream(device.index()).stream();
+}
+
+std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Device device) {
+  const c10::cuda::CUDAGuard on_device(device);
+  // The graph has a pool of its own, and the cache could not be given back during the capture.
+  c10::cuda::device_synchronize();
+  c10::cuda::CUDACachingAllocator::emptyCache();
+  const c10::cuda::CUDAStreamGuard off_default_stream(
+      c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index()));
+
+  // In this mode libtorch throws before a wait has spoilt the capture.
+  c10::cuda::WarningState& warnings = c10::cuda::warning_state();
+  const absl::Cleanup allow_waits = [&, mode = warnings.get_sync_debug_mode()] {
+    warnings.set_sync_debug_mode(mode);
+  };
+  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  // Other threads, such as the one that writes checkpoints, may go on using the runtime.
+  graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+  warnings.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR);
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  graph->capture_end();
+  if (failure) std::rethrow_exception(failure);
+  return [graph] { graph->replay(); };
 }
 
 void NvtxRange::Push(const char* name) { nvtxRangePushA(name); }

@@ -1,10 +1,11 @@
 // The conformance suite and the sweeps on GPUs.
 //
-//   gpu_tests --gpus=N [--rehearse] [GoogleTest's flags]
+//   gpu_tests --gpus=N [--ranks=M] [--rehearse] [GoogleTest's flags]
 //
 // With one GPU, ranks are threads that share it through the host, and a group of one goes through
-// NCCL. With more, each GPU has a process that runs every test, and groups use NCCL. --rehearse
-// does the same with CPUs and Gloo.
+// NCCL. With more, each GPU has a process that runs every test, and groups use NCCL. With --ranks,
+// so many such processes share the GPUs, and NCCL talks through the loopback. --rehearse does the
+// same with CPUs and Gloo.
 //
 // With too few GPUs the exit status is 77, for skipped, or 1 if TESSERA_REQUIRE_GPUS is N or more.
 #include <ATen/Parallel.h>
@@ -17,7 +18,6 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "parallel/cuda/nccl.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/launcher.h"
@@ -36,6 +36,7 @@ std::vector<Platform>& Chosen() {
 
 struct Arguments {
   int gpus = 0;
+  int ranks = 0;
   bool rehearse = false;
   std::vector<char*> rest;
 };
@@ -59,6 +60,10 @@ int RunOnOneGpu(const Arguments& arguments) {
         Platform::OfThreads("LoneNccl", {.device = device}, {.connect = cuda::ConnectNccl}));
     Chosen().back().most_ranks = 1;
     Chosen().back().forbid_waits = ForbidGpuWaits;
+    Chosen().push_back(Platform::OfThreads("Lone", {.device = device}));
+    Chosen().back().most_ranks = 1;
+    Chosen().back().runs_fast_path = true;
+    Chosen().back().forbid_waits = ForbidGpuWaits;
   }
   return RunTests(arguments);
 }
@@ -66,6 +71,11 @@ int RunOnOneGpu(const Arguments& arguments) {
 // One of several processes. A test's job takes the first few, while the others wait.
 int RunInStep(const Arguments& arguments, const Rendezvous& place) {
   at::set_num_threads(1);
+  if (arguments.ranks > arguments.gpus) {
+    setenv("NCCL_HOSTID", absl::StrCat("rank-", place.rank).c_str(), /*replace=*/1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/1);
+    setenv("NCCL_IB_DISABLE", "1", /*replace=*/1);
+  }
   World all = World::Join(place).value();
   const auto store = place.Connect(kTestTimeout).value();
   int jobs = 0;
@@ -81,9 +91,10 @@ int RunInStep(const Arguments& arguments, const Rendezvous& place) {
   };
   Chosen().push_back({.name = arguments.rehearse ? "Processes" : "Nccl",
                       .run = run,
-                      .most_ranks = arguments.gpus,
-                      .fewest_ranks_in_sweep = arguments.gpus / 2 + 1,
+                      .most_ranks = arguments.ranks,
+                      .fewest_ranks_in_sweep = arguments.ranks / 2 + 1,
                       .shares_memory = false,
+                      .runs_fast_path = !arguments.rehearse,
                       .forbid_waits = arguments.rehearse ? nullptr : ForbidGpuWaits});
   if (place.rank > 0) {
     GTEST_FLAG_SET(brief, true);
@@ -104,15 +115,18 @@ int CountGpus() {
 int Main(std::span<char*> words) {
   Arguments arguments;
   for (char* const& word : words) {
-    std::string_view text = word;
-    if (text == "--rehearse") {
+    const auto reads = [text = std::string_view(word)](std::string_view flag, int& number) {
+      return text.starts_with(flag) && absl::SimpleAtoi(text.substr(flag.size()), &number);
+    };
+    if (std::string_view(word) == "--rehearse") {
       arguments.rehearse = true;
-    } else if (!absl::ConsumePrefix(&text, "--gpus=") || !absl::SimpleAtoi(text, &arguments.gpus)) {
+    } else if (!reads("--gpus=", arguments.gpus) && !reads("--ranks=", arguments.ranks)) {
       arguments.rest.push_back(word);
     }
   }
-  if (arguments.gpus < 1) {
-    std::cerr << "Usage: gpu_tests --gpus=N [--rehearse]\n";
+  if (arguments.ranks == 0) arguments.ranks = arguments.gpus;
+  if (arguments.gpus < 1 || arguments.ranks < arguments.gpus) {
+    std::cerr << "Usage: gpu_tests --gpus=N [--ranks=M] [--rehearse]\n";
     return 2;
   }
   if (const int found = arguments.rehearse ? arguments.gpus : CountGpus(); found < arguments.gpus) {
@@ -124,9 +138,9 @@ int Main(std::span<char*> words) {
               << " of the " << found << " GPUs that this build sees.\n";
     return fails ? 1 : kSkipped;
   }
-  if (arguments.gpus == 1) return RunOnOneGpu(arguments);
+  if (arguments.ranks == 1) return RunOnOneGpu(arguments);
   const LaunchResult result =
-      LaunchLocalRanks(arguments.gpus, std::bind_front(RunInStep, arguments));
+      LaunchLocalRanks(arguments.ranks, std::bind_front(RunInStep, arguments));
   std::cout << result.failure << '\n';
   return result.exit_status;
 }

@@ -197,7 +197,7 @@ class Evoformer(nn.Module):
         query = F.one_hot(batch["msa"][:, 0].clamp_max(20) + 1, 22).to(dtype)
         features = torch.cat([residues, deleted.clamp_max(1), squashed, residues, squashed], -1)
         m = embed["linear_msa_m"](features) + embed["linear_tf_m"](query)[:, None]
-        index = torch.arange(query.shape[1])
+        index = torch.arange(query.shape[1], device=query.device)
         offsets = F.one_hot((index[:, None] - index).clamp(-32, 32) + 32, 65).to(dtype)
         z = embed["linear_relpos"](offsets) + embed["linear_tf_z_i"](query)[:, :, None]
         z = z + embed["linear_tf_z_j"](query)[:, None]

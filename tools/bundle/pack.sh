@@ -13,12 +13,13 @@ fi
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 bundle=$scratch/tessera-bundle
-mkdir -p "$bundle"/{bench,bin,configs,lib,libexec}
+mkdir -p "$bundle"/{bench/gpu,bin,configs,lib,libexec}
 echo "$wheel" >"$bundle/WHEEL"
 
 programs=()
 for file in "${@:4}"; do
   case $file in
+    */bench/gpu/*) cp "$file" "$bundle/bench/gpu/" ;;
     *.py) cp "$file" "$bundle/bench/" ;;
     *proto) cp "$file" "$bundle/configs/" ;;
     */run.sh) cp "$file" "$bundle/" ;;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, and the benchmark beside PyTorch, in under 8 minutes. Each part has a time limit,
-# and its whole output goes to a log. With no GPU the tests are skipped, and the same steps are
-# rehearsed on the CPU. TESSERA_REQUIRE_GPUS=N makes fewer than N a failure.
+# Checks this machine's GPUs and then races PyTorch on one, in under 8 minutes. Each part has a time
+# limit, and its whole output goes to a log. With no GPU the tests are rehearsed on the CPU.
+# TESSERA_REQUIRE_GPUS=N makes fewer than N a failure.
 #
 #   ./run.sh [LOG_FOLDER]
 set -uo pipefail
@@ -16,8 +16,6 @@ mkdir -p "$logs" || exit
 gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())') || exit
 echo "PyTorch $(<"$bundle/WHEEL"), $gpus GPUs. The logs go to $logs."
 
-failed=0
-
 # Usage: part NAME SECONDS COMMAND...
 part() {
   local log=$logs/$1.log start=$SECONDS status=0 verdict=passed
@@ -28,40 +26,45 @@ part() {
     124 | 137) verdict="FAILED, out of time" ;;
     *) verdict="FAILED with status $status" ;;
   esac
-  echo "$1: $verdict, in $((SECONDS - start)) s"
-  if [[ $verdict == FAILED* ]]; then
-    failed=1
-    tail -n 25 "$log"
-  fi
+  echo "$1: $verdict, in $((SECONDS - start)) s" | tee -a "$logs/verdicts"
+  [[ $verdict != FAILED* ]] || tail -n 25 "$log"
 }
 
-# The most that a test is written for.
-most=1
-while ((most < 8 && 2 * most <= gpus)); do most=$((2 * most)); done
-short=--gtest_filter='-*LongSweep*:*NotFinite*Shared*'
-# Resuming and the Evoformer get a few layouts each.
-short+=':*Resumes*DDP*:*Resumes*HSDP*:*Resumes*TP4*:*Resumes*Axial*:*FastPath*Axial*'
-short+=':*DDP*Axial*:*HSDP*Axial*:*Axial3:*Axial4'
-# A communicator takes seconds to make, so several GPUs get only a few of their layouts.
-few=--gtest_filter='*Conformance*:*HSDP*_TP2_SP:*FSDP*_TP1:*FSDP1x1_*_SP-*LongSweep*:*NotFinite*:*FastPath*'
-bench=("$python" "$bundle/bench/bench.py" "$bundle/bin/trainer" --report=throughput --layouts=fsdp --rounds=1)
-# torch.compile needs a compiler.
-command -v "${CXX:-g++}" >/dev/null || bench+=(--peers=eager)
-
+: >"$logs/verdicts"
 if ((gpus < ${TESSERA_REQUIRE_GPUS:-0})); then
-  echo "FAILED: TESSERA_REQUIRE_GPUS is $TESSERA_REQUIRE_GPUS."
-  failed=1
+  echo "FAILED: TESSERA_REQUIRE_GPUS is $TESSERA_REQUIRE_GPUS." | tee -a "$logs/verdicts"
 fi
+
+tests=$bundle/bin/gpu_tests
+# Each filter picks a few layouts. A communicator takes seconds to make.
+alone=--gtest_filter='GpuOps.*:*Lone*:*Conformance*SharedGloo*:*SharedGloo_FSDP1x2_TP2_SP-*LongSweep*'
+several=--gtest_filter='Gpu/*:*Conformance*:*Float64/*FSDP1x2_TP1:*Float64/*FSDP1x2_TP2_SP:*Float64/*HSDP*_TP2_SP'
+
+check_correctness() {
+  part tests-1-rank 150 "$tests" --gpus=1 "$alone" &
+  # The most that a test is written for.
+  local most=1
+  while ((most < 8 && 2 * most <= gpus)); do most=$((2 * most)); done
+  part tests-2-ranks 150 "$tests" --gpus=$((most > 1 ? 2 : 1)) --ranks=2 "$several" &
+  part tests-4-ranks 150 "$tests" --gpus="$most" --ranks=$((most > 4 ? most : 4)) "$several" &
+  wait
+  part check 30 "$bundle/bin/trainer" check --ranks="$gpus"
+}
+
 if ((gpus > 0)); then
-  part tests-1-gpu $((most == 1 ? 180 : 120)) "$bundle/bin/gpu_tests" --gpus=1 "$short"
-  ((most == 1)) || part "tests-$most-gpus" 170 "$bundle/bin/gpu_tests" --gpus="$most" "$few"
-  part benchmark $((most == 1 ? 270 : 160)) "${bench[@]}" --device=cuda --ranks="$most" --workloads=large
+  race=("$python" "$bundle/bench/gpu/race.py" "$bundle/bin/trainer")
+  # torch.compile and the profiler need a compiler.
+  if command -v g++ >/dev/null; then peer=compiled; else peer=eager; fi
+  # The peers compile during the tests. The race starts when those close its input.
+  exec 3>&1
+  check_correctness 4>&1 >&3 | part race 350 "${race[@]}" --peer=$peer --wait
+  grep '^|' "$logs/race.log"
+  [[ $peer == eager ]] || part profile 80 "${race[@]}" --peer=none --profile
+  part probes 35 "$python" "$bundle/bench/gpu/probes.py"
 else
-  part tests-1-gpu 20 "$bundle/bin/gpu_tests" --gpus=1
-  part rehearsal-threads 140 "$bundle/bin/gpu_tests" --gpus=1 --rehearse "$short"
-  part rehearsal-processes 60 "$bundle/bin/gpu_tests" --gpus=2 --rehearse "$few"
-  # PyTorch's bfloat16 is over ten times as slow on some processors.
-  part benchmark 230 "${bench[@]}" --workloads=small --dtype=float32
+  part tests-1-rank 20 "$tests" --gpus=1
+  part rehearsal-threads 200 "$tests" --gpus=1 --rehearse "$alone"
+  part rehearsal-processes 100 "$tests" --gpus=2 --rehearse "$several"
+  part check 100 "$bundle/bin/trainer" check --ranks=2
 fi
-grep '^|' "$logs/benchmark.log"
-exit "$failed"
+! grep --quiet FAILED "$logs/verdicts"

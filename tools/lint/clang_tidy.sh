@@ -20,4 +20,4 @@ done < <(
 )
 targets=$(tools/bazel query "kind(cc_library, same_pkg_direct_rdeps(set(${files[*]})))")
 # Which files these two packages have depends on the build.
-xargs tools/bazel build --config=clang_tidy //autograd/cuda:launch //parallel/cuda <<<"$targets"
+xargs tools/bazel build --config=clang_tidy //kernels/cuda:launch //parallel/cuda <<<"$targets"

@@ -1,5 +1,6 @@
 #include "trainer/base/process.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <fcntl.h>
 #include <semaphore.h>
@@ -41,6 +42,17 @@ void UseThreads(int most) {
   // LLVM's OpenMP has now made this file, to notice a second copy of itself. It would delete it
   // only on an orderly exit.
   unlink(absl::StrCat("/dev/shm/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
+}
+
+void PinGpuArithmetic(bool deterministic) {
+  unsetenv("NVIDIA_TF32_OVERRIDE");
+  at::Context& context = at::globalContext();
+  context.setAllowTF32CuBLAS(false);
+  context.setAllowTF32CuDNN(false);
+  context.setAllowBF16ReductionCuBLAS(false);
+  context.setAllowFP16ReductionCuBLAS(false);
+  context.setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
+  context.setDeterministicFillUninitializedMemory(false);
 }
 
 void PrintOnQuit(std::function<std::string()> describe) {

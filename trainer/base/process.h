@@ -13,6 +13,10 @@ void FillClosedStreams();
 // So many, or as many as OMP_NUM_THREADS allows.
 void UseThreads(int most);
 
+// Rules out TF32 and sums in less than float32, whatever the environment says. Call it before the
+// first matmul. If `deterministic`, libtorch takes only algorithms that repeat bit for bit.
+void PinGpuArithmetic(bool deterministic);
+
 // From now on SIGQUIT prints what `describe` gives, on another thread, and the process goes on.
 void PrintOnQuit(std::function<std::string()> describe);
 

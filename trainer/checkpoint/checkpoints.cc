@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_format.h"
 #include "parallel/status.h"
+#include "parallel/transfer.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/catching.h"
 #include "trainer/base/large_file.h"
@@ -253,7 +254,7 @@ absl::Status Checkpoints::StartSave(const Shards& state, CheckpointNotes notes, 
   for (size_t i = 0; const at::Tensor& values : writer_->plan.Select(state)) {
     if (i == copies.size()) {
       copies.push_back(at::empty(
-          values.sizes(), at::dtype(writer_->plan.own[i].dtype).pinned_memory(values.is_cuda())));
+          values.sizes(), HostOptionsFor(values.device()).dtype(writer_->plan.own[i].dtype)));
     }
     copies[i++].copy_(values);
   }

@@ -18,7 +18,7 @@ namespace {
 
 using Command = CommandLine::Command;
 
-constexpr std::array kCommands = {"train", "eval", "verify", "export", "plan"};
+constexpr std::array kCommands = {"train", "eval", "verify", "export", "plan", "check"};
 
 constexpr int kMostLocalRanks = 256;
 constexpr int kMostHosts = 4096;
@@ -151,6 +151,8 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
   if ((exports || line.step) && !line.out) {
     return BadInput(exports ? "export" : "--step", " needs --out=DIR, the folder of a run.");
   }
+  if (line.command == Command::kCheck && line.out)
+    return BadInput("check writes nothing, and takes no --out.");
   if (exports && !line.to) return BadInput("export needs --to=DIR, the folder to write.");
   return absl::OkStatus();
 }

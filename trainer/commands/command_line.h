@@ -16,7 +16,7 @@
 namespace tessera {
 
 struct CommandLine {
-  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kHelp, kVersion };
+  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kCheck, kHelp, kVersion };
 
   // `arguments` come without the program's name. A flag is --name=value or --name value, or a
   // switch, --name.
@@ -25,7 +25,9 @@ struct CommandLine {
   static std::string NameOf(Command command);
 
   // With no config and no --ranks, the trainer shows itself on two.
-  bool is_demo() const { return !ranks && configs.empty() && command != Command::kExport; }
+  bool is_demo() const {
+    return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck;
+  }
   int RanksToStart() const { return ranks.value_or(is_demo() ? 2 : 1); }
 
   Command command = Command::kTrain;

@@ -35,10 +35,14 @@ std::vector<std::string_view> OptionsOf(const Settings& settings) {
 
 }  // namespace
 
+std::string DescribeShare(const World& world) {
+  return world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
+                                  : Several(at::get_num_threads(), "thread");
+}
+
 Facts FactsOf(const Job& job, const World& world) {
   const Settings& settings = job.settings();
-  const std::string share = world.device().is_cuda() ? "one " + cuda::NameOf(world.device())
-                                                     : Several(at::get_num_threads(), "thread");
+  const std::string share = DescribeShare(world);
   Facts facts = {
       {"Layout",
        absl::StrCat(job.DescribeLayout(), "; ", world.DescribeBackends(), "; ", share, " a rank")},
@@ -47,6 +51,12 @@ Facts FactsOf(const Job& job, const World& world) {
                              settings.layers.fp8 ? " and fp8" : "", ", reducing in ",
                              FormatDtype(settings.engine.reduce_dtype.value()))},
       {"Weights", job.origin().empty() ? "initial" : job.origin()}};
+  facts.insert(facts.end(), job.kernels().begin(), job.kernels().end());
+  if (!world.device().is_cpu() && settings.engine.param_dtype == at::kFloat) {
+    facts.emplace_back("Slow",
+                       "float32 leaves a GPU's tensor cores idle. Set parallelism { data { "
+                       "param_dtype: BFLOAT16 } }.");
+  }
   if (const auto options = OptionsOf(settings); !options.empty()) {
     facts.emplace_back("With", absl::StrJoin(options, ", "));
   }

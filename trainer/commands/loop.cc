@@ -140,6 +140,7 @@ class Loop {
     TESSERA_RETURN_IF_ERROR(step.status());
     launched_.push_back({std::move(before), *std::move(step), job_.MeasureState()});
     job_.Update();
+    if (const std::string news = job_.graph().TakeNews(); !news.empty()) call_.console.Say(news);
     if (timeline) report_.Add(job_.steps_done(), timeline->intervals());
     return absl::OkStatus();
   }

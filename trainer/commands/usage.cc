@@ -12,7 +12,9 @@ Commands:
   verify   Compares each parameter's gradient over a few steps: the layout's with one rank's in
            float64, and then that of the run's own dtypes and kernels with float64.
   export   Writes the checkpoint in --out as a Hugging Face folder, or for OpenFold.
-  plan     Predicts memory, traffic and time for --ranks, in one process with no GPU and no data.
+  plan     Predicts memory, traffic and time for --ranks, in one process with no GPU.
+  check    Holds this machine's kernels, and the collectives among --ranks, to their references,
+           and measures their rates.
 
 Flags:
   --config=FILE          A textproto, as configs/config.proto describes. Later ones win.

@@ -17,8 +17,9 @@ absl::StatusOr<std::optional<MergedConfig>> OtherSide(const Invocation& call) {
   for (const std::string& text : call.line.againsts) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(text, "--against"));
   }
-  for (const std::string field : {"device", "parallelism.backend", "parallelism.checked",
-                                  "parallelism.timeout_seconds", "steps", "epochs"}) {
+  for (const std::string field :
+       {"device", "parallelism.backend", "parallelism.checked", "parallelism.timeout_seconds",
+        "deterministic", "steps", "epochs"}) {
     if (config.WhereSet(field) == "--against") {
       return BadInput("--against: ", field, " is shared by both sides. Give it in --set.");
     }
@@ -30,6 +31,8 @@ absl::StatusOr<std::optional<MergedConfig>> OtherSide(const Invocation& call) {
 
 absl::Status Verify(const Invocation& call) {
   const auto make_job = [&](MergedConfig config, World& world) -> absl::StatusOr<Job> {
+    // It steers the experts from the host, and moves the weights between steps.
+    TESSERA_RETURN_IF_ERROR(config.MergeText("cuda_graph: false", "verify"));
     TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, world.Everyone()));
     TESSERA_ASSIGN_OR_RETURN(const Origin origin, Origin::OfNewRun(config, world.Everyone()));
     return CreateJob(config, call.registry, world, origin);

@@ -1,12 +1,14 @@
 #include "trainer/data_parallel/bucket.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "autograd/fp8.h"
 #include "autograd/ops/simulation.h"
+#include "parallel/transfer.h"
 
 namespace tessera {
 namespace {
@@ -28,21 +30,28 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
                at::ScalarType master_dtype, at::ScalarType compute_dtype,
                const DataParallelGroups& groups, const DataParallelOptions& options)
     : shard_(groups.shard) {
-  int64_t end = 0;
   for (const Parameter& parameter : parameters) {
-    const Box box = parameter.sharding.LocalBox();
-    slots_.push_back({parameter, box.Shape(), {end, end + box.Numel()}});
-    end += RoundUp(box.Numel(), kAlignment);
+    slots_.push_back({parameter, parameter.sharding.LocalBox().Shape()});
+  }
+  int64_t end = 0;
+  for (const bool matrices : {true, false}) {
+    for (Slot& slot : slots_) {
+      if (matrices != (slot.shape.size() > 1)) continue;
+      slot.place = {end, end + c10::multiply_integers(slot.shape)};
+      end += RoundUp(slot.place.size(), kAlignment);
+    }
   }
   end = RoundUp(end, kAlignment * shard_.size());
   own_ = shard_.LocalRange(end);
 
-  const at::TensorOptions home = options.cpu_offload
-                                     ? at::device(at::kCPU).pinned_memory(device.is_cuda())
-                                     : at::device(device);
+  const at::TensorOptions home = options.cpu_offload ? HostOptionsFor(device) : at::device(device);
   master_ = at::zeros({own_.size()}, home.dtype(master_dtype));
   const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype || options.cpu_offload;
   gathered_ = needs_copy ? at::empty({end}, at::device(device).dtype(compute_dtype)) : master_;
+  if (options.keeps_rounded_weights && compute_dtype != master_dtype && !options.cpu_offload) {
+    rounded_ = shard_.size() == 1 ? gathered_ : at::empty({own_.size()}, gathered_.options());
+    Simulation::Mark(rounded_, Simulation::kBuffers);
+  }
   for (Slot& slot : slots_) {
     slot.resting = InShard(master_, slot);
     slot.bound = InWhole(gathered_, slot);
@@ -50,7 +59,7 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
     slot.parameter.tensor.mutable_grad().reset();
     slot.parameter.tensor.set_data(slot.resting);
   }
-  if (needs_copy) SetMemory(gathered_, false);
+  if (needs_copy && !ComputesWithRounded()) SetMemory(gathered_, false);
 }
 
 void Bucket::Fill(const Slot& slot, const DataParallelGroups& groups,
@@ -94,19 +103,36 @@ Shard Bucket::ShardOf(const Slot& slot) const {
           slot.parameter.tensor};
 }
 
+// A parameter has a count of in-place changes apart from that of the tensor that it views.
+int64_t Bucket::MasterVersion() const {
+  int64_t version = master_._version();
+  for (const Slot& slot : slots_) version += slot.parameter.tensor._version();
+  return version;
+}
+
+void Bucket::RefreshRounded() {
+  if (!rounded_.defined() || rounded_version_ == MasterVersion()) return;
+  rounded_.copy_(master_);
+  MarkRoundedCurrent();
+}
+
 void Bucket::StartGather() {
   if (!needs_gather()) return;
   resident_ = true;
   if (fp8_scales_.defined()) return StartGatherOfCodes();
   SetMemory(gathered_, true);
-  shard_.LocalSlice(gathered_, 0).copy_(master_, /*non_blocking=*/true);
+  RefreshRounded();
+  shard_.LocalSlice(gathered_, 0)
+      .copy_(rounded_.defined() ? rounded_ : master_, /*non_blocking=*/true);
   gather_ = shard_.StartAllGatherInPlace(gathered_);
 }
 
 void Bucket::StartGatherOfCodes() {
   codes_ = at::zeros({size()}, gathered_.options().dtype(at::kByte));
   Simulation::Mark(codes_, Simulation::kBuffers);
-  const at::Tensor own = master_.to(device(), compute_dtype(), /*non_blocking=*/true);
+  RefreshRounded();
+  const at::Tensor own =
+      rounded_.defined() ? rounded_ : master_.to(device(), compute_dtype(), /*non_blocking=*/true);
   for (int64_t i = 0; const Slot& slot : slots_) {
     InShard(shard_.LocalSlice(codes_, 0), slot)
         .copy_(fp8::Encode(InShard(own, slot), fp8_scales_[i++], fp8::kValues));
@@ -127,6 +153,7 @@ void Bucket::DecodeCodes() {
 void Bucket::Bind() {
   bound_ = true;
   if (ComputesWithMaster()) return;
+  if (ComputesWithRounded()) RefreshRounded();
   StartGather();
   gather_.Wait();
   if (codes_.defined()) DecodeCodes();

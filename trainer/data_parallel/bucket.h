@@ -26,7 +26,9 @@ class Bucket {
   struct Slot {
     Parameter parameter;
     std::vector<int64_t> shape;
-    Range place;  // In the flat tensor. Padding may follow it.
+    // In the flat tensor, where padding may follow it. The matrices come first and the vectors
+    // after them, so that the weights of sibling layers follow each other, and so do their biases.
+    Range place;
     at::Tensor resting;
     at::Tensor bound;
   };
@@ -44,7 +46,9 @@ class Bucket {
   int64_t size() const { return gathered_.numel(); }
   bool is_bound() const { return bound_; }
   bool is_resident() const { return resident_; }
-  bool needs_gather() const { return !resident_ && !ComputesWithMaster(); }
+  bool needs_gather() const {
+    return !resident_ && !ComputesWithMaster() && !ComputesWithRounded();
+  }
   bool IsTrainable() const;
 
   // A slot's view of a tensor that is laid out like the whole bucket, or like the master shard.
@@ -53,6 +57,12 @@ class Bucket {
 
   // The slot's parameter at rest, as a part of the whole.
   Shard ShardOf(const Slot& slot) const;
+
+  // The master shard in the compute dtype, if that is kept. Refreshing makes it so again if the
+  // master has been changed in place, unless that was followed by MarkRoundedCurrent.
+  const at::Tensor& rounded() const { return rounded_; }
+  void RefreshRounded();
+  void MarkRoundedCurrent() { rounded_version_ = MasterVersion(); }
 
   // From now on the weights travel in fp8, under these scales, one for each slot.
   void GatherInFp8(at::Tensor scales) { fp8_scales_ = std::move(scales); }
@@ -72,12 +82,16 @@ class Bucket {
   void StartGatherOfCodes();
   void DecodeCodes();
   bool ComputesWithMaster() const { return gathered_.is_same(master_); }
+  bool ComputesWithRounded() const { return gathered_.is_same(rounded_); }
+  int64_t MasterVersion() const;
 
   Group shard_;
   std::vector<Slot> slots_;
   Range own_;
   at::Tensor master_;
   at::Tensor gathered_;
+  at::Tensor rounded_;
+  int64_t rounded_version_ = -1;
   at::Tensor fp8_scales_;
   at::Tensor codes_;  // In place of the gathered weights, until they are bound.
   bool resident_ = false;

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <string>
 
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/ranks.h"
 
 namespace tessera {

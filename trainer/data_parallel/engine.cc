@@ -144,6 +144,34 @@ const DataParallelGroups& DataParallelEngine::groups() const { return units_->gr
 
 at::Device DataParallelEngine::device() const { return units_->device(); }
 
+void DataParallelEngine::DropGradients() const {
+  units_->running.reset();
+  for (const Units::Part& part : units_->parts) {
+    part.bucket->Unbind();
+    part.bucket->Release();
+    part.reducer->Discard();
+    for (const Bucket::Slot& slot : part.bucket->slots())
+      slot.parameter.tensor.mutable_grad().reset();
+  }
+}
+
+Tensors DataParallelEngine::RoundedWeights() const {
+  Tensors views;
+  for (const Units::Part& part : units_->parts) {
+    const at::Tensor& rounded = part.bucket->rounded();
+    for (const Bucket::Slot& slot : part.bucket->slots()) {
+      views.push_back(rounded.defined() ? part.bucket->InShard(rounded, slot) : rounded);
+    }
+  }
+  return views;
+}
+
+void DataParallelEngine::UpdateWeights(const std::function<void()>& update) const {
+  for (const Units::Part& part : units_->parts) part.bucket->RefreshRounded();
+  update();
+  for (const Units::Part& part : units_->parts) part.bucket->MarkRoundedCurrent();
+}
+
 at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   const DataParallelGroups& groups = units_->groups;
   // The ranks that hold the same part share in counting it.

@@ -75,6 +75,15 @@ class DataParallelEngine {
   const DataParallelGroups& groups() const;
   at::Device device() const;
 
+  // Forgets the parameters' gradients, and whatever a pass that threw has left behind.
+  void DropGradients() const;
+
+  // With `keeps_rounded_weights`: for each of parameters(), its values in the compute dtype, or an
+  // undefined tensor. `update` may change the weights, and must then change those alike. Any other
+  // change is noticed, and costs a cast.
+  std::vector<at::Tensor> RoundedWeights() const;
+  void UpdateWeights(const std::function<void()>& update) const;
+
   // The 2-norm of all gradients of the whole model, as a float64 scalar.
   at::Tensor GradientNorm(Kernels kernels = Kernels::kFast) const;
 

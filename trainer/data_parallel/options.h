@@ -58,6 +58,10 @@ struct DataParallelOptions {
   bool limit_all_gathers = true;
   // The master weights and their gradients live on the host, and so then does an optimizer.
   bool cpu_offload = false;
+  // Keeps each rank's shard in the compute dtype too, for an optimizer that updates both in one
+  // pass. No gather then casts the weights, and with one shard none copies them. See
+  // DataParallelEngine::UpdateWeights.
+  bool keeps_rounded_weights = false;
   // Chooses, by their names, parameters that each rank is to hold whole. Their gradients are still
   // reduced.
   std::function<bool(const std::string&)> is_unsharded;

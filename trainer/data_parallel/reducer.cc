@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <utility>
@@ -87,8 +88,10 @@ Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups
   const at::ScalarType compute = bucket_->compute_dtype();
   if (!scatters_) {
     deposit_dtype_ = bucket_->master().scalar_type();
-  } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_) {
-    deposit_dtype_ = compute;  // It travels in fewer bytes, and the reduce-scatter widens it.
+  } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_ &&
+             Simulation::TypeOf(bucket_->device()) == at::kCPU) {
+    // It travels in fewer bytes, and the reduce-scatter widens it. NCCL cannot do that.
+    deposit_dtype_ = compute;
   }
 }
 
@@ -134,14 +137,27 @@ at::Tensor Reducer::TakeDeposits() {
   const auto zero_until = [&](int64_t end) {
     if (end > filled) deposits_.slice(0, filled, end).zero_();
   };
+  std::vector<Range> places;
   for (size_t slot = 0; slot < deposited_.size(); ++slot) {
-    if (!deposited_[slot]) continue;
-    zero_until(bucket_->slots()[slot].place.begin);
-    filled = bucket_->slots()[slot].place.end;
+    if (deposited_[slot]) places.push_back(bucket_->slots()[slot].place);
     deposited_[slot] = false;
+  }
+  std::ranges::sort(places, {}, &Range::begin);
+  for (const Range place : places) {
+    zero_until(place.begin);
+    filled = std::max(filled, place.end);
   }
   zero_until(bucket_->size());
   return std::exchange(deposits_, {});
+}
+
+void Reducer::Discard() {
+  deposits_.reset();
+  total_.reset();
+  deposited_.assign(deposited_.size(), false);
+  used_.assign(used_.size(), 0);
+  scatter_.reset();
+  sync_ = {};
 }
 
 void Reducer::StartScatter() {

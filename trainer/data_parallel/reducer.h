@@ -43,6 +43,9 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   // The same, for so many that they need the precision of `.grad`.
   void ExpectMicroBatches();
 
+  // Forgets all that has not been delivered.
+  void Discard();
+
   void StartScatter();
   void EndScatter();
   void StartSync();

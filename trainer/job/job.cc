@@ -14,12 +14,13 @@
 #include <vector>
 
 #include "absl/crc/crc32c.h"
-#include "parallel/cuda/runtime.h"
+#include "autograd/ops/gpu.h"
 #include "parallel/status.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/catching.h"
 #include "trainer/base/phase.h"
 #include "trainer/job/fit.h"
+#include "trainer/job/kernel_needs.h"
 #include "trainer/placement/model_groups.h"
 
 namespace tessera {
@@ -56,11 +57,13 @@ absl::StatusOr<int64_t> LastStep(const Settings& settings, const Origin& origin,
 absl::Status CheckFp8(const Settings& settings, at::Device device) {
   const bool is_emulated =
       settings.kernels == Kernels::kAten || settings.engine.param_dtype == at::kDouble;
-  if (!settings.layers.fp8 || is_emulated || !device.is_cuda() || cuda::MultipliesFp8(device)) {
+  if (!settings.layers.fp8 || is_emulated || ops::Gpu::Of(device) == nullptr ||
+      ops::CapabilityOf(device) >= 89) {
     return absl::OkStatus();
   }
-  return BadInput("fp8.enabled is true, but this ", cuda::NameOf(device),
-                  " is below compute capability 8.9. With kernels: ATEN it is emulated.");
+  return BadInput(
+      "fp8.enabled is true, but this GPU is below compute capability 8.9. With kernels: ATEN it is "
+      "emulated.");
 }
 
 // Our own layers take no number from libtorch's generators, but plain torch::nn layers do.
@@ -132,6 +135,8 @@ struct Job::Parts {
   std::unique_ptr<BatchSource> validation;
   StagePlan plan;
   std::optional<double> flops_per_step;
+  bool may_capture = false;
+  Facts kernels;
 };
 
 absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
@@ -142,6 +147,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                            settings.layout.Create(world.size(), world.num_hosts()));
   Parts parts{settings, layout};
   if (origin.stored) parts.settings.engine.seed.reset();
+  parts.settings.engine.keeps_rounded_weights = ops::CapabilityOf(world.device()) > 0;
 
   ModelLayout model_layout = ModelGroupsOf(world, layout);
   model_layout.sequence_parallel = settings.sequence_parallel;
@@ -183,6 +189,11 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                              LastStep(settings, origin, parts.train->size()));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
     TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
+    // Collectives and copies to the host stay out of graphs. A replay would change buffers twice.
+    parts.may_capture = config.cuda_graph() && world.size() == 1 &&
+                        ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
+                        !settings.stages.offload_blocks && parts.model->buffers().empty() &&
+                        parts.model->IsCapturable(shapes);
     if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) {
       parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
     }
@@ -207,8 +218,12 @@ absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& re
   const Group everyone = world.Everyone();  // libtorch takes the first NCCL group for the job's.
   absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose, origin);
   TESSERA_RETURN_IF_ERROR(Agree(everyone, parts.status()));
+  TESSERA_ASSIGN_OR_RETURN(parts->kernels,
+                           CheckKernels(world, parts->settings, parts->layout, *parts->model,
+                                        parts->train.get(), parts->validation.get()));
   Job job(*std::move(parts), world);
   if (origin.stored) TESSERA_RETURN_IF_ERROR(job.Restore(origin, everyone));
+  job.engine().UpdateWeights([] {});  // Rounds them before the first step.
   return job;
 }
 
@@ -219,8 +234,11 @@ Job::Job(Parts parts, World& world)
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
       runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
       parameters_(runner_.engine().parameters()),
-      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer),
+      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer,
+                 engine().RoundedWeights()),
       flops_per_step_(parts.flops_per_step),
+      kernels_(std::move(parts.kernels)),
+      may_capture_(parts.may_capture),
       random_stream_(layout_.mesh().IndexInGroup(world.rank(), Layout::DataAxes()) *
                          layout_.pipeline_degree() +
                      engine().groups().pipeline.rank()),
@@ -262,10 +280,15 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
   const std::vector<at::Tensor> buffers = may_skip ? CopyBuffers() : std::vector<at::Tensor>();
   SeedLibtorch(SeedOfStep(settings_.batch.seed, steps_done_ + 1, random_stream_),
                engine().device());
-  const at::Tensor means = runner_.Backpropagate(batches);
-  const Phase phase("gradient norm");
-  grad_norm_ = engine().GradientNorm(settings_.kernels);
-  const at::Tensor readings = at::cat({means, grad_norm_.view(1)});
+  const auto compute = [this](const Runner::Inputs& inputs) {
+    const at::Tensor means = runner_.Backpropagate(inputs);
+    const Phase phase("gradient norm");
+    return at::cat({means, engine().GradientNorm(settings_.kernels).view(1)});
+  };
+  const Runner::Inputs inputs = runner_.Prepare(batches);
+  const at::Tensor readings =
+      may_capture_ ? graph_.Run(inputs, engine(), compute) : compute(inputs);
+  grad_norm_ = readings[-1];
   const at::Tensor is_finite = readings.isfinite().all();
   const bool skips = may_skip && !is_finite.item<bool>();
   skipped_in_a_row_ = skips ? skipped_in_a_row_ + 1 : 0;
@@ -274,7 +297,8 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
   } else {
     diverged_ = diverged_ | ~is_finite;
   }
-  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, Download(readings), skips};
+  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, CopyToHost(readings),
+              skips};
 }
 
 void Job::Update() {
@@ -282,9 +306,10 @@ void Job::Update() {
   ++steps_done_;
   position_ += settings_.batch.global_size;
   if (skipped_in_a_row_ == 0) {
-    optimizer_.Step(settings_.schedule.RateAt(steps_done_), grad_norm_, diverged_);
+    engine().UpdateWeights(
+        [this] { optimizer_.Step(settings_.schedule.RateAt(steps_done_), grad_norm_, diverged_); });
   } else {
-    DropGradients();
+    engine().DropGradients();
   }
 }
 
@@ -318,7 +343,7 @@ Job::Snapshot Job::TakeSnapshot() const {
 }
 
 void Job::RollBack(const Snapshot& snapshot) {
-  engine().StartPass();  // An exception may have left a stage's weights gathered.
+  engine().DropGradients();  // An exception may have left a stage's weights gathered, too.
   steps_done_ = snapshot.steps_done;
   position_ = snapshot.position;
   skipped_in_a_row_ = snapshot.skipped_in_a_row;
@@ -332,15 +357,11 @@ absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
       const std::vector<MicroBatch> batches,
       train_->Read(position, position + settings_.batch.global_size, steps_done_));
   const std::vector<at::Tensor> buffers = CopyBuffers();
-  Result result{runner_.Interpret(runner_.Backpropagate(batches).cpu()),
+  Result result{runner_.Interpret(runner_.Backpropagate(runner_.Prepare(batches)).cpu()),
                 engine().GradientNorm(settings_.kernels).item<double>()};
   RestoreBuffers(buffers);
-  DropGradients();
+  engine().DropGradients();
   return result;
-}
-
-void Job::DropGradients() const {
-  for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
 }
 
 absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {

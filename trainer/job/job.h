@@ -20,12 +20,14 @@
 #include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
+#include "parallel/transfer.h"
 #include "parallel/world.h"
-#include "trainer/base/transfer.h"
+#include "trainer/base/format.h"
 #include "trainer/config/settings.h"
 #include "trainer/data/loader.h"
 #include "trainer/job/origin.h"
 #include "trainer/job/runner.h"
+#include "trainer/job/step_graph.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/registry.h"
 
@@ -38,7 +40,7 @@ class Job {
   struct Step {
     int64_t number;
     int64_t samples_seen;  // With this step's.
-    Download readings;     // What Runner gives of the loss terms, and then the gradient norm.
+    CopyToHost readings;   // What Runner gives of the loss terms, and then the gradient norm.
     bool skipped = false;
   };
 
@@ -105,6 +107,8 @@ class Job {
   const std::string& origin() const { return origin_; }  // Of its weights, unless they are new.
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
+  const Facts& kernels() const { return kernels_; }  // On a GPU, those that are in use.
+  StepGraph& graph() { return graph_; }
   const Runner& runner() const { return runner_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
   StateBytes MeasureState() const;
@@ -121,7 +125,6 @@ class Job {
   Job(Parts parts, World& world);
 
   absl::Status Restore(const Origin& origin, const Group& everyone);
-  void DropGradients() const;
   std::vector<at::Tensor> CopyBuffers() const;
   void RestoreBuffers(const std::vector<at::Tensor>& copies) const;
 
@@ -133,6 +136,9 @@ class Job {
   std::vector<Parameter> parameters_;
   AdamW optimizer_;
   std::optional<double> flops_per_step_;
+  Facts kernels_;
+  bool may_capture_;
+  StepGraph graph_;
   int64_t random_stream_;  // Ranks that do the same work on the same samples share one.
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.

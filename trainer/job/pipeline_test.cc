@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "tests/fake_gpu.h"
+#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/ranks.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/runner.h"
@@ -104,8 +104,10 @@ struct Stepped {
         runner(model, world, layout, {.param_dtype = at::kDouble},
                StagePlan::Create(*model, {.pipeline = options}, degree).value()),
         loader(std::make_shared<Numbers>(data), world, layout, {data.size(), 1}),
-        loss(runner.Interpret(runner.Backpropagate(loader.Read(0, data.size(), 1).value())).total) {
-  }
+        loss(runner
+                 .Interpret(
+                     runner.Backpropagate(runner.Prepare(loader.Read(0, data.size(), 1).value())))
+                 .total) {}
 
   std::vector<double> Gradients() const {
     std::vector<double> values;

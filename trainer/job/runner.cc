@@ -9,10 +9,10 @@
 #include "autograd/recompute.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
+#include "parallel/transfer.h"
 #include "trainer/base/agree.h"
 #include "trainer/base/arena.h"
 #include "trainer/base/phase.h"
-#include "trainer/base/transfer.h"
 #include "trainer/pipeline/executor.h"
 #include "trainer/placement/model_groups.h"
 
@@ -43,19 +43,6 @@ Tensors RunAsPlanned(const StagePlan::Entry& entry,
   };
   return entry.offload ? Offload(run, inputs, entry.stage.parameters) : run(inputs);
 }
-
-class MultithreadingOff {
- public:
-  MultithreadingOff() { State().set_multithreading_enabled(false); }
-  MultithreadingOff(const MultithreadingOff&) = delete;
-  MultithreadingOff& operator=(const MultithreadingOff&) = delete;
-  ~MultithreadingOff() { State().set_multithreading_enabled(was_on_); }
-
- private:
-  static c10::AutogradState& State() { return c10::AutogradState::get_tls_state(); }
-
-  bool was_on_ = State().get_multithreading_enabled();
-};
 
 // One run of a stage, as a function of tensors: it returns the activations and then the loss sums.
 // Recomputation calls it again in backward.
@@ -121,13 +108,17 @@ Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
   TORCH_CHECK(!plan_.entries.empty() && !terms_.empty(), "A model needs a stage and a loss term");
 }
 
-at::Tensor Runner::Backpropagate(const std::vector<MicroBatch>& batches) {
-  // Backward then runs on this thread, rather than on one that the process shares for each device.
-  const MultithreadingOff on_this_thread;
-  model_->train();
+Runner::Inputs Runner::Prepare(std::vector<MicroBatch> batches) const {
   const at::Tensor counts = Count(batches);
   data_.AllReduce(counts);
-  const at::Tensor factors = Upload(Factors(counts), engine_.device());
+  return {std::move(batches), CopyToDevice(Factors(counts), engine_.device()),
+          CopyToDevice(counts, engine_.device())};
+}
+
+at::Tensor Runner::Backpropagate(const Inputs& inputs) {
+  const BackwardOnThisThread on_this_thread;
+  model_->train();
+  const auto& [batches, factors, counts] = inputs;
   const at::Tensor sums = at::zeros_like(factors);
   const Group& pipeline = engine_.groups().pipeline;
   const bool interleaves = pipeline.size() > 1;
@@ -189,7 +180,8 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
 // Takes `activations` through a chunk. Returns its sum of each term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
                            Tensors& activations, Pictures* pictures) const {
-  for (auto& [name, tensor] : batch.tensors) tensor = Upload(tensor, engine_.device());
+  if (batch.on_host.empty()) batch.on_host = batch.tensors;
+  for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
   DataParallelEngine::Pass pass = engine_.StartPass(options);
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
@@ -224,7 +216,7 @@ at::Tensor Runner::Factors(const at::Tensor& counts) const {
 at::Tensor Runner::Means(const at::Tensor& own_sums, const at::Tensor& counts) const {
   data_.AllReduce(own_sums);
   engine_.groups().pipeline.AllReduce(own_sums);
-  const at::Tensor on_device = Upload(counts, own_sums.device());
+  const at::Tensor on_device = CopyToDevice(counts, own_sums.device());
   return at::cat({own_sums / on_device.clamp_min(1), on_device});
 }
 

@@ -47,9 +47,18 @@ class Runner {
   const Partition& partition() const { return plan_.partition; }
   const DataParallelEngine& engine() const { return engine_; }
 
+  // This rank's share of one global batch.
+  struct Inputs {
+    std::vector<MicroBatch> batches;
+    // [terms], on the device: what each term's sum is multiplied by, and its count in the batch.
+    at::Tensor factors;
+    at::Tensor counts;
+  };
+  Inputs Prepare(std::vector<MicroBatch> batches) const;
+
   // Adds the gradients of one global batch to the parameters'. Returns the mean of each term and
   // then its count, in float64 on the device, and waits for the device only if the model does.
-  at::Tensor Backpropagate(const std::vector<MicroBatch>& batches);
+  at::Tensor Backpropagate(const Inputs& inputs);
 
   // The most memory that forward passes of the last such call have left for their backwards at
   // once.

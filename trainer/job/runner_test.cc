@@ -79,8 +79,8 @@ TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
     for (const int64_t micro_size : {1, 2, 100}) {
       RunOnRanks(ranks, [&](World& world) {
         Runner runner = MakeRunner(world);
-        const Losses losses =
-            runner.Interpret(runner.Backpropagate(FirstBatch(rows, world, {3, micro_size})));
+        const Losses losses = runner.Interpret(
+            runner.Backpropagate(runner.Prepare(FirstBatch(rows, world, {3, micro_size}))));
         EXPECT_EQ(losses.total, 1.25);
         EXPECT_THAT(losses.terms, ElementsAre(std::pair("square", 1), std::pair("value", 1)));
         EXPECT_DOUBLE_EQ(Gradient(runner), 1.5);
@@ -92,7 +92,9 @@ TEST(RunnerTest, EachTermIsAMeanOverTheWholeBatchHoweverItIsCut) {
 TEST(RunnerTest, ABatchWithNothingToCountAddsNothing) {
   RunOnRanks(2, [](World& world) {
     Runner runner = MakeRunner(world);
-    EXPECT_EQ(runner.Backpropagate(FirstBatch(-at::ones({2, 3}, at::kDouble), world, {2}))[0]
+    EXPECT_EQ(runner
+                  .Backpropagate(
+                      runner.Prepare(FirstBatch(-at::ones({2, 3}, at::kDouble), world, {2})))[0]
                   .item<double>(),
               0);
     EXPECT_EQ(Gradient(runner), 0.5);
@@ -102,8 +104,8 @@ TEST(RunnerTest, ABatchWithNothingToCountAddsNothing) {
 TEST(RunnerTest, EveryRankRunsTheSameNumberOfMicroBatches) {
   RunOnRanks(2, [](World& world) {
     const auto model = std::make_shared<Scale>();
-    MakeRunner(world, model)
-        .Backpropagate(FirstBatch(at::ones({5, 1}, at::kDouble), world, {5, 2}));
+    Runner runner = MakeRunner(world, model);
+    runner.Backpropagate(runner.Prepare(FirstBatch(at::ones({5, 1}, at::kDouble), world, {5, 2})));
     EXPECT_THAT(model->seen, ElementsAre(2, world.rank() == 0 ? 1 : 0));
   });
 }

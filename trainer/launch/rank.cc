@@ -21,6 +21,7 @@
 #include "trainer/base/arena.h"
 #include "trainer/base/process.h"
 #include "trainer/base/sameness.h"
+#include "trainer/commands/check.h"
 #include "trainer/commands/eval.h"
 #include "trainer/commands/export.h"
 #include "trainer/commands/plan.h"
@@ -108,12 +109,13 @@ absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, Atte
   return World::Join(store, place.rank, place.world_size, request.world);
 }
 
-void SetUpProcess(const World& world) {
+void SetUpProcess(const Request& request, const World& world) {
   // When NCCL times out, its watchdog's log is the only report.
   if (world.device().is_cuda()) {
     FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
     // Or NCCL would listen on every network.
     if (world.num_hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+    PinGpuArithmetic(request.config.config().deterministic());
   }
   UseThreads(world.threads_per_rank());
   PrintOnQuit([rank = world.rank(), history = world.history()] {
@@ -133,6 +135,7 @@ absl::Status RunCommand(const Request& request, World& world) {
   Console console(world.rank());
   const Invocation call{request.line, request.config, request.registry, world, console};
   if (request.line.calibrate) return PrintCalibration(call);
+  if (request.line.command == Command::kCheck) return Check(call);
   if (request.line.command == Command::kEval) return Eval(call);
   if (request.line.command == Command::kExport) return Export(call);
   return request.line.command == Command::kVerify ? Verify(call) : Train(call);
@@ -152,7 +155,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     }
     world = *std::move(joined);
     watch.Follow(world->history());
-    SetUpProcess(*world);
+    SetUpProcess(request, *world);
     const absl::Status status = RunCommand(request, *world);
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0 && !status.ok()) {

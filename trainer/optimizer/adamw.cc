@@ -11,12 +11,15 @@
 
 namespace tessera {
 
-AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options)
+AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options,
+             const std::vector<at::Tensor>& rounded)
     : options_(options), steps_(at::zeros({}, at::kLong)) {
-  for (const Parameter& parameter : parameters) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Parameter& parameter = parameters[i];
     const at::Tensor& weight = parameter.tensor;
     if (!weight.requires_grad()) continue;
     states_.push_back({weight, at::zeros_like(weight), at::zeros_like(weight),
+                       rounded.empty() ? at::Tensor() : rounded.at(i),
                        parameter.sharding.whole_shape().size() > 1});
   }
 }
@@ -41,6 +44,7 @@ void AdamW::Step(double learning_rate, const at::Tensor& grad_norm, const at::Te
       tensors.gradients.push_back(std::exchange(state.weight.mutable_grad(), {}));
       tensors.means.push_back(state.mean);
       tensors.mean_squares.push_back(state.mean_square);
+      tensors.rounded.push_back(state.rounded);
     }
     step.weight_decay = decays ? options_.weight_decay : 0;
     ops::AdamWUpdate(step, tensors, options_.kernels);

@@ -26,8 +26,10 @@ inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
 
 class AdamW {
  public:
-  // Frozen parameters are left out.
-  AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options);
+  // Frozen parameters are left out. `rounded` is empty, or has for each parameter an undefined
+  // tensor or a narrower copy, which each step keeps up to date.
+  AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options,
+        const std::vector<at::Tensor>& rounded = {});
 
   // Clips, updates and drops the gradients, in one pass over each. Both tensors are scalars on the
   // weights' device: the whole model's norm in float64, and whether to leave the weights and
@@ -48,6 +50,7 @@ class AdamW {
     at::Tensor weight;
     at::Tensor mean;
     at::Tensor mean_square;
+    at::Tensor rounded;
     bool decays;
   };
 

@@ -104,7 +104,7 @@ void AddArithmetic(Bench& bench, const std::string& name, const Sizes& sizes,
             BothWays({{sizes.tokens, sizes.width}, {sizes.width, sizes.width}}, options, Linear));
   const std::vector<int64_t> heads = {2, sizes.tokens, sizes.heads, kHeadDim};
   bench.Add(name + " attention", 1, BothWays({heads, heads, heads}, options, [](const auto& in) {
-              return ops::CausalAttention(in[0], in[1], in[2], Kernels::kFast);
+              return ops::CausalAttention(in[0], in[1], in[2], Kernels::kFast).output;
             }));
 }
 
@@ -180,6 +180,7 @@ config::Hardware Calibrate(World& world) {
                                         ? absl::StrFormat("%d-thread CPU", at::get_num_threads())
                                         : cuda::NameOf(device)));
   hardware.set_kind(device.is_cpu() ? config::Hardware::CPU : config::Hardware::GPU);
+  if (!device.is_cpu()) hardware.set_compute_capability(cuda::CapabilityOf(device));
   hardware.set_devices_per_host(inside.size());
   const auto memory = static_cast<double>(
       device.is_cpu() ? sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / inside.size()

@@ -59,7 +59,7 @@ class SimulatedDevice::Allocator final : public c10::Allocator {
 };
 
 SimulatedDevice::SimulatedDevice(const Hardware& hardware, std::optional<int64_t> limit)
-    : Simulation(hardware.is_gpu() ? at::kCUDA : at::kCPU),
+    : Simulation(hardware.capability()),
       hardware_(hardware),
       limit_(limit),
       ledger_(std::make_shared<Ledger>(clock_)) {
@@ -78,6 +78,11 @@ std::vector<SimulatedDevice::Change> SimulatedDevice::Changes() const {
 
 void SimulatedDevice::Spend(const Cost& cost) {
   *clock_ += hardware_.Seconds(cost);
+  ++launches_.all;
+  if (cost.kind == Cost::Kind::kPass) {
+    ++launches_.passes;
+    launches_.pass_bytes += cost.bytes;
+  }
   if (!limit_ || ledger_->in_use <= *limit_) return;
   is_full_ = true;
   throw std::bad_alloc();

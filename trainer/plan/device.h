@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "autograd/ops/aten_rules.h"
@@ -30,6 +31,13 @@ struct Memory {
   std::array<int64_t, kNames.size()> bytes{};
 };
 
+// A pass is a launch that is neither a matmul nor attention.
+struct Launches {
+  int64_t all = 0;
+  int64_t passes = 0;
+  double pass_bytes = 0;
+};
+
 // It serves the thread that makes it. The first replaces the process's allocator for meta tensors.
 class SimulatedDevice final : public Simulation {
  public:
@@ -47,6 +55,7 @@ class SimulatedDevice final : public Simulation {
 
   const std::shared_ptr<double>& clock() const { return clock_; }
   bool is_full() const { return is_full_; }
+  Launches TakeLaunches() { return std::exchange(launches_, {}); }  // Since the last call.
   std::vector<Change> Changes() const;
   const std::set<std::string>& assumptions() const { return assumptions_; }
 
@@ -61,6 +70,7 @@ class SimulatedDevice final : public Simulation {
   const Hardware& hardware_;
   std::optional<int64_t> limit_;
   bool is_full_ = false;
+  Launches launches_;
   std::shared_ptr<double> clock_ = std::make_shared<double>();
   std::shared_ptr<Ledger> ledger_;  // Tensors may outlive the device.
   std::set<std::string> assumptions_;

@@ -21,6 +21,24 @@ absl::StatusOr<std::string> TextOf(const std::string& source) {
   return BadInput(text.status().message(), " --hardware takes a100, h100, cpu or a file.");
 }
 
+double ShareOf(const config::Arithmetic& own, Cost::Kind kind) {
+  const double attention = own.attention_share();
+  switch (kind) {
+    case Cost::Kind::kAttention:
+      return attention;
+    case Cost::Kind::kCudnnAttention:
+      return own.has_cudnn_attention_share() ? own.cudnn_attention_share() : attention;
+    case Cost::Kind::kFlashAttention:
+      return own.has_flash_attention_share() ? own.flash_attention_share() : attention;
+    case Cost::Kind::kLineAttention:
+      return own.has_line_attention_share() ? own.line_attention_share() : attention;
+    case Cost::Kind::kGroupedMatmul:
+      return own.has_grouped_matmul_share() ? own.grouped_matmul_share() : own.product_share();
+    default:
+      return own.product_share();
+  }
+}
+
 struct Bounds {
   std::string field;
   double value;
@@ -39,15 +57,26 @@ std::vector<Bounds> BoundsOf(const config::Hardware& fields) {
       {"memory_share", fields.memory_share(), kSmallestShare, 1},
       {"operation_seconds", fields.operation_seconds(), 0, 1}};
   const auto add_arithmetic = [&](const std::string& name, const config::Arithmetic& own) {
-    all.insert(all.end(), {{name + ".flops_per_second", own.flops_per_second(), 1e3, kMost},
-                           {name + ".product_share", own.product_share(), kSmallestShare, 1},
-                           {name + ".attention_share", own.attention_share(), kSmallestShare, 1}});
+    all.push_back({name + ".flops_per_second", own.flops_per_second(), 1e3, kMost});
+    using enum Cost::Kind;
+    for (const auto& [field, kind] : {std::pair{".product_share", kProduct},
+                                      {".attention_share", kAttention},
+                                      {".cudnn_attention_share", kCudnnAttention},
+                                      {".flash_attention_share", kFlashAttention},
+                                      {".line_attention_share", kLineAttention},
+                                      {".grouped_matmul_share", kGroupedMatmul}}) {
+      all.push_back({name + field, ShareOf(own, kind), kSmallestShare, 1});
+    }
   };
   const auto add_link = [&](const std::string& name, const config::Link& own) {
     all.insert(all.end(), {{name + ".latency_seconds", own.latency_seconds(), 0, 1},
                            {name + ".bytes_per_second", own.bytes_per_second(), 1e3, kMost},
                            {name + ".share", own.share(), kSmallestShare, 1}});
   };
+  if (fields.has_compute_capability()) {
+    all.push_back(
+        {"compute_capability", static_cast<double>(fields.compute_capability()), 50, 999});
+  }
   add_arithmetic("float32", fields.float32());
   if (fields.has_bfloat16()) add_arithmetic("bfloat16", fields.bfloat16());
   if (fields.has_fp8()) add_arithmetic("fp8", fields.fp8());
@@ -94,15 +123,19 @@ const config::Arithmetic& Hardware::ArithmeticOf(at::ScalarType dtype) const {
   return bytes <= 2 && fields_.has_bfloat16() ? fields_.bfloat16() : fields_.float32();
 }
 
+int Hardware::capability() const {
+  if (!is_gpu()) return 0;
+  if (fields_.has_compute_capability()) return fields_.compute_capability();
+  return has_fp8() ? 90 : 80;
+}
+
 double Hardware::PeakFlops(at::ScalarType dtype) const {
   return ArithmeticOf(dtype).flops_per_second() / (dtype == at::kDouble ? 2 : 1);
 }
 
 // The slower of the arithmetic and the memory decides.
 double Hardware::Seconds(const Cost& cost) const {
-  const config::Arithmetic& arithmetic = ArithmeticOf(cost.dtype);
-  const double share = cost.kind == Cost::Kind::kAttention ? arithmetic.attention_share()
-                                                           : arithmetic.product_share();
+  const double share = ShareOf(ArithmeticOf(cost.dtype), cost.kind);
   return fields_.operation_seconds() +
          std::max(cost.flops / (PeakFlops(cost.dtype) * share),
                   cost.bytes / (fields_.memory_bytes_per_second() * fields_.memory_share()));

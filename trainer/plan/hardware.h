@@ -21,6 +21,7 @@ class Hardware {
 
   const std::string& name() const { return fields_.name(); }
   bool is_gpu() const { return fields_.kind() == config::Hardware::GPU; }
+  int capability() const;  // 0 for a CPU.
   bool has_fp8() const { return fields_.has_fp8(); }
   int devices_per_host() const { return fields_.devices_per_host(); }
   int64_t bytes_for_tensors() const {

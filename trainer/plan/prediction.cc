@@ -176,6 +176,9 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
   const Ensemble ensemble(troupe.members, outline.partition.ForTraining(static_cast<int>(count)),
                           cluster.network);
   AddView(ensemble, line, request, prediction);
+  if (data.global_batch_size() == settings.batch.global_size) {
+    prediction.launches = troupe.members[prediction.stage].solo->launches;
+  }
   prediction.description = outline.description;
   prediction.parameters = outline.parameters;
   prediction.bytes_for_tensors = hardware.bytes_for_tensors();

@@ -50,6 +50,7 @@ struct Prediction {
   int stage = 0;
   std::vector<Memory> peaks;               // By stage of its pipeline.
   std::map<std::string, Traffic> traffic;  // By group.
+  std::optional<Launches> launches;        // Of a step, if all its micro-batches were played.
 
   double step_seconds = 0;
   double bubble = 0;

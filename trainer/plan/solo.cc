@@ -86,7 +86,7 @@ Solo Cut(const Actions& actions, double start, double end, const std::vector<Int
   return solo;
 }
 
-absl::StatusOr<Solo> PlayStep(Job& job, const SimulatedDevice& device, Agenda& agenda) {
+absl::StatusOr<Solo> PlayStep(Job& job, SimulatedDevice& device, Agenda& agenda) {
   for (const auto& [name, region, values] : job.State()) {
     Simulation::Mark(
         values, name.starts_with(kOptimizerPrefix) ? Simulation::kOptimizer : Simulation::kWeights);
@@ -107,10 +107,12 @@ absl::StatusOr<Solo> PlayStep(Job& job, const SimulatedDevice& device, Agenda& a
     return now = std::nextafter(now, std::numeric_limits<double>::infinity());
   };
   const Timeline timeline(read_clock);
+  device.TakeLaunches();
   const double start = read_clock();
   TESSERA_RETURN_IF_ERROR(job.Backpropagate().status());
   job.Update();
   Solo solo = Cut(actions, start, read_clock(), timeline.intervals(), device.Changes());
+  solo.launches = device.TakeLaunches();
   solo.assumptions = device.assumptions();
   return solo;
 }

@@ -35,6 +35,7 @@ struct Solo {
   Stretch before;
   std::map<Action, Stretch> actions;
   Stretch after;
+  Launches launches;
   std::set<std::string> assumptions;
 };
 

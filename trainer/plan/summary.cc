@@ -84,6 +84,12 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
                         ? ""
                         : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"),
                     ", with a peak of ", FormatBytes(prediction.memory().total()))}};
+  if (const auto& launches = prediction.launches) {
+    facts.emplace_back("Launches", absl::StrCat(FormatCount(launches->all), " a step, of which ",
+                                                FormatCount(launches->passes),
+                                                " are neither matmuls nor attention, and move ",
+                                                FormatBytes(std::llround(launches->pass_bytes))));
+  }
   for (const std::string& sentence : prediction.assumptions) facts.emplace_back("Note", sentence);
   return facts;
 }
@@ -123,6 +129,11 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
                        {"assumptions", prediction.assumptions},
                        {"axes", ordered_json::object()},
                        {"traffic", ordered_json::object()}};
+  if (const auto& launches = prediction.launches) {
+    json["launches"] = {{"all", launches->all},
+                        {"passes", launches->passes},
+                        {"pass_bytes", std::llround(launches->pass_bytes)}};
+  }
   if (prediction.mfu) json["mfu"] = *prediction.mfu;
   for (const auto& [name, mesh, axis] : WideAxes(prediction.layout)) {
     json["axes"][name] = {{"ranks", mesh.Size({axis})},

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "autograd/ops/simulation.h"
 #include "parallel/status.h"
 #include "trainer/config/messages.h"
 #include "trainer/data/built_in_text.h"
@@ -39,19 +40,54 @@ absl::StatusOr<TokenFiles> Open(const config::Source& source, const config::Data
   return OpenTokenFiles({source.files().begin(), source.files().end()}, options);
 }
 
-// One example of zeros, which fills a sample.
-TokenFile BlankFile(int64_t sequence_length) {
-  const int64_t size = sequence_length + 1;
-  const DataFile zeros = DataFile::InMemory("a blank", std::string(size, '\0'));
-  const auto starts = [all = std::vector<int64_t>{0, size}](Range examples) {
+// Where the first examples of the first training file start, cut to the length of a sample.
+absl::StatusOr<std::vector<int64_t>> FirstStarts(const config::Data& data,
+                                                 const SourceRequest& request) {
+  constexpr int64_t kMaxExamples = 256;
+  const std::vector<std::string> names = FindTrainingFiles(data);
+  if (names.empty()) return absl::NotFoundError("");
+  config::Source first;
+  first.add_files(names[0]);
+  TESSERA_ASSIGN_OR_RETURN(const TokenFiles files, Open(first, data, request));
+  if (files.empty() || !files[0].examples) return absl::NotFoundError("");
+  const TokenFile::Examples& examples = *files[0].examples;
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> real,
+                           examples.starts({0, std::min(examples.count, kMaxExamples) + 1}));
+  std::vector<int64_t> starts = {0};
+  for (size_t i = 1; i < real.size() && starts.back() < (1 << 24); ++i) {
+    starts.push_back(starts.back() +
+                     std::clamp<int64_t>(real[i] - real[i - 1], 2, data.sequence_length() + 1));
+  }
+  if (starts.size() == 1) return absl::NotFoundError("");
+  return starts;
+}
+
+// Zeros. What attention costs on packed examples depends on their lengths, so those are real if
+// they can be read. Otherwise one example fills a sample.
+TokenFile BlankFile(const config::Data& data, const SourceRequest& request) {
+  std::vector<int64_t> all = {0, data.sequence_length() + 1};
+  if (data.pack() && !request.validation) {
+    const absl::StatusOr<std::vector<int64_t>> real = FirstStarts(data, request);
+    if (real.ok()) all = *real;
+    if (Simulation* const simulation = Simulation::Current();
+        simulation && simulation->capability() > 0) {
+      simulation->Assume(
+          real.ok()
+              ? "Packed examples are taken to be as long as the first file's first ones."
+              : "No examples could be read, so each is taken to fill a sample, which is slowest.");
+    }
+  }
+  const DataFile zeros = DataFile::InMemory("a blank", std::string(all.back(), '\0'));
+  const auto starts = [all](Range examples) {
     return std::vector(all.begin() + examples.begin, all.begin() + examples.end);
   };
-  return {.tokens = TokenArray(zeros, 0, size, {}), .examples = {{zeros, 1, starts}}};
+  return {.tokens = TokenArray(zeros, 0, all.back(), {}),
+          .examples = {{zeros, std::ssize(all) - 1, starts}}};
 }
 
 absl::StatusOr<TokenFiles> OpenPart(const FileLists& part, const config::Data& data,
                                     const SourceRequest& request) {
-  if (request.shapes_only) return TokenFiles{BlankFile(data.sequence_length())};
+  if (request.shapes_only) return TokenFiles{BlankFile(data, request)};
   if (part.lists.empty() && request.has_tokenizer) {
     return BadInput(request.validation ? "data.validation_files" : "data.files",
                     " is empty, and the built-in text", kNeedsTokens);

@@ -1,0 +1,56 @@
+// The GPU behind a device: a CUDA card, the tests' fake, or the one that the planner simulates.
+// Code asks this header and never is_cuda(), so that all three take the same branches.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+
+#include "autograd/ops/simulation.h"
+#include "kernels/cuda/kernels.h"
+
+namespace tessera::ops {
+
+class Gpu {
+ public:
+  // Null for a device that is no real or fake GPU.
+  static const Gpu* Of(at::Device device);
+  // For a type of device other than CUDA. The object must never be destroyed.
+  static void Register(at::DeviceType type, const Gpu* gpu);
+
+  virtual ~Gpu() = default;
+
+  // The compute capability, such as 90 for Hopper.
+  virtual int Capability(at::Device device) const = 0;
+  virtual int64_t MemoryBytes(at::Device device) const = 0;
+
+  // Queues the kernel on the device's current stream.
+  virtual void Launch(const gpu::Kernel& kernel, at::Device device) const = 0;
+
+  // Records the launches of `work` without running them, and returns a function that replays them
+  // with the same addresses. It throws if `work` throws, or would make the host wait.
+  virtual std::function<void()> Capture(const std::function<void()>& work,
+                                        at::Device device) const = 0;
+};
+
+// Of the GPU that the device is or stands for, and 0 if there is none.
+int CapabilityOf(at::Device device);
+inline bool IsOnGpu(const at::Tensor& x) { return CapabilityOf(x.device()) > 0; }
+
+// A kernel gets only addresses, and one on another device would end the process.
+inline void CheckDevices(std::initializer_list<at::Tensor> tensors) {
+  const at::Device device = tensors.begin()->device();
+  for (const at::Tensor& x : tensors) {
+    TORCH_CHECK(!x.defined() || x.device() == device, "An operation got tensors on both ", device,
+                " and ", x.device());
+  }
+}
+
+// Launches the kernel, or charges the planner for it. `touched` are the tensors that it reads or
+// writes, each listed as often as it is passed over. All but the first may be undefined.
+void Launch(const gpu::Kernel& kernel, std::initializer_list<at::Tensor> touched,
+            const Cost& cost = {});
+
+}  // namespace tessera::ops

@@ -1,0 +1,117 @@
+// Causal attention by libtorch's back ends. They are called by name, as its own choice among them
+// depends on the versions of its libraries.
+#include "autograd/ops/gpu_attention.h"
+
+#include <ATen/ATen.h>
+
+#include <optional>
+
+#include "autograd/differentiable.h"
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/kernel_args.h"
+
+namespace tessera::ops {
+namespace {
+
+at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
+
+// Contiguous, and at an address that the back ends can take.
+at::Tensor Aligned(const at::Tensor& x) {
+  return x.storage_offset() % gpu::kPackSize == 0 ? x.contiguous()
+                                                  : x.clone(at::MemoryFormat::Contiguous);
+}
+
+Attended ByCudnn(const AttentionInputs& in) {
+  const auto results = at::_scaled_dot_product_cudnn_attention(
+      Swapped(in.query), Swapped(in.key), Swapped(in.value), /*attn_bias=*/{},
+      /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true,
+      /*return_debug_mask=*/false, in.scale);
+  const at::Tensor& y = std::get<0>(results);
+  return {Swapped(y), std::get<1>(results).reshape(y.sizes().slice(0, 3))};
+}
+
+Attended ByFlash(const AttentionInputs& in) {
+  const Visibility& seen = in.visibility;
+  const bool is_packed = seen.offsets.defined();
+  const auto rows = [&](const at::Tensor& x) { return is_packed ? x.flatten(0, 1) : x; };
+  const auto offsets = is_packed ? std::optional(seen.offsets) : std::nullopt;
+  const int64_t longest = is_packed ? seen.longest : in.query.size(1);
+  const auto if_window = [&](int64_t keys) {
+    return seen.window > 0 ? std::optional(keys) : std::nullopt;
+  };
+  const auto results = at::_flash_attention_forward(
+      rows(in.query), rows(in.key), rows(in.value), offsets, offsets, longest, longest,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, in.scale,
+      /*window_size_left=*/if_window(seen.window - 1), /*window_size_right=*/if_window(0));
+  const at::Tensor& logsumexp = std::get<1>(results);  // If packed, [heads, tokens].
+  return {
+      std::get<0>(results).view(in.query.sizes()),
+      is_packed ? logsumexp.unflatten(1, in.query.sizes().slice(0, 2)).transpose(0, 1) : logsumexp};
+}
+
+Attended ByMemoryEfficient(const AttentionInputs& in) {
+  const at::Tensor& mask = in.visibility.mask;
+  const auto results = at::_scaled_dot_product_efficient_attention(
+      Swapped(in.query), Swapped(in.key), Swapped(in.value),
+      mask.defined() ? std::optional(mask.expand({in.query.size(0), in.query.size(2), -1, -1}))
+                     : std::nullopt,
+      /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/!mask.defined(), in.scale);
+  return {Swapped(std::get<0>(results)), std::get<1>(results).narrow(2, 0, in.query.size(1))};
+}
+
+// Allocates, saves and costs what the back ends do. Each sums the queries' gradient in float32,
+// and first gives every query head a gradient of its own for its keys and values.
+Attended Simulated(Form form, const AttentionInputs& in) {
+  const at::Tensor& query = in.query;
+  const Visibility& seen = in.visibility;
+  const auto length = static_cast<double>(query.size(1));
+  // A tile on the edge of what a query sees is computed whole.
+  constexpr double kHalfTile = 64;
+  const double keys = seen.mask.defined() ? length
+                      : seen.is_local()   ? seen.mean_keys + 2 * kHalfTile
+                                          : length / 2 + kHalfTile;
+  const double flops = 2 * static_cast<double>(query.numel()) * std::min(keys, length);
+  const Cost::Kind kind = form == Form::kCudnn   ? Cost::Kind::kCudnnAttention
+                          : form == Form::kFlash ? Cost::Kind::kFlashAttention
+                                                 : Cost::Kind::kAttention;
+  const at::Tensor y = at::empty_like(query);
+  const at::Tensor logsumexp =
+      at::empty({query.size(0), query.size(2), query.size(1)}, query.options().dtype(at::kFloat));
+  Simulation::Skips({query, in.key, in.value, y, seen.mask}, {kind, 2 * flops});
+  const auto backward = [=](const Backward& back) {
+    const at::Tensor& q = back.saved[0];
+    const at::Tensor wide = at::empty(q.sizes(), q.options().dtype(at::kFloat));
+    Tensors gradients = {at::empty_like(q), at::empty_like(q), at::empty_like(q)};
+    Simulation::Skips({back.grads[0], back.saved[3], wide});
+    Simulation::Skips({q, back.saved[1], back.saved[2], back.grads[0], wide, gradients[1],
+                       gradients[2], back.saved[5]},
+                      {kind, 5 * flops});
+    Simulation::Skips({wide, gradients[0]});
+    for (size_t i = 1; i < 3 && q.size(2) != back.saved[1].size(2); ++i) {
+      gradients[i] = gradients[i].unflatten(2, {back.saved[1].size(2), -1}).sum(3);
+    }
+    return gradients;
+  };
+  return {Differentiable("Attention", {query, in.key, in.value}, {y},
+                         {query, in.key, in.value, y, logsumexp, seen.mask}, backward)[0],
+          logsumexp};
+}
+
+}  // namespace
+
+Attended GpuAttention(Form form, const AttentionInputs& in) {
+  CheckDevices({in.query, in.key, in.value, in.visibility.mask, in.visibility.offsets});
+  // The other two share KV heads by themselves.
+  const int64_t copies = form == Form::kMemoryEfficient ? in.query.size(2) / in.key.size(2) : 1;
+  const auto heads = [&](const at::Tensor& x) {
+    return copies > 1 ? x.repeat_interleave(copies, 2) : Aligned(x);
+  };
+  const AttentionInputs ready{Aligned(in.query), heads(in.key), heads(in.value),
+                              in.visibility,     in.scale,      in.wants_logsumexp};
+  if (Simulation::Has(in.query)) return Simulated(form, ready);
+  return form == Form::kCudnn   ? ByCudnn(ready)
+         : form == Form::kFlash ? ByFlash(ready)
+                                : ByMemoryEfficient(ready);
+}
+
+}  // namespace tessera::ops

@@ -1,0 +1,15 @@
+// The optimizer's two passes over `count` elements.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/adamw_factors.h"
+
+namespace tessera::kernels {
+
+float SumOfSquares(const float* x, int64_t count);
+
+void AdamW(AdamWFactors factors, float gradient_scale, const float* gradient, int64_t count,
+           float* weight, float* mean, float* mean_square);
+
+}  // namespace tessera::kernels

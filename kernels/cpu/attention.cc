@@ -1,0 +1,281 @@
+#include "kernels/cpu/attention.h"
+
+#include <cmath>
+#include <limits>
+#include <tuple>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/scratch.h"
+#include "kernels/cpu/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tessera::kernels::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kRows = kHas32Registers ? 8 : 4;
+constexpr int64_t kPanel = 2 * kLanes;
+
+// Floats in the scratch memory, with room for whole tiles.
+struct Buffer {
+  float* Row(int64_t row) const { return data + row * stride; }
+  Buffer From(int64_t row, int64_t column) const { return {Row(row) + column, stride}; }
+
+  float* data = nullptr;
+  int64_t stride = 0;
+};
+
+// The right side of a product.
+struct Panels {
+  const float* data;
+  int64_t row_stride;
+  int64_t panel_stride;
+};
+
+struct Sizes {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+};
+
+enum Form : uint8_t { kSets, kAddsTransposed };
+
+// Sets `c` to `a` times `b`, or adds the transpose of `a` times `b`.
+template <Form kForm>
+HWY_NOINLINE void Product(Buffer a, Panels b, Buffer c, Sizes sizes) {
+  const int64_t row_step = kForm == kSets ? a.stride : 1;
+  const int64_t depth_step = kForm == kSets ? 1 : a.stride;
+  for (int64_t column = 0; column < sizes.columns; column += kPanel, b.data += b.panel_stride) {
+    for (int64_t row = 0; row < sizes.rows; row += kRows) {
+      Tile<kRows, 2> tile;
+      const float* left = a.data + row * row_step;
+      const float* right = b.data;
+      HWY_UNROLL(4)
+      for (int64_t i = 0; i < sizes.depth; ++i, left += depth_step, right += b.row_stride) {
+        tile.Add(left, row_step, right);
+      }
+      if (kForm != kSets) tile.Add(c.Row(row) + column, c.stride);
+      tile.Store(c.Row(row) + column, c.stride);
+    }
+  }
+}
+
+class Workspace {
+ public:
+  Workspace(const Heads& heads, const Logits& logits, bool for_backward)
+      : logits_(logits),
+        length_(heads.key.rows),
+        width_(heads.key.columns),
+        // Longer blocks reuse keys that no longer fit the cache, and shorter ones skip more of the
+        // upper triangle.
+        block_(length_ > 512 ? 64 : 32),
+        scale_(logits.scale) {
+    const int64_t keys = RoundUp(length_, kPanel);
+    // The odd strides keep rows off each other's cache sets.
+    const int64_t narrow = RoundUp(width_, kPanel) + kLanes;
+    const int64_t wide = keys + kLanes;
+    const int64_t more = for_backward ? 1 : 0;
+    const std::array<std::tuple<Buffer*, int64_t, int64_t>, 10> buffers = {
+        {{&query_, block_, narrow},
+         {&result_, block_, narrow},
+         {&weights_, block_, wide},
+         {&keys_across_, width_, keys},
+         {&rows_, keys, narrow},
+         {&doutput_, more * block_, narrow},
+         {&dlogits_, more * block_, wide},
+         {&values_across_, more * width_, keys},
+         {&dkey_, more * keys, narrow},
+         {&dvalue_, more * keys, narrow}}};
+    int64_t size = 0;
+    for (const auto& [buffer, rows, stride] : buffers) size += rows * stride;
+    float* next = Scratch(size);
+    for (const auto& [buffer, rows, stride] : buffers) {
+      *buffer = {next, stride};
+      next += rows * stride;
+    }
+    // What whole tiles read beyond the operands is to be 0.
+    const bool has_padding = length_ % block_ != 0 || width_ % kPanel != 0;
+    std::fill(has_padding ? query_.data : dkey_.data, next, 0);
+    PackPanels<kPanel>(heads.key.Transposed(), keys_across_.data);
+    if (for_backward) PackPanels<kPanel>(heads.value.Transposed(), values_across_.data);
+    CopyRows(for_backward ? heads.key : heads.value, rows_.data, rows_.stride);
+  }
+
+  void Forward(const Matrix& query, const Matrix& output, float* logsumexp) const {
+    for (const Range queries : Chunks({0, length_}, block_)) {
+      MixRows(weights_, queries, Weigh(query, queries, logsumexp), 1, output);
+    }
+  }
+
+  void Backward(const Matrix& query, const Matrix& doutput, const Matrix& dquery,
+                float* dbias) const {
+    for (const Range queries : Chunks({0, length_}, block_)) {
+      const Range keys = Weigh(query, queries);
+      CopyRows(doutput.Rows(queries), doutput_.data, doutput_.stride);
+      Across(doutput_, values_across_, queries, keys, dlogits_);
+      for (int64_t i = 0; i < queries.size(); ++i) {
+        SoftmaxBackward(weights_.Row(i), keys.size(), dlogits_.Row(i));
+      }
+      if (dbias != nullptr) {
+        const Matrix sums = Matrix::OfFloats(dbias, length_, length_, length_)
+                                .Rows(queries)
+                                .Columns({keys.begin, std::min(keys.end, length_)});
+        StoreRows(dlogits_.data, dlogits_.stride, 1, sums, sums);
+      }
+      MixRows(dlogits_, queries, keys, scale_, dquery);
+      const Sizes by_key{keys.size(), queries.size(), width_};
+      Product<kAddsTransposed>(dlogits_, PanelsOf(query_), dkey_.From(keys.begin, 0), by_key);
+      Product<kAddsTransposed>(weights_, PanelsOf(doutput_), dvalue_.From(keys.begin, 0), by_key);
+    }
+  }
+
+  void StoreSums(const Heads& gradients) const {
+    StoreRows(dkey_.data, dkey_.stride, scale_, {}, gradients.key);
+    StoreRows(dvalue_.data, dvalue_.stride, 1, {}, gradients.value);
+  }
+
+ private:
+  static Panels PanelsOf(Buffer rows) { return {rows.data, rows.stride, kPanel}; }
+
+  Range SeenBy(int64_t query) const {
+    if (!logits_.is_causal) return {0, length_};
+    return {logits_.reach ? query - std::clamp<int64_t>(logits_.reach[query], 0, query) : 0,
+            query + 1};
+  }
+
+  // Each of the queries' `rows` times each of some packed keys or values.
+  void Across(Buffer rows, Buffer packed, Range queries, Range keys, Buffer products) const {
+    Product<kSets>(rows, {packed.data + keys.begin * width_, kPanel, width_ * kPanel}, products,
+                   {queries.size(), width_, keys.size()});
+  }
+
+  // Sums the rows of some values, or in backward of some keys, with these weights.
+  void MixRows(Buffer weights, Range queries, Range keys, float scale, const Matrix& target) const {
+    Product<kSets>(weights, PanelsOf(rows_.From(keys.begin, 0)), result_,
+                   {queries.size(), keys.size(), width_});
+    StoreRows(result_.data, result_.stride, scale, {}, target.Rows(queries));
+  }
+
+  // Fills `weights_` for the keys that it returns: whole panels, with all that the queries see.
+  Range Weigh(const Matrix& query, Range queries, float* logsumexp = nullptr) const {
+    Range keys = SeenBy(queries.end - 1);
+    for (int64_t i = queries.begin; i < queries.end; ++i) {
+      keys.begin = std::min(keys.begin, SeenBy(i).begin);
+    }
+    keys = {keys.begin / kPanel * kPanel, RoundUp(keys.end, kPanel)};
+    CopyRows(query.Rows(queries), query_.data, query_.stride);
+    Across(query_, keys_across_, queries, keys, weights_);
+    for (int64_t i = queries.begin; i < queries.end; ++i) {
+      const Range seen = SeenBy(i);
+      float* const row = weights_.Row(i - queries.begin);
+      Softmax(i, seen, row + (seen.begin - keys.begin), logsumexp);
+      std::fill(row, row + (seen.begin - keys.begin), 0);
+      for (int64_t key = seen.begin + RoundUp(seen.size(), kLanes); key < keys.end; key += kLanes) {
+        hn::StoreU(Splat(0), kFloats, row + (key - keys.begin));
+      }
+    }
+    return keys;
+  }
+
+  // In place, and with zeros to the end of the last vector.
+  HWY_INLINE void Softmax(int64_t query, Range seen, float* row, float* logsumexp) const {
+    const Floats scale = Splat(scale_);
+    const Floats hidden = Splat(-std::numeric_limits<float>::infinity());
+    const float* const key_bias = logits_.key_bias ? logits_.key_bias + seen.begin : nullptr;
+    const float* const bias = logits_.bias ? logits_.bias + query * length_ + seen.begin : nullptr;
+    Floats most = hidden;
+    ForEachChunk(seen.size(), [&](auto at) HWY_ATTR {
+      Floats logit = hn::LoadU(kFloats, row + at.begin) * scale;
+      if (key_bias != nullptr) logit = logit + at.Load(key_bias);
+      if (bias != nullptr) logit = logit + at.Load(bias);
+      logit = at.Or(logit, hidden);
+      most = hn::Max(most, logit);
+      hn::StoreU(logit, kFloats, row + at.begin);
+    });
+    most = hn::MaxOfLanes(kFloats, most);
+    Floats sum = Splat(0);
+    for (int64_t i = 0; i < seen.size(); i += kLanes) {
+      const Floats weight = Exp(hn::LoadU(kFloats, row + i) - most);
+      sum = sum + weight;
+      hn::StoreU(weight, kFloats, row + i);
+    }
+    const float total = Sum(sum);
+    if (logsumexp != nullptr) logsumexp[query] = hn::GetLane(most) + std::log(total);
+    const Floats factor = Splat(1 / total);
+    for (int64_t i = 0; i < seen.size(); i += kLanes) {
+      hn::StoreU(hn::LoadU(kFloats, row + i) * factor, kFloats, row + i);
+    }
+  }
+
+  // Turns the weights' gradients into the logits'.
+  static HWY_INLINE void SoftmaxBackward(const float* weights, int64_t count, float* gradients) {
+    Floats mean = Splat(0);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      mean = hn::MulAdd(hn::Load(kFloats, weights + i), hn::Load(kFloats, gradients + i), mean);
+    }
+    mean = hn::SumOfLanes(kFloats, mean);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      hn::Store(hn::Load(kFloats, weights + i) * (hn::Load(kFloats, gradients + i) - mean), kFloats,
+                gradients + i);
+    }
+  }
+
+  const Logits& logits_;
+  int64_t length_;
+  int64_t width_;
+  int64_t block_;  // Of queries.
+  float scale_;
+  Buffer query_;
+  Buffer result_;
+  Buffer weights_;
+  Buffer keys_across_;
+  Buffer rows_;  // The values, or in backward the keys.
+  Buffer doutput_;
+  Buffer dlogits_;
+  Buffer values_across_;
+  Buffer dkey_;
+  Buffer dvalue_;
+};
+
+void Forward(const Heads& heads, const Logits& logits, const std::vector<Matrix>& outputs,
+             float* logsumexp) {
+  const Workspace workspace(heads, logits, /*for_backward=*/false);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    workspace.Forward(heads.queries[i], outputs[i],
+                      logsumexp != nullptr ? logsumexp + i * heads.key.rows : nullptr);
+  }
+}
+
+void Backward(const Heads& heads, const Logits& logits, const std::vector<Matrix>& doutputs,
+              const Heads& gradients, float* dbias) {
+  const Workspace workspace(heads, logits, /*for_backward=*/true);
+  for (size_t i = 0; i < doutputs.size(); ++i) {
+    workspace.Backward(heads.queries[i], doutputs[i], gradients.queries[i], dbias);
+  }
+  workspace.StoreSums(gradients);
+}
+
+}  // namespace
+}  // namespace tessera::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tessera::kernels {
+
+HWY_EXPORT(Forward);
+HWY_EXPORT(Backward);
+
+void Attention(const Heads& heads, const Logits& logits, const std::vector<Matrix>& outputs,
+               float* logsumexp) {
+  HWY_DYNAMIC_DISPATCH(Forward)(heads, logits, outputs, logsumexp);
+}
+
+void AttentionBackward(const Heads& heads, const Logits& logits,
+                       const std::vector<Matrix>& doutputs, const Heads& gradients, float* dbias) {
+  HWY_DYNAMIC_DISPATCH(Backward)(heads, logits, doutputs, gradients, dbias);
+}
+
+}  // namespace tessera::kernels
+#endif

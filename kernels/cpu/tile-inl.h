@@ -1,0 +1,161 @@
+// The pieces of a matrix product: a tile of the result that stays in registers, and the copies that
+// bring operands of any type and strides into the float32 layouts that it reads.
+#if defined(TESSERA_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef TESSERA_TILE_INL_H_
+#undef TESSERA_TILE_INL_H_
+#else
+#define TESSERA_TILE_INL_H_
+#endif
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kernels/cpu/element.h"
+#include "kernels/cpu/vector-inl.h"
+#include "kernels/matrix.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tessera::kernels::HWY_NAMESPACE {
+
+inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+inline constexpr bool kHas32Registers = kLanes == 16;
+
+// Calls `body` with a pointer of the matrix's type to its first element.
+template <typename Body>
+HWY_INLINE void WithData(const Matrix& matrix, const Body& body) {
+  if (matrix.is_bfloat16) {
+    body(reinterpret_cast<BFloat16*>(matrix.data));
+  } else {
+    body(reinterpret_cast<float*>(matrix.data));
+  }
+}
+
+// The sums of `kRows` rows, each of `kVectors` vectors.
+template <int64_t kRows, int64_t kVectors>
+class Tile {
+ public:
+  HWY_INLINE Tile() {
+    HWY_UNROLL(32)
+    for (Floats& sum : sums_) sum = Splat(0);
+  }
+
+  // Adds the product of a column of `a`, whose elements are `a_stride` apart, and a row of `b`.
+  HWY_INLINE void Add(const float* a, int64_t a_stride, const float* b) {
+    HWY_UNROLL(32)
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
+      sums_[i] = hn::MulAdd(Splat(a[i / kVectors * a_stride]),
+                            hn::LoadU(kFloats, b + i % kVectors * kLanes), sums_[i]);
+    }
+  }
+
+  template <typename T>
+  HWY_INLINE void Add(const T* c, int64_t stride) {
+    HWY_UNROLL(32)
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
+      sums_[i] = sums_[i] + ChunkOf(i).Load(c + i / kVectors * stride);
+    }
+  }
+
+  template <typename T>
+  HWY_INLINE void Store(T* c, int64_t stride) const {
+    HWY_UNROLL(32)
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
+      ChunkOf(i).Store(sums_[i], c + i / kVectors * stride);
+    }
+  }
+
+ private:
+  static HWY_INLINE Chunk<true> ChunkOf(int64_t i) { return {i % kVectors * kLanes, kLanes}; }
+
+  std::array<Floats, kRows * kVectors> sums_;
+};
+
+// Copies the rows of `source`, whose columns are adjacent, and fills each with zeros to a whole
+// number of vectors.
+HWY_INLINE void CopyRows(const Matrix& source, float* target, int64_t stride) {
+  WithData(source, [&](const auto* row) HWY_ATTR {
+    for (int64_t i = 0; i < source.rows; ++i, row += source.row_stride, target += stride) {
+      ForEachChunk(source.columns,
+                   [&](auto at) HWY_ATTR { hn::StoreU(at.Load(row), kFloats, target + at.begin); });
+    }
+  });
+}
+
+// Each pass moves one bit of the row's number into that of the lane.
+HWY_INLINE void Transpose(std::array<Floats, kLanes>& rows) {
+  HWY_UNROLL(4)
+  for (int64_t done = 1; done < kLanes; done *= 2) {
+    const std::array<Floats, kLanes> old = rows;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      rows[2 * i] = hn::InterleaveWholeLower(kFloats, old[i], old[i + kLanes / 2]);
+      rows[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, old[i], old[i + kLanes / 2]);
+    }
+  }
+}
+
+// Makes up to kLanes adjacent-columned rows of `source` the first kLanes columns of `target`.
+HWY_INLINE void CopyTransposed(const Matrix& source, float* target, int64_t stride) {
+  WithData(source, [&](const auto* data) HWY_ATTR {
+    ForEachChunk(source.columns, [&](auto at) HWY_ATTR {
+      std::array<Floats, kLanes> rows;
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < kLanes; ++i) {
+        rows[i] = i < source.rows ? at.Load(data + i * source.row_stride) : Splat(0);
+      }
+      Transpose(rows);
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < kLanes; ++i) {
+        if (i < at.count()) hn::StoreU(rows[i], kFloats, target + (at.begin + i) * stride);
+      }
+    });
+  });
+}
+
+// Lays `b` out as [panels, rows, kPanel], with zeros that fill each row's last vector.
+template <int64_t kPanel>
+void PackPanels(const Matrix& b, float* panels) {
+  const auto place = [&](int64_t row, int64_t column) {
+    return panels + (column / kPanel * b.rows + row) * kPanel + column % kPanel;
+  };
+  if (b.column_stride != 1) {
+    for (int64_t column = 0; column < b.columns; column += kLanes) {
+      const Range some{column, std::min(column + kLanes, b.columns)};
+      CopyTransposed(b.Columns(some).Transposed(), place(0, column), kPanel);
+    }
+    return;
+  }
+
+  // A few rows at a time, as the panels may all fall on one set of the cache.
+  constexpr int64_t kRowsTogether = 8;
+  for (int64_t row = 0; row < b.rows; row += kRowsTogether) {
+    const Matrix some = b.Rows({row, std::min(row + kRowsTogether, b.rows)});
+    for (int64_t column = 0; column < b.columns; column += kPanel) {
+      CopyRows(some.Columns({column, std::min(column + kPanel, b.columns)}), place(row, column),
+               kPanel);
+    }
+  }
+}
+
+// Sets `target`, whose columns are adjacent, to `scale` times `sums`, plus `addend` if that has
+// data. The addend may be the target.
+inline void StoreRows(const float* sums, int64_t stride, float scale, const Matrix& addend,
+                      const Matrix& target) {
+  WithData(target, [&](auto* row) HWY_ATTR {
+    WithData(addend, [&](const auto* extra) HWY_ATTR {
+      for (int64_t i = 0; i < target.rows; ++i, sums += stride, row += target.row_stride) {
+        ForEachChunk(target.columns, [&](auto at) HWY_ATTR {
+          const Floats base = extra == nullptr ? Splat(0) : at.Load(extra + i * addend.row_stride);
+          at.Store(hn::MulAdd(at.Load(sums), Splat(scale), base), row);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace tessera::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

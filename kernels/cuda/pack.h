@@ -1,0 +1,201 @@
+// How the threads of a kernel share a matrix: each takes a pack of adjacent elements, which is
+// kPackSize of them where the addresses allow it, and otherwise one. Wide accesses are what lets a
+// kernel reach the memory's rate.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <type_traits>
+
+#include "kernels/cuda/device.h"
+
+namespace tessera::gpu::TESSERA_GPU_TARGET {
+
+inline constexpr int kThreads = 256;
+inline constexpr int kWarpSize = 32;
+inline constexpr float kLog2E = 1.4426950409F;
+
+using BFloat16 = uint16_t;
+
+inline unsigned Blocks(int64_t items, int64_t per_block = kThreads) {
+  return static_cast<unsigned>((items + per_block - 1) / per_block);
+}
+
+__device__ inline int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+__device__ inline float Exp(float x) { return Exp2(x * kLog2E); }
+
+// Over each run of `lanes` threads of a warp, which is a power of two. All of them get the result.
+__device__ inline float WarpSum(float x, int lanes = kWarpSize) {
+  for (int step = 1; step < lanes; step *= 2) x += __shfl_xor_sync(~0U, x, step);
+  return x;
+}
+
+__device__ inline float WarpMax(float x, int lanes = kWarpSize) {
+  for (int step = 1; step < lanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(~0U, x, step));
+  return x;
+}
+
+struct Place {
+  int64_t row;
+  int64_t column;
+};
+
+// Of element `index` in row-major order. A division in 64 bits is several times as slow.
+__device__ inline Place PlaceOf(int64_t index, int64_t columns) {
+  const int64_t row = (index | columns) >> 32 == 0
+                          ? static_cast<uint32_t>(index) / static_cast<uint32_t>(columns)
+                          : index / columns;
+  return {row, index - row * columns};
+}
+
+// Elements of type T in memory, and floats in registers. A uint8_t is carried as a float's bits.
+template <typename T, int kCount = kPackSize>
+struct Pack {
+  static constexpr int kSize = kCount;
+
+  // This thread's, if rows have so many `columns`. It may lie below the last row.
+  __device__ static Place Own(int64_t columns) { return PlaceOf(ThreadNumber() * kSize, columns); }
+
+  __device__ static T* At(const Matrix& x, Place place) {
+    return reinterpret_cast<T*>(x.data) + place.row * x.row_stride + place.column;
+  }
+
+  __device__ static Pack Load(const Matrix& x, Place place) { return Load(At(x, place)); }
+  __device__ void Store(const Matrix& x, Place place) const { Store(At(x, place)); }
+
+  __device__ static Pack Load(const T* address) {
+    Pack pack;
+    if constexpr (kSize == 1 && std::is_same_v<T, float>) {
+      pack[0] = *address;
+    } else if constexpr (kSize == 1) {
+      pack[0] = __uint_as_float(uint32_t{*address} << 16);
+    } else if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int i = 0; i < kSize; i += 4) {
+        const auto four = Read<float4>(address + i);
+        pack[i] = four.x, pack[i + 1] = four.y, pack[i + 2] = four.z, pack[i + 3] = four.w;
+      }
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      const auto raw = Read<uint4>(address);
+      const uint32_t pairs[] = {raw.x, raw.y, raw.z, raw.w};
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        pack[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xFFFF0000);
+      }
+    } else {
+      const auto raw = Read<uint2>(address);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        pack[i] = __uint_as_float((i < 4 ? raw.x : raw.y) >> (i % 4 * 8) & 0xFF);
+      }
+    }
+    return pack;
+  }
+
+  __device__ void Store(T* address) const {
+    const auto& v = values;
+    if constexpr (kSize == 1 && std::is_same_v<T, float>) {
+      *address = v[0];
+    } else if constexpr (kSize == 1) {
+      *address = static_cast<T>(RoundToBFloat16(v[0], 0));
+    } else if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int i = 0; i < kSize; i += 4) {
+        Write(address + i, float4{v[i], v[i + 1], v[i + 2], v[i + 3]});
+      }
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      Write(address, uint4{RoundToBFloat16(v[0], v[1]), RoundToBFloat16(v[2], v[3]),
+                           RoundToBFloat16(v[4], v[5]), RoundToBFloat16(v[6], v[7])});
+    } else {
+      uint32_t words[2] = {};
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) words[i / 4] |= __float_as_uint(v[i]) << (i % 4 * 8);
+      Write(address, uint2{words[0], words[1]});
+    }
+  }
+
+  // As it would be read back.
+  __device__ static float Rounded(float x) {
+    return std::is_same_v<T, float> ? x : __uint_as_float(RoundToBFloat16(0, x));
+  }
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+
+  float values[kSize];
+};
+
+// Calls `body` with a whole pack of the dtype of `x`.
+template <typename Body>
+void WithWholePack(const Matrix& x, const Body& body) {
+  x.is_bfloat16 ? body(Pack<BFloat16>()) : body(Pack<float>());
+}
+
+// Calls `body` with the widest pack that suits the matrices and divides `columns`. It has the dtype
+// of the first.
+template <typename Body>
+void WithPack(std::initializer_list<Matrix> matrices, int64_t columns, const Body& body) {
+  bool is_aligned = columns % kPackSize == 0;
+  for (const Matrix& x : matrices) {
+    is_aligned &= reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && x.row_stride % kPackSize == 0;
+  }
+  const Matrix& first = *matrices.begin();
+  if (is_aligned) return WithWholePack(first, body);
+  first.is_bfloat16 ? body(Pack<BFloat16, 1>()) : body(Pack<float, 1>());
+}
+
+// A square of a matrix that one block transposes through shared memory, so that it both reads and
+// writes whole packs. Each thread holds kPacks of them.
+class Square {
+ public:
+  static constexpr int kSide = 64;
+  static constexpr int kPacks = kSide * kSide / kPackSize / kThreads;
+
+  static unsigned CountIn(int64_t rows, int64_t columns) {
+    return Blocks(rows, kSide) * Blocks(columns, kSide);
+  }
+
+  __device__ Square(int64_t rows, int64_t columns, int64_t number)
+      : rows_(rows), columns_(columns), corner_(PlaceOf(number, (columns + kSide - 1) / kSide)) {}
+
+  __device__ Square Transposed() const {
+    Square other = *this;
+    other.rows_ = columns_, other.columns_ = rows_, other.corner_ = {corner_.column, corner_.row};
+    return other;
+  }
+
+  __device__ Place Own(int pack) const {
+    return {corner_.row * kSide + Row(pack), corner_.column * kSide + Column()};
+  }
+  __device__ bool Has(int pack) const {
+    return Own(pack).row < rows_ && Own(pack).column < columns_;
+  }
+
+  // Trades this thread's packs for its packs of the transpose. All threads must call it, once.
+  template <typename P>
+  __device__ static void Transpose(P (&packs)[kPacks]) {
+    __shared__ float square[kSide][kSide + 1];
+#pragma unroll
+    for (int n = 0; n < kPacks * kPackSize; ++n) {
+      square[Row(n / kPackSize)][Column() + n % kPackSize] = packs[n / kPackSize][n % kPackSize];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kPacks * kPackSize; ++n) {
+      packs[n / kPackSize][n % kPackSize] = square[Column() + n % kPackSize][Row(n / kPackSize)];
+    }
+  }
+
+ private:
+  static constexpr int kAcross = kSide / kPackSize;
+
+  __device__ static int Row(int pack) { return (threadIdx.x + pack * kThreads) / kAcross; }
+  __device__ static int Column() { return threadIdx.x % kAcross * kPackSize; }
+
+  int64_t rows_;
+  int64_t columns_;
+  Place corner_;
+};
+
+}  // namespace tessera::gpu::TESSERA_GPU_TARGET

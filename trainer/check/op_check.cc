@@ -1,0 +1,189 @@
+#include "trainer/check/op_check.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "autograd/ops/gpu.h"
+#include "trainer/base/agree.h"
+#include "trainer/base/catching.h"
+#include "trainer/check/op_cases.h"
+
+namespace tessera {
+namespace {
+
+using ops::Form;
+using ops::Op;
+
+// The results, and then the inputs' gradients. `seed_of` gives the gradient of a result.
+Tensors Evaluate(const OpCase& test, Tensors inputs, Kernels kernels,
+                 const std::function<at::Tensor(const at::Tensor&)>& seed_of) {
+  const BackwardOnThisThread here;
+  const at::AutoGradMode with_gradients(test.is_differentiable);
+  for (at::Tensor& x : inputs) x = x.detach().requires_grad_(test.is_differentiable);
+  Tensors results = test.run(inputs, kernels);
+  if (!test.is_differentiable) return results;
+  Tensors roots;
+  Tensors seeds;
+  for (at::Tensor& y : results) {
+    if (!y.requires_grad()) continue;
+    roots.push_back(y);
+    y = y.detach();
+    seeds.push_back(seed_of(y));
+  }
+  return Joined(results, torch::autograd::grad(roots, inputs, seeds));
+}
+
+// Standard normal values that both the dtype and float64 hold exactly.
+at::Tensor Normal(at::IntArrayRef shape, at::ScalarType dtype, uint64_t seed) {
+  return at::randn(shape, at::detail::createCPUGenerator(seed), at::kFloat).to(dtype);
+}
+
+// In the norm or in the worst element, whichever is larger. NaN counts as infinite.
+double RelativeError(const at::Tensor& actual, const at::Tensor& expected) {
+  if (actual.sizes() != expected.sizes()) return INFINITY;
+  const at::Tensor exact = expected.to(at::kDouble);
+  const at::Tensor error = (actual.cpu().to(at::kDouble) - exact).abs();
+  const auto relative =
+      at::maximum(error.norm() / exact.norm(), error.max() / exact.abs().max()).item<double>();
+  return std::isnan(relative) ? INFINITY : relative;
+}
+
+// Bytes that a form of attention holds for each pair of a query and a key, in each sample.
+double BytesPerPair(const ops::OpUse& use, Form form, at::ScalarType dtype) {
+  if (use.op != Op::kAttention && use.op != Op::kLocalAttention) return 0;
+  if (form == Form::kReference) return static_cast<double>(sizeof(float) * use.heads);
+  const bool has_mask = form == Form::kMemoryEfficient && use.op == Op::kLocalAttention;
+  return has_mask ? static_cast<double>(c10::elementSize(dtype)) : 0;
+}
+
+absl::Status CheckFits(const KernelNeeds& needs, const ops::OpUse& use, Form form) {
+  // Each layer saves its own probabilities, and one at a time has two more such tensors.
+  const int64_t layers = needs.recomputes ? 1 : std::ranges::count(needs.uses, use);
+  const double bytes = BytesPerPair(use, form, needs.dtype) *
+                       static_cast<double>(form == Form::kReference ? layers + 2 : 1) *
+                       static_cast<double>(needs.samples) * std::pow(needs.length, 2);
+  if (bytes < static_cast<double>(ops::Gpu::Of(needs.device)->MemoryBytes(needs.device))) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrFormat("would need %.0f GiB", bytes / (1 << 30)));
+}
+
+// The first form that passes on all ranks. `failures` gets what became of those before it.
+std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, const Trial& trial,
+                           std::vector<std::string>& failures) {
+  for (const Form form : trial.Forms()) {
+    absl::Status own = failures.empty() ? absl::OkStatus() : CheckFits(needs, trial.use, form);
+    if (own.ok()) own = trial.Error(form).status();
+    if (!own.ok() && everyone.size() > 1) {
+      own = absl::InternalError(absl::StrCat("on rank ", everyone.rank(), " ", own.message()));
+    }
+    const absl::Status agreed = Agree(everyone, own);
+    ops::SetWithdrawn(trial.use.op, form, !agreed.ok());
+    if (agreed.ok()) return form;
+    failures.push_back(absl::StrCat(NameOf(form), " ", agreed.message()));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<double> Trial::Error(Form form) const {
+  const OpCase test = CaseFor(use);
+  const auto evaluate = [&](const at::TensorOptions& options, Kernels kernels) {
+    Tensors inputs;
+    for (const auto& shape : test.shapes)
+      inputs.push_back(Normal(shape, dtype, inputs.size()).to(options));
+    return Evaluate(test, inputs, kernels, [&, seed = 100](const at::Tensor& y) mutable {
+      return Normal(y.sizes(), dtype, ++seed).to(y.options());
+    });
+  };
+  const Tensors expected = evaluate(at::kDouble, Kernels::kAten);
+  const absl::StatusOr<Tensors> actual = Catching([&]() -> absl::StatusOr<Tensors> {
+    const ops::ForcedForm forced(use.op, form);
+    Tensors results = evaluate(at::device(device).dtype(dtype), Kernels::kFast);
+    for (at::Tensor& result : results) result = result.cpu();
+    return results;
+  });
+  if (!actual.ok()) {
+    const std::string_view first_line = *absl::StrSplit(actual.status().message(), '\n').begin();
+    return absl::InternalError(absl::StrCat("failed: ", first_line));
+  }
+  double largest = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    // Four roundings to bfloat16. The tensor cores sum fp8 in about 14 bits, and the reference may
+    // round a float32 sum's terms.
+    const bool is_narrow = actual->at(i).scalar_type() == at::kBFloat16 ||
+                           use.op == Op::kFp8Matmul ||
+                           (form == Form::kReference && dtype == at::kBFloat16);
+    const double tolerance = test.is_exact ? 0 : is_narrow ? 0x1p-6 : 2e-5;
+    const double error = RelativeError(actual->at(i), expected[i]);
+    if (error > tolerance) {
+      return absl::InternalError(absl::StrFormat("differed from the reference by %.1e", error));
+    }
+    largest = std::max(largest, error);
+  }
+  return largest;
+}
+
+std::string Trial::Rate(Form form) const {
+  const bool is_gpu = !device.is_cpu();
+  const OpCase test = CaseFor(use, is_gpu ? 16384 : 1024);
+  Tensors inputs;
+  for (const auto& shape : test.shapes)
+    inputs.push_back(at::randn(shape, at::device(device).dtype(dtype)));
+  const ops::ForcedForm forced(use.op, form);
+  const auto run = [&] { return Evaluate(test, inputs, Kernels::kFast, std::identity()); };
+  const auto settled_time = [&] {
+    at::zeros({}, device).item();
+    return std::chrono::steady_clock::now();
+  };
+  double bytes = 0;
+  for (const at::Tensor& x : Joined(inputs, run())) bytes += static_cast<double>(x.nbytes());
+  const int repeats = is_gpu ? 5 : 1;
+  const auto start = settled_time();
+  for (int i = 0; i < repeats; ++i) run();
+  const double seconds = std::chrono::duration<double>(settled_time() - start).count() / repeats;
+  return test.flops > 0 ? absl::StrFormat("%.3g TFLOP/s", test.flops / seconds / 1e12)
+                        : absl::StrFormat("%.*f GB/s", is_gpu ? 0 : 1, bytes / seconds / 1e9);
+}
+
+absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs) {
+  Facts facts;
+  std::map<Form, std::set<Op>> in_use;
+  // The later ops are parts of the earlier ones' cases, and so go first.
+  const std::set<ops::OpUse> distinct(needs.uses.begin(), needs.uses.end());
+  for (const ops::OpUse& use : distinct | std::views::reverse) {
+    const Trial trial{use, needs.device, DtypeFor(use.op, needs.dtype)};
+    std::vector<std::string> failures;
+    const std::optional<Form> form =
+        trial.Forms().size() == 1 ? Form::kReference : Settle(everyone, needs, trial, failures);
+    if (!form) {
+      return absl::InternalError(absl::StrCat("Nothing is left to compute ", NameOf(use.op),
+                                              " on this GPU: ", absl::StrJoin(failures, "; "),
+                                              ". The command check tests it further."));
+    }
+    in_use[*form].insert(use.op);
+    if (failures.empty()) continue;
+    facts.emplace_back("Fallback", absl::StrCat(NameOf(*form), " for ", NameOf(use.op), ", as ",
+                                                absl::StrJoin(failures, "; ")));
+  }
+  for (const auto& [form, own] : in_use) {
+    const auto name = [](std::string* text, Op op) { absl::StrAppend(text, NameOf(op)); };
+    facts.emplace(facts.begin(), "Kernels",
+                  absl::StrCat(NameOf(form), " for ", absl::StrJoin(own, ", ", name)));
+  }
+  return facts;
+}
+
+}  // namespace tessera
