@@ -39,6 +39,25 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
             "2119 samples in 1 files, checksum 191a3d61");
 }
 
+TEST_F(TrainTest, CheckTriesEachOpAndCollective) {
+  const Outcome outcome = Trainer({"check", "--ranks=2"});
+  ASSERT_THAT(outcome, Succeeds());
+  EXPECT_THAT(
+      outcome.out,
+      ContainsRegex("causal attention +bfloat16 +our CPU kernels +[0-9]e-03 +[0-9]+ .FLOP/s"));
+  EXPECT_THAT(outcome.out,
+              ContainsRegex("reduce-scatter +float32 +shared memory +0 +[0-9.]+ GB/s"));
+  EXPECT_THAT(outcome.out, ContainsRegex("All [0-9]+ checks passed"));
+  EXPECT_THAT(Trainer({"check", "--out=a"}), FailsWith(2, "takes no --out"));
+}
+
+TEST_F(TrainTest, TheSettingsForAGpuChangeNoBitOnACpu) {
+  ASSERT_THAT(Trainer({kTiny, kUnsaved, "--out=a"}), Succeeds());
+  ASSERT_THAT(Trainer({kTiny, kUnsaved, "--out=b", "--set=deterministic: true cuda_graph: false"}),
+              Succeeds());
+  EXPECT_EQ(Column("a", "grad_norm"), Column("b", "grad_norm"));
+}
+
 TEST_F(TrainTest, WritesItsMetricsLogsAndAConfigThatRepeatsTheRun) {
   ASSERT_THAT(Trainer({kTiny, kUnsaved, "--out=a run",
                        "--set=validate_every_steps: 3 optimizer { learning_rate: 0.01 schedule { "

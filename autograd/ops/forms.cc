@@ -170,8 +170,10 @@ Form Choose(Op op, Kernels kernels, const at::Tensor& x) {
   return Choose(op, kernels, {x.device(), x.scalar_type(), x.dim() > 0 ? x.size(-1) : 1});
 }
 
-void SetWithdrawn(Op op, Form form, bool is_withdrawn) {
-  is_withdrawn ? withdrawn[IndexOf(op)] |= BitOf(form) : withdrawn[IndexOf(op)] &= ~BitOf(form);
+void Withdraw(Op op, Form form) { withdrawn[IndexOf(op)] |= BitOf(form); }
+
+void RestoreForms() {
+  for (std::atomic<uint32_t>& forms : withdrawn) forms = 0;
 }
 
 ForcedForm::ForcedForm(Op op, Form form)

@@ -83,8 +83,9 @@ Form Choose(Op op, Kernels kernels, const Operand& operand, Form unfit = Form::k
 // For operands like `x`, whose width is its last dim. An empty one takes the reference.
 Form Choose(Op op, Kernels kernels, const at::Tensor& x);
 
-// Takes a form that has failed out of use, in the whole process, or puts it back.
-void SetWithdrawn(Op op, Form form, bool is_withdrawn);
+// Takes a form that has failed out of use in the whole process, and puts all back.
+void Withdraw(Op op, Form form);
+void RestoreForms();
 
 // While one lives, the calling thread's fast `op` takes this form wherever that can serve, and
 // otherwise the reference.

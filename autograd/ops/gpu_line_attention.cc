@@ -54,7 +54,8 @@ gpu::LineAttention ArgumentsOf(const Tensors& saved) {
           .statistics = reinterpret_cast<gpu::RowStatistics*>(DataOf<float>(saved[6]))};
 }
 
-// Of so many matmuls with a matrix of the size of the logits, in whole tiles.
+// Of so many matmuls with a matrix of the size of the logits, in whole tiles. Backward counts as
+// five, as for any attention, and the kernel's share of the peak covers that it does more.
 Cost CostOf(const gpu::LineAttention& k, int matmuls) {
   return {Cost::Kind::kLineAttention,
           2.0 * matmuls * k.batch * k.lines * k.heads * k.padded * k.padded * gpu::kTile};
@@ -75,11 +76,11 @@ Tensors LineAttentionBackward(const Backward& in) {
   Launch(gpu::LineAttentionBackward{k, LinesOf(dy), LinesOf(gradients[0]), LinesOf(gradients[1]),
                                     LinesOf(gradients[2]), static_cast<int>(groups),
                                     DataOf<float>(parts)},
-         {dy, saved[0], saved[1], saved[2], saved[3], gradients[0], parts}, CostOf(k, 3));
+         {dy, saved[0], saved[1], saved[2], saved[3], gradients[0], parts}, CostOf(k, 2));
   // That was the queries' kernel. The keys' and the bias's follow.
-  Simulation::Skips({dy, saved[0], saved[1], saved[2], gradients[1], gradients[2]}, CostOf(k, 4));
+  Simulation::Skips({dy, saved[0], saved[1], saved[2], gradients[1], gradients[2]}, CostOf(k, 2));
   if (!parts.defined()) return Joined(gradients, Tensors(1));
-  Simulation::Skips({dy, saved[0], saved[1], saved[2]}, CostOf(k, 2));
+  Simulation::Skips({dy, saved[0], saved[1], saved[2]}, CostOf(k, 1));
   return Joined(gradients, {parts.sum(1).narrow(2, 0, k.length).narrow(3, 0, k.length)});
 }
 

@@ -163,6 +163,9 @@ class Application {
                                       input_.sharding.With(group_, Placement::Replicated()));
     const Placement stop = FirstStop(projection);
     const Sharding summed = Output(projection, stop);
+    if (group_.size() == 1 && projection.bias.defined()) {
+      return {Multiply({weight}, {AlignWith(projection.bias, summed)})[0], summed};
+    }
     const at::Tensor y =
         projection.async && SequenceLength(summed, group_)
             ? MatmulReduceScatter(input_.local, weight, stop.dim, group_, projection.matmul)

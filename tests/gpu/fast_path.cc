@@ -16,6 +16,7 @@
 #include "tests/platform.h"
 #include "tests/soak.h"
 #include "tests/test_data.h"
+#include "trainer/base/process.h"
 #include "trainer/job/shared_routing.h"
 
 namespace tessera {
@@ -38,6 +39,13 @@ void PrintTo(const Case& test, std::ostream* stream) { *stream << test.name; }
 Texts With(Texts texts, const std::string& more) {
   texts.push_back(more);
   return texts;
+}
+
+std::string Numbers() {
+  std::string text;
+  for (int number = 1; number < 3000; ++number)
+    absl::StrAppend(&text, number, number % 200 == 0 ? "\n" : " ");
+  return text;
 }
 
 std::vector<Case> Cases() {
@@ -154,6 +162,26 @@ TEST_P(FastPath, OneRankNeverWaitsAndItsGraphTakesTheEagerSteps) {
       EXPECT_TRUE(one->Backpropagate().ok());
       one->Update();
     }
+  });
+}
+
+TEST_P(FastPath, DeterministicStepsRepeatBitForBit) {
+  if (What().ranks > 1 || (Where().is_fake && What().name != "Plain"))
+    GTEST_SKIP() << "One rank of a real GPU shows it.";
+  PinGpuArithmetic(/*deterministic=*/true);
+  const absl::Cleanup relax = [] { PinGpuArithmetic(/*deterministic=*/false); };
+  Where().Run(1, [](World& world) {
+    // Long enough that several blocks add to a query's gradient.
+    const bool is_long = !Where().is_fake && What().name != "Evoformer";
+    const auto gradients = [&] {
+      Job job = OnGpu(world, With(What().model, is_long ? "data { sequence_length: 1024 }" : ""),
+                      is_long ? Numbers() : "");
+      EXPECT_THAT(KernelsOf(job), Not(HasSubstr("cuDNN")));
+      return Gradients(job, 4);
+    };
+    const WholeTensors first = gradients();
+    for (const auto& [name, gradient] : gradients())
+      EXPECT_TRUE(Equal(gradient, first.at(name))) << name;
   });
 }
 

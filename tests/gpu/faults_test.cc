@@ -9,10 +9,10 @@
 #include <string>
 #include <thread>
 
-#include "autograd/ops/forms.h"
 #include "tests/fake_gpu/fake_gpu.h"
 #include "tests/gpu/models.h"
 #include "tests/ranks.h"
+#include "trainer/check/op_check.h"
 
 namespace tessera {
 namespace {
@@ -24,15 +24,8 @@ using Calls = std::map<std::string, int>;
 
 class GpuFaultsTest : public testing::Test {
  protected:
-  ~GpuFaultsTest() override {
-    for (int op = 0; op < ops::kOpCount; ++op) {
-      for (int form = 0; form <= static_cast<int>(ops::Form::kMemoryEfficient); ++form) {
-        ops::SetWithdrawn(static_cast<ops::Op>(op), static_cast<ops::Form>(form), false);
-      }
-    }
-  }
-
   static void OnGpu(const RankBody& body, int ranks = 1) {
+    ForgetTrials();
     RunOnRanks(ranks, kUnchecked, body, /*host_of=*/nullptr, {fake_gpu::Device()});
   }
 

@@ -23,6 +23,7 @@
 #include "parallel/launcher.h"
 #include "tests/gpu/forbid_waits.h"
 #include "tests/platform.h"
+#include "trainer/base/process.h"
 
 namespace tessera {
 namespace {
@@ -44,6 +45,7 @@ struct Arguments {
 int RunTests(Arguments arguments) {
   auto count = static_cast<int>(arguments.rest.size());
   arguments.rest.push_back(nullptr);
+  PinGpuArithmetic(/*deterministic=*/false);
   testing::InitGoogleTest(&count, arguments.rest.data());
   return RUN_ALL_TESTS();
 }

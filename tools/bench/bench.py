@@ -66,7 +66,7 @@ def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> 
     runs: dict[Cell, Sides] = {cell: defaultdict(list) for cell in cells}
     for number in range(1, rounds + 1):
         for cell in cells:
-            on_gloo = cell.device == "cpu" and cell.layout != "ddp"
+            on_gloo = cell.layout != "ddp"
             for name in ["tessera", *peers] + [GLOO] * on_gloo:
                 if name in PEERS:
                     run = run_peer(cell, name)
@@ -88,20 +88,6 @@ def report_speed(runs: dict[Cell, Sides]) -> None:
         print(row(cell.title, *times, *ratios))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
     print(f"\nGeometric mean: {mean:.2f} times the tuned peer.")
-
-
-def report_throughput(runs: dict[Cell, Sides]) -> None:
-    print(heading("Cell", "Side", "Tokens/s", "MFU", "Peak memory a rank, MiB"))
-    for cell, sides in runs.items():
-        workload = WORKLOADS[cell.workload]
-        tokens = workload.global_batch(cell.ranks) * workload.sequence
-        ideal = sides["tessera"][0].ideal_seconds
-        memory = "peak_device_bytes" if cell.device == "cuda" else "peak_rss_bytes"
-        for name, side in sides.items():
-            seconds = median_ms(side) / 1e3
-            mfu = f"{ideal / seconds:.1%}" if ideal else "unknown"
-            peak = max(run.bytes[memory] for run in side) / 2**20
-            print(row(cell.title, name, f"{tokens / seconds:,.0f}", mfu, f"{peak:,.0f}"))
 
 
 def report_memory(trainer: Path, dtype: str) -> None:
@@ -142,13 +128,11 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--ranks", type=int, choices=(1, 2, 4, 8), default=2)
     parser.add_argument(
         "--report",
         choices=(
             "speed",
-            "throughput",
             "memory",
             "launch",
             "checkpoints",
@@ -159,17 +143,14 @@ def main() -> None:
             "endurance",
         ),
         default="speed",
-        help="step times; tokens/s, MFU and memory; memory on 1, 2 and 4 CPU ranks and beside the "
+        help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
         "loading, or the time to a first step by corpus; the speed and memory of an Evoformer; "
         "how well `plan` predicts and searches; or whether 20,000 steps leak",
     )
     args = parser.parse_args()
-    if args.device == "cpu":
-        use_cores(args.ranks)
-        print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report in ("memory", "launch", "evoformer", "endurance") and args.device != "cpu":
-        parser.error(f"--report={args.report} runs on the CPU")
+    use_cores(args.ranks)
+    print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
     if args.report == "evoformer":
         report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
         return
@@ -183,10 +164,10 @@ def main() -> None:
         report_launch(args.trainer, args.dtype, args.rounds)
         return
     if args.report == "plan":
-        report_plan(args.trainer, args.dtype, args.ranks, args.device, args.rounds)
+        report_plan(args.trainer, args.dtype, args.ranks, args.rounds)
         return
     if args.report in ("checkpoints", "start", "search"):
-        cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks, args.device)
+        cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks)
         reports = {
             "checkpoints": report_checkpoints,
             "start": report_start,
@@ -195,12 +176,11 @@ def main() -> None:
         reports[args.report](args.trainer, cell, args.rounds)
         return
     cells = [
-        Cell(name, layout, args.dtype, args.ranks, args.device)
+        Cell(name, layout, args.dtype, args.ranks)
         for name in args.workloads
         for layout in args.layouts
     ]
-    report = report_speed if args.report == "speed" else report_throughput
-    report(measure(args.trainer, cells, args.peers, args.rounds))
+    report_speed(measure(args.trainer, cells, args.peers, args.rounds))
 
 
 if __name__ == "__main__":

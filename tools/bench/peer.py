@@ -6,7 +6,6 @@ largest rank's peak memory.
 
 import argparse
 import json
-import os
 import resource
 import time
 from contextlib import nullcontext
@@ -59,12 +58,10 @@ def initialise(model: Llama) -> None:
         param.copy_(full)
 
 
-def build(
-    workload: Workload, layout: str, dtype: torch.dtype, compiled: bool, device: str
-) -> nn.Module:
+def build(workload: Workload, layout: str, dtype: torch.dtype, compiled: bool) -> nn.Module:
     ranks = dist.get_world_size()
     shape = (1, ranks) if layout == "tp" else (ranks, 1)
-    mesh = init_device_mesh(device, shape, mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
     with torch.device("meta"):
         model = Llama(workload)
     if layout == "tp":
@@ -80,7 +77,7 @@ def build(
             fully_shard(module, reshard_after_forward=True, **common)
         fully_shard([model.model.norm, model.lm_head], reshard_after_forward=False, **common)
         fully_shard(model, **common)
-    model.to_empty(device=device)
+    model.to_empty(device="cpu")
     initialise(model)
     if layout == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -91,55 +88,35 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-class StepClock:
-    """Times steps without making the host wait for a GPU."""
-
-    def __init__(self, device: str) -> None:
-        self.on_gpu = device == "cuda"
-        self.times: list[float] = []
-        self.events: list[torch.cuda.Event] = []
-        self.tick()
-
-    def tick(self) -> None:
-        self.times.append(time.perf_counter())
-        if self.on_gpu:
-            self.events.append(torch.cuda.Event(enable_timing=True))
-            self.events[-1].record()
-
-    def seconds(self) -> list[float]:
-        if not self.on_gpu:
-            return [end - start for start, end in pairwise(self.times)]
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self.events)]
-
-
 def train(
-    workload: Workload, layout: str, dtype: torch.dtype, compiled: bool, device: str
+    workload: Workload, layout: str, dtype: torch.dtype, compiled: bool
 ) -> tuple[list[float], float]:
     """Returns the seconds of each step, and the time of day at which the first ended."""
-    model = build(workload, layout, dtype, compiled, device)
+    model = build(workload, layout, dtype, compiled)
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    rope = [table.to(device) for table in rope_tables(workload, dtype)]
+    rope = rope_tables(workload, dtype)
     loss_fn = torch.compile(cross_entropy) if compiled and layout != "tp" else cross_entropy
-    data = torch.Generator(device).manual_seed(1)
-    shape = (workload.global_batch(dist.get_world_size()), workload.sequence + 1)
-    clock = StepClock(device)
+    data = torch.Generator().manual_seed(1)
+    shape = (workload.batch, workload.sequence + 1)
+    times = [time.perf_counter()]
     for _ in range(workload.steps):
-        tokens = torch.randint(TOKEN_IDS, shape, generator=data, device=device)
+        tokens = torch.randint(TOKEN_IDS, shape, generator=data)
         if layout != "tp":
             tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
         with tp.loss_parallel() if layout == "tp" else nullcontext():
             with torch.autocast(
-                device, torch.bfloat16, enabled=dtype == torch.bfloat16 and layout == "ddp"
+                "cpu", torch.bfloat16, enabled=dtype == torch.bfloat16 and layout == "ddp"
             ):
                 loss = loss_fn(model(tokens[:, :-1].contiguous(), *rope), tokens[:, 1:])
             loss.backward()
         nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        clock.tick()
-    return clock.seconds(), time.time() - (time.perf_counter() - clock.times[1])
+        times.append(time.perf_counter())
+    return [end - start for start, end in pairwise(times)], time.time() - (
+        time.perf_counter() - times[1]
+    )
 
 
 def main() -> None:
@@ -148,22 +125,15 @@ def main() -> None:
     parser.add_argument("layout", choices=LAYOUTS)
     parser.add_argument("dtype", choices=DTYPES)
     parser.add_argument("mode", choices=("eager", "compiled"))
-    parser.add_argument("device", choices=("cpu", "cuda"))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    on_gpu = args.device == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    dist.init_process_group("gloo")
     workload, dtype = WORKLOADS[args.workload], getattr(torch, args.dtype)
-    seconds, first = train(workload, args.layout, dtype, args.mode == "compiled", args.device)
-    own = {"peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
-    if on_gpu:
-        own["peak_device_bytes"] = torch.cuda.max_memory_allocated()
-    most = torch.tensor(list(own.values()), device=args.device)
+    seconds, first = train(workload, args.layout, dtype, args.mode == "compiled")
+    most = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        peaks = dict(zip(own, most.tolist(), strict=True))
+        peaks = {"peak_rss_bytes": most.item()}
         print(json.dumps({"seconds": seconds, "first_step_end": first, "bytes": peaks}))
     dist.destroy_process_group()
 

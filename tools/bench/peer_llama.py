@@ -34,8 +34,6 @@ class Attention(nn.Module):
         q = rotate(self.q_proj(x).unflatten(-1, heads), cos, sin).transpose(1, 2)
         k = rotate(self.k_proj(x).unflatten(-1, heads), cos, sin).transpose(1, 2)
         v = self.v_proj(x).unflatten(-1, heads).transpose(1, 2)
-        if q.is_cuda and q.dtype == torch.float32:  # No fused kernel shares KV heads there.
-            k, v = (t.repeat_interleave(q.size(1) // k.size(1), 1) for t in (k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 

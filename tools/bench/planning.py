@@ -14,7 +14,7 @@ from workloads import LAYOUTS
 
 
 def calibrate(trainer: Path, cell: Cell) -> str:
-    device = f"--set=device: {cell.device.upper()}"
+    device = "--set=device: CPU"
     return output_of([str(trainer), "plan", "--calibrate", f"--ranks={cell.ranks}", device], {})
 
 
@@ -38,12 +38,10 @@ def spread(values: list[float]) -> str:
     return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def report_plan(trainer: Path, dtype: str, ranks: int, device: str, rounds: int) -> None:
+def report_plan(trainer: Path, dtype: str, ranks: int, rounds: int) -> None:
     """A shared machine drifts, so a run is set against the calibrations before and after it."""
     shapes = [(name, layout) for name in ("small", "medium") for layout in LAYOUTS]
-    cells = [
-        Cell(*shape, dtype, ranks, device) for shape in [*shapes, ("long", "tp"), ("wide", "fsdp")]
-    ]
+    cells = [Cell(*shape, dtype, ranks) for shape in [*shapes, ("long", "tp"), ("wide", "fsdp")]]
     times: dict[Cell, list[tuple[float, float]]] = defaultdict(list)
     peaks: dict[Cell, float] = {}
     hardware = calibrate(trainer, cells[0])

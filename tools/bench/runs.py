@@ -23,7 +23,6 @@ class Cell:
     layout: str
     dtype: str
     ranks: int = 2
-    device: str = "cpu"
 
     @property
     def title(self) -> str:
@@ -34,7 +33,6 @@ class Cell:
 class Run:
     seconds: list[float]  # Of each step after the warm-up.
     bytes: dict[str, int]  # Of the largest rank, by the names in metrics.jsonl.
-    ideal_seconds: float | None = None  # Of a step at 100% MFU.
     launch_seconds: float = 0  # For the peer, until the end of its first step.
 
 
@@ -54,7 +52,7 @@ def tessera_config(cell: Cell, text: Path) -> str:
         }} }}
         data {{
           files: "{text}" sequence_length: {sizes.sequence}
-          global_batch_size: {sizes.global_batch(cell.ranks)}
+          global_batch_size: {sizes.batch}
         }}
         parallelism {{
           data {{
@@ -62,7 +60,7 @@ def tessera_config(cell: Cell, text: Path) -> str:
           }}
           tensor {{ degree: {cell.ranks if cell.layout == "tp" else 1} }}
         }}
-        device: {cell.device.upper()}
+        device: CPU
         checkpoint {{ enabled: false }}
         steps: {sizes.steps}"""
 
@@ -86,7 +84,6 @@ def run_tessera(trainer: Path, cell: Cell, *configs: str) -> Run:
     return Run(
         [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
         {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
-        lines[-1]["mfu"] * lines[-1]["step_seconds"] if "mfu" in lines[-1] else None,
     )
 
 
@@ -99,7 +96,6 @@ def run_peer(cell: Cell, mode: str, tuned: bool = True) -> Run:
         cell.layout,
         cell.dtype,
         mode,
-        cell.device,
     ]
     malloc = TUNED_MALLOC if tuned else {}
     start = time.time()

@@ -17,14 +17,10 @@ class Workload:
     ffn: int
     vocab: int
     sequence: int
-    batch: int  # Of the job; or of each rank, if it is `per_rank`.
+    batch: int  # Of the whole job.
     steps: int  # In one run, with the warm-up.
-    per_rank: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
-
-    def global_batch(self, ranks: int) -> int:
-        return self.batch * (ranks if self.per_rank else 1)
 
     @property
     def head_dim(self) -> int:
@@ -37,10 +33,6 @@ WORKLOADS = {
     # Two more shapes, for checking `plan`.
     "long": Workload(384, 3, 6, 6, ffn=1024, vocab=4096, sequence=1024, batch=2, steps=7),
     "wide": Workload(1536, 2, 12, 2, ffn=4096, vocab=512, sequence=64, batch=6, steps=7),
-    # 1.1 billion parameters, for GPUs of 80 GB.
-    "large": Workload(
-        2048, 16, 32, 8, ffn=8192, vocab=32000, sequence=2048, batch=4, steps=22, per_rank=True
-    ),
 }
 
 

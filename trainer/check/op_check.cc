@@ -8,9 +8,11 @@
 #include <chrono>
 #include <cmath>
 #include <map>
+#include <mutex>
 #include <ranges>
 #include <set>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -79,18 +81,51 @@ absl::Status CheckFits(const KernelNeeds& needs, const ops::OpUse& use, Form for
   return absl::ResourceExhaustedError(absl::StrFormat("would need %.0f GiB", bytes / (1 << 30)));
 }
 
+// The trials that all ranks have passed. A process may make several jobs, as verify does.
+class Passed {
+ public:
+  static Passed& All() {
+    static absl::NoDestructor<Passed> all;
+    return *all;
+  }
+
+  bool Has(const Trial& trial, Form form) {
+    const std::scoped_lock lock(mutex_);
+    return keys_.contains(KeyOf(trial, form));
+  }
+  void Add(const Trial& trial, Form form) {
+    const std::scoped_lock lock(mutex_);
+    keys_.insert(KeyOf(trial, form));
+  }
+  void Clear() {
+    const std::scoped_lock lock(mutex_);
+    keys_.clear();
+  }
+
+ private:
+  static std::string KeyOf(const Trial& trial, Form form) {
+    return c10::str(NameOf(trial.use.op), trial.use.width, NameOf(form), trial.device, trial.dtype);
+  }
+
+  std::mutex mutex_;
+  std::set<std::string> keys_;
+};
+
 // The first form that passes on all ranks. `failures` gets what became of those before it.
 std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, const Trial& trial,
                            std::vector<std::string>& failures) {
   for (const Form form : trial.Forms()) {
     absl::Status own = failures.empty() ? absl::OkStatus() : CheckFits(needs, trial.use, form);
-    if (own.ok()) own = trial.Error(form).status();
+    if (own.ok() && !Passed::All().Has(trial, form)) own = trial.Error(form).status();
     if (!own.ok() && everyone.size() > 1) {
       own = absl::InternalError(absl::StrCat("on rank ", everyone.rank(), " ", own.message()));
     }
     const absl::Status agreed = Agree(everyone, own);
-    ops::SetWithdrawn(trial.use.op, form, !agreed.ok());
-    if (agreed.ok()) return form;
+    if (agreed.ok()) {
+      Passed::All().Add(trial, form);
+      return form;
+    }
+    ops::Withdraw(trial.use.op, form);
     failures.push_back(absl::StrCat(NameOf(form), " ", agreed.message()));
   }
   return std::nullopt;
@@ -136,7 +171,7 @@ absl::StatusOr<double> Trial::Error(Form form) const {
   return largest;
 }
 
-std::string Trial::Rate(Form form) const {
+Trial::Rate Trial::Measure(Form form) const {
   const bool is_gpu = !device.is_cpu();
   const OpCase test = CaseFor(use, is_gpu ? 16384 : 1024);
   Tensors inputs;
@@ -154,8 +189,7 @@ std::string Trial::Rate(Form form) const {
   const auto start = settled_time();
   for (int i = 0; i < repeats; ++i) run();
   const double seconds = std::chrono::duration<double>(settled_time() - start).count() / repeats;
-  return test.flops > 0 ? absl::StrFormat("%.3g TFLOP/s", test.flops / seconds / 1e12)
-                        : absl::StrFormat("%.*f GB/s", is_gpu ? 0 : 1, bytes / seconds / 1e9);
+  return {test.flops / seconds, bytes / seconds};
 }
 
 absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs) {
@@ -184,6 +218,11 @@ absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& need
                   absl::StrCat(NameOf(form), " for ", absl::StrJoin(own, ", ", name)));
   }
   return facts;
+}
+
+void ForgetTrials() {
+  Passed::All().Clear();
+  ops::RestoreForms();
 }
 
 }  // namespace tessera

@@ -21,8 +21,13 @@ struct Trial {
   // The largest relative error in its small case's results and gradients. It is an error if the
   // form throws, or differs by more than rounding explains.
   absl::StatusOr<double> Error(ops::Form form) const;
-  // On a large case, such as "640 TFLOP/s" or "2,700 GB/s". Bytes are those of inputs and results.
-  std::string Rate(ops::Form form) const;
+
+  // What it does in a second on a large case. The bytes are those of its inputs and results.
+  struct Rate {
+    double flops;  // 0 if memory bounds it.
+    double bytes;
+  };
+  Rate Measure(ops::Form form) const;
 
   ops::OpUse use;
   at::Device device;
@@ -43,5 +48,9 @@ struct KernelNeeds {
 // also fits in memory. It gives lines on the forms in use, and on those that gave way. It is an
 // error if an op has none left. It is a collective, in which all ranks must have the same needs.
 absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs);
+
+// A form that has passed is not tried again in the process. This forgets that, and puts all
+// withdrawn forms back.
+void ForgetTrials();
 
 }  // namespace tessera

@@ -48,6 +48,12 @@ int64_t UsualWidth(Op op) {
   return op == Op::kNorm ? 4096 : 0;
 }
 
+std::string Describe(Trial::Rate rate) {
+  if (rate.flops == 0) return absl::StrFormat("%.1f GB/s", rate.bytes / 1e9);
+  return rate.flops < 1e13 ? absl::StrFormat("%.0f GFLOP/s", rate.flops / 1e9)
+                           : absl::StrFormat("%.0f TFLOP/s", rate.flops / 1e12);
+}
+
 void CheckOps(at::Device device, Findings& findings) {
   for (int number = 0; number < ops::kOpCount; ++number) {
     const auto op = static_cast<Op>(number);
@@ -59,7 +65,8 @@ void CheckOps(at::Device device, Findings& findings) {
         const absl::StatusOr<double> error = trial.Error(form);
         findings.Add({std::string(NameOf(op)), FormatDtype(dtype), std::string(NameOf(form))},
                      error.status(), [&] {
-                       return std::vector{absl::StrFormat("%.0e", *error), trial.Rate(form)};
+                       return std::vector{absl::StrFormat("%.0e", *error),
+                                          Describe(trial.Measure(form))};
                      });
       }
     }
@@ -98,7 +105,7 @@ void CheckCollectives(World& world, at::ScalarType dtype, Findings& findings) {
                    for (int i = 0; i < kRepeats; ++i) call();
                    const std::chrono::duration<double> took = settled_time() - start;
                    const double rate = kRepeats * static_cast<double>(own.nbytes()) / took.count();
-                   return std::vector<std::string>{"0", absl::StrFormat("%.1f GB/s", rate / 1e9)};
+                   return std::vector<std::string>{"0", Describe({0, rate})};
                  });
   };
   check("all-reduce", sum, [&] { return group.StartAllReduce(own.clone()).Wait(); });

@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "autograd/ops/ops.h"
 #include "parallel/cuda/runtime.h"
+#include "trainer/check/op_check.h"
 
 namespace tessera {
 namespace {
@@ -121,6 +122,24 @@ config::Arithmetic ArithmeticOf(const Bench& bench, const std::string& name, con
   return arithmetic;
 }
 
+// Each of a GPU's back ends has its own share of the matmul's rate.
+void MeasureBackEnds(at::Device device, config::Arithmetic& arithmetic) {
+  using enum ops::Form;
+  using enum ops::Op;
+  using Own = config::Arithmetic;
+  for (const auto& [use, form, set] :
+       {std::tuple{ops::OpUse{kAttention, 128}, kMemoryEfficient, &Own::set_attention_share},
+        {{kAttention, 128}, kCudnn, &Own::set_cudnn_attention_share},
+        {{kAttention, 128}, kFlash, &Own::set_flash_attention_share},
+        {{kLineAttention, 32}, kGpuKernel, &Own::set_line_attention_share},
+        {{kGroupedMatmul}, kCutlass, &Own::set_grouped_matmul_share}}) {
+    const Trial trial{use, device, at::kBFloat16};
+    if (std::ranges::count(trial.Forms(), form) == 0 || !trial.Error(form).ok()) continue;
+    (arithmetic.*
+     set)(Rounded(std::min(1.0, trial.Measure(form).flops / arithmetic.flops_per_second())));
+  }
+}
+
 void AddLink(Bench& bench, const std::string& name, const Group& group, const Sizes& sizes,
              at::Device device) {
   const at::Tensor small = at::zeros({group.size()}, at::device(device).dtype(at::kByte));
@@ -194,6 +213,7 @@ config::Hardware Calibrate(World& world) {
                                                  : 3e-6);
   *hardware.mutable_float32() = ArithmeticOf(bench, "float32", sizes);
   *hardware.mutable_bfloat16() = ArithmeticOf(bench, "bfloat16", sizes);
+  if (!device.is_cpu()) MeasureBackEnds(device, *hardware.mutable_bfloat16());
   if (inside.size() > 1) {
     *hardware.mutable_inside_host() = LinkOf(bench, "inside", inside.size(), sizes);
   }

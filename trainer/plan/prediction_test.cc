@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "autograd/ops/ops.h"
 #include "trainer/built_ins.h"
 #include "trainer/config/merged_config.h"
 
@@ -113,20 +112,23 @@ TEST(SimulatedDeviceTest, AnOperationCostsItsArithmeticOrItsBytesAndHasNoValues)
               testing::ThrowsMessage<c10::NotImplementedError>(HasSubstr("needs the value")));
 }
 
-TEST(SimulatedDeviceTest, AGpuPadsFewIdsForAnEmbeddingInBfloat16) {
-  const auto largest_tensor = [](const char* name, at::ScalarType dtype) {
-    const Hardware hardware = Hardware::Load({name}).value();
-    SimulatedDevice device(hardware, std::nullopt);  // NOLINT(misc-const-correctness)
-    const at::Tensor rows =
-        ops::Embedding(at::empty({4, 16}, at::device(at::kMeta).dtype(dtype)),
-                       at::empty({2, 4}, at::device(at::kMeta).dtype(at::kLong)), Kernels::kFast);
-    EXPECT_THAT(rows.sizes().vec(), testing::ElementsAre(2, 4, 16));
-    return std::ranges::max(device.Changes(), {}, &SimulatedDevice::Change::bytes).bytes;
+TEST(PredictionTest, AGpuPaysForWhatItsKernelsDo) {
+  const auto predict = [](const std::string& more) {
+    return Predict(R"(model { llama { dim: 4096 layers: 2 heads: 32 kv_heads: 8 ffn_dim: 14336 )" +
+                       more + R"( } }
+                      data { sequence_length: 8192 global_batch_size: 2 }
+                      parallelism { data { param_dtype: BFLOAT16 } })",
+                   {});
   };
-  constexpr int64_t kPadded = int64_t{3073} * 16 * 2;
-  EXPECT_GE(largest_tensor("h100", at::kBFloat16), kPadded);
-  EXPECT_LT(largest_tensor("h100", at::kFloat), kPadded);
-  EXPECT_LT(largest_tensor("cpu", at::kBFloat16), kPadded);
+  const Prediction plain = predict("");
+  const Prediction window = predict("sliding_window: 1024");
+  EXPECT_LT(window.step_seconds, plain.step_seconds);
+  EXPECT_EQ(window.peak_bytes, plain.peak_bytes);  // There is no mask.
+  // All experts are one matmul, and AdamW takes 72 tensors a launch.
+  const auto launches = [&](int experts) {
+    return predict(absl::StrCat("moe { experts: ", experts, " }")).launches.value().all;
+  };
+  EXPECT_EQ(launches(8), launches(4));
 }
 
 }  // namespace

@@ -155,7 +155,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", type=lambda text: Path(text).resolve())
     parser.add_argument("--cells", nargs="+", choices=names, default=names)
-    parser.add_argument("--peer", choices=("compiled", "eager", "none"), default="compiled")
+    parser.add_argument(
+        "--peer", choices=("compiled", "graphed", "eager", "none"), default="compiled"
+    )
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--wait", action="store_true", help="time nothing until stdin has ended")
     with tempfile.TemporaryDirectory() as scratch:
