@@ -4,6 +4,11 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace tessera {
+namespace {
+
+thread_local int bans = 0;
+
+}  // namespace
 
 at::TensorOptions HostOptionsFor(at::Device device) {
   return at::device(at::kCPU).pinned_memory(!device.is_cpu() && !device.is_meta());
@@ -17,8 +22,13 @@ at::Tensor CopyToDevice(const at::Tensor& on_host, at::Device device) {
   return staged.to(device, /*non_blocking=*/true);
 }
 
-CopyToHost::CopyToHost(const at::Tensor& tensor)
-    : on_host_(tensor.to(at::kCPU, /*non_blocking=*/true)) {
+NoCopiesToHost::NoCopiesToHost() { ++bans; }
+
+NoCopiesToHost::~NoCopiesToHost() { --bans; }
+
+CopyToHost::CopyToHost(const at::Tensor& tensor) {
+  TORCH_CHECK(bans == 0, "the host needs values from the device within a step.");
+  on_host_ = tensor.to(at::kCPU, /*non_blocking=*/true);
   if (tensor.is_cpu() || tensor.is_meta()) return;
   const at::Device device = tensor.device();
   copied_.emplace(device.type())

@@ -27,4 +27,14 @@ class CopyToHost {
   std::optional<c10::Event> copied_;
 };
 
+// While one lives, a CopyToHost on the calling thread throws. Waiting for one would spoil the
+// capture of a graph, and libtorch does not notice that in time.
+class NoCopiesToHost {
+ public:
+  NoCopiesToHost();
+  NoCopiesToHost(const NoCopiesToHost&) = delete;
+  NoCopiesToHost& operator=(const NoCopiesToHost&) = delete;
+  ~NoCopiesToHost();
+};
+
 }  // namespace tessera

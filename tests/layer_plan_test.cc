@@ -19,9 +19,8 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-// On a GPU, a vocabulary that is no multiple of 8 on each rank would take the head in chunks.
 constexpr const char* kOneBlock =
-    "model { llama { vocab_size: 272 layers: 1 attention_bias: false mlp_bias: false } }";
+    "model { llama { layers: 1 attention_bias: false mlp_bias: false } }";
 
 std::string Rule(const std::string& pattern, const std::string& style) {
   return "layer_plan { pattern: '" + pattern + "' style: " + style + " } ";

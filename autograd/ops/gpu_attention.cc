@@ -27,7 +27,11 @@ Attended ByCudnn(const AttentionInputs& in) {
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true,
       /*return_debug_mask=*/false, in.scale);
   const at::Tensor& y = std::get<0>(results);
-  return {Swapped(y), std::get<1>(results).reshape(y.sizes().slice(0, 3))};
+  // libtorch reuses a backward's plan whatever the strides of the gradient, so those must not vary.
+  const auto densely = [](const Backward& back) { return Tensors{Aligned(back.grads[0])}; };
+  const at::Tensor output = Swapped(y);
+  return {Differentiable("DenseGradient", {output}, {output}, {}, densely)[0],
+          std::get<1>(results).reshape(y.sizes().slice(0, 3))};
 }
 
 Attended ByFlash(const AttentionInputs& in) {

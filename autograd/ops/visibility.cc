@@ -28,9 +28,11 @@ std::optional<std::vector<int32_t>> OffsetsOf(const Documents& documents) {
   std::vector<int32_t> offsets;
   for (int64_t i = 0; i < dense.numel(); ++i) {
     if (i % dense.size(1) > 0) {
-      if (positions[i] == positions[i - 1] + 1 && !is_padding[i - 1]) continue;
+      if (positions[i] == positions[i - 1] + 1) continue;
       if (positions[i] != 0) return std::nullopt;
-      if (is_padding[i] && is_padding[i - 1] && i - offsets.back() < kFlashBlock) continue;
+      const bool is_alone = i + 1 == dense.numel() || positions[i + 1] == 0;
+      if (is_alone && is_padding[i] && is_padding[i - 1] && i - offsets.back() < kFlashBlock)
+        continue;
     } else if (positions[i] != 0) {
       return std::nullopt;
     }

@@ -19,8 +19,8 @@ at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernel
 // the host.
 struct Documents {
   at::Tensor positions;  // Of each token in its document. Undefined if nothing is packed.
-  // Optional. Marks tokens that are documents of their own and all alike, so that they may as well
-  // see each other.
+  // Optional. Marks tokens at position 0 that are all alike. Those of them that are documents of
+  // their own may as well see each other.
   at::Tensor is_padding;
 };
 

@@ -143,6 +143,7 @@ class Llama final : public Model {
                                       window, x, options_.head_dim.value(), layout_.kernels)};
       made_for = key;
     }
+    if (batch.step_on_device.defined()) captured_ = geometry;
     return geometry;
   }
 
@@ -168,7 +169,9 @@ class Llama final : public Model {
     const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
     const std::optional<int64_t> chunk = LossChunk(
         targets.numel(), options_.dim, CeilDiv(options_.vocab_size, classes.size()), x.device());
-    if (chunk && layout_.kernels == Kernels::kFast &&
+    // One chunk saves less than hiding the gather does.
+    const bool overlaps = head.async && classes.size() > 1 && chunk == targets.numel();
+    if (chunk && !overlaps && layout_.kernels == Kernels::kFast &&
         head.style == Style{by_vocabulary ? Style::kColumnWise : Style::kReplicated}) {
       const Sharding from = inside.Spanning(head_group_);
       const Sharding whole =
@@ -192,6 +195,7 @@ class Llama final : public Model {
   // Each with the tensor that it was made for.
   std::pair<at::Tensor, Geometry> latest_packed_;
   std::pair<at::Tensor, Geometry> latest_unpacked_;
+  Geometry captured_;  // A graph reads it, whatever lengths come between its replays.
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::vector<std::shared_ptr<LlamaBlock>> blocks_;
   std::shared_ptr<RmsNorm> norm_;

@@ -11,8 +11,10 @@
 #include <cstdlib>
 #include <exception>
 #include <memory>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/debugging/leak_check.h"
 #include "absl/strings/escaping.h"
 
 namespace tessera::cuda {
@@ -99,9 +101,10 @@ std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Devic
   const absl::Cleanup allow_waits = [&, mode = warnings.get_sync_debug_mode()] {
     warnings.set_sync_debug_mode(mode);
   };
-  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  auto graph = std::make_unique<at::cuda::CUDAGraph>();
+  const c10::MempoolId_t pool = at::cuda::graph_pool_handle();
   // Other threads, such as the one that writes checkpoints, may go on using the runtime.
-  graph->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+  graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
   warnings.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR);
   std::exception_ptr failure;
   try {
@@ -109,9 +112,18 @@ std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Devic
   } catch (...) {
     failure = std::current_exception();
   }
-  graph->capture_end();
+  try {
+    graph->capture_end();
+  } catch (...) {
+    // libtorch leaves a spoilt capture half ended, with allocators that still refer to the graph.
+    if (!failure) failure = std::current_exception();
+    absl::IgnoreLeak(graph.release());
+    cudaGetLastError();
+    c10::cuda::CUDACachingAllocator::endAllocateToPool(device.index(), pool);
+    c10::cuda::CUDACachingAllocator::releasePool(device.index(), pool);
+  }
   if (failure) std::rethrow_exception(failure);
-  return [graph] { graph->replay(); };
+  return [shared = std::shared_ptr(std::move(graph))] { shared->replay(); };
 }
 
 void NvtxRange::Push(const char* name) { nvtxRangePushA(name); }

@@ -185,6 +185,19 @@ TEST_P(FastPath, DeterministicStepsRepeatBitForBit) {
   });
 }
 
+// In float32 the experts are a loop, for which the host must know their rows.
+TEST_P(FastPath, AStepThatCannotBeCapturedGoesOnEagerly) {
+  if (What().name != "Experts") GTEST_SKIP() << "It is of experts.";
+  Where().Run(1, [](World& world) {
+    const Texts model = With(What().model, Parallel("data { param_dtype: FLOAT32 }"));
+    Job job = TryAlignedJob(world, model).value();
+    World cpu;
+    Job exact = TryAlignedJob(cpu, model).value();
+    EXPECT_TRUE(Near(at::tensor(TakeSteps(job, 5)), at::tensor(TakeSteps(exact, 5)), 1e-4));
+    EXPECT_THAT(job.graph().TakeNews(), HasSubstr("without a CUDA graph: the host needs values"));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpu, FastPath, testing::ValuesIn(Places(Cases())), NameOf);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FastPath);
 

@@ -105,6 +105,20 @@ TEST_F(GpuFaultsTest, EachKernelThatWritesNothingIsCaughtBeforeTheFirstStep) {
   }
 }
 
+TEST_F(GpuFaultsTest, AKernelThatFailsAtOneWidthIsUsedAtNone) {
+  for (const int faulty : {1, 3}) {
+    // Each width's trial has two such launches.
+    int launches = 0;
+    const UsingCard card({.on_call = [&](const std::string& call) {
+      return call != "Norm" || ++launches != faulty;
+    }});
+    const std::string kernels = Train({kAlignedEvoformer, "model { evoformer { msa_dim: 64 } }"});
+    EXPECT_THAT(kernels, HasSubstr("plain ATen for norms, as"));
+    EXPECT_THAT(kernels, Not(testing::ContainsRegex("our GPU kernels for [^\n]*norms")));
+    EXPECT_EQ(launches, faulty + 1);
+  }
+}
+
 TEST_F(GpuFaultsTest, AFaultOnOneRankMovesAllRanksOn) {
   std::atomic<std::thread::id> unlucky;
   const UsingCard card({.on_call = [&](const std::string& call) {
@@ -158,7 +172,7 @@ TEST_F(GpuFaultsTest, AGraphThatDiffersOrWaitsIsDroppedAndNoStepIsLost) {
   }});
   expect_eager({}, "its first replay gave other gradients", [&] { until_fault = 2; });
   const UsingCard ampere({.capability = 80});
-  expect_eager({kExperts}, "The host waits", [] {});
+  expect_eager({kExperts}, "the host needs values", [] {});
 }
 
 TEST_F(GpuFaultsTest, WeightsThatChangeBehindTheOptimizerAreRoundedAgain) {

@@ -222,6 +222,11 @@ TEST(GpuOps, PaddingIsFewDocuments) {
                                                      like, 64, Kernels::kFast);
     EXPECT_TRUE(Equal(seen.offsets, at::tensor({0, 10, 138, 266, 310}, at::kInt)));
     EXPECT_EQ(seen.longest, 128);
+    // A document may begin with a token like padding.
+    const at::Tensor positions = at::tensor({0, 1, 0, 0, 0, 1, 0}, at::kLong).unsqueeze(0);
+    EXPECT_TRUE(Equal(
+        ops::Visibility::Of({positions, positions.eq(0)}, 7, 7, like, 64, Kernels::kFast).offsets,
+        at::tensor({0, 2, 4, 6, 7}, at::kInt)));
   });
 }
 

@@ -111,11 +111,16 @@ class Passed {
   std::set<std::string> keys_;
 };
 
-// The first form that passes on all ranks. `failures` gets what became of those before it.
+using Failures = std::map<std::pair<Op, Form>, std::string>;
+
+// The first form that passes on all ranks. Those that fail are withdrawn, and added to `failures`.
 std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, const Trial& trial,
-                           std::vector<std::string>& failures) {
-  for (const Form form : trial.Forms()) {
-    absl::Status own = failures.empty() ? absl::OkStatus() : CheckFits(needs, trial.use, form);
+                           Failures& failures) {
+  const std::vector<Form> forms = trial.Forms();
+  if (forms.size() == 1) return Form::kReference;
+  for (const Form form : forms) {
+    if (failures.contains({trial.use.op, form})) continue;
+    absl::Status own = form == forms[0] ? absl::OkStatus() : CheckFits(needs, trial.use, form);
     if (own.ok() && !Passed::All().Has(trial, form)) own = trial.Error(form).status();
     if (!own.ok() && everyone.size() > 1) {
       own = absl::InternalError(absl::StrCat("on rank ", everyone.rank(), " ", own.message()));
@@ -126,9 +131,19 @@ std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, cons
       return form;
     }
     ops::Withdraw(trial.use.op, form);
-    failures.push_back(absl::StrCat(NameOf(form), " ", agreed.message()));
+    failures[{trial.use.op, form}] = absl::StrCat(NameOf(form), " ", agreed.message());
   }
   return std::nullopt;
+}
+
+// Of the trial's forms, in their order.
+std::string Describe(const Failures& failures, const Trial& trial) {
+  std::vector<std::string> own;
+  for (const Form form : trial.Forms()) {
+    if (const auto failure = failures.find({trial.use.op, form}); failure != failures.end())
+      own.push_back(failure->second);
+  }
+  return absl::StrJoin(own, "; ");
 }
 
 }  // namespace
@@ -193,25 +208,32 @@ Trial::Rate Trial::Measure(Form form) const {
 }
 
 absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs) {
-  Facts facts;
-  std::map<Form, std::set<Op>> in_use;
-  // The later ops are parts of the earlier ones' cases, and so go first.
   const std::set<ops::OpUse> distinct(needs.uses.begin(), needs.uses.end());
-  for (const ops::OpUse& use : distinct | std::views::reverse) {
-    const Trial trial{use, needs.device, DtypeFor(use.op, needs.dtype)};
-    std::vector<std::string> failures;
-    const std::optional<Form> form =
-        trial.Forms().size() == 1 ? Form::kReference : Settle(everyone, needs, trial, failures);
-    if (!form) {
-      return absl::InternalError(absl::StrCat("Nothing is left to compute ", NameOf(use.op),
-                                              " on this GPU: ", absl::StrJoin(failures, "; "),
-                                              ". The command check tests it further."));
+  Failures failures;
+  std::map<Form, std::set<Op>> in_use;
+  std::set<std::string> fallbacks;
+  // A form that fails at one width is withdrawn at the others too, which may have been settled.
+  for (std::optional<size_t> known; known != failures.size();) {
+    known = failures.size();
+    in_use.clear();
+    fallbacks.clear();
+    // The later ops are parts of the earlier ones' cases, and so go first.
+    for (const ops::OpUse& use : distinct | std::views::reverse) {
+      const Trial trial{use, needs.device, DtypeFor(use.op, needs.dtype)};
+      const std::optional<Form> form = Settle(everyone, needs, trial, failures);
+      const std::string causes = Describe(failures, trial);
+      if (!form) {
+        return absl::InternalError(absl::StrCat("Nothing is left to compute ", NameOf(use.op),
+                                                " on this GPU: ", causes,
+                                                ". The command check tests it further."));
+      }
+      in_use[*form].insert(use.op);
+      if (!causes.empty())
+        fallbacks.insert(absl::StrCat(NameOf(*form), " for ", NameOf(use.op), ", as ", causes));
     }
-    in_use[*form].insert(use.op);
-    if (failures.empty()) continue;
-    facts.emplace_back("Fallback", absl::StrCat(NameOf(*form), " for ", NameOf(use.op), ", as ",
-                                                absl::StrJoin(failures, "; ")));
   }
+  Facts facts;
+  for (const std::string& line : fallbacks) facts.emplace_back("Fallback", line);
   for (const auto& [form, own] : in_use) {
     const auto name = [](std::string* text, Op op) { absl::StrAppend(text, NameOf(op)); };
     facts.emplace(facts.begin(), "Kernels",

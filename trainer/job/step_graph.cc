@@ -94,6 +94,7 @@ absl::Status StepGraph::Capture(const Runner::Inputs& inputs, const DataParallel
   engine.DropGradients();
   inputs_ = OnDevice(inputs_, engine.device());
   return Catching([&] {
+    const NoCopiesToHost no_waits;
     replay_ = ops::Gpu::Of(engine.device())
                   ->Capture([&] { readings_ = compute(inputs_); }, engine.device());
     for (const Parameter& parameter : engine.parameters()) {
