@@ -18,7 +18,7 @@ constexpr const char* kManyLogits = R"pb(
   parallelism { data { param_dtype: FLOAT64 } }
 )pb";
 
-void ExpectTheTwinsGradients(const std::string& model, const Texts& layouts) {
+void ExpectAtensGradients(const std::string& model, const Texts& layouts) {
   World alone;
   const WholeTensors expected = Gradients(alone, {kManyLogits, model, "kernels: ATEN"}, 1);
   for (const std::string& layout : layouts) {
@@ -39,15 +39,15 @@ void ExpectTheTwinsGradients(const std::string& model, const Texts& layouts) {
 }
 
 TEST(ChunkedLossTest, NoLayoutChangesIt) {
-  ExpectTheTwinsGradients(
+  ExpectAtensGradients(
       "", {"", "tensor { degree: 2 }", "lm_head { tensor_degree: 4 }",
            "context { degree: 2 } tensor { degree: 2 sequence_parallel: false }",
            "tensor { degree: 2 layer_plan { pattern: '*.up_proj' style: COLUMN_WISE } }"});
 }
 
 TEST(ChunkedLossTest, ATiedWeightGetsBothGradients) {
-  ExpectTheTwinsGradients("model { llama { tie_embeddings: true } }",
-                          {"tensor { degree: 2 }", "data { name: DDP }"});
+  ExpectAtensGradients("model { llama { tie_embeddings: true } }",
+                       {"tensor { degree: 2 }", "data { name: DDP }"});
 }
 
 }  // namespace

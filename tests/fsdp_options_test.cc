@@ -13,6 +13,7 @@
 #include "tests/fake_gpu/fake_gpu.h"
 #include "tests/jobs.h"
 #include "tests/ranks.h"
+#include "tests/strict_nccl.h"
 #include "tests/traffic.h"
 
 namespace tessera {
@@ -92,10 +93,11 @@ TEST(FsdpOptionsTest, OffloadKeepsAllStateOnTheHost) {
 }
 
 TEST(FsdpOptionsTest, OnlyTheGatherLimitMakesTheHostWait) {
+  StrictNccl nccl;
   RunOnRanks(
-      1, kUnchecked,
+      2, kUnchecked,
       [](World& world) {
-        for (const std::string limit : {"true", "false"}) {
+        for (const std::string limit : {"false", "true"}) {
           Job job =
               TryJob(world, {Fsdp("mixed_precision: DEFAULT limit_all_gathers: " + limit)}).value();
           ASSERT_TRUE(job.Backpropagate().ok());
@@ -105,7 +107,7 @@ TEST(FsdpOptionsTest, OnlyTheGatherLimitMakesTheHostWait) {
           fake_gpu::ForbidWaits(false);
         }
       },
-      nullptr, {fake_gpu::Device()});
+      nullptr, {fake_gpu::Device(), std::bind_front(&StrictNccl::Connect, &nccl)});
 }
 
 TEST(FsdpOptionsTest, ProcessGroupsPickTheShards) {

@@ -261,6 +261,7 @@ TEST(GpuOps, LineAttentionAlongRowsAndColumnsWithALineAllMasked) {
 
 TEST(GpuOps, NormsOfEachTeamSize) {
   InEachDtype([](at::ScalarType dtype) {
+    if (Here().device().is_cpu()) GTEST_SKIP() << "Teams are of a GPU's threads.";
     for (const auto& [rows, width] :
          {std::pair{300, 8}, {70, 128}, {9, 576}, {3, 4104}, {2, 8192}}) {
       const Tensors values = {Distinct({rows, width}) + 3, Distinct({width}, 1),
