@@ -63,21 +63,27 @@ Attended ByMemoryEfficient(const AttentionInputs& in) {
   return {Swapped(std::get<0>(results)), std::get<1>(results).narrow(2, 0, in.query.size(1))};
 }
 
+// For a query, on average. A tile on the edge of what a query sees is computed whole.
+double KeysComputed(const Visibility& seen, int64_t sequence_length) {
+  constexpr double kHalfTile = 64;
+  const auto length = static_cast<double>(sequence_length);
+  if (seen.mask.defined()) return length;
+  return std::min(length,
+                  seen.is_local() ? seen.mean_keys + 2 * kHalfTile : length / 2 + kHalfTile);
+}
+
+Cost::Kind RateOf(Form form) {
+  if (form == Form::kCudnn) return Cost::Kind::kCudnnAttention;
+  return form == Form::kFlash ? Cost::Kind::kFlashAttention : Cost::Kind::kAttention;
+}
+
 // Allocates, saves and costs what the back ends do. Each sums the queries' gradient in float32,
 // and first gives every query head a gradient of its own for its keys and values.
 Attended Simulated(Form form, const AttentionInputs& in) {
   const at::Tensor& query = in.query;
   const Visibility& seen = in.visibility;
-  const auto length = static_cast<double>(query.size(1));
-  // A tile on the edge of what a query sees is computed whole.
-  constexpr double kHalfTile = 64;
-  const double keys = seen.mask.defined() ? length
-                      : seen.is_local()   ? seen.mean_keys + 2 * kHalfTile
-                                          : length / 2 + kHalfTile;
-  const double flops = 2 * static_cast<double>(query.numel()) * std::min(keys, length);
-  const Cost::Kind kind = form == Form::kCudnn   ? Cost::Kind::kCudnnAttention
-                          : form == Form::kFlash ? Cost::Kind::kFlashAttention
-                                                 : Cost::Kind::kAttention;
+  const double flops = 2 * static_cast<double>(query.numel()) * KeysComputed(seen, query.size(1));
+  const Cost::Kind kind = RateOf(form);
   const at::Tensor y = at::empty_like(query);
   const at::Tensor logsumexp =
       at::empty({query.size(0), query.size(2), query.size(1)}, query.options().dtype(at::kFloat));
@@ -113,9 +119,8 @@ Attended GpuAttention(Form form, const AttentionInputs& in) {
   const AttentionInputs ready{Aligned(in.query), heads(in.key), heads(in.value),
                               in.visibility,     in.scale,      in.wants_logsumexp};
   if (Simulation::Has(in.query)) return Simulated(form, ready);
-  return form == Form::kCudnn   ? ByCudnn(ready)
-         : form == Form::kFlash ? ByFlash(ready)
-                                : ByMemoryEfficient(ready);
+  if (form == Form::kCudnn) return ByCudnn(ready);
+  return form == Form::kFlash ? ByFlash(ready) : ByMemoryEfficient(ready);
 }
 
 }  // namespace tessera::ops

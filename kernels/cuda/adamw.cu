@@ -51,7 +51,7 @@ __global__ void AdamWKernel(const __grid_constant__ AdamWLaunch launch) {
   }
   const AdamW::Tensor& x = launch.k.tensors[low];
   const int64_t chunk = blockIdx.x - (low == 0 ? 0 : launch.block_ends[low - 1]);
-  const int64_t first = chunk * kAdamWChunk + threadIdx.x * kAdamWPack;
+  const int64_t first = chunk * kAdamWChunk + int64_t{threadIdx.x} * kAdamWPack;
   const auto bits = [](const void* address) { return reinterpret_cast<uintptr_t>(address); };
   const uintptr_t addresses =
       bits(x.gradient) | bits(x.weight) | bits(x.mean) | bits(x.mean_square) | 2 * bits(x.rounded);

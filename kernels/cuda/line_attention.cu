@@ -15,7 +15,7 @@ constexpr int kLineThreads = kLineWarps * kWarpSize;
 struct Head {
   __device__ BFloat16* Address(const Lines& x, int first) const {
     return x.data + sample * x.sample_stride + line * x.line_stride + first * x.row_stride +
-           head * a.head_dim;
+           int64_t{head} * a.head_dim;
   }
   __device__ BFloat16Tile Load(const Lines& x, int first) const {
     return LoadTile(Address(x, first), x.row_stride, a.length - first, a.head_dim);

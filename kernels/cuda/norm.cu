@@ -38,6 +38,7 @@ struct Team {
   int size = 1;
 };
 
+// NOLINTBEGIN(*-cognitive-complexity): the loops are unrolled, so that a row stays in registers.
 template <typename P, int kPacks>
 __global__ __launch_bounds__(kThreads) void NormKernel(const __grid_constant__ Norm k) {
   const Team<kPacks> team(k.x.columns);
@@ -148,6 +149,7 @@ __global__ __launch_bounds__(kThreads, kPacks > 2 ? 1 : 2) void NormBackwardKern
   StoreBlockSums(team, dweight, k.parts, 0);
   if (kCenters) StoreBlockSums(team, dbias, k.parts, team.width);
 }
+// NOLINTEND(*-cognitive-complexity)
 
 // Calls `body` with a pack and the number of them that a thread takes.
 template <typename Body>

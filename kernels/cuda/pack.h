@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <numbers>
 #include <type_traits>
 
 #include "kernels/cuda/device.h"
@@ -13,7 +14,7 @@ namespace tessera::gpu::TESSERA_GPU_TARGET {
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarpSize = 32;
-inline constexpr float kLog2E = 1.4426950409F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 using BFloat16 = uint16_t;
 

@@ -57,9 +57,8 @@ __global__ void RouteKernel(Route k) {
 
   const bool chooses = Lane() < r.top_k;
   const int64_t slot = token * r.top_k + Lane();
-  const int64_t choice = !k.has_choices ? TopChoice(logits, r.experts, r.top_k)
-                         : chooses      ? r.choices[slot]
-                                        : 0;
+  const int64_t given = k.has_choices && chooses ? r.choices[slot] : 0;
+  const int64_t choice = k.has_choices ? given : TopChoice(logits, r.experts, r.top_k);
   const float weight = chooses ? expf(logits[choice] - most) / sum : 0;
   const float total = WarpSum(weight);
   if (!chooses) return;

@@ -11,7 +11,8 @@ constexpr int kMaxRowThreads = 1024;
 
 // Few rows at a time, if they are long, so that the cache holds them.
 int RowThreads(int64_t columns) {
-  return columns > 16384 ? kMaxRowThreads : columns > 256 ? kThreads : kWarpSize;
+  if (columns > 16384) return kMaxRowThreads;
+  return columns > 256 ? kThreads : kWarpSize;
 }
 
 // All threads of the block must call it, once, and all get the result.

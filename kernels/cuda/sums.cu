@@ -22,8 +22,9 @@ struct Strip {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) all[threadIdx.x * kSize + i] = own[i];
     __syncthreads();
-    const int64_t column = blockIdx.y * kColumns + threadIdx.x;
-    if (threadIdx.x >= kColumns || column >= target.columns) return;
+    const int thread = threadIdx.x;
+    const int64_t column = blockIdx.y * kColumns + thread;
+    if (thread >= kColumns || column >= target.columns) return;
     float* const place = Pack<float>::At(target, {row, column});
     float sum = 0;
 #pragma unroll

@@ -65,7 +65,8 @@ __device__ inline BFloat16Tile Round(const FloatTile& wide, float factor = 1) {
   BFloat16Tile tile;
 #pragma unroll
   for (int n = 0; n < 16; ++n) {
-    const float* const two = &wide.values[n / 4][n % 4 * 2];
+    const int column = n % 4 * 2;
+    const float* const two = &wide.values[n / 4][column];
     tile.pairs[n / 4][n % 4] = RoundToBFloat16(two[0] * factor, two[1] * factor);
   }
   return tile;
@@ -88,7 +89,8 @@ __device__ inline FloatTile MultiplyTransposed(const BFloat16Tile& a, const BFlo
     const int k = n / 8 * 2;
     const int i = n / 4 % 2 * 2;
     const int j = n % 4;
-    Mma(&sum.values[i][2 * j], &sum.values[i + 1][2 * j], &a.pairs[i][k], &a.pairs[i + 1][k],
+    const int column = 2 * j;
+    Mma(&sum.values[i][column], &sum.values[i + 1][column], &a.pairs[i][k], &a.pairs[i + 1][k],
         &b.pairs[j][k]);
   }
   return sum;

@@ -43,9 +43,8 @@ void Start(const Transpose& k, Stream stream) {
     const int64_t words = k.batch * k.rows * k.columns * k.element_bytes / 16;
     return Run(TransposeVectorsKernel, Blocks(words), kThreads, stream, k);
   }
-  Run(k.element_bytes == 1   ? TransposeKernel<uint8_t>
-      : k.element_bytes == 2 ? TransposeKernel<BFloat16>
-                             : TransposeKernel<float>,
+  const auto wide = k.element_bytes == 2 ? TransposeKernel<BFloat16> : TransposeKernel<float>;
+  Run(k.element_bytes == 1 ? TransposeKernel<uint8_t> : wide,
       Blocks(k.batch * Square::CountIn(k.rows, k.columns), 1), kThreads, stream, k);
 }
 

@@ -125,8 +125,8 @@ Attention Flash(const Call& call) {
               "FlashAttention cannot take these queries");
   const at::Tensor distances = Distances(query.size(-3));
   at::Tensor visible = distances.ge(0);
-  if (const auto left = call["window_size_left"].toOptional<int64_t>(); left >= 0)
-    visible &= distances.le(*left);
+  const int64_t left = call["window_size_left"].toOptional<int64_t>().value_or(-1);
+  if (left >= 0) visible &= distances.le(left);
   if (offsets.defined()) {
     TORCH_CHECK(offsets.scalar_type() == at::kInt && offsets.is_contiguous(),
                 "The offsets must be int32");

@@ -3,6 +3,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 // Saves the caller's registers on its stack, stores that stack's pointer, and goes on with another.
 // swapcontext would make a system call each time.
@@ -39,7 +40,7 @@ struct Fiber {
 };
 
 struct Block {
-  std::unique_ptr<void*[]> stacks{new void*[kStackWords * kMaxThreads]};  // NOLINT(*-c-arrays)
+  std::unique_ptr<void*[]> stacks{new void*[kStackWords * kMaxThreads]};
   std::array<Fiber, kMaxThreads> fibers{};
   void* scheduler = nullptr;
   const std::function<void()>* thread = nullptr;
@@ -68,7 +69,7 @@ bool RunWarp(unsigned first) {
   for (unsigned exchanging = kLanes; exchanging > 0; block->round ^= 1) {
     exchanging = 0;
     for (unsigned thread = first; thread < first + kLanes; ++thread) {
-      Fiber& fiber = block->fibers[thread];
+      const Fiber& fiber = block->fibers[thread];
       if (fiber.state == State::kEnded) continue;
       threadIdx.x = thread;
       TesseraSwitchFiber(&block->scheduler, fiber.stack);
@@ -105,7 +106,7 @@ float ElementOf(const std::array<Words, kLanes>& all, unsigned first, unsigned r
 
 void RunGrid(dim3 blocks, int threads, const std::function<void()>& thread) {
   if (blocks.x == 0 || blocks.y == 0 || blocks.y > 65535 || threads % kLanes != 0 ||
-      static_cast<unsigned>(threads) > kMaxThreads) {
+      std::cmp_greater(threads, kMaxThreads)) {
     throw std::runtime_error("A kernel did not start: invalid configuration");
   }
   thread_local Block own;

@@ -39,7 +39,7 @@ def _clang_tidy(target, ctx):
         return []
     flags = _compile_flags(target, ctx)
     inputs = depset(
-        ctx.rule.files.additional_compiler_inputs + [ctx.file._config],
+        ctx.rule.files.additional_compiler_inputs + ctx.files._configs,
         transitive = [target[CcInfo].compilation_context.headers],
     )
     stamps = []
@@ -63,7 +63,10 @@ clang_tidy = aspect(
     attrs = {
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_clang_tidy": attr.label(default = "@tessera_lint//:clang-tidy", allow_single_file = True),
-        "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_configs": attr.label_list(
+            default = ["//:.clang-tidy", "//tests/fake_gpu:.clang-tidy"],
+            allow_files = True,
+        ),
     },
     fragments = ["cpp"],
     toolchains = use_cpp_toolchain(),

@@ -176,7 +176,8 @@ absl::StatusOr<double> Trial::Error(Form form) const {
     const bool is_narrow = actual->at(i).scalar_type() == at::kBFloat16 ||
                            use.op == Op::kFp8Matmul ||
                            (form == Form::kReference && dtype == at::kBFloat16);
-    const double tolerance = test.is_exact ? 0 : is_narrow ? 0x1p-6 : 2e-5;
+    const double rounding = is_narrow ? 0x1p-6 : 2e-5;
+    const double tolerance = test.is_exact ? 0 : rounding;
     const double error = RelativeError(actual->at(i), expected[i]);
     if (error > tolerance) {
       return absl::InternalError(absl::StrFormat("differed from the reference by %.1e", error));

@@ -50,7 +50,7 @@ absl::StatusOr<std::vector<int64_t>> FirstStarts(const config::Data& data,
   first.add_files(names[0]);
   TESSERA_ASSIGN_OR_RETURN(const TokenFiles files, Open(first, data, request));
   if (files.empty() || !files[0].examples) return absl::NotFoundError("");
-  const TokenFile::Examples& examples = *files[0].examples;
+  const TokenFile::Examples& examples = files[0].examples.value();
   TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> real,
                            examples.starts({0, std::min(examples.count, kMaxExamples) + 1}));
   std::vector<int64_t> starts = {0};
