@@ -8,7 +8,7 @@
 
 #include "autograd/recompute.h"
 #include "autograd/redistribute.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

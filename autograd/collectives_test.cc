@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

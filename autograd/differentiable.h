@@ -8,7 +8,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/AutogradState.h>
-
 #include <functional>
 #include <map>
 #include <optional>
@@ -84,5 +83,22 @@ class ForwardedSinks {
 // autograd then frees them after use and sees if they were changed. There is no second derivative.
 Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& outputs,
                        const Tensors& saved, std::function<Tensors(const Backward&)> backward);
+
+// Those of a function's tensors that can have a gradient, taken out and put back.
+inline bool IsFloating(const at::Tensor& x) {
+  return x.defined() && (x.is_floating_point() || x.is_complex());
+}
+
+inline Tensors FloatingAmong(Tensors outputs) {
+  std::erase_if(outputs, std::not_fn(IsFloating));
+  return outputs;
+}
+
+inline Tensors WithFloatingReplaced(Tensors outputs, const Tensors& floating) {
+  for (auto next = floating.begin(); at::Tensor& output : outputs) {
+    if (IsFloating(output)) output = *next++;
+  }
+  return outputs;
+}
 
 }  // namespace tessera

@@ -8,7 +8,7 @@
 
 #include "autograd/collectives.h"
 #include "autograd/differentiable.h"
-#include "autograd/ops/simulation.h"
+#include "autograd/ops/launch.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -24,7 +24,7 @@ int64_t SumOf(std::span<const int64_t> values, Range range) {
 
 // [members, experts]
 at::Tensor EvenRouting(int64_t choices, int64_t experts, int members) {
-  Simulation::Current()->Assume("Expert routing is assumed to be even.");
+  ops::NoteAssumption("Expert routing is assumed to be even.");
   return at::arange(choices, at::kLong)
       .remainder(experts)
       .bincount({}, experts)
@@ -60,7 +60,7 @@ Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroup
   const at::Tensor starts = at::searchsorted(sorted, at::arange(experts + 1, sorted.options()));
   const at::Tensor own = starts.narrow(0, 1, experts) - starts.narrow(0, 0, experts);
   counts_ = members == 1 ? own.unsqueeze(0) : groups.both.AllGather(own.unsqueeze(0), 0, members);
-  if (Simulation::Has(choices)) {
+  if (ops::IsSimulated(choices)) {
     arriving_counts_.emplace(EvenRouting(flat.numel(), experts, members));
   } else if (members > 1) {
     arriving_counts_.emplace(counts_);

@@ -22,20 +22,20 @@ std::pair<at::Tensor, at::Tensor> Quantize(const at::Tensor& x, const at::Tensor
   if (!HasKernel(x) || x.numel() == 0) return {(x.detach() / scale).to(format).view(at::kByte), {}};
   const at::Tensor rows = ops::AsRows(x);
   const at::TensorOptions bytes = x.options().dtype(at::kByte);
-  const at::Tensor codes = at::empty(x.sizes(), bytes);
+  const at::Tensor quantized = at::empty(x.sizes(), bytes);
   const at::Tensor transposed =
       transposes && ops::IsAligned(rows) && rows.size(0) % gpu::kPackSize == 0
           ? at::empty({rows.size(1), rows.size(0)}, bytes).t()
           : at::Tensor();
   ops::Launch(gpu::Quantize{ops::MatrixOf(rows), ops::DataOf<float>(scale), format == kGradients,
-                            ops::DataOf<uint8_t>(codes), ops::DataOf<uint8_t>(transposed)},
-              {rows, scale, codes, transposed});
-  return {codes, transposed};
+                            ops::DataOf<uint8_t>(quantized), ops::DataOf<uint8_t>(transposed)},
+              {rows, scale, quantized, transposed});
+  return {quantized, transposed};
 }
 
 }  // namespace
 
-at::Tensor Largest(const std::vector<at::Tensor>& tensors) {
+at::Tensor AbsMax(const std::vector<at::Tensor>& tensors) {
   if (std::ranges::all_of(tensors, HasKernel)) {
     at::Tensor all = at::zeros({std::ssize(tensors)}, tensors.at(0).options().dtype(at::kFloat));
     for (size_t i = 0; i < tensors.size(); ++i) {
@@ -72,18 +72,19 @@ at::Tensor Scales(const at::Tensor& largest, at::ScalarType format) {
          (format == kValues ? 0x1p-8 : 0x1p-15);
 }
 
-at::Tensor Encode(const at::Tensor& x, const at::Tensor& scale, at::ScalarType format) {
+at::Tensor Quantize(const at::Tensor& x, const at::Tensor& scale, at::ScalarType format) {
   return Quantize(x, scale, format, /*transposes=*/false).first;
 }
 
-std::pair<at::Tensor, at::Tensor> EncodeInBothOrders(const at::Tensor& x, const at::Tensor& scale,
-                                                     at::ScalarType format) {
+std::pair<at::Tensor, at::Tensor> QuantizeWithTranspose(const at::Tensor& x,
+                                                        const at::Tensor& scale,
+                                                        at::ScalarType format) {
   return Quantize(x, scale, format, /*transposes=*/true);
 }
 
-at::Tensor Decode(const at::Tensor& codes, const at::Tensor& scale, at::ScalarType format,
-                  at::ScalarType dtype) {
-  return codes.view(format).to(dtype).mul_(scale);
+at::Tensor Dequantize(const at::Tensor& quantized, const at::Tensor& scale, at::ScalarType format,
+                      at::ScalarType dtype) {
+  return quantized.view(format).to(dtype).mul_(scale);
 }
 
 }  // namespace tessera::fp8

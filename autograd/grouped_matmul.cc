@@ -4,9 +4,9 @@
 
 #include "autograd/differentiable.h"
 #include "autograd/fp8.h"
-#include "autograd/multiplier.h"
 #include "autograd/operands.h"
 #include "autograd/replay.h"
+#include "autograd/scaled_matmul.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -16,10 +16,10 @@ at::Tensor RowsOf(const at::Tensor& x, Range range) {
   return x.narrow(0, range.begin, range.size());
 }
 
-Tensors Gradients(const Backward& in, const Multiplier& by, const std::vector<Range>& groups) {
+Tensors Gradients(const Backward& in, const ScaledMatmul& by, const std::vector<Range>& groups) {
   const auto [x, operands] = Operands::Restore(in.saved);
-  const Factor dy =
-      Multiplier::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
+  const ScaledTensor dy =
+      ScaledMatmul::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
   Tensors gradients(groups.size() + 1);  // Autograd rounds them to the inputs' dtype.
   if (in.wanted[0]) gradients[0] = at::empty(x.values.sizes(), in.grads[0].options());
   for (size_t i = 0; i < groups.size(); ++i) {
@@ -27,7 +27,7 @@ Tensors Gradients(const Backward& in, const Multiplier& by, const std::vector<Ra
       if (in.wanted[i + 1]) gradients[i + 1] = at::zeros_like(operands.weight(i));
       continue;
     }
-    const Factor rows = by.Ready(dy.Narrowed(0, groups[i]));
+    const ScaledTensor rows = by.Ready(dy.Narrowed(0, groups[i]));
     if (in.wanted[0]) {
       by.Into(RowsOf(gradients[0], groups[i]), {{rows, operands.ReadyWeight(by, i)}});
     }
@@ -56,9 +56,9 @@ at::Tensor GroupedMatmul(const at::Tensor& x, const Tensors& weights,
   }
   TORCH_CHECK(end == x.size(0), "The groups have ", end, " rows, but the input has ", x.size(0));
 
-  const Multiplier by(options, x);
+  const ScaledMatmul by(options, x);
   const Operands operands = Operands::Of(by, x, weights);
-  const Factor packed = operands.PackInput(x);
+  const ScaledTensor packed = operands.PackInput(x);
 
   const at::Tensor y = Replay::Costly([&] {
     at::Tensor product = at::empty({end, out}, x.options());

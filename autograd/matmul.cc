@@ -8,9 +8,9 @@
 
 #include "autograd/differentiable.h"
 #include "autograd/fp8.h"
-#include "autograd/multiplier.h"
 #include "autograd/operands.h"
 #include "autograd/replay.h"
+#include "autograd/scaled_matmul.h"
 #include "parallel/in_pieces.h"
 #include "parallel/range.h"
 
@@ -32,11 +32,11 @@ int64_t Check(const at::Tensor& x, const Tensors& weights, int64_t dim) {
 }
 
 // The input's gradient goes first, so that it travels during the products for the weights'.
-Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t dim,
+Tensors GatherMatmulBackward(const Backward& in, const ScaledMatmul& by, int64_t dim,
                              const Group& group) {
   const auto [x, operands] = Operands::Restore(in.saved);
   const at::Tensor scales = by.Scales(in.grads, fp8::kGradients);
-  std::vector<Factor> dy;
+  std::vector<ScaledTensor> dy;
   dy.reserve(in.grads.size());
   for (size_t i = 0; i < in.grads.size(); ++i) {
     dy.push_back(by.PackForBackward(in.grads[i], scales, i, fp8::kGradients));
@@ -44,10 +44,10 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
 
   std::function<at::Tensor()> dx;
   if (in.wanted[0]) {
-    const std::vector<Factor> weights = operands.ReadyWeights(by);
+    const std::vector<ScaledTensor> weights = operands.ReadyWeights(by);
     dx = StartSumInPieces(group, x.values.sizes(), dim, in.grads[0].options(),
                           [&](Range range, const at::Tensor& piece) {
-                            Multiplier::Terms terms;
+                            ScaledMatmul::Terms terms;
                             for (size_t i = 0; i < dy.size(); ++i) {
                               terms.emplace_back(by.Ready(dy[i].Narrowed(dim, range)), weights[i]);
                             }
@@ -55,7 +55,7 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
                           });
   }
   Tensors gradients(in.wanted.size());  // Autograd rounds them to the inputs' dtype.
-  const Factor rows = by.ReadyAsRight(x);
+  const ScaledTensor rows = by.ReadyAsRight(x);
   for (size_t i = 0; i < dy.size(); ++i) {
     if (!in.wanted[i + 1]) continue;
     gradients[i + 1] = by.GradientOf(in, i + 1, by.Ready(dy[i]).Transposed(), rows);
@@ -64,12 +64,12 @@ Tensors GatherMatmulBackward(const Backward& in, const Multiplier& by, int64_t d
   return gradients;
 }
 
-Tensors MatmulReduceScatterBackward(const Backward& in, const Multiplier& by, int64_t dim,
+Tensors MatmulReduceScatterBackward(const Backward& in, const ScaledMatmul& by, int64_t dim,
                                     const Group& group) {
   const auto [x, operands] = Operands::Restore(in.saved);
-  const Factor dy =
-      Multiplier::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
-  const Factor weight = operands.ReadyWeight(by, 0);
+  const ScaledTensor dy =
+      ScaledMatmul::Pack(in.grads[0], by.Scales(in.grads, fp8::kGradients), 0, fp8::kGradients);
+  const ScaledTensor weight = operands.ReadyWeight(by, 0);
   const at::Tensor dx =
       in.wanted[0] ? at::empty(x.values.sizes(), in.grads[0].options()) : at::Tensor();
   // Each piece adds to it, and many roundings to bfloat16 would show.
@@ -80,7 +80,7 @@ Tensors MatmulReduceScatterBackward(const Backward& in, const Multiplier& by, in
   bool add = false;
   GatherInPieces(group, dy.values, dim, x.values.size(dim),
                  [&](Range range, const at::Tensor& piece) {
-                   const Factor rows = by.Ready(dy.With(piece));
+                   const ScaledTensor rows = by.Ready(dy.With(piece));
                    if (dx.defined()) {
                      by.Into(dx.narrow(dim, range.begin, range.size()), {{rows, weight}});
                    }
@@ -97,12 +97,12 @@ Tensors MatmulReduceScatterBackward(const Backward& in, const Multiplier& by, in
 Tensors GatherMatmul(const at::Tensor& x, const Tensors& weights, int64_t dim, int64_t size,
                      const Group& group, const MatmulOptions& options) {
   dim = Check(x, weights, dim);
-  const Multiplier by(options, x);
+  const ScaledMatmul by(options, x);
   const Operands operands = Operands::Of(by, x, weights);
   // The products, and then the gathered input.
   Tensors results = Replay::Costly(weights.size() + 1, [&] {
-    const Factor own = operands.PackInput(x);
-    const std::vector<Factor> ready = operands.ReadyWeights(by);
+    const ScaledTensor own = operands.PackInput(x);
+    const std::vector<ScaledTensor> ready = operands.ReadyWeights(by);
     const std::vector<int64_t> shape = Resized(x.sizes(), dim, size);
     const at::Tensor whole =
         group.size() == 1 ? own.values : at::empty(shape, own.values.options());
@@ -111,7 +111,7 @@ Tensors GatherMatmul(const at::Tensor& x, const Tensors& weights, int64_t dim, i
       products.push_back(at::empty(Resized(shape, x.dim() - 1, weight.size(0)), x.options()));
     }
     GatherInPieces(group, own.values, dim, size, [&](Range range, const at::Tensor& piece) {
-      const Factor rows = by.Ready(own.With(piece));
+      const ScaledTensor rows = by.Ready(own.With(piece));
       for (size_t i = 0; i < ready.size(); ++i) {
         by.Into(products[i].narrow(dim, range.begin, range.size()),
                 {{rows, ready[i].Transposed()}});
@@ -130,11 +130,11 @@ Tensors GatherMatmul(const at::Tensor& x, const Tensors& weights, int64_t dim, i
 at::Tensor MatmulReduceScatter(const at::Tensor& x, const at::Tensor& weight, int64_t dim,
                                const Group& group, const MatmulOptions& options) {
   dim = Check(x, {weight}, dim);
-  const Multiplier by(options, x);
+  const ScaledMatmul by(options, x);
   const Operands operands = Operands::Of(by, x, {weight});
-  const Factor input = operands.PackInput(x);
+  const ScaledTensor input = operands.PackInput(x);
   const at::Tensor y = Replay::Costly([&] {
-    const Factor ready = operands.ReadyWeight(by, 0).Transposed();
+    const ScaledTensor ready = operands.ReadyWeight(by, 0).Transposed();
     return StartSumInPieces(group, Resized(x.sizes(), x.dim() - 1, weight.size(0)), dim,
                             x.options(), [&](Range range, const at::Tensor& piece) {
                               by.Into(piece, {{by.Ready(input.Narrowed(dim, range)), ready}});

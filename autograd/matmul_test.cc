@@ -9,7 +9,7 @@
 
 #include "autograd/fp8.h"
 #include "parallel/in_pieces.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "autograd/recompute.h"
 #include "autograd/saved_tensors.h"
-#include "tests/fake_gpu/fake_gpu.h"
-#include "tests/ranks.h"
+#include "tests/support/fake_gpu/fake_gpu.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

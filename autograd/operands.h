@@ -8,26 +8,26 @@
 #include <vector>
 
 #include "autograd/differentiable.h"
-#include "autograd/multiplier.h"
+#include "autograd/scaled_matmul.h"
 
 namespace tessera {
 
 class Operands {
  public:
   // In fp8 this is a collective.
-  static Operands Of(const Multiplier& by, const at::Tensor& x, const Tensors& weights);
+  static Operands Of(const ScaledMatmul& by, const at::Tensor& x, const Tensors& weights);
 
   // The weights are saved as they are, since data parallelism frees and refills them.
   Tensors Save(const at::Tensor& packed_input) const;
   // The packed input, and the rest.
-  static std::pair<Factor, Operands> Restore(const Tensors& saved);
+  static std::pair<ScaledTensor, Operands> Restore(const Tensors& saved);
 
   const at::Tensor& weight(size_t index) const { return weights_[index]; }
 
-  Factor PackInput(const at::Tensor& x) const;
+  ScaledTensor PackInput(const at::Tensor& x) const;
   // After Restore they are packed for backward.
-  Factor ReadyWeight(const Multiplier& by, size_t index) const;
-  std::vector<Factor> ReadyWeights(const Multiplier& by) const;
+  ScaledTensor ReadyWeight(const ScaledMatmul& by, size_t index) const;
+  std::vector<ScaledTensor> ReadyWeights(const ScaledMatmul& by) const;
 
  private:
   Operands(at::Tensor scales, Tensors weights, bool is_backward = false)

@@ -14,8 +14,8 @@ uint64_t HashOf(const RandomKey& key) {
 philox::Request RequestFor(const RandomKey& key, philox::Distribution distribution, const Box& box,
                            Range elements) {
   const auto dims = static_cast<int>(box.ranges.size());
-  TORCH_CHECK(dims <= philox::Request::kMostDims, "A random tensor on a GPU may have ",
-              philox::Request::kMostDims, " dims, not ", dims);
+  TORCH_CHECK(dims <= philox::Request::kMaxDims, "A random tensor on a GPU may have ",
+              philox::Request::kMaxDims, " dims, not ", dims);
   philox::Request request{HashOf(key),    key.step,        distribution,
                           elements.begin, elements.size(), dims};
   for (int dim = 0; dim < dims; ++dim) {

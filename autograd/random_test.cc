@@ -9,7 +9,7 @@
 #include <numbers>
 
 #include "autograd/random_request.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "autograd/floating.h"
+#include "autograd/differentiable.h"
 #include "autograd/replay.h"
 #include "autograd/saved_tensors.h"
 

@@ -6,7 +6,7 @@
 #include "autograd/ops/ops.h"
 #include "autograd/random.h"
 #include "autograd/saved_tensors.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

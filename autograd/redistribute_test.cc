@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -88,7 +88,7 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE void Draw(uint64_t key, uint64_t step, uint64_
 
 // Some elements of a box, as a GPU kernel takes them.
 struct Request {
-  static constexpr int kMostDims = 8;
+  static constexpr int kMaxDims = 8;
 
   uint64_t key;
   uint64_t step;
@@ -97,9 +97,9 @@ struct Request {
   int64_t count;
   int dims;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot index a std::array.
-  int64_t sizes[kMostDims];
-  int64_t begins[kMostDims];
-  int64_t whole_sizes[kMostDims];
+  int64_t sizes[kMaxDims];
+  int64_t begins[kMaxDims];
+  int64_t whole_sizes[kMaxDims];
 
   // The work of one GPU thread, which may read the step from memory.
   C10_HOST_DEVICE float ValueAt(int64_t i) const { return ValueAt(i, step); }

@@ -4,7 +4,10 @@
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
+#include <set>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "parallel/status.h"
 
@@ -53,5 +56,12 @@ inline absl::Status CheckAboveZero(std::initializer_list<RealField> fields) {
 inline absl::Status CheckFractions(std::initializer_list<RealField> fields) {
   return CheckEach(fields, "at least 0 and below 1", [](double x) { return x >= 0 && x < 1; });
 }
+
+// The degrees that would divide a size, and how an error offers them.
+std::set<int64_t> Divisors(int64_t n);
+
+// Such as "1, 2, 3 or 6".
+std::string ListDivisors(int64_t n);
+std::string JoinWithOr(const std::vector<std::string>& items);
 
 }  // namespace tessera

@@ -11,11 +11,11 @@ namespace tessera {
 
 int64_t CallHistory::Add(std::string description) {
   constexpr size_t kKept = 16;
-  constexpr size_t kMostKept = 256;  // Nobody need wait for a call.
+  constexpr size_t kMaxKept = 256;  // Nobody need wait for a call.
   const std::scoped_lock lock(mutex_);
   for (auto old = entries_.begin(); old != entries_.end() && entries_.size() >= kKept;) {
     const State state = old->second.state;
-    if (state == State::kStarted && entries_.size() < kMostKept) break;
+    if (state == State::kStarted && entries_.size() < kMaxKept) break;
     // Another thread may wait for its call while this one makes many.
     old = state == State::kAwaited ? std::next(old) : entries_.erase(old);
   }

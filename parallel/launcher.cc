@@ -88,10 +88,9 @@ class Supervisor {
   void CountTick() {
     for (auto& [rank, time] : suspended_) {
       time += kTick;
-      if (time <= options_.most_suspended) continue;
-      Stop(
-          {1, absl::StrCat("Rank ", rank, " has been stopped by a signal for ",
-                           std::chrono::duration<double>(options_.most_suspended).count(), " s.")});
+      if (time <= options_.max_suspended) continue;
+      Stop({1, absl::StrCat("Rank ", rank, " has been stopped by a signal for ",
+                            std::chrono::duration<double>(options_.max_suspended).count(), " s.")});
     }
   }
 

@@ -24,7 +24,7 @@ struct LaunchOptions {
   // In a job of several hosts, the place of this host's first rank. No store is served then.
   std::optional<Rendezvous> first;
   // A rank that stays suspended for so long, as by SIGSTOP, has failed.
-  std::chrono::milliseconds most_suspended = std::chrono::minutes(10);
+  std::chrono::milliseconds max_suspended = std::chrono::minutes(10);
   // It is asked at each SIGINT. If it returns true, the ranks get a SIGTERM, and time to act on it.
   std::function<bool()> takes_interrupt;
 };

@@ -65,7 +65,7 @@ TEST(Launcher, NamesARankThatIsKilled) {
 TEST(Launcher, NamesARankThatStaysSuspendedThoughNoneWaitsForIt) {
   const LaunchResult result = LaunchLocalRanks(
       2, [](const Rendezvous& place) { return place.rank == 1 ? raise(SIGSTOP) : 0; },
-      {.most_suspended = std::chrono::milliseconds(500)});
+      {.max_suspended = std::chrono::milliseconds(500)});
   EXPECT_EQ(result.exit_status, 1);
   EXPECT_EQ(result.failure, "Rank 1 has been stopped by a signal for 0.5 s.");
   EXPECT_FALSE(HasChildren());
@@ -84,7 +84,7 @@ TEST(Launcher, ARankThatIsContinuedGoesOn) {
     sleep(3);
     return 7;
   };
-  EXPECT_EQ(LaunchLocalRanks(1, rank_main, {.most_suspended = std::chrono::seconds(2)}).exit_status,
+  EXPECT_EQ(LaunchLocalRanks(1, rank_main, {.max_suspended = std::chrono::seconds(2)}).exit_status,
             7);
 }
 

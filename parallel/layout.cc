@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "parallel/divisors.h"
+#include "parallel/bounds.h"
 #include "parallel/status.h"
 
 namespace tessera {

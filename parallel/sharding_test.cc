@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

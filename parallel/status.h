@@ -4,14 +4,17 @@
 //   TESSERA_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(axes));
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "parallel/printable.h"
 
 #define TESSERA_RETURN_IF_ERROR(expression)                   \
   do {                                                        \
@@ -33,6 +36,24 @@
 #define TESSERA_JOIN_EXPANDED_(a, b) a##b
 
 namespace tessera {
+
+// Writes each control character as in C, such as \n or \x1b. Doing so twice changes nothing more.
+inline std::string Printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    // U+0080 to U+009F, which some terminals obey as they do ESC.
+    const bool is_c1 =
+        text.size() > 1 && text[0] == '\xC2' && (static_cast<uint8_t>(text[1]) & 0xE0) == 0x80;
+    const std::string_view character = text.substr(0, is_c1 ? 2 : 1);
+    if (is_c1 || absl::ascii_iscntrl(text[0])) {
+      shown += absl::CHexEscape(character);
+    } else {
+      shown += character;
+    }
+    text.remove_prefix(character.size());
+  }
+  return shown;
+}
 
 // An error in what the user gave, with the pieces joined as its message. A std::string may hold
 // the user's text, and is made Printable. Literals and string_views, such as the message of another

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "parallel/within.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 namespace {
@@ -31,7 +31,8 @@ class BoundedStore : public c10d::TCPStore {
     const milliseconds timeout = own_timeout.value_or(getTimeout());
     if (!is_silent_) {
       const auto self = c10::intrusive_ptr<BoundedStore>::reclaim_copy(this);
-      auto answer = Within(timeout + kGrace, [self, call = std::move(call)] { return call(); });
+      auto answer =
+          RunWithTimeout(timeout + kGrace, [self, call = std::move(call)] { return call(); });
       if (answer.valid()) return answer.get();
       is_silent_ = true;
     }
@@ -84,8 +85,8 @@ class BoundedStore : public c10d::TCPStore {
 
 c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host,
                                           const c10d::TCPStoreOptions& options) {
-  auto store = Within(options.timeout + kGrace,
-                      [=] { return c10::make_intrusive<BoundedStore>(host, options); });
+  auto store = RunWithTimeout(options.timeout + kGrace,
+                              [=] { return c10::make_intrusive<BoundedStore>(host, options); });
   if (!store.valid()) ThrowSilence(host, options.port, options.timeout);
   return store.get();
 }

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "parallel/world.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

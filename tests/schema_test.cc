@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/files.h"
 #include "configs/config.pb.h"
-#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

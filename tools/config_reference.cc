@@ -4,9 +4,11 @@
 #include <google/protobuf/compiler/importer.h>
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/descriptor.pb.h>
+#include <google/protobuf/text_format.h>
 
 #include <algorithm>
 #include <iostream>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -15,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "trainer/families/built_ins.h"
 
 namespace {
 
@@ -48,9 +51,41 @@ std::string TypeOf(const protobuf::FieldDescriptor& field) {
   return field.is_repeated() ? "list of " + type : type;
 }
 
+void AddValues(const protobuf::Message& message, std::map<std::string, std::string>& values) {
+  std::vector<const protobuf::FieldDescriptor*> fields;
+  message.GetReflection()->ListFields(message, &fields);
+  for (const protobuf::FieldDescriptor* const field : fields) {
+    if (field->message_type() != nullptr) {
+      AddValues(message.GetReflection()->GetMessage(message, field), values);
+    } else {
+      protobuf::TextFormat::PrintFieldValueToString(message, field, -1,
+                                                    &values[std::string(field->full_name())]);
+    }
+  }
+}
+
+// The defaults that the built-in models keep in their options structs, by the field's full name.
+std::map<std::string, std::string> ModelDefaults() {
+  tessera::Registry registry;
+  tessera::AddBuiltIns(registry);
+  std::map<std::string, std::string> values;
+  const auto& kinds = *tessera::config::Model::descriptor()->FindOneofByName("kind");
+  for (int i = 0; i < kinds.field_count(); ++i) {
+    tessera::config::Config config;
+    tessera::config::Model::GetReflection()->MutableMessage(config.mutable_model(), kinds.field(i));
+    AddValues(registry.WithDefaults(config).model(), values);
+  }
+  return values;
+}
+
 std::string DefaultOf(const protobuf::FieldDescriptor& field) {
   protobuf::FieldDescriptorProto proto;
   field.CopyTo(&proto);
+  static const auto* const of_models = new std::map(ModelDefaults());
+  if (const auto value = of_models->find(std::string(field.full_name()));
+      value != of_models->end()) {
+    proto.set_default_value(value->second);
+  }
   return proto.has_default_value() ? absl::StrCat("`", proto.default_value(), "`") : "";
 }
 
@@ -65,8 +100,10 @@ std::string MeaningOf(const protobuf::FieldDescriptor& field) {
       if (choice->field(i) != &field)
         others.push_back(absl::StrCat("`", choice->field(i)->name(), "`"));
     }
-    absl::StrAppend(&text, text.empty() ? "" : " ", "It replaces ", absl::StrJoin(others, " and "),
-                    ".");
+    if (!others.empty()) {
+      absl::StrAppend(&text, text.empty() ? "" : " ", "It replaces ",
+                      absl::StrJoin(others, " and "), ".");
+    }
   }
   for (int i = 0; field.enum_type() != nullptr && i < field.enum_type()->value_count(); ++i) {
     const protobuf::EnumValueDescriptor& value = *field.enum_type()->value(i);

@@ -1,4 +1,5 @@
-// The models and data sources that a trainer binary knows, by the type of their config message.
+// What a trainer binary can run: its models, data sources and optimizers, each under the type of
+// its config message, and the callbacks that follow each step.
 //
 //   Registry registry;
 //   registry.AddModel<MyNetConfig>([](const MyNetConfig& config, const ModelLayout& layout) {
@@ -18,12 +19,18 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/json.h"
 #include "configs/config.pb.h"
 #include "models/model.h"
+#include "trainer/checkpoint/stored_tensors.h"
 #include "trainer/data/batch_source.h"
+#include "trainer/optimizer/optimizer.h"
+#include "trainer/report/metrics.h"
 
 namespace tessera {
 
@@ -33,45 +40,138 @@ struct SourceRequest {
   uint64_t seed = 0;
   Model::Input input = Model::Input::kTokens;
   std::optional<int64_t> vocab_size;  // The model's.
-  bool has_tokenizer = false;         // Whether one came with its weights.
-  // For `plan`, which looks at no values. The source is to open no file.
+  bool has_tokenizer = false;         // Whether one came with the model's weights.
+  // Set by `plan`, which looks at no values. The source should then open no file.
   bool shapes_only = false;
   bool trains = true;  // If not, the command only evaluates.
 };
 
+// The tensors of safetensors files that a new run starts from.
+struct ImportedWeights {
+  StoredTensors stored;  // Rename or erase entries to match the model's parameters.
+  // Only the first rank matches names, so the others can skip work that reads values.
+  bool is_first_rank = true;
+  // If set, a parameter for which it is true may be absent, and then starts as in a new model.
+  std::function<bool(const std::string&)> may_be_missing;
+};
+
+// The folder that `export` is about to write.
+struct ExportedModel {
+  StoredTensors weights;  // Under the parameters' names. Rename entries for another library.
+  Json config;            // config.json. At first, the one that the weights came with, or {}.
+  at::ScalarType dtype = at::kFloat;
+  int64_t sequence_length = 0;  // That the model was trained on.
+};
+
+// How a model meets the outside world. Each hook is optional, and gets the model's config message.
+template <typename Message>
+struct ModelHooks {
+  // Reads the config.json beside stored weights into the message, for `model.pretrained` and
+  // `init.from`. It returns false if the file describes another kind of model.
+  std::function<absl::StatusOr<bool>(const Json&, const std::string& file, Message&)> import_config;
+  // By default, tensors must have the names of the parameters.
+  std::function<absl::Status(const Message&, ImportedWeights&)> import_weights;
+  // By default, `export` writes the parameters under their own names, and the message as JSON, from
+  // which `model.pretrained` and `init.from` read the model back.
+  std::function<absl::Status(const Message&, ExportedModel&)> export_model;
+  // Reads the config's `data`, unless that names a custom source. It gives null if there is no
+  // validation data. By default, Model::input chooses one of Tessera's own readers.
+  std::function<absl::StatusOr<std::unique_ptr<BatchSource>>(const Message&, const SourceRequest&)>
+      open_data;
+  // For defaults that the .proto file does not declare: sets the fields that are left out. A run
+  // stores its config with them, and so resumes as it was trained if a default changes.
+  std::function<void(Message&)> fill_defaults;
+};
+
+// Runs on every rank after each training step, with the metrics of that step, and may use
+// collectives of the group of all ranks. On a GPU the next step may have begun. If it returns an
+// error or throws on any rank, the run saves and stops with that error.
+using StepCallback = std::function<absl::Status(const StepMetrics&, const Group& everyone)>;
+
 // Makers run on every rank. They report a mistake in the config as absl::InvalidArgumentError.
 class Registry {
  public:
+  using AnyMessage = google::protobuf::Message;
   using ModelOrError = absl::StatusOr<std::shared_ptr<Model>>;
   using SourceOrError = absl::StatusOr<std::unique_ptr<BatchSource>>;
+  using OptimizerOrError = absl::StatusOr<std::shared_ptr<Optimizer>>;
 
   template <typename Message>
-  void AddModel(std::function<ModelOrError(const Message&, const ModelLayout&)> make) {
-    models_[Message::descriptor()] = [make = std::move(make)](const auto& message,
-                                                              const auto& layout) {
-      return make(google::protobuf::DynamicCastMessage<Message>(message), layout);
-    };
+  void AddModel(std::function<ModelOrError(const Message&, const ModelLayout&)> make,
+                ModelHooks<Message> hooks = {}) {
+    Family& family = models_[Message::descriptor()] = {
+        .make = Erased(std::move(make)),
+        .hooks = {.import_weights = Erased(std::move(hooks.import_weights)),
+                  .export_model = Erased(std::move(hooks.export_model)),
+                  .open_data = Erased(std::move(hooks.open_data))}};
+    if (hooks.import_config) {
+      family.hooks.import_config = [hook = std::move(hooks.import_config)](
+                                       const Json& json, const std::string& file, AnyMessage& any) {
+        return hook(json, file, google::protobuf::DynamicCastMessage<Message>(any));
+      };
+    }
+    if (hooks.fill_defaults) {
+      family.hooks.fill_defaults = [hook = std::move(hooks.fill_defaults)](AnyMessage& any) {
+        hook(google::protobuf::DynamicCastMessage<Message>(any));
+      };
+    }
   }
 
   // `make` gives null if there is no validation data.
   template <typename Message>
   void AddSource(std::function<SourceOrError(const Message&, const SourceRequest&)> make) {
-    sources_[Message::descriptor()] = [make = std::move(make)](const auto& message,
-                                                               const auto& request) {
-      return make(google::protobuf::DynamicCastMessage<Message>(message), request);
-    };
+    sources_[Message::descriptor()] = Erased(std::move(make));
   }
 
+  // `make` also gets the config's `kernels`, which most optimizers have no use for.
+  template <typename Message>
+  void AddOptimizer(std::function<OptimizerOrError(const Message&, Kernels)> make) {
+    optimizers_[Message::descriptor()] = Erased(std::move(make));
+  }
+
+  void AddStepCallback(StepCallback callback) { callbacks_.push_back(std::move(callback)); }
+
+  // The rest is for the trainer.
+
   ModelOrError MakeModel(const config::Model& model, const ModelLayout& layout) const;
-  SourceOrError MakeSource(const SourceRequest& request) const;
+  SourceOrError MakeSource(const config::Model& model, const SourceRequest& request) const;
+  OptimizerOrError MakeOptimizer(const config::Optimizer& optimizer, Kernels kernels) const;
+  const std::vector<StepCallback>& step_callbacks() const { return callbacks_; }
+
+  // The model that a config.json describes. If `given` names a kind of model, only that kind is
+  // tried. The result names no kind if the file is of none that was tried.
+  absl::StatusOr<config::Model> ImportConfig(const Json& json, const std::string& file,
+                                             const config::Model& given) const;
+  absl::Status ImportWeights(const config::Model& model, ImportedWeights& weights) const;
+  absl::Status Export(const config::Model& model, ExportedModel& exported) const;
+
+  // With the kind of model, and every field that has a default, written out.
+  config::Config WithDefaults(config::Config config) const;
 
  private:
   template <typename Result, typename Argument>
-  using Makers = std::map<const google::protobuf::Descriptor*,
-                          std::function<Result(const google::protobuf::Message&, const Argument&)>>;
+  using Maker = std::function<Result(const AnyMessage&, Argument)>;
+  template <typename Value>
+  using ByType = std::map<const google::protobuf::Descriptor*, Value>;
 
-  Makers<ModelOrError, ModelLayout> models_;
-  Makers<SourceOrError, SourceRequest> sources_;
+  struct Family {
+    Maker<ModelOrError, const ModelLayout&> make;
+    ModelHooks<AnyMessage> hooks;
+  };
+
+  // The same function, for a message whose type is known only at run time.
+  template <typename Result, typename Message, typename Argument>
+  static Maker<Result, Argument> Erased(std::function<Result(const Message&, Argument)> function) {
+    if (!function) return nullptr;
+    return [function = std::move(function)](const AnyMessage& any, Argument argument) {
+      return function(google::protobuf::DynamicCastMessage<Message>(any), argument);
+    };
+  }
+
+  ByType<Family> models_;
+  ByType<Maker<SourceOrError, const SourceRequest&>> sources_;
+  ByType<Maker<OptimizerOrError, Kernels>> optimizers_;
+  std::vector<StepCallback> callbacks_;
 };
 
 }  // namespace tessera

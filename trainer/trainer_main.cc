@@ -11,15 +11,14 @@
 
 #include "absl/strings/str_format.h"
 #include "autograd/saved_tensors.h"
-#include "trainer/base/process.h"
-#include "trainer/built_ins.h"
-#include "trainer/commands/plan.h"
-#include "trainer/commands/stop_request.h"
-#include "trainer/launch/exit_status.h"
-#include "trainer/launch/rank.h"
-#include "trainer/launch/request.h"
-#include "trainer/launch/restarts.h"
-#include "trainer/launch/version.h"
+#include "base/process.h"
+#include "trainer/cli/command_line.h"
+#include "trainer/cli/commands.h"
+#include "trainer/cli/exit_status.h"
+#include "trainer/cli/rank.h"
+#include "trainer/cli/request.h"
+#include "trainer/families/built_ins.h"
+#include "trainer/job/stop_request.h"
 
 namespace tessera {
 namespace {

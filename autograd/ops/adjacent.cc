@@ -16,7 +16,7 @@ bool ShareStorage(const at::Tensor& x, const at::Tensor& y) {
 }
 
 template <typename Joins>
-at::Tensor Joined(std::span<const at::Tensor> tensors, int64_t dim, const Joins& joins) {
+at::Tensor Concatenated(std::span<const at::Tensor> tensors, int64_t dim, const Joins& joins) {
   if (std::ranges::adjacent_find(tensors, std::not_fn(joins)) != tensors.end()) return {};
   const at::Tensor& first = tensors.front();
   if (!first.defined()) return {};
@@ -37,7 +37,9 @@ bool Follows(const at::Tensor& x, const at::Tensor& next) {
          next.storage_offset() == x.storage_offset() + x.numel();
 }
 
-at::Tensor Stacked(std::span<const at::Tensor> tensors) { return Joined(tensors, 0, Follows); }
+at::Tensor Stacked(std::span<const at::Tensor> tensors) {
+  return Concatenated(tensors, 0, Follows);
+}
 
 bool IsBeside(const at::Tensor& x, const at::Tensor& next) {
   return ShareStorage(x, next) && x.dim() == 2 && x.size(0) == next.size(0) &&
@@ -47,7 +49,7 @@ bool IsBeside(const at::Tensor& x, const at::Tensor& next) {
 }
 
 at::Tensor SideBySide(std::span<const at::Tensor> matrices) {
-  return Joined(matrices, 1, IsBeside);
+  return Concatenated(matrices, 1, IsBeside);
 }
 
 at::Tensor StackedInGroups(std::span<const at::Tensor> matrices, size_t parts) {

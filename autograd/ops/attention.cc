@@ -15,17 +15,16 @@ namespace tessera::ops {
 namespace {
 
 // Between our [batch, sequence, heads, head_dim] and ATen's order.
-at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
 
 at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
   return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
 }
 
 // It holds all the logits.
-Attended Unfused(const AttentionInputs& in) {
+Attended Unfused(const AttentionArguments& in) {
   const int64_t shares = in.query.size(2) / in.key.size(2);
   const auto heads = [&](const at::Tensor& x) {
-    return Swapped(Widened(x).repeat_interleave(shares, 2));
+    return SwapHeadsAndSequence(Widened(x).repeat_interleave(shares, 2));
   };
   const int64_t length = in.query.size(1);
   const at::Tensor mask =
@@ -33,21 +32,22 @@ Attended Unfused(const AttentionInputs& in) {
           ? in.visibility.mask
           : AttentionMask(at::arange(length, in.query.options().dtype(at::kLong)).unsqueeze(0),
                           in.query, Kernels::kAten);
-  const at::Tensor logits = Swapped(Widened(in.query)).matmul(heads(in.key).mT()) * in.scale + mask;
-  return {Swapped(logits.softmax(-1).matmul(heads(in.value))).to(in.query.dtype()),
+  const at::Tensor logits =
+      SwapHeadsAndSequence(Widened(in.query)).matmul(heads(in.key).mT()) * in.scale + mask;
+  return {SwapHeadsAndSequence(logits.softmax(-1).matmul(heads(in.value))).to(in.query.dtype()),
           in.wants_logsumexp ? logits.detach().logsumexp(-1) : at::Tensor()};
 }
 
-Attended ByAten(const AttentionInputs& in) {
+Attended ByAten(const AttentionArguments& in) {
   const at::Tensor& mask = in.visibility.mask;
-  return {Swapped(at::scaled_dot_product_attention(
-      Swapped(in.query), Swapped(in.key), Swapped(in.value),
+  return {SwapHeadsAndSequence(at::scaled_dot_product_attention(
+      SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
       mask.defined() ? std::optional(mask) : std::nullopt, /*dropout_p=*/0,
       /*is_causal=*/!mask.defined(), in.scale, /*enable_gqa=*/in.key.size(2) != in.query.size(2)))};
 }
 
 // Unless it `is_ours`, it stands in for libtorch's in a simulation.
-Attended ByCpuKernel(const AttentionInputs& in, bool is_ours) {
+Attended ByCpuKernel(const AttentionArguments& in, bool is_ours) {
   const at::Tensor& query = in.query;
   const at::Tensor& mask = in.visibility.mask;
   TORCH_CHECK(!is_ours || !mask.defined() ||
@@ -96,14 +96,14 @@ Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const a
     // An empty batch must still reach all three in backward, or this rank would skip collectives.
     const at::Tensor zero = query.sum() + key.sum() + value.sum();
     return {zero.expand(Resized(query.sizes(), 3, value_width)).contiguous(),
-            Swapped(Widened(query.detach()).sum(3))};
+            SwapHeadsAndSequence(Widened(query.detach()).sum(3))};
   }
   int64_t width = std::max(query.size(3), value_width);
   const Form form = FormFor(query, width, visibility, kernels);
   if (form != Form::kCpuKernel && form != Form::kReference) width = RoundUp(width, gpu::kPackSize);
 
   // As a view, the values would keep the whole result of a fused matmul alive.
-  const AttentionInputs in{
+  const AttentionArguments in{
       PaddedTo(query, width),
       PaddedTo(key, width),
       PaddedTo(value, width).contiguous(),

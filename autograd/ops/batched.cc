@@ -6,10 +6,9 @@
 #include "autograd/differentiable.h"
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
-#include "autograd/ops/kernel_product.h"
+#include "autograd/ops/matmul.h"
 #include "autograd/ops/ops.h"
 #include "autograd/ops/parallel_for.h"
-#include "autograd/ops/product.h"
 #include "kernels/cpu/gemm.h"
 
 namespace tessera::ops {
@@ -24,19 +23,20 @@ at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
   const at::Tensor a = WithUnitStride(a_in);
   const at::Tensor b = WithUnitStride(b_in);
   at::Tensor c = at::empty({a.size(0), a.size(1), b.size(2)}, a.options());
-  if (Simulation::Skips({a, b, c}, CostOf(a, c))) return c;
-  const auto multiply = [&](Range samples, auto* gemm) {
-    for (int64_t i = samples.begin; i < samples.end; ++i) {
-      const auto own = [i](const at::Tensor& x) { return MatrixOf(x, 1, 2, i * x.stride(0)); };
-      gemm(own(a), own(b), {}, own(c));
+  Launch({a, b, c}, CostOf(a, c), [&] {
+    const auto multiply = [&](Range samples, auto* gemm) {
+      for (int64_t i = samples.begin; i < samples.end; ++i) {
+        const auto own = [i](const at::Tensor& x) { return MatrixOf(x, 1, 2, i * x.stride(0)); };
+        gemm(own(a), own(b), {}, own(c));
+      }
+    };
+    if (c.size(0) < at::get_num_threads()) {
+      multiply({0, c.size(0)}, GemmOnThreads);
+    } else {
+      ParallelFor(c.size(0), CeilDiv(kMatmulGrain, a.size(1) * a.size(2) * b.size(2)),
+                  [&](Range samples) { multiply(samples, kernels::Gemm); });
     }
-  };
-  if (c.size(0) < at::get_num_threads()) {
-    multiply({0, c.size(0)}, GemmOnThreads);
-  } else {
-    ParallelFor(c.size(0), CeilDiv(kProductGrain, a.size(1) * a.size(2) * b.size(2)),
-                [&](Range samples) { multiply(samples, kernels::Gemm); });
-  }
+  });
   return c;
 }
 
@@ -56,13 +56,14 @@ at::Tensor TransposedOnCpu(const at::Tensor& x) {
   at::Tensor source = WithUnitStride(x).mT();
   if (source.is_contiguous()) return source;
   at::Tensor y = at::empty(source.sizes(), x.options());
-  if (Simulation::Skips({source, y})) return y;
-  for (int64_t i = 0; i < y.size(0); ++i) {
-    const Matrix from = MatrixOf(source[i]);
-    const Matrix to = MatrixOf(y[i]);
-    ForRows(to.rows, to.columns,
-            [&](Range rows) { kernels::CopyMatrix(from.Rows(rows), to.Rows(rows)); });
-  }
+  Launch({source, y}, {}, [&] {
+    for (int64_t i = 0; i < y.size(0); ++i) {
+      const Matrix from = MatrixOf(source[i]);
+      const Matrix to = MatrixOf(y[i]);
+      ForRows(to.rows, to.columns,
+              [&](Range rows) { kernels::CopyMatrix(from.Rows(rows), to.Rows(rows)); });
+    }
+  });
   return y;
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "autograd/ops/gpu.h"
-#include "autograd/ops/simulation.h"
+#include "autograd/ops/launch.h"
 #include "kernels/cpu/element.h"
 
 namespace tessera::ops {
@@ -16,7 +16,7 @@ namespace {
 // An operand, with what its device is or stands for.
 struct Facts {
   explicit Facts(const Operand& operand)
-      : is_cpu(Simulation::TypeOf(operand.device) == at::kCPU),
+      : is_cpu(IsCpu(operand.device)),
         capability(CapabilityOf(operand.device)),
         is_bfloat16(operand.dtype == at::kBFloat16),
         is_float(operand.dtype == at::kFloat),

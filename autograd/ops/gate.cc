@@ -15,7 +15,7 @@ namespace tessera::ops {
 namespace {
 
 // `inputs` are the rows of the gate and of the values, and a scale for each or none.
-gpu::GatedRows OnGpu(const Tensors& inputs, bool is_swiglu) {
+gpu::GatedRows GateArguments(const Tensors& inputs, bool is_swiglu) {
   return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
 }
 
@@ -29,12 +29,12 @@ at::Tensor GatedOnGpu(const Tensors& inputs, bool is_swiglu, bool by_channel) {
   at::Tensor y = by_channel && CanTranspose(inputs)
                      ? at::empty({gate.size(1), gate.size(0)}, gate.options()).t()
                      : at::empty(gate.sizes(), gate.options());
-  Launch(gpu::Gate{OnGpu(inputs, is_swiglu), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
+  Launch(gpu::Gate{GateArguments(inputs, is_swiglu), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
   return y;
 }
 
 // If one matmul has made both inputs, their gradients lie side by side for one.
-Tensors BackwardOnGpu(const Backward& in, bool is_swiglu) {
+Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
   const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
   at::Tensor dy = AsMatrix(in.grads[0]);
   if (!IsAligned(dy.t()) || !CanTranspose(inputs)) dy = AsRows(dy);
@@ -43,7 +43,7 @@ Tensors BackwardOnGpu(const Backward& in, bool is_swiglu) {
   };
   const Tensors grads =
       IsBeside(inputs[0], inputs[1]) ? empty(2).chunk(2, 1) : Tensors{empty(1), empty(1)};
-  Launch(gpu::GateBackward{OnGpu(inputs, is_swiglu), MatrixOf(dy), MatrixOf(grads[0]),
+  Launch(gpu::GateBackward{GateArguments(inputs, is_swiglu), MatrixOf(dy), MatrixOf(grads[0]),
                            MatrixOf(grads[1])},
          {dy, inputs[0], inputs[1], inputs[2], grads[0], grads[1]});
   return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
@@ -53,31 +53,29 @@ Tensors BackwardOnGpu(const Backward& in, bool is_swiglu) {
 template <size_t kCount, typename Visit>
 void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
                 const Visit& visit) {
-  if (Simulation::Skips({inputs[0], inputs[1]},
-                        {.bytes = kCount * Simulation::BytesOf(dense[0])})) {
-    return;
-  }
-  const int64_t width = inputs[0].size(1);
-  const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
-  WithElement(inputs[0], [&]<typename T>() {
-    const T* const gate = FirstOf<T>(inputs[0]);
-    const T* const values = FirstOf<T>(inputs[1]);
-    const int64_t gate_stride = inputs[0].stride(0);
-    const int64_t values_stride = inputs[1].stride(0);
-    ForRows(inputs[0].size(0), width, [&](Range rows) {
-      std::array<T*, kCount> places{};
-      for (size_t i = 0; i < kCount; ++i) places[i] = At<T>(dense[i], rows.begin * width);
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        visit(kernels::GatedRow<T>{is_swiglu, gate + row * gate_stride,
-                                   values + row * values_stride, scales ? scales[row] : 1, width},
-              places);
-        for (T*& place : places) place += width;
-      }
+  Launch({inputs[0], inputs[1]}, {.bytes = kCount * BytesOf(dense[0])}, [&] {
+    const int64_t width = inputs[0].size(1);
+    const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
+    WithElement(inputs[0], [&]<typename T>() {
+      const T* const gate = FirstOf<T>(inputs[0]);
+      const T* const values = FirstOf<T>(inputs[1]);
+      const int64_t gate_stride = inputs[0].stride(0);
+      const int64_t values_stride = inputs[1].stride(0);
+      ForRows(inputs[0].size(0), width, [&](Range rows) {
+        std::array<T*, kCount> places{};
+        for (size_t i = 0; i < kCount; ++i) places[i] = At<T>(dense[i], rows.begin * width);
+        for (int64_t row = rows.begin; row < rows.end; ++row) {
+          visit(kernels::GatedRow<T>{is_swiglu, gate + row * gate_stride,
+                                     values + row * values_stride, scales ? scales[row] : 1, width},
+                places);
+          for (T*& place : places) place += width;
+        }
+      });
     });
   });
 }
 
-Tensors BackwardOnCpu(const Backward& in, bool is_swiglu) {
+Tensors GateBackwardOnCpu(const Backward& in, bool is_swiglu) {
   const at::Tensor dy = Dense(in.grads[0]);
   Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
   ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu,
@@ -99,7 +97,7 @@ at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Ten
     ForEachRow(inputs, is_swiglu, std::array{y},
                [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
   }
-  auto* const backward = IsOnGpu(gate) ? BackwardOnGpu : BackwardOnCpu;
+  auto* const backward = IsOnGpu(gate) ? GateBackwardOnGpu : GateBackwardOnCpu;
   return Differentiable(is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
                         [=](const Backward& in) { return backward(in, is_swiglu); })[0];
 }

@@ -41,18 +41,4 @@ const Gpu* Gpu::Of(at::Device device) { return SlotFor(device.type()); }
 
 void Gpu::Register(at::DeviceType type, const Gpu* gpu) { SlotFor(type) = gpu; }
 
-int CapabilityOf(at::Device device) {
-  if (device.is_meta()) return Simulation::Current() ? Simulation::Current()->capability() : 0;
-  const Gpu* const gpu = Gpu::Of(device);
-  return gpu != nullptr ? gpu->Capability(device) : 0;
-}
-
-void Launch(const gpu::Kernel& kernel, std::initializer_list<at::Tensor> touched,
-            const Cost& cost) {
-  CheckDevices(touched);
-  if (Simulation::Skips(touched, cost)) return;
-  const at::Device device = touched.begin()->device();
-  Gpu::Of(device)->Launch(kernel, device);
-}
-
 }  // namespace tessera::ops

@@ -8,7 +8,7 @@
 #include <functional>
 #include <initializer_list>
 
-#include "autograd/ops/simulation.h"
+#include "autograd/ops/launch.h"
 #include "kernels/cuda/kernels.h"
 
 namespace tessera::ops {
@@ -37,6 +37,8 @@ class Gpu {
 
 // Of the GPU that the device is or stands for, and 0 if there is none.
 int CapabilityOf(at::Device device);
+// Whether the device is, or stands for, a CPU.
+bool IsCpu(at::Device device);
 inline bool IsOnGpu(const at::Tensor& x) { return CapabilityOf(x.device()) > 0; }
 
 // A kernel gets only addresses, and one on another device would end the process.
@@ -47,10 +49,5 @@ inline void CheckDevices(std::initializer_list<at::Tensor> tensors) {
                 " and ", x.device());
   }
 }
-
-// Launches the kernel, or charges the planner for it. `touched` are the tensors that it reads or
-// writes, each listed as often as it is passed over. All but the first may be undefined.
-void Launch(const gpu::Kernel& kernel, std::initializer_list<at::Tensor> touched,
-            const Cost& cost = {});
 
 }  // namespace tessera::ops

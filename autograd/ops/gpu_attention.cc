@@ -13,28 +13,27 @@
 namespace tessera::ops {
 namespace {
 
-at::Tensor Swapped(const at::Tensor& x) { return x.transpose(1, 2); }
-
 // Contiguous, and at an address that the back ends can take.
 at::Tensor Aligned(const at::Tensor& x) {
   return x.storage_offset() % gpu::kPackSize == 0 ? x.contiguous()
                                                   : x.clone(at::MemoryFormat::Contiguous);
 }
 
-Attended ByCudnn(const AttentionInputs& in) {
+Attended ByCudnn(const AttentionArguments& in) {
   const auto results = at::_scaled_dot_product_cudnn_attention(
-      Swapped(in.query), Swapped(in.key), Swapped(in.value), /*attn_bias=*/{},
+      SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
+      /*attn_bias=*/{},
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true,
       /*return_debug_mask=*/false, in.scale);
   const at::Tensor& y = std::get<0>(results);
   // libtorch reuses a backward's plan whatever the strides of the gradient, so those must not vary.
   const auto densely = [](const Backward& back) { return Tensors{Aligned(back.grads[0])}; };
-  const at::Tensor output = Swapped(y);
+  const at::Tensor output = SwapHeadsAndSequence(y);
   return {Differentiable("DenseGradient", {output}, {output}, {}, densely)[0],
           std::get<1>(results).reshape(y.sizes().slice(0, 3))};
 }
 
-Attended ByFlash(const AttentionInputs& in) {
+Attended ByFlash(const AttentionArguments& in) {
   const Visibility& seen = in.visibility;
   const bool is_packed = seen.offsets.defined();
   const auto rows = [&](const at::Tensor& x) { return is_packed ? x.flatten(0, 1) : x; };
@@ -53,14 +52,15 @@ Attended ByFlash(const AttentionInputs& in) {
       is_packed ? logsumexp.unflatten(1, in.query.sizes().slice(0, 2)).transpose(0, 1) : logsumexp};
 }
 
-Attended ByMemoryEfficient(const AttentionInputs& in) {
+Attended ByMemoryEfficient(const AttentionArguments& in) {
   const at::Tensor& mask = in.visibility.mask;
   const auto results = at::_scaled_dot_product_efficient_attention(
-      Swapped(in.query), Swapped(in.key), Swapped(in.value),
+      SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
       mask.defined() ? std::optional(mask.expand({in.query.size(0), in.query.size(2), -1, -1}))
                      : std::nullopt,
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/!mask.defined(), in.scale);
-  return {Swapped(std::get<0>(results)), std::get<1>(results).narrow(2, 0, in.query.size(1))};
+  return {SwapHeadsAndSequence(std::get<0>(results)),
+          std::get<1>(results).narrow(2, 0, in.query.size(1))};
 }
 
 // For a query, on average. A tile on the edge of what a query sees is computed whole.
@@ -79,7 +79,7 @@ Cost::Kind RateOf(Form form) {
 
 // Allocates, saves and costs what the back ends do. Each sums the queries' gradient in float32,
 // and first gives every query head a gradient of its own for its keys and values.
-Attended Simulated(Form form, const AttentionInputs& in) {
+Attended Simulated(Form form, const AttentionArguments& in) {
   const at::Tensor& query = in.query;
   const Visibility& seen = in.visibility;
   const double flops = 2 * static_cast<double>(query.numel()) * KeysComputed(seen, query.size(1));
@@ -87,16 +87,16 @@ Attended Simulated(Form form, const AttentionInputs& in) {
   const at::Tensor y = at::empty_like(query);
   const at::Tensor logsumexp =
       at::empty({query.size(0), query.size(2), query.size(1)}, query.options().dtype(at::kFloat));
-  Simulation::Skips({query, in.key, in.value, y, seen.mask}, {kind, 2 * flops});
+  Charge({query, in.key, in.value, y, seen.mask}, {kind, 2 * flops});
   const auto backward = [=](const Backward& back) {
     const at::Tensor& q = back.saved[0];
     const at::Tensor wide = at::empty(q.sizes(), q.options().dtype(at::kFloat));
     Tensors gradients = {at::empty_like(q), at::empty_like(q), at::empty_like(q)};
-    Simulation::Skips({back.grads[0], back.saved[3], wide});
-    Simulation::Skips({q, back.saved[1], back.saved[2], back.grads[0], wide, gradients[1],
-                       gradients[2], back.saved[5]},
-                      {kind, 5 * flops});
-    Simulation::Skips({wide, gradients[0]});
+    Charge({back.grads[0], back.saved[3], wide});
+    Charge({q, back.saved[1], back.saved[2], back.grads[0], wide, gradients[1], gradients[2],
+            back.saved[5]},
+           {kind, 5 * flops});
+    Charge({wide, gradients[0]});
     for (size_t i = 1; i < 3 && q.size(2) != back.saved[1].size(2); ++i) {
       gradients[i] = gradients[i].unflatten(2, {back.saved[1].size(2), -1}).sum(3);
     }
@@ -109,16 +109,16 @@ Attended Simulated(Form form, const AttentionInputs& in) {
 
 }  // namespace
 
-Attended GpuAttention(Form form, const AttentionInputs& in) {
+Attended GpuAttention(Form form, const AttentionArguments& in) {
   CheckDevices({in.query, in.key, in.value, in.visibility.mask, in.visibility.offsets});
   // The other two share KV heads by themselves.
   const int64_t copies = form == Form::kMemoryEfficient ? in.query.size(2) / in.key.size(2) : 1;
   const auto heads = [&](const at::Tensor& x) {
     return copies > 1 ? x.repeat_interleave(copies, 2) : Aligned(x);
   };
-  const AttentionInputs ready{Aligned(in.query), heads(in.key), heads(in.value),
-                              in.visibility,     in.scale,      in.wants_logsumexp};
-  if (Simulation::Has(in.query)) return Simulated(form, ready);
+  const AttentionArguments ready{Aligned(in.query), heads(in.key), heads(in.value),
+                                 in.visibility,     in.scale,      in.wants_logsumexp};
+  if (IsSimulated(in.query)) return Simulated(form, ready);
   if (form == Form::kCudnn) return ByCudnn(ready);
   return form == Form::kFlash ? ByFlash(ready) : ByMemoryEfficient(ready);
 }

@@ -8,7 +8,7 @@
 namespace tessera::ops {
 
 // The arguments of CausalAttention, with heads of one width.
-struct AttentionInputs {
+struct AttentionArguments {
   at::Tensor query;
   at::Tensor key;
   at::Tensor value;
@@ -18,10 +18,13 @@ struct AttentionInputs {
 };
 
 // By one of libtorch's three back ends. The width must be a multiple of 8.
-Attended GpuAttention(Form form, const AttentionInputs& in);
+Attended GpuAttention(Form form, const AttentionArguments& in);
 
 // LineAttention by our kernel.
 at::Tensor GpuLineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             const at::Tensor& key_bias, const at::Tensor& bias);
+
+// Between our [batch, sequence, heads, width] and libtorch's [batch, heads, sequence, width].
+inline at::Tensor SwapHeadsAndSequence(const at::Tensor& x) { return x.transpose(1, 2); }
 
 }  // namespace tessera::ops

@@ -56,7 +56,7 @@ gpu::LineAttention ArgumentsOf(const Tensors& saved) {
 
 // Of so many matmuls with a matrix of the size of the logits, in whole tiles. Backward counts as
 // five, as for any attention, and the kernel's share of the peak covers that it does more.
-Cost CostOf(const gpu::LineAttention& k, int matmuls) {
+Cost LineAttentionCost(const gpu::LineAttention& k, int matmuls) {
   return {Cost::Kind::kLineAttention,
           2.0 * matmuls * k.batch * k.lines * k.heads * k.padded * k.padded * gpu::kTile};
 }
@@ -76,11 +76,12 @@ Tensors LineAttentionBackward(const Backward& in) {
   Launch(gpu::LineAttentionBackward{k, LinesOf(dy), LinesOf(gradients[0]), LinesOf(gradients[1]),
                                     LinesOf(gradients[2]), static_cast<int>(groups),
                                     DataOf<float>(parts)},
-         {dy, saved[0], saved[1], saved[2], saved[3], gradients[0], parts}, CostOf(k, 2));
+         {dy, saved[0], saved[1], saved[2], saved[3], gradients[0], parts},
+         LineAttentionCost(k, 2));
   // That was the queries' kernel. The keys' and the bias's follow.
-  Simulation::Skips({dy, saved[0], saved[1], saved[2], gradients[1], gradients[2]}, CostOf(k, 2));
+  Charge({dy, saved[0], saved[1], saved[2], gradients[1], gradients[2]}, LineAttentionCost(k, 2));
   if (!parts.defined()) return Joined(gradients, Tensors(1));
-  Simulation::Skips({dy, saved[0], saved[1], saved[2]}, CostOf(k, 1));
+  Charge({dy, saved[0], saved[1], saved[2]}, LineAttentionCost(k, 1));
   return Joined(gradients, {parts.sum(1).narrow(2, 0, k.length).narrow(3, 0, k.length)});
 }
 
@@ -108,7 +109,8 @@ at::Tensor GpuLineAttention(const at::Tensor& query, const at::Tensor& key, cons
       bias.defined() ? pad(bias.detach().to(at::kBFloat16), {0, more, 0, more}, 0) : bias,
       at::empty({query.size(0), query.size(1), query.size(3), padded, 4}, wide)};
   const gpu::LineAttention k = ArgumentsOf(saved);
-  Launch(k, {saved[0], saved[1], saved[2], y, saved[4], saved[5], saved[6]}, CostOf(k, 2));
+  Launch(k, {saved[0], saved[1], saved[2], y, saved[4], saved[5], saved[6]},
+         LineAttentionCost(k, 2));
   return Differentiable("LineAttention", {query, key, value, bias}, {y}, saved,
                         LineAttentionBackward)[0];
 }

@@ -20,12 +20,7 @@ at::Tensor GroupedMm(const at::Tensor& a, const at::Tensor& b, const at::Tensor&
   const std::vector<int64_t> shape = b.dim() == 3 ? std::vector{a.size(0), b.size(2)}
                                                   : std::vector{ends.numel(), a.size(0), b.size(1)};
   if (a.numel() == 0) return at::zeros(shape, a.options());
-  if (!Simulation::Has(a)) return at::_grouped_mm(a, b, ends);
-  at::Tensor product = at::empty(shape, a.options());
-  Simulation::Skips({ends});  // A first kernel lays the groups out.
-  Simulation::Skips({a, b, product}, {Cost::Kind::kGroupedMatmul,
-                                      2.0 * static_cast<double>(a.numel() * b.size(-1))});
-  return product;
+  return at::_grouped_mm(a, b, ends);
 }
 
 // Hands `all` [experts, out, in] to the weights, in one pass if their places are evenly spaced.

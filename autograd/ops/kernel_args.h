@@ -8,8 +8,8 @@
 #include <initializer_list>
 
 #include "autograd/ops/gpu.h"
+#include "autograd/ops/launch.h"
 #include "autograd/ops/ops.h"
-#include "autograd/ops/simulation.h"
 #include "kernels/cpu/element.h"
 #include "kernels/matrix.h"
 
@@ -17,7 +17,7 @@ namespace tessera::ops {
 
 // Whether our kernel is to be simulated in place of a fused one of libtorch's, which saves the same
 // but does not exist for the meta device.
-inline bool StandsIn(const at::Tensor& x) { return Simulation::Has(x) && x.numel() > 0; }
+inline bool StandsIn(const at::Tensor& x) { return IsSimulated(x) && x.numel() > 0; }
 
 // Calls `body.operator()<T>()` with the kernels' type for a tensor of float32 or bfloat16.
 template <typename Body>

@@ -68,18 +68,19 @@ void ForEachTask(const Tensors& saved, bool is_causal, int products,
   const at::Tensor& key = saved[1];
   const double flops = (is_causal ? 1 : 2) * products * static_cast<double>(saved[0].numel()) *
                        static_cast<double>(key.size(2));
-  if (Simulation::Skips({saved[0], key, saved[2]}, {Cost::Kind::kAttention, flops})) return;
-  const int64_t lines = key.size(1);
-  const int64_t block_lines = BlockLines(key);
-  const int64_t blocks = CeilDiv(lines, block_lines);
-  const int64_t heads = key.size(3);
-  ForRows(key.size(0) * blocks * heads, key.size(2) * key.size(2), [&](Range some) {
-    for (int64_t i = some.begin; i < some.end; ++i) {
-      const int64_t first = i / heads % blocks * block_lines;
-      for (int64_t line = first; line < std::min(first + block_lines, lines); ++line) {
-        run({heads, i / heads / blocks, i % heads, line});
+  Launch({saved[0], key, saved[2]}, {Cost::Kind::kAttention, flops}, [&] {
+    const int64_t lines = key.size(1);
+    const int64_t block_lines = BlockLines(key);
+    const int64_t blocks = CeilDiv(lines, block_lines);
+    const int64_t heads = key.size(3);
+    ForRows(key.size(0) * blocks * heads, key.size(2) * key.size(2), [&](Range some) {
+      for (int64_t i = some.begin; i < some.end; ++i) {
+        const int64_t first = i / heads % blocks * block_lines;
+        for (int64_t line = first; line < std::min(first + block_lines, lines); ++line) {
+          run({heads, i / heads / blocks, i % heads, line});
+        }
       }
-    }
+    });
   });
 }
 

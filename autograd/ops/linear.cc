@@ -11,8 +11,8 @@
 #include "autograd/ops/adjacent.h"
 #include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
+#include "autograd/ops/matmul.h"
 #include "autograd/ops/ops.h"
-#include "autograd/ops/product.h"
 #include "autograd/replay.h"
 #include "parallel/range.h"
 

@@ -21,25 +21,26 @@ constexpr int64_t kBlockRows = 64;
 // and its first element. That touches so many `more` tensors of the input's size.
 template <typename Visit>
 void ForEachBlock(const Tensors& saved, bool centers, int more, const Visit& visit) {
-  if (Simulation::Skips({saved[0]}, {.bytes = more * Simulation::BytesOf(saved[0])})) return;
-  const at::Tensor weight = Dense(saved[1]);
-  const int64_t width = weight.numel();
-  const int64_t rows = saved[2].size(0);
-  WithElement(saved[0], [&]<typename T>() {
-    ForRows(CeilDiv(rows, kBlockRows), kBlockRows * width, [&](Range blocks) {
-      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-        const int64_t row = block * kBlockRows;
-        visit(kernels::NormRows<T>{At<T>(saved[0], row * width), At<T>(weight),
-                                   std::min(kBlockRows, rows - row), width,
-                                   At<float>(saved[2], 2 * row), centers},
-              block, row * width);
-      }
+  Launch({saved[0]}, {.bytes = more * BytesOf(saved[0])}, [&] {
+    const at::Tensor weight = Dense(saved[1]);
+    const int64_t width = weight.numel();
+    const int64_t rows = saved[2].size(0);
+    WithElement(saved[0], [&]<typename T>() {
+      ForRows(CeilDiv(rows, kBlockRows), kBlockRows * width, [&](Range blocks) {
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          const int64_t row = block * kBlockRows;
+          visit(kernels::NormRows<T>{At<T>(saved[0], row * width), At<T>(weight),
+                                     std::min(kBlockRows, rows - row), width,
+                                     At<float>(saved[2], 2 * row), centers},
+                block, row * width);
+        }
+      });
     });
   });
 }
 
 // For x, the weight, the bias and the branch.
-Tensors BackwardOnCpu(const Backward& in, bool centers) {
+Tensors NormBackwardOnCpu(const Backward& in, bool centers) {
   const at::Tensor dy = Dense(in.grads[0]);
   const at::Tensor residual = in.grads.size() > 1 ? Dense(in.grads[1]) : at::Tensor();
   const at::Tensor dx = at::empty(dy.sizes(), dy.options());
@@ -67,7 +68,7 @@ kernels::Matrix RowsOf(const at::Tensor& packed) {
   return packed.defined() ? MatrixOf(AsMatrix(packed)) : kernels::Matrix();
 }
 
-Tensors BackwardOnGpu(const Backward& in, bool centers) {
+Tensors NormBackwardOnGpu(const Backward& in, bool centers) {
   // Two for each multiprocessor of an H100. It is fixed, so that the card does not change the sums.
   constexpr int64_t kMaxBlocks = 264;
   constexpr int64_t kBlockElements = 4096;
@@ -122,7 +123,7 @@ Tensors Normalize(Form form, const at::Tensor& x, const at::Tensor& weight, cons
                                  static_cast<float>(epsilon), At<T>(y, first));
                  });
   }
-  auto* const backward = form == Form::kGpuKernel ? BackwardOnGpu : BackwardOnCpu;
+  auto* const backward = form == Form::kGpuKernel ? NormBackwardOnGpu : NormBackwardOnCpu;
   return Differentiable(centers ? "LayerNorm" : "RmsNorm", {x, weight, bias, branch},
                         gives_sum ? Tensors{y, sum} : Tensors{y}, saved,
                         [=](const Backward& in) { return backward(in, centers); });

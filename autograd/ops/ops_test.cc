@@ -10,10 +10,10 @@
 #include <tuple>
 
 #include "autograd/differentiable.h"
-#include "autograd/ops/product.h"
+#include "autograd/ops/matmul.h"
 #include "autograd/ops/update.h"
-#include "tests/ranks.h"
-#include "tests/reference.h"
+#include "tests/support/ranks.h"
+#include "tests/support/reference.h"
 
 namespace tessera {
 namespace {

@@ -20,23 +20,24 @@ at::Tensor RotateOnCpu(const at::Tensor& x, const at::Tensor& cos, const at::Ten
   const at::Tensor input = AsRows(x.detach().flatten(2));
   const int64_t stride = input.stride(0);
   at::Tensor y = at::empty(x.sizes(), x.options());
-  if (Simulation::Skips({input, y})) return y;
-  const int64_t length = x.size(1);
-  const int64_t heads = x.size(2);
-  const int64_t half = cos.size(-1);
-  const int64_t table_rows = cos.numel() / half;
-  const int64_t width = heads * 2 * half;
-  WithElement(x, [&]<typename T>() {
-    const T* const source = FirstOf<T>(input);
-    T* const target = At<T>(y);
-    const float* const cosines = At<float>(cos);
-    const float* const sines = At<float>(sin);
-    ForRows(x.size(0) * length, width, [&](Range tokens) {
-      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-        const int64_t angles = token % table_rows * half;
-        kernels::Rope(source + token * stride, cosines + angles, sines + angles, direction, heads,
-                      half, target + token * width);
-      }
+  Launch({input, y}, {}, [&] {
+    const int64_t length = x.size(1);
+    const int64_t heads = x.size(2);
+    const int64_t half = cos.size(-1);
+    const int64_t table_rows = cos.numel() / half;
+    const int64_t width = heads * 2 * half;
+    WithElement(x, [&]<typename T>() {
+      const T* const source = FirstOf<T>(input);
+      T* const target = At<T>(y);
+      const float* const cosines = At<float>(cos);
+      const float* const sines = At<float>(sin);
+      ForRows(x.size(0) * length, width, [&](Range tokens) {
+        for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+          const int64_t angles = token % table_rows * half;
+          kernels::Rope(source + token * stride, cosines + angles, sines + angles, direction, heads,
+                        half, target + token * width);
+        }
+      });
     });
   });
   return y;
@@ -63,7 +64,7 @@ Tensors RotateOnGpu(const Tensors& parts, const at::Tensor& cos, const at::Tenso
     inputs[i] = AsRows(parts[i].detach().flatten(2));
     k.x[i] = MatrixOf(inputs[i]);
     k.y[i] = MatrixOf(results[i].view(inputs[i].sizes()));
-    writes.bytes += Simulation::BytesOf(results[i]);
+    writes.bytes += BytesOf(results[i]);
   }
   Launch(k, {inputs[0], inputs[1], inputs[2], cos, sin}, writes);
   return results;

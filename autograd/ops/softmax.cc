@@ -25,21 +25,22 @@ at::Tensor Reference(const at::Tensor& logits, const at::Tensor& targets) {
 }
 
 // The tensors are the logits, the targets and the statistics.
-gpu::SoftmaxStatistics OnGpu(const Tensors& saved) {
+gpu::SoftmaxStatistics SoftmaxArguments(const Tensors& saved) {
   return {MatrixOf(saved[0]), DataOf<int64_t>(saved[1]), DataOf<float>(saved[2])};
 }
 
 void FindStatistics(const Tensors& saved) {
   const at::Tensor& logits = saved[0];
   CheckDevices({logits, saved[1]});
-  if (IsOnGpu(logits)) return Launch(OnGpu(saved), {logits});
-  if (Simulation::Skips({logits})) return;
-  const int64_t classes = logits.size(1);
-  WithElement(logits, [&]<typename T>() {
-    ForRows(logits.size(0), classes, [&](Range rows) {
-      const int64_t row = rows.begin;
-      kernels::SoftmaxStatistics(At<T>(logits, row * classes), At<int64_t>(saved[1], row),
-                                 rows.size(), classes, At<float>(saved[2], 2 * row));
+  if (IsOnGpu(logits)) return Launch(SoftmaxArguments(saved), {logits});
+  Launch({logits}, {}, [&] {
+    const int64_t classes = logits.size(1);
+    WithElement(logits, [&]<typename T>() {
+      ForRows(logits.size(0), classes, [&](Range rows) {
+        const int64_t row = rows.begin;
+        kernels::SoftmaxStatistics(At<T>(logits, row * classes), At<int64_t>(saved[1], row),
+                                   rows.size(), classes, At<float>(saved[2], 2 * row));
+      });
     });
   });
 }
@@ -48,18 +49,19 @@ void GradientInto(const at::Tensor& dlogits, const at::Tensor& grads, const Tens
   const at::Tensor& logits = saved[0];
   CheckDevices({logits, saved[1], saved[2], grads});
   if (IsOnGpu(logits)) {
-    return Launch(
-        gpu::SoftmaxStatisticsBackward{OnGpu(saved), DataOf<float>(grads), MatrixOf(dlogits)},
-        {logits, dlogits});
+    return Launch(gpu::SoftmaxStatisticsBackward{SoftmaxArguments(saved), DataOf<float>(grads),
+                                                 MatrixOf(dlogits)},
+                  {logits, dlogits});
   }
-  if (Simulation::Skips({logits, dlogits})) return;
-  const int64_t classes = logits.size(1);
-  WithElement(logits, [&]<typename T>() {
-    ForRows(logits.size(0), classes, [&](Range rows) {
-      const int64_t row = rows.begin;
-      kernels::SoftmaxStatisticsBackward(At<float>(grads, 2 * row), At<T>(logits, row * classes),
-                                         At<int64_t>(saved[1], row), At<float>(saved[2], 2 * row),
-                                         rows.size(), classes, At<T>(dlogits, row * classes));
+  Launch({logits, dlogits}, {}, [&] {
+    const int64_t classes = logits.size(1);
+    WithElement(logits, [&]<typename T>() {
+      ForRows(logits.size(0), classes, [&](Range rows) {
+        const int64_t row = rows.begin;
+        kernels::SoftmaxStatisticsBackward(At<float>(grads, 2 * row), At<T>(logits, row * classes),
+                                           At<int64_t>(saved[1], row), At<float>(saved[2], 2 * row),
+                                           rows.size(), classes, At<T>(dlogits, row * classes));
+      });
     });
   });
 }

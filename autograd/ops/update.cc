@@ -24,19 +24,22 @@ at::Tensor RoundedOf(const AdamWTensors& tensors, size_t i) {
 }
 
 at::Tensor SumOfSquaresOnCpu(const at::Tensor& x) {
-  if (Simulation::Skips({x})) return at::empty({}, x.options().dtype(at::kDouble));
   // Fixed blocks are summed in float32 and their sums in float64, whatever the thread count.
   constexpr int64_t kBlock = 4096;
-  const at::Tensor sums = at::empty({CeilDiv(x.numel(), kBlock)}, at::kDouble);
-  const float* const values = At<float>(x);
-  auto* const results = At<double>(sums);
-  ForRows(sums.numel(), kBlock, [&](Range blocks) {
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-      const int64_t begin = block * kBlock;
-      results[block] = kernels::SumOfSquares(values + begin, std::min(kBlock, x.numel() - begin));
-    }
+  at::Tensor total = at::empty({}, x.options().dtype(at::kDouble));
+  Launch({x}, {}, [&] {
+    const at::Tensor sums = at::empty({CeilDiv(x.numel(), kBlock)}, at::kDouble);
+    const float* const values = At<float>(x);
+    auto* const results = At<double>(sums);
+    ForRows(sums.numel(), kBlock, [&](Range blocks) {
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+        const int64_t begin = block * kBlock;
+        results[block] = kernels::SumOfSquares(values + begin, std::min(kBlock, x.numel() - begin));
+      }
+    });
+    total = sums.sum();
   });
-  return sums.sum();
+  return total;
 }
 
 double Shrink(const AdamWStep& step) { return 1 - step.learning_rate * step.weight_decay; }
@@ -77,15 +80,16 @@ void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   const at::Tensor& mean_square = tensors.mean_squares[i];
   const at::Tensor gradient = Widened(Dense(tensors.gradients[i]));
   // The weight and both moments are read and written.
-  if (Simulation::Skips({gradient}, {.bytes = 6 * Simulation::BytesOf(weight)})) return;
-  CheckDevices({weight, gradient, mean, mean_square, step.gradient_scale, step.skip});
-  if (step.skip.item<bool>()) return;
-  const kernels::AdamWFactors factors = FactorsOf(step);
-  const auto scale = step.gradient_scale.item<float>();
-  ForRows(weight.numel(), 1, [&](Range part) {
-    kernels::AdamW(factors, scale, At<float>(gradient, part.begin), part.size(),
-                   At<float>(weight, part.begin), At<float>(mean, part.begin),
-                   At<float>(mean_square, part.begin));
+  Launch({gradient}, {.bytes = 6 * BytesOf(weight)}, [&] {
+    CheckDevices({weight, gradient, mean, mean_square, step.gradient_scale, step.skip});
+    if (step.skip.item<bool>()) return;
+    const kernels::AdamWFactors factors = FactorsOf(step);
+    const auto scale = step.gradient_scale.item<float>();
+    ForRows(weight.numel(), 1, [&](Range part) {
+      kernels::AdamW(factors, scale, At<float>(gradient, part.begin), part.size(),
+                     At<float>(weight, part.begin), At<float>(mean, part.begin),
+                     At<float>(mean_square, part.begin));
+    });
   });
 }
 
@@ -104,7 +108,7 @@ class AdamWOnGpu {
         DataOf<float>(gradient),         DataOf<float>(weight),
         DataOf<float>(tensors.means[i]), DataOf<float>(tensors.mean_squares[i]),
         DataOf<uint16_t>(rounded),       weight.numel()};
-    cost_.bytes += 7 * Simulation::BytesOf(weight) + Simulation::BytesOf(rounded);
+    cost_.bytes += 7 * BytesOf(weight) + BytesOf(rounded);
     // A copy of the gradient must not outlive this call.
     if (k_.count == gpu::AdamW::kMaxTensors || !gradient.is_same(tensors.gradients[i])) Flush();
   }
@@ -126,14 +130,7 @@ class AdamWOnGpu {
 
 // In a few launches for all of them.
 at::Tensor SumOfSquaresOnGpu(const std::vector<at::Tensor>& tensors) {
-  if (!Simulation::Has(tensors[0])) {
-    return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
-  }
-  Cost cost;
-  for (const at::Tensor& x : tensors) cost.bytes += Simulation::BytesOf(x);
-  const at::Tensor norms = at::empty({std::ssize(tensors)}, tensors[0].options());
-  Simulation::Skips({norms}, cost);
-  return norms.to(at::kDouble).square().sum();
+  return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ constexpr int64_t kStripSize = kRowStride * kColumnStride;
 constexpr int64_t kStrips = 4;
 
 // With more than one block of depth, a bfloat16 result needs partial sums for so many rows.
-constexpr int64_t kMostSummedRows = 1024;
+constexpr int64_t kMaxSummedRows = 1024;
 
 int64_t MostColumns() {
   static const int64_t cache =
@@ -167,7 +167,7 @@ void Multiply(const Matrix& a, const Matrix& b, const Matrix& addend, const Matr
   const int64_t depth = EvenBlock(a.columns, kDepth, kLine);
   const int64_t width = EvenBlock(c.columns, MostColumns() * (kDepth / depth), kPanel);
   const bool sums_apart = c.is_bfloat16 && a.columns > depth;
-  const int64_t height = sums_apart ? EvenBlock(c.rows, kMostSummedRows, kRows) : c.rows;
+  const int64_t height = sums_apart ? EvenBlock(c.rows, kMaxSummedRows, kRows) : c.rows;
   const int64_t packed = kStrips * kStripSize + depth * width;
   float* const scratch = Scratch(packed + (sums_apart ? height * width : 0));
   for (const Range rows : Chunks({0, c.rows}, height)) {

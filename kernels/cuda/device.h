@@ -1,5 +1,5 @@
 // All of the kernels' code that only nvcc can compile: the launch, and single instructions.
-// tests/fake_gpu/emulator.h has the same names for a CPU.
+// tests/support/fake_gpu/emulator.h has the same names for a CPU.
 #pragma once
 
 #include <cstdint>

@@ -8,7 +8,7 @@
 
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -26,6 +26,25 @@ struct EvoformerOptions {
   double pair_dropout = 0.25;
   double masked_msa_weight = 1;
   double distogram_weight = 1;
+
+  // Names each field, so that the trainer can read it from a config.
+  void ForEachField(const auto& visit) {
+    visit("blocks", blocks);
+    visit("msa_dim", msa_dim);
+    visit("pair_dim", pair_dim);
+    visit("single_dim", single_dim);
+    visit("msa_heads", msa_heads);
+    visit("msa_head_dim", msa_head_dim);
+    visit("pair_heads", pair_heads);
+    visit("pair_head_dim", pair_head_dim);
+    visit("multiplication_dim", multiplication_dim);
+    visit("outer_product_dim", outer_product_dim);
+    visit("transition_factor", transition_factor);
+    visit("msa_dropout", msa_dropout);
+    visit("pair_dropout", pair_dropout);
+    visit("masked_msa_weight", masked_msa_weight);
+    visit("distogram_weight", distogram_weight);
+  }
 };
 
 }  // namespace tessera

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "models/layers/mixture_of_experts.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

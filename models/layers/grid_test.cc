@@ -15,7 +15,7 @@
 #include "models/layers/outer_product_mean.h"
 #include "models/layers/shared_dropout.h"
 #include "models/layers/triangle.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -12,7 +12,7 @@
 #include "models/layers/loss.h"
 #include "models/layers/norm.h"
 #include "models/layers/rotary.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

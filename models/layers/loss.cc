@@ -10,7 +10,7 @@
 #include "autograd/differentiable.h"
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/gradient_sums.h"
-#include "autograd/ops/product.h"
+#include "autograd/ops/matmul.h"
 
 namespace tessera {
 namespace {

@@ -22,6 +22,15 @@ struct RopeScaling {
   double low_freq_factor = 1;
   double high_freq_factor = 4;
   int64_t original_length = 8192;
+
+  // Names each field, so that the trainer can read it from a config.
+  void ForEachField(const auto& visit) {
+    visit("kind", kind);
+    visit("factor", factor);
+    visit("low_freq_factor", low_freq_factor);
+    visit("high_freq_factor", high_freq_factor);
+    visit("original_length", original_length);
+  }
 };
 
 class RotaryEmbedding {

@@ -8,7 +8,7 @@
 
 namespace tessera {
 
-Stream::Stream(const ModelLayout& layout, const MicroBatch& batch, int64_t dim)
+ResidualLayout::ResidualLayout(const ModelLayout& layout, const MicroBatch& batch, int64_t dim)
     : layout_(layout),
       batch_(batch),
       whole_({batch.tensors.at("tokens").size(0), batch.tensors.at("tokens").size(1), dim},
@@ -18,7 +18,7 @@ Stream::Stream(const ModelLayout& layout, const MicroBatch& batch, int64_t dim)
   whole_ = whole_.WithAxis(layout.tensor, held_.axes()[0].placement);
 }
 
-Regrouping Stream::To(const std::optional<Group>& module) const {
+Regrouping ResidualLayout::To(const std::optional<Group>& module) const {
   if (!module) return {};
   const std::vector<int64_t>& shape = whole_.whole_shape();
   const int64_t longest = CeilDiv(CeilDiv(shape[1], layout_.context.size()), layout_.tensor.size());
@@ -61,13 +61,13 @@ LlamaBlock::LlamaBlock(std::string path, const LlamaOptions& options, const Mode
   mlp_norm_ = register_module("post_attention_layernorm", norm());
 }
 
-Stage::Output LlamaBlock::forward(const at::Tensor& x, const Stream& stream,
-                                  const Geometry& geometry) const {
+Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& stream,
+                                  const AttentionInputs& inputs) const {
   const Sharding& held = stream.held();
   const double dropout = is_training() ? dropout_ : 0;
   Sharding from = attention_norm_->Gives(held);
   const auto [residual, input] = attention_norm_->OfSum(x, {}, held);
-  at::Tensor branch = attention_->forward(input, from, held, geometry.rotary, geometry.visibility,
+  at::Tensor branch = attention_->forward(input, from, held, inputs.rotary, inputs.visibility,
                                           stream.To(layout_.o_proj));
   const auto [sum, normed] =
       mlp_norm_->OfSum(residual, stream.Dropout(branch, dropout, path_ + ".self_attn"), held);

@@ -19,9 +19,9 @@ namespace tessera {
 
 // How the ranks hold the residual stream of a micro-batch, [batch, sequence, dim]. It refers to
 // both arguments.
-class Stream {
+class ResidualLayout {
  public:
-  Stream(const ModelLayout& layout, const MicroBatch& batch, int64_t dim);
+  ResidualLayout(const ModelLayout& layout, const MicroBatch& batch, int64_t dim);
 
   // Of this rank's part of the context, which is all that layers see.
   const Sharding& held() const { return held_; }
@@ -44,7 +44,7 @@ class Stream {
 };
 
 // Where the tokens of a micro-batch stand, and which of them each may see.
-struct Geometry {
+struct AttentionInputs {
   RotaryEmbedding::Tables rotary;
   ops::Visibility visibility;
 };
@@ -59,7 +59,8 @@ class LlamaBlock : public ShardedModule {
   LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout);
 
   const std::string& path() const { return path_; }
-  Stage::Output forward(const at::Tensor& x, const Stream& stream, const Geometry& geometry) const;
+  Stage::Output forward(const at::Tensor& x, const ResidualLayout& stream,
+                        const AttentionInputs& inputs) const;
 
  private:
   std::string path_;

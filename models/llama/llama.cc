@@ -56,12 +56,13 @@ class Llama final : public Model {
     std::vector<Stage> stages;
     stages.push_back({"model.embed_tokens", embedding_->parameters(),
                       [this](const Tensors&, const MicroBatch& batch) {
-                        return Stage::Output{{Embed(StreamOf(batch))}};
+                        return Stage::Output{{Embed(ResidualLayoutOf(batch))}};
                       }});
     for (const auto& block : blocks_) {
       stages.push_back({block->path(), block->parameters(),
                         [this, block](const Tensors& x, const MicroBatch& batch) {
-                          return block->forward(x[0], StreamOf(batch), GeometryOf(batch, x[0]));
+                          return block->forward(x[0], ResidualLayoutOf(batch),
+                                                AttentionInputsOf(batch, x[0]));
                         },
                         /*is_block=*/true});
     }
@@ -69,7 +70,7 @@ class Llama final : public Model {
                           (head_ ? head_->parameters() : embedding_->parameters())[0]};
     stages.push_back({"lm_head", head, [this](const Tensors& x, const MicroBatch& batch) {
                         return Stage::Output{
-                            .loss_sums = {{kCrossEntropy, LossSum(x[0], StreamOf(batch))}}};
+                            .loss_sums = {{kCrossEntropy, LossSum(x[0], ResidualLayoutOf(batch))}}};
                       }});
     return stages;
   }
@@ -119,10 +120,12 @@ class Llama final : public Model {
   }
 
  private:
-  Stream StreamOf(const MicroBatch& batch) const { return {layout_, batch, options_.dim}; }
+  ResidualLayout ResidualLayoutOf(const MicroBatch& batch) const {
+    return {layout_, batch, options_.dim};
+  }
 
   // A tied embedding is split as the output layer is.
-  at::Tensor Embed(const Stream& stream) const {
+  at::Tensor Embed(const ResidualLayout& stream) const {
     const Regrouping table = head_ ? Regrouping() : stream.To(layout_.lm_head);
     return table.Leave(
         embedding_->forward(table.Share(stream.Part("tokens"), 0), table.Inside(stream.held())));
@@ -130,21 +133,21 @@ class Llama final : public Model {
 
   // A mask may be as large as the logits of a head, so all blocks share the latest. Unless examples
   // are packed, it lasts as long as the rotary tables.
-  Geometry GeometryOf(const MicroBatch& batch, const at::Tensor& x) {
+  AttentionInputs AttentionInputsOf(const MicroBatch& batch, const at::Tensor& x) {
     const int64_t length = batch.tensors.at("tokens").size(1);
     const int64_t window = options_.sliding_window > 0 ? options_.sliding_window : length;
     const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
     const bool packed = batch.tensors.contains("positions");
     const at::Tensor& key = packed ? batch.tensors.at("positions") : rotary.cos;
-    auto& [made_for, geometry] = packed ? latest_packed_ : latest_unpacked_;
+    auto& [made_for, inputs] = packed ? latest_packed_ : latest_unpacked_;
     if (!made_for.is_same(key)) {
-      geometry = {packed ? rotary.At(key) : rotary,
-                  ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length,
-                                      window, x, options_.head_dim.value(), layout_.kernels)};
+      inputs = {packed ? rotary.At(key) : rotary,
+                ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length, window,
+                                    x, options_.head_dim.value(), layout_.kernels)};
       made_for = key;
     }
-    if (batch.step_on_device.defined()) captured_ = geometry;
-    return geometry;
+    if (batch.step_on_device.defined()) captured_ = inputs;
+    return inputs;
   }
 
   ops::Documents DocumentsOf(const MicroBatch& batch) const {
@@ -158,7 +161,7 @@ class Llama final : public Model {
             positions.eq(0) & on_host("tokens").eq(0) & on_host("targets").eq(kIgnoredTarget)};
   }
 
-  at::Tensor LossSum(const at::Tensor& x, const Stream& stream) const {
+  at::Tensor LossSum(const at::Tensor& x, const ResidualLayout& stream) const {
     const Regrouping regrouping = stream.To(layout_.lm_head);
     const Sharding normed = norm_->Gives(stream.held());
     const Sharding inside = regrouping.Inside(normed);
@@ -193,9 +196,9 @@ class Llama final : public Model {
   Group head_group_;
   RotaryEmbedding rotary_;
   // Each with the tensor that it was made for.
-  std::pair<at::Tensor, Geometry> latest_packed_;
-  std::pair<at::Tensor, Geometry> latest_unpacked_;
-  Geometry captured_;  // A graph reads it, whatever lengths come between its replays.
+  std::pair<at::Tensor, AttentionInputs> latest_packed_;
+  std::pair<at::Tensor, AttentionInputs> latest_unpacked_;
+  AttentionInputs captured_;  // A graph reads it, whatever lengths come between its replays.
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::vector<std::shared_ptr<LlamaBlock>> blocks_;
   std::shared_ptr<RmsNorm> norm_;

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "parallel/bounds.h"
-#include "parallel/divisors.h"
 #include "parallel/range.h"
 #include "parallel/status.h"
 
@@ -11,21 +10,21 @@ namespace tessera {
 namespace {
 
 // Far beyond any model, and small enough that no product of two or three sizes overflows.
-constexpr int64_t kMostLayers = 10'000;
-constexpr int64_t kMostExperts = 4096;
-constexpr int64_t kMostExpertsInAll = int64_t{1} << 16;
-constexpr int64_t kMostHeads = int64_t{1} << 14;
-constexpr int64_t kMostFeatures = int64_t{1} << 22;
+constexpr int64_t kMaxLayers = 10'000;
+constexpr int64_t kMaxExperts = 4096;
+constexpr int64_t kMaxExpertsInAll = int64_t{1} << 16;
+constexpr int64_t kMaxHeads = int64_t{1} << 14;
+constexpr int64_t kMaxFeatures = int64_t{1} << 22;
 
 absl::Status CheckRanges(const LlamaOptions& options) {
   TESSERA_RETURN_IF_ERROR(CheckBounds({
-      {"llama.vocab_size", options.vocab_size, 1, kMostFeatures},
-      {"llama.dim", options.dim, 1, kMostFeatures},
-      {"llama.layers", options.layers, 1, kMostLayers},
-      {"llama.heads", options.heads, 1, kMostHeads},
-      {"llama.kv_heads", options.kv_heads.value_or(1), 1, kMostHeads},
-      {"llama.head_dim", options.head_dim.value_or(1), 1, kMostHeads},
-      {"llama.ffn_dim", options.ffn_dim.value_or(1), 1, kMostFeatures},
+      {"llama.vocab_size", options.vocab_size, 1, kMaxFeatures},
+      {"llama.dim", options.dim, 1, kMaxFeatures},
+      {"llama.layers", options.layers, 1, kMaxLayers},
+      {"llama.heads", options.heads, 1, kMaxHeads},
+      {"llama.kv_heads", options.kv_heads.value_or(1), 1, kMaxHeads},
+      {"llama.head_dim", options.head_dim.value_or(1), 1, kMaxHeads},
+      {"llama.ffn_dim", options.ffn_dim.value_or(1), 1, kMaxFeatures},
   }));
   const RopeScaling& scaling = options.rope_scaling;
   TESSERA_RETURN_IF_ERROR(CheckAboveZero({
@@ -72,15 +71,15 @@ absl::Status CheckExperts(const LlamaOptions& options) {
         "moe.experts is 0, so the fields beside it have no use. Give a number of experts.");
   }
   TESSERA_RETURN_IF_ERROR(
-      CheckBounds({{"moe.experts", moe.experts, 0, kMostExperts},
-                   {"moe.shared_experts", moe.shared_experts, 0, kMostExperts}}));
+      CheckBounds({{"moe.experts", moe.experts, 0, kMaxExperts},
+                   {"moe.shared_experts", moe.shared_experts, 0, kMaxExperts}}));
   if (moe.top_k < 1 || moe.top_k > moe.experts) {
     return BadInput("moe.top_k is ", moe.top_k, ", but must be from 1 to ", moe.experts,
                     ", which is moe.experts.");
   }
-  if (options.layers * moe.experts > kMostExpertsInAll) {
+  if (options.layers * moe.experts > kMaxExpertsInAll) {
     return BadInput("moe.experts is ", moe.experts, " in each of ", options.layers,
-                    " layers, but a model may have ", kMostExpertsInAll, " experts in all.");
+                    " layers, but a model may have ", kMaxExpertsInAll, " experts in all.");
   }
   TESSERA_RETURN_IF_ERROR(CheckNotNegative({{"moe.balance_weight", moe.balance_weight}}));
   if (options.mlp_bias) return BadInput("llama.mlp_bias is true, but experts have no biases.");

@@ -16,9 +16,18 @@ struct MoeOptions {
   int64_t top_k = 2;
   int64_t shared_experts = 0;
   double balance_weight = 0.01;
+
+  // Names each field, so that the trainer can read it from a config.
+  void ForEachField(const auto& visit) {
+    visit("experts", experts);
+    visit("top_k", top_k);
+    visit("shared_experts", shared_experts);
+    visit("balance_weight", balance_weight);
+  }
 };
 
-// The fields are those of `Llama` in configs/config.proto, which describes them.
+// The fields are those of `Llama` in configs/config.proto, which describes them. Their
+// defaults are here alone.
 struct LlamaOptions {
   int64_t vocab_size = 256;
   int64_t dim = 128;
@@ -39,6 +48,29 @@ struct LlamaOptions {
   int64_t sliding_window = 0;
   int64_t pad_token_id = -1;
   MoeOptions moe;
+
+  // Names each field, so that the trainer can read it from a config.
+  void ForEachField(const auto& visit) {
+    visit("vocab_size", vocab_size);
+    visit("dim", dim);
+    visit("layers", layers);
+    visit("heads", heads);
+    visit("kv_heads", kv_heads);
+    visit("head_dim", head_dim);
+    visit("ffn_dim", ffn_dim);
+    visit("norm_epsilon", norm_epsilon);
+    visit("rope_theta", rope_theta);
+    visit("tie_embeddings", tie_embeddings);
+    visit("attention_bias", attention_bias);
+    visit("mlp_bias", mlp_bias);
+    visit("dropout", dropout);
+    visit("init_std", init_std);
+    visit("rope_scaling", rope_scaling);
+    visit("qkv_bias", qkv_bias);
+    visit("sliding_window", sliding_window);
+    visit("pad_token_id", pad_token_id);
+    visit("moe", moe);
+  }
 
   // The same with every optional field set, or an error that names the field and the fix.
   absl::StatusOr<LlamaOptions> Resolve(int tensor_degree, int context_degree = 1) const;

@@ -2,7 +2,7 @@
 #include <ATen/native/Resize.h>
 #include <gmock/gmock.h>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

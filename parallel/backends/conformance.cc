@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "parallel/in_pieces.h"
-#include "tests/platform.h"
+#include "tests/support/platform.h"
 
 namespace tessera {
 namespace {
@@ -21,14 +21,14 @@ using ::testing::HasSubstr;
 class Conformance : public testing::TestWithParam<Platform> {
  protected:
   static bool RanksAreThreads(int ranks) {
-    return GetParam().shares_memory && GetParam().most_ranks >= ranks;
+    return GetParam().shares_memory && GetParam().max_ranks >= ranks;
   }
 
   // On each of those numbers of ranks that the platform has.
   static void OnRanks(std::initializer_list<int> sizes, void (*body)(const Group&)) {
-    if (std::min(sizes) > GetParam().most_ranks) GTEST_SKIP() << "It needs more ranks.";
+    if (std::min(sizes) > GetParam().max_ranks) GTEST_SKIP() << "It needs more ranks.";
     for (const int size : sizes) {
-      if (size <= GetParam().most_ranks) {
+      if (size <= GetParam().max_ranks) {
         GetParam().Run(size, [&](World& world) { body(world.Everyone()); });
       }
     }
@@ -205,7 +205,7 @@ TEST_P(Conformance, AStridedViewIsWrittenAndItsNeighboursAreNot) {
 }
 
 TEST_P(Conformance, StartedCallsNeedNoPeerAndCanBeWaitedForInAnyOrder) {
-  if (GetParam().most_ranks < 2) GTEST_SKIP() << "It needs more ranks.";
+  if (GetParam().max_ranks < 2) GTEST_SKIP() << "It needs more ranks.";
   const auto start_and_wait = [](const Group& group, const Group& first_has_started) {
     const int peer = 1 - group.rank();
     if (group.rank() == 1) first_has_started.Barrier();

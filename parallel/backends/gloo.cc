@@ -20,7 +20,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "parallel/backends/c10d.h"
-#include "parallel/within.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 namespace {
@@ -93,7 +93,7 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
   const auto options = OptionsWithDevice(address, membership.timeout);
   options->threads = 1;  // It gets one call at a time.
   // Gloo would wait five times the timeout for a peer that gave its address but never called.
-  auto connected = Within(membership.timeout + std::chrono::seconds(3), [=] {
+  auto connected = RunWithTimeout(membership.timeout + std::chrono::seconds(3), [=] {
     return c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);
   });
   TORCH_CHECK(connected.valid(), "Group \"", membership.name, "\" timed out while it connected.");

@@ -1,5 +1,4 @@
 #include "parallel/backends/segment.h"
-#include "parallel/awake_time.h"
 
 #include <c10/util/error.h>
 #include <fcntl.h>
@@ -25,8 +24,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "parallel/backends/mapping.h"
+#include "parallel/backends/window.h"
 #include "parallel/status.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 namespace {

@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <cstddef>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

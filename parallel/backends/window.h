@@ -2,13 +2,17 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <vector>
+#include "absl/status/statusor.h"
 
 namespace tessera {
+
+// It stays mapped while the result or a copy of it lives. Members that are threads of one process
+// get the same address, without which ThreadSanitizer could not see a race between them.
+absl::StatusOr<std::shared_ptr<std::byte>> MapShared(int fd, int64_t offset, int64_t bytes);
 
 class Window {
  public:

@@ -1,4 +1,4 @@
-// libFuzzer's entry points, for the parser that TESSERA_PARSER names. tools/fuzz.sh runs it.
+// libFuzzer's entry points, for the parser that TESSERA_PARSER names. tools/ci/fuzz.sh runs it.
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>

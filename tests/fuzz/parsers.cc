@@ -15,10 +15,10 @@
 #include "parallel/host_list.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/checkpoint/safetensors.h"
-#include "trainer/data/open_files.h"
 #include "trainer/data/protein/alignment.h"
 #include "trainer/data/protein/proteins.h"
-#include "trainer/data/token_source.h"
+#include "trainer/data/tokens/open_files.h"
+#include "trainer/data/tokens/token_source.h"
 
 namespace tessera {
 namespace {

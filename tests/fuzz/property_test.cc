@@ -1,10 +1,10 @@
-// Seeded damage to good inputs. tools/fuzz.sh searches further.
+// Seeded damage to good inputs. tools/ci/fuzz.sh searches further.
 #include <random>
 #include <string>
 
 #include "absl/strings/escaping.h"
 #include "tests/fuzz/parsers.h"
-#include "tests/temp_folder.h"
+#include "tests/support/temp_folder.h"
 
 namespace tessera {
 namespace {

@@ -12,11 +12,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "autograd/ops/gpu.h"
+#include "base/process.h"
 #include "tests/gpu/models.h"
-#include "tests/platform.h"
-#include "tests/soak.h"
-#include "tests/test_data.h"
-#include "trainer/base/process.h"
+#include "tests/support/platform.h"
+#include "tests/support/soak.h"
+#include "tests/support/test_data.h"
 #include "trainer/job/shared_routing.h"
 
 namespace tessera {
@@ -86,8 +86,8 @@ std::vector<Place> Places(const std::vector<Case>& cases) {
   std::vector<Place> places;
   for (const Platform& platform : Platforms()) {
     for (const Case& test : cases) {
-      if (platform.runs_fast_path && test.ranks <= platform.most_ranks &&
-          test.ranks >= platform.fewest_ranks_in_sweep) {
+      if (platform.runs_fast_path && test.ranks <= platform.max_ranks &&
+          test.ranks >= platform.min_ranks_in_sweep) {
         places.emplace_back(platform, test);
       }
     }

@@ -9,10 +9,10 @@
 #include <string>
 #include <thread>
 
-#include "tests/fake_gpu/fake_gpu.h"
 #include "tests/gpu/models.h"
-#include "tests/ranks.h"
-#include "trainer/check/op_check.h"
+#include "tests/support/fake_gpu/fake_gpu.h"
+#include "tests/support/ranks.h"
+#include "trainer/job/op_check.h"
 
 namespace tessera {
 namespace {

@@ -18,12 +18,12 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/process.h"
 #include "parallel/cuda/nccl.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/launcher.h"
 #include "tests/gpu/forbid_waits.h"
-#include "tests/platform.h"
-#include "trainer/base/process.h"
+#include "tests/support/platform.h"
 
 namespace tessera {
 namespace {
@@ -56,14 +56,14 @@ int RunOnOneGpu(const Arguments& arguments) {
       Platform::OfThreads("SharedGloo", {.backend = BackendKind::kGloo, .device = device}));
   Chosen().push_back(Platform::OfThreads("SharedChecked", {.checked = true, .device = device}));
   Chosen().back().is_slow = true;
-  Chosen().back().most_ranks = 5;
+  Chosen().back().max_ranks = 5;
   if (!arguments.rehearse) {
     Chosen().push_back(
         Platform::OfThreads("LoneNccl", {.device = device}, {.connect = cuda::ConnectNccl}));
-    Chosen().back().most_ranks = 1;
+    Chosen().back().max_ranks = 1;
     Chosen().back().forbid_waits = ForbidGpuWaits;
     Chosen().push_back(Platform::OfThreads("Lone", {.device = device}));
-    Chosen().back().most_ranks = 1;
+    Chosen().back().max_ranks = 1;
     Chosen().back().runs_fast_path = true;
     Chosen().back().forbid_waits = ForbidGpuWaits;
   }
@@ -93,8 +93,8 @@ int RunInStep(const Arguments& arguments, const Rendezvous& place) {
   };
   Chosen().push_back({.name = arguments.rehearse ? "Processes" : "Nccl",
                       .run = run,
-                      .most_ranks = arguments.ranks,
-                      .fewest_ranks_in_sweep = arguments.ranks / 2 + 1,
+                      .max_ranks = arguments.ranks,
+                      .min_ranks_in_sweep = arguments.ranks / 2 + 1,
                       .shares_memory = false,
                       .runs_fast_path = !arguments.rehearse,
                       .forbid_waits = arguments.rehearse ? nullptr : ForbidGpuWaits});

@@ -1,7 +1,7 @@
 #include "tests/gpu/models.h"
 
 #include "parallel/status.h"
-#include "trainer/data/token_source.h"
+#include "trainer/data/tokens/token_source.h"
 
 namespace tessera {
 namespace {

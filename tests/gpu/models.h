@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tests/jobs.h"
+#include "tests/support/jobs.h"
 
 namespace tessera {
 

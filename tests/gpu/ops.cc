@@ -17,10 +17,10 @@
 #include "autograd/ops/update.h"
 #include "autograd/random.h"
 #include "models/layers/loss.h"
-#include "tests/platform.h"
-#include "tests/reference.h"
-#include "trainer/check/op_cases.h"
-#include "trainer/check/op_check.h"
+#include "tests/support/platform.h"
+#include "tests/support/reference.h"
+#include "trainer/job/op_cases.h"
+#include "trainer/job/op_check.h"
 
 namespace tessera {
 namespace {
@@ -296,14 +296,14 @@ TEST(GpuOps, Fp8CodesAndRandomNumbersHaveTheCpusBits) {
     for (const at::Tensor& x : {wide, wide.narrow(1, 8, 136), wide.narrow(1, 3, 37)}) {
       for (const at::ScalarType format : {fp8::kValues, fp8::kGradients}) {
         const auto encode = [&](const at::Tensor& t) {
-          return fp8::EncodeInBothOrders(t, fp8::Scales(fp8::Largest({t}), format)[0], format);
+          return fp8::QuantizeWithTranspose(t, fp8::Scales(fp8::AbsMax({t}), format)[0], format);
         };
-        const auto [codes, other_order] = encode(x);
-        EXPECT_TRUE(Equal(codes, encode(x.cpu()).first));
-        EXPECT_TRUE(!other_order.defined() || Equal(other_order, codes));
+        const auto [quantized, other_order] = encode(x);
+        EXPECT_TRUE(Equal(quantized, encode(x.cpu()).first));
+        EXPECT_TRUE(!other_order.defined() || Equal(other_order, quantized));
       }
     }
-    EXPECT_TRUE(fp8::Largest({wide.clone().index_fill_(1, at::ones({1}, Here(at::kLong)), NAN)})
+    EXPECT_TRUE(fp8::AbsMax({wide.clone().index_fill_(1, at::ones({1}, Here(at::kLong)), NAN)})
                     .isnan()
                     .item<bool>());
 

@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "autograd/ops/product.h"
-#include "tests/jobs.h"
-#include "tests/ranks.h"
+#include "autograd/ops/matmul.h"
+#include "tests/support/jobs.h"
+#include "tests/support/ranks.h"
 #include "tools/bench/turns.h"
 
 namespace tessera {
@@ -83,7 +83,7 @@ void ReportCell(const std::string& layout, at::ScalarType dtype, int rounds) {
   });
 }
 
-void ReportProducts(int rounds) {
+void ReportMatmuls(int rounds) {
   absl::PrintF(
       "\n| Medium cell | Dtype | Step, ms | Its products alone, ms | The same by libtorch in "
       "float32, ms | Share of the faster | Page faults a step |\n| --- | --- | --- | --- | --- | "
@@ -129,5 +129,5 @@ void ReportCollectives(int rounds) {
 int main(int argc, char** argv) {
   return tessera::PrintTables(
       {argv, static_cast<size_t>(argc)},
-      {{"products", tessera::ReportProducts}, {"collectives", tessera::ReportCollectives}});
+      {{"products", tessera::ReportMatmuls}, {"collectives", tessera::ReportCollectives}});
 }

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "tests/jobs.h"
-#include "tests/ranks.h"
+#include "tests/support/jobs.h"
+#include "tests/support/ranks.h"
 #include "tools/bench/turns.h"
 #include "trainer/pipeline/schedule.h"
 
@@ -47,7 +47,7 @@ void ReportPipeline(int rounds) {
     const at::Tensor ms = TakeTurns(world, steps, rounds);
     for (int64_t i = 0; world.rank() == 0 && i < std::ssize(schedules); ++i) {
       const auto& [name, field, work] = schedules[i];
-      const at::Tensor over = ms[i + 2] * 2 * (1 - Timetable::Create(work)->bubble);
+      const at::Tensor over = ms[i + 2] * 2 * (1 - PipelineSchedule::Create(work)->bubble);
       absl::PrintF("| %s | %.0f | %.0f | %.0f | %s | %s |\n", name, Median(ms[0]), Median(ms[1]),
                    Median(ms[i + 2]), Spread(over / ms[0]), Spread(over / ms[1]));
     }

@@ -14,8 +14,8 @@
 
 #include "absl/strings/str_format.h"
 #include "models/layers/feed_forward.h"
-#include "tests/jobs.h"
-#include "tests/ranks.h"
+#include "tests/support/jobs.h"
+#include "tests/support/ranks.h"
 #include "tools/bench/slow_link.h"
 #include "tools/bench/turns.h"
 

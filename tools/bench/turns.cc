@@ -7,8 +7,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "tests/jobs.h"
-#include "trainer/base/arena.h"
+#include "base/arena.h"
+#include "tests/support/jobs.h"
 
 namespace tessera {
 namespace {

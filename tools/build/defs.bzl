@@ -22,7 +22,26 @@ def _if_pch(values):
         "//tools/build:our_toolchain_without_pch": [],
     })
 
-def tessera_library(name, deps = [], copts = [], optimize = True, **kwargs):
+def _compile_as_one(name, kwargs):
+    """Has a library's sources compiled as one file that includes them all, a unity build."""
+    sources = [source for source in kwargs["srcs"] if source.endswith(".cc")]
+    if len(sources) < 2:
+        return
+    lines = ['#include "{}/{}"  // NOLINT'.format(native.package_name(), source) for source in sources]
+    native.genrule(
+        name = name + "_unity",
+        outs = [name + ".unity.cc"],
+        cmd = "printf '%s\\n' '{}' >$@".format("' '".join(lines)),
+        visibility = ["//visibility:private"],
+    )
+    others = [source for source in kwargs["srcs"] if source not in sources]
+    kwargs["srcs"] = others + select({
+        "//conditions:default": [name + ".unity.cc"],
+        "//tools/build:our_toolchain_without_pch": sources,
+    })
+    kwargs["textual_hdrs"] = kwargs.get("textual_hdrs", []) + sources
+
+def tessera_library(name, deps = [], copts = [], optimize = True, unity = True, **kwargs):
     """A cc_library.
 
     Args:
@@ -30,10 +49,14 @@ def tessera_library(name, deps = [], copts = [], optimize = True, **kwargs):
       deps: With LIBTORCH among them, the precompiled header is used.
       copts: Added to our own.
       optimize: Test cases compile in half the time without.
+      unity: Compiles the sources as one file, which instantiates libtorch's templates once. Their
+        private names must then differ.
       **kwargs: Passed on.
     """
     kwargs.setdefault("srcs", [name + ".cc"])
     kwargs.setdefault("hdrs", [name + ".h"])
+    if unity:
+        _compile_as_one(name, kwargs)
     copts = ["-std=c++20"] + ([] if optimize else ["-O0"]) + copts
     if LIBTORCH in deps or not optimize:
         pch = "@tessera_deps//toolchain:" + ("pch" if optimize else "unoptimized_pch")
@@ -51,6 +74,7 @@ def _program_code(name, srcs, deps, options, **kwargs):
         hdrs = [],
         deps = deps,
         alwayslink = True,
+        unity = False,
         target_compatible_with = options.get("target_compatible_with"),
         visibility = ["//visibility:private"],
         **kwargs

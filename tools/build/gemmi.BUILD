@@ -15,5 +15,6 @@ package(default_visibility = ["//visibility:public"])
     textual_hdrs = glob([headers]),
 ) for name, library, headers in [
     ("gemmi", "libgemmi_cpp.so", "include/gemmi/**"),
-    ("zlib", "libz-ng.so", "include/*.h"),
+    ("png", "libpng16.so", "include/png*.h"),
+    ("zlib", "libz-ng.so", "include/z*.h"),
 ]]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Writes a Bazel registry of stand-ins for the modules that Bazel 7 itself depends on, so that
-# tools/check_examples can try Bzlmod with no network.
+# tools/ci/check_examples can try Bzlmod with no network.
 #
 #   make_registry.sh FOLDER
 set -euo pipefail

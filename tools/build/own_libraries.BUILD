@@ -1,4 +1,4 @@
-# For tools/check_examples: an Abseil and a libtorch as another repo might declare them.
+# For tools/ci/check_examples: an Abseil and a libtorch as another repo might declare them.
 
 load("@rules_cc//cc:defs.bzl", "cc_library")
 

@@ -78,7 +78,7 @@ _dependencies_repository = repository_rule(
 
 def _gemmi(ctx):
     prefix = _install(ctx, ctx.attr._lock)
-    for name in ("gemmi", "zconf-ng.h", "zlib-ng.h", "zlib_name_mangling-ng.h"):
+    for name in ("gemmi", "png.h", "pngconf.h", "pnglibconf.h", "zconf-ng.h", "zlib-ng.h", "zlib_name_mangling-ng.h"):
         ctx.symlink(prefix + "/include/" + name, "include/" + name)
     ctx.template("BUILD.bazel", ctx.attr._template, {"%{prefix}": prefix}, executable = False)
 

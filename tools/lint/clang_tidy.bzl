@@ -44,7 +44,7 @@ def _clang_tidy(target, ctx):
     )
     stamps = []
     for source in ctx.rule.files.srcs:
-        if not source.is_source or source.extension != "cc":
+        if source.extension != "cc" or not (source.is_source or source.basename.endswith(".unity.cc")):
             continue
         stamp = ctx.actions.declare_file("{}.{}.tidy".format(ctx.label.name, source.basename))
         ctx.actions.run_shell(
@@ -64,7 +64,7 @@ clang_tidy = aspect(
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_clang_tidy": attr.label(default = "@tessera_lint//:clang-tidy", allow_single_file = True),
         "_configs": attr.label_list(
-            default = ["//:.clang-tidy", "//tests/fake_gpu:.clang-tidy"],
+            default = ["//:.clang-tidy", "//tests/support/fake_gpu:.clang-tidy"],
             allow_files = True,
         ),
     },

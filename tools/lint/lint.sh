@@ -42,7 +42,7 @@ case "$*" in
     exit 2
     ;;
 esac
-on '*.sh *.sbatch .ci/* tools/bazel tools/check_examples' shellcheck --external-sources
+on '*.sh *.sbatch .ci/* tools/bazel tools/ci/check_examples' shellcheck --external-sources
 on '.github/workflows/*' actionlint
 on '*.md' tools/lint/links.sh
 on '*.py :!tests/' mypy --no-error-summary

@@ -7,13 +7,13 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/files.h"
+#include "base/large_file.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/files.h"
-#include "trainer/base/large_file.h"
+#include "trainer/checkpoint/directory.h"
 #include "trainer/checkpoint/load.h"
 #include "trainer/checkpoint/manifest.h"
-#include "trainer/checkpoint/shelf.h"
 
 namespace tessera {
 namespace {
@@ -92,18 +92,18 @@ absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
 
 // The folders to try, in order, each with a NUL after it.
 absl::StatusOr<std::string> Candidates(const fs::path& parent, std::optional<int64_t> step) {
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<Shelved> shelved, ListShelf(parent));
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<CheckpointEntry> entries, ListCheckpoints(parent));
   std::string names;
   std::vector<int64_t> steps;
-  for (const Shelved& entry : shelved) {
+  for (const CheckpointEntry& entry : entries) {
     if (entry.set_aside) continue;
     if (entry.step) steps.insert(steps.begin(), *entry.step);
     if (!step || !entry.step || entry.step == step) names += entry.name + '\0';
   }
-  if (!names.empty() || shelved.empty()) return names;
+  if (!names.empty() || entries.empty()) return names;
   if (steps.empty()) {
     return BadInput(parent.string(), " has only checkpoints that were found damaged, such as ",
-                    shelved[0].name, ". To start over, use another folder.");
+                    entries[0].name, ". To start over, use another folder.");
   }
   return BadInput(parent.string(), " has no checkpoint of step ", step.value(),
                   ". It has those of ", absl::StrJoin(steps, ", "), ".");

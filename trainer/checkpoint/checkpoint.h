@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/large_file.h"
 #include "parallel/group.h"
 #include "parallel/shard.h"
-#include "trainer/base/large_file.h"
 #include "trainer/checkpoint/rules.h"
 #include "trainer/checkpoint/stored_tensors.h"
 

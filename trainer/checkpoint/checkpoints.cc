@@ -12,14 +12,14 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "base/catching.h"
+#include "base/large_file.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
 #include "parallel/transfer.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/catching.h"
-#include "trainer/base/large_file.h"
+#include "trainer/checkpoint/directory.h"
+#include "trainer/checkpoint/dry_run.h"
 #include "trainer/checkpoint/manifest.h"
-#include "trainer/checkpoint/rehearsal.h"
-#include "trainer/checkpoint/shelf.h"
 #include "trainer/checkpoint/tensor_files.h"
 #include "trainer/checkpoint/write_plan.h"
 
@@ -53,16 +53,16 @@ absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
 }
 
 // A little more than their file takes, with their entries in its header and in the manifest.
-int64_t BytesOf(const Holdings& pieces) {
+int64_t CountBytes(const ShardList& pieces) {
   constexpr int64_t kEntryBytes = 400;
   int64_t bytes = 0;
-  for (const Holding& piece : pieces) {
+  for (const ShardMetadata& piece : pieces) {
     bytes += SafetensorsEntry{"", piece.dtype, {piece.region.size()}}.bytes() + kEntryBytes;
   }
   return bytes;
 }
 
-int64_t BytesOf(const CheckpointNotes& notes) {
+int64_t CountBytes(const CheckpointNotes& notes) {
   int64_t bytes = 0;
   for (const auto& [name, content] : notes.files) bytes += std::ssize(content);
   return bytes;
@@ -72,39 +72,39 @@ int64_t BytesOf(const CheckpointNotes& notes) {
 
 struct Checkpoints::Writer {
   // The first rank's shelf, once no other thread is pruning it. Null on other ranks.
-  Shelf* IdleShelf() {
+  CheckpointDirectory* IdleDirectory() {
     if (pruning.valid()) pruning.get();
-    return shelf ? &*shelf : nullptr;
+    return directory ? &*directory : nullptr;
   }
 
   // Runs `action` on the first rank's shelf.
   template <typename Action>
-  absl::Status OnShelf(const Action& action) {
-    Shelf* const own = IdleShelf();
+  absl::Status InDirectory(const Action& action) {
+    CheckpointDirectory* const own = IdleDirectory();
     return Agree(group, own ? action(*own) : absl::OkStatus());
   }
 
   // On the first rank.
   int64_t TotalBytes(const CheckpointNotes& notes) const {
-    int64_t bytes = BytesOf(notes);
-    for (const Holdings& pieces : plan.by_rank) bytes += BytesOf(pieces);
+    int64_t bytes = CountBytes(notes);
+    for (const ShardList& pieces : plan.by_rank) bytes += CountBytes(pieces);
     return bytes;
   }
 
   absl::Status TryToWrite(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
-                          const Shelved& entry) {
-    TESSERA_RETURN_IF_ERROR(OnShelf([&](Shelf& own) {
+                          const CheckpointEntry& entry) {
+    TESSERA_RETURN_IF_ERROR(InDirectory([&](CheckpointDirectory& own) {
       if (LacksRoom(folder, TotalBytes(notes))) own.DropSpare(good_step);
       return own.Begin(entry.name);
     }));
     Manifest manifest{.name = entry.name,
                       .step = notes.step,
                       .counters = notes.counters,
-                      .stored = {Shelf::Partial(folder / entry.name)},
+                      .stored = {CheckpointDirectory::Partial(folder / entry.name)},
                       .is_timed = entry.is_timed};
     const absl::Status written =
         (options.one_file ? WriteOneFile : WriteFileForEachRank)(group, plan, values, manifest);
-    return OnShelf([&](Shelf& own) {
+    return InDirectory([&](CheckpointDirectory& own) {
       absl::Status status = written;
       if (status.ok()) status = Complete(manifest, notes);
       if (status.ok()) status = own.Commit(entry);
@@ -116,27 +116,27 @@ struct Checkpoints::Writer {
   absl::Status Write(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
                      const std::string& name, SaveKind kind) {
     for (const DamagedCheckpoint& old : std::exchange(damaged, {})) {
-      TESSERA_RETURN_IF_ERROR(
-          OnShelf([&](Shelf& own) { return own.SetAsideDamaged(old.folder.filename()); }));
+      TESSERA_RETURN_IF_ERROR(InDirectory(
+          [&](CheckpointDirectory& own) { return own.SetAsideDamaged(old.folder.filename()); }));
     }
-    const Shelved entry{name.empty() ? absl::StrCat("step-", notes.step) : name, notes.step,
-                        kind == SaveKind::kTimed};
+    const CheckpointEntry entry{name.empty() ? absl::StrCat("step-", notes.step) : name, notes.step,
+                                kind == SaveKind::kTimed};
     absl::Status status = TryToWrite(values, notes, entry);
     // A quota does not show in the disk's free space.
-    const auto make_room = [&](Shelf& own) {
+    const auto make_room = [&](CheckpointDirectory& own) {
       return own.DropSpare(good_step) ? absl::OkStatus() : status;
     };
-    while (absl::IsResourceExhausted(status) && OnShelf(make_room).ok()) {
+    while (absl::IsResourceExhausted(status) && InDirectory(make_room).ok()) {
       status = TryToWrite(values, notes, entry);
     }
     TESSERA_RETURN_IF_ERROR(status);
-    if (shelf) shelf->Reserve(TotalBytes(notes));
+    if (directory) directory->Reserve(TotalBytes(notes));
     if (options.needs_confirmation) {
       unconfirmed.insert(notes.step);
       return status;
     }
     good_step = notes.step;
-    return OnShelf([&](Shelf& own) {
+    return InDirectory([&](CheckpointDirectory& own) {
       own.Prune(notes.step, options.keep_last, options.keep_every_steps);
       return absl::OkStatus();
     });
@@ -145,10 +145,10 @@ struct Checkpoints::Writer {
   Group group;  // Its own, as the caller goes on using the others.
   std::filesystem::path folder;
   CheckpointOptions options;
-  std::optional<Shelf> shelf;  // On the first rank.
+  std::optional<CheckpointDirectory> directory;  // On the first rank.
   std::vector<DamagedCheckpoint> damaged;
 
-  std::optional<Holdings> planned_for;
+  std::optional<ShardList> planned_for;
   WritePlan plan;
   std::vector<at::Tensor> copies;  // Of the plan's own pieces.
 
@@ -175,9 +175,9 @@ absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesyste
       options);
   absl::Status taken;
   if (everyone.rank() == 0) {
-    absl::StatusOr<Shelf> shelf = Shelf::Take(folder, options.lock);
-    taken = shelf.status();
-    if (shelf.ok()) writer->shelf = *std::move(shelf);
+    absl::StatusOr<CheckpointDirectory> directory = CheckpointDirectory::Take(folder, options.lock);
+    taken = directory.status();
+    if (directory.ok()) writer->directory = *std::move(directory);
   }
   TESSERA_RETURN_IF_ERROR(Agree(everyone, taken));
   return Checkpoints(everyone, writer);
@@ -206,7 +206,7 @@ Checkpoints::~Checkpoints() {
 
 absl::StatusOr<std::optional<Checkpoint>> Checkpoints::Newest() {
   TESSERA_RETURN_IF_ERROR(Wait());
-  writer_->IdleShelf();
+  writer_->IdleDirectory();
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> newest,
       Checkpoint::Find(everyone_, writer_->folder, writer_->options.first_rank_reads));
@@ -219,23 +219,23 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoints::Newest() {
 
 absl::Status Checkpoints::Prepare(const Shards& state, const CheckpointNotes& notes) {
   TESSERA_RETURN_IF_ERROR(Wait());
-  Holdings held = HoldingsOf(state);
+  ShardList held = MetadataOf(state);
   const at::Tensor changed = at::tensor(writer_->planned_for == held ? 0 : 1);
   writer_->group.AllReduce(changed, ReduceOp::kMax);
   if (changed.item<int>() == 0) return absl::OkStatus();
   const CheckpointOptions& options = writer_->options;
   writer_->planned_for.reset();
   TESSERA_ASSIGN_OR_RETURN(writer_->plan, WritePlan::Create(writer_->group, held, options.rules));
-  Rehearsal rehearsal{
+  DryRun dry_run{
       .folder = writer_->folder, .is_shared = !options.one_file, .is_locked = options.lock};
   if (everyone_.rank() == 0) {
-    rehearsal.own_bytes =
-        options.one_file ? writer_->TotalBytes(notes) : copied_bytes() + BytesOf(notes);
+    dry_run.own_bytes =
+        options.one_file ? writer_->TotalBytes(notes) : copied_bytes() + CountBytes(notes);
   } else if (!options.one_file) {
-    rehearsal.own_bytes = copied_bytes();
+    dry_run.own_bytes = copied_bytes();
   }
-  TESSERA_RETURN_IF_ERROR(rehearsal.Run(writer_->group, writer_->IdleShelf()));
-  if (writer_->shelf) writer_->shelf->Reserve(writer_->TotalBytes(notes));
+  TESSERA_RETURN_IF_ERROR(dry_run.Run(writer_->group, writer_->IdleDirectory()));
+  if (writer_->directory) writer_->directory->Reserve(writer_->TotalBytes(notes));
   writer_->planned_for = std::move(held);
   writer_->copies.clear();
   return absl::OkStatus();
@@ -282,7 +282,7 @@ bool Checkpoints::has_outcome() const {
          background_->outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-int64_t Checkpoints::copied_bytes() const { return BytesOf(writer_->plan.own); }
+int64_t Checkpoints::copied_bytes() const { return CountBytes(writer_->plan.own); }
 
 void Checkpoints::Confirm(int64_t step) {
   writer_->good_step = step;
@@ -293,14 +293,15 @@ void Checkpoints::StartPruning() {
   const int64_t step = writer_->good_step;
   if (std::erase_if(writer_->unconfirmed, [&](int64_t saved) { return saved <= step; }) == 0)
     return;
-  if (writer_->IdleShelf() == nullptr) return;
-  writer_->pruning = std::async(std::launch::async, &Shelf::Prune, writer_->IdleShelf(), step,
-                                writer_->options.keep_last, writer_->options.keep_every_steps);
+  if (writer_->IdleDirectory() == nullptr) return;
+  writer_->pruning =
+      std::async(std::launch::async, &CheckpointDirectory::Prune, writer_->IdleDirectory(), step,
+                 writer_->options.keep_last, writer_->options.keep_every_steps);
 }
 
 absl::Status Checkpoints::SetAsideDiverged(const std::string& name) {
   TESSERA_RETURN_IF_ERROR(Wait());
-  return writer_->OnShelf([&](Shelf& own) { return own.SetAsideDiverged(name); });
+  return writer_->InDirectory([&](CheckpointDirectory& own) { return own.SetAsideDiverged(name); });
 }
 
 }  // namespace tessera

@@ -3,8 +3,8 @@
 
 #include <ATen/ATen.h>
 
-#include "tests/ranks.h"
-#include "tests/temp_folder.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
 #include "trainer/checkpoint/safetensors.h"
 
 namespace tessera {

@@ -6,8 +6,8 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "tests/ranks.h"
-#include "tests/temp_folder.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
 #include "trainer/checkpoint/checkpoints.h"
 
 namespace tessera {

@@ -8,8 +8,8 @@
 #include <system_error>
 
 #include "absl/time/clock.h"
+#include "base/files.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
 
 namespace tessera {
 namespace {

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
-#include "trainer/base/large_file.h"
+#include "base/large_file.h"
 
 namespace tessera {
 

@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "base/json.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/json.h"
-#include "trainer/checkpoint/holdings.h"
+#include "trainer/checkpoint/shard_metadata.h"
 
 namespace tessera {
 namespace {
@@ -36,17 +36,16 @@ std::string Describe(const std::vector<int64_t>& shape) {
 }
 
 std::string Listed(std::string_view heading, std::span<const std::string> items) {
-  constexpr size_t kMostShown = 8;
+  constexpr size_t kMaxShown = 8;
   if (items.empty()) return "";
   return absl::StrCat(
       "\n", heading, ":\n  ",
-      absl::StrJoin(items.first(std::min(kMostShown, items.size())), "\n  ",
+      absl::StrJoin(items.first(std::min(kMaxShown, items.size())), "\n  ",
                     [](std::string* text, const std::string& item) { *text += Printable(item); }),
-      items.size() > kMostShown ? absl::StrCat("\n  and ", items.size() - kMostShown, " more")
-                                : "");
+      items.size() > kMaxShown ? absl::StrCat("\n  and ", items.size() - kMaxShown, " more") : "");
 }
 
-std::optional<std::string> Misfit(const StoredTensor& stored, const Holding& wanted) {
+std::optional<std::string> Misfit(const StoredTensor& stored, const ShardMetadata& wanted) {
   if (stored.shape != wanted.region.whole_shape()) {
     return absl::StrCat(" is ", Describe(stored.shape), ", and should be ",
                         Describe(wanted.region.whole_shape()));
@@ -59,7 +58,7 @@ std::optional<std::string> Misfit(const StoredTensor& stored, const Holding& wan
                       toString(wanted.dtype));
 }
 
-absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Holdings>& held,
+absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<ShardList>& held,
                               const LoadOptions& options) {
   TESSERA_ASSIGN_OR_RETURN(const auto wanted, ByName(held));
   std::set<std::string> names;
@@ -67,20 +66,20 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Hol
   std::vector<std::string> extra;
   for (const auto& [name, tensor] : stored.tensors) {
     names.insert(name);
-    const Ruling ruling = Apply(options.rules, name);
-    if (ruling.skip) continue;
-    if (!wanted.contains(ruling.name)) {
-      extra.push_back(ruling.name == name ? name : absl::StrCat(name, ", as ", ruling.name));
-    } else if (!sources.emplace(ruling.name, name).second) {
-      return BadInput("Both ", sources[ruling.name], " and ", name, " would be loaded as ",
-                      ruling.name, ".");
+    const RuleMatch match = Apply(options.rules, name);
+    if (match.skip) continue;
+    if (!wanted.contains(match.name)) {
+      extra.push_back(match.name == name ? name : absl::StrCat(name, ", as ", match.name));
+    } else if (!sources.emplace(match.name, name).second) {
+      return BadInput("Both ", sources[match.name], " and ", name, " would be loaded as ",
+                      match.name, ".");
     }
   }
   std::vector<std::string> missing;
   std::vector<std::string> misfits;
-  for (const auto& [name, holding] : wanted) {
+  for (const auto& [name, metadata] : wanted) {
     if (sources.contains(name)) {
-      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), holding)) {
+      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), metadata)) {
         misfits.push_back(name + *misfit);
       }
     } else if (Apply(options.rules, name).skip) {
@@ -102,14 +101,14 @@ class Reader {
   Reader(const StoredTensors& stored, const Sources& sources, const TensorRules& rules)
       : stored_(stored), sources_(sources), rules_(rules) {}
 
-  at::Tensor Read(const Holding& holding, Range part) {
-    const std::string& name = sources_.at(holding.name);
+  at::Tensor Read(const ShardMetadata& metadata, Range part) {
+    const std::string& name = sources_.at(metadata.name);
     const absl::StatusOr<at::Tensor> values =
-        error_.ok() ? stored_.Read(name, holding.region.Slice(part)) : error_;
+        error_.ok() ? stored_.Read(name, metadata.region.Slice(part)) : error_;
     error_.Update(values.status());
-    if (!values.ok()) return at::zeros({part.size()}, holding.dtype);
+    if (!values.ok()) return at::zeros({part.size()}, metadata.dtype);
     const std::optional<at::ScalarType> cast = Apply(rules_, name).cast;
-    return (cast && values->is_floating_point() ? values->to(*cast) : *values).to(holding.dtype);
+    return (cast && values->is_floating_point() ? values->to(*cast) : *values).to(metadata.dtype);
   }
 
   const absl::Status& error() const { return error_; }
@@ -132,12 +131,12 @@ void Fill(const Shard& shard, const Chunk& chunk_of) {
 }
 
 // Every rank goes by name, so that none waits for all of another's state.
-std::multimap<std::string, std::pair<int, const Holding*>> InOrder(
-    const std::map<int, Holdings>& by_rank, const Sources& sources) {
-  std::multimap<std::string, std::pair<int, const Holding*>> order;
-  for (const auto& [rank, holdings] : by_rank) {
-    for (const Holding& holding : holdings) {
-      if (sources.contains(holding.name)) order.emplace(holding.name, std::pair(rank, &holding));
+std::multimap<std::string, std::pair<int, const ShardMetadata*>> InOrder(
+    const std::map<int, ShardList>& by_rank, const Sources& sources) {
+  std::multimap<std::string, std::pair<int, const ShardMetadata*>> order;
+  for (const auto& [rank, shard_list] : by_rank) {
+    for (const ShardMetadata& metadata : shard_list) {
+      if (sources.contains(metadata.name)) order.emplace(metadata.name, std::pair(rank, &metadata));
     }
   }
   return order;
@@ -147,8 +146,8 @@ std::multimap<std::string, std::pair<int, const Holding*>> InOrder(
 
 absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const StoredTensors& stored,
                                                  const Shards& state, const LoadOptions& options) {
-  std::map<int, Holdings> served = {{group.rank(), HoldingsOf(state)}};
-  const std::vector<Holdings> held = GatherHoldings(group, served[group.rank()]);
+  std::map<int, ShardList> served = {{group.rank(), MetadataOf(state)}};
+  const std::vector<ShardList> held = GatherMetadata(group, served[group.rank()]);
   TESSERA_ASSIGN_OR_RETURN(
       const std::string matched, FromFirstRank(group, [&]() -> absl::StatusOr<std::string> {
         TESSERA_ASSIGN_OR_RETURN(const Sources found, Match(stored, held, options));
@@ -161,16 +160,16 @@ absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const Store
 
   Reader reader(stored, sources, options.rules);
   for (const auto& [name, place] : InOrder(served, sources)) {
-    const auto [rank, holding] = place;
+    const auto [rank, metadata] = place;
     if (rank != group.rank()) {
-      for (const Range part : Chunks({0, holding->region.size()}, kChunkElements)) {
-        group.Send(reader.Read(*holding, part).view(at::kByte), rank);
+      for (const Range part : Chunks({0, metadata->region.size()}, kChunkElements)) {
+        group.Send(reader.Read(*metadata, part).view(at::kByte), rank);
       }
       continue;
     }
-    Fill(state[holding->shard], [&](Range part) {
-      if (rank == 0 || !options.first_rank_reads) return reader.Read(*holding, part);
-      at::Tensor values = at::empty({part.size()}, holding->dtype);
+    Fill(state[metadata->shard], [&](Range part) {
+      if (rank == 0 || !options.first_rank_reads) return reader.Read(*metadata, part);
+      at::Tensor values = at::empty({part.size()}, metadata->dtype);
       group.Receive(values.view(at::kByte), 0);
       return values;
     });

@@ -7,9 +7,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "base/files.h"
+#include "base/name_patterns.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
-#include "trainer/base/name_patterns.h"
 #include "trainer/checkpoint/safetensors.h"
 
 namespace tessera {
@@ -17,7 +17,7 @@ namespace {
 
 constexpr const char* kFormat = "tessera-checkpoint";
 constexpr int kVersion = 1;
-constexpr int64_t kMostBytes = 1 << 30;
+constexpr int64_t kMaxBytes = 1 << 30;
 
 // The end of the JSON object that begins with `body`. Every version ends so, which tells a later
 // version from damage.
@@ -101,7 +101,7 @@ bool Manifest::IsIn(const std::filesystem::path& folder) {
 }
 
 absl::StatusOr<std::string> Manifest::ReadText(const std::filesystem::path& folder) {
-  return ReadFileWhole(folder / kManifestFile, kMostBytes);
+  return ReadFileWhole(folder / kManifestFile, kMaxBytes);
 }
 
 absl::StatusOr<Manifest> Manifest::Parse(std::string_view text,

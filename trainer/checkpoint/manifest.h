@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "trainer/base/json.h"
-#include "trainer/base/large_file.h"
+#include "base/json.h"
+#include "base/large_file.h"
 #include "trainer/checkpoint/stored_tensors.h"
 
 namespace tessera {

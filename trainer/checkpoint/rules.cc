@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
+#include "base/name_patterns.h"
 #include "parallel/status.h"
-#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {
@@ -18,16 +18,16 @@ auto FirstMatch(const TensorRules& rules, const std::string& name) {
 
 }  // namespace
 
-Ruling Apply(const TensorRules& rules, const std::string& name) {
+RuleMatch Apply(const TensorRules& rules, const std::string& name) {
   const auto rule = FirstMatch(rules, name);
   if (rule == rules.end()) return {name};
-  Ruling ruling{rule->rename.empty() ? name : "", rule->skip, rule->cast};
+  RuleMatch match{rule->rename.empty() ? name : "", rule->skip, rule->cast};
   const Texts taken = Match(rule->pattern, name).value();
   for (size_t star = 0; const char letter : rule->rename) {
-    ruling.name +=
+    match.name +=
         letter == '*' && star < taken.size() ? taken[star++] : std::string_view(&letter, 1);
   }
-  return ruling;
+  return match;
 }
 
 absl::Status CheckRules(const TensorRules& rules, const std::set<std::string>& names) {

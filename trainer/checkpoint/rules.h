@@ -26,13 +26,13 @@ struct TensorRule {
 // The first that matches a name applies to it.
 using TensorRules = std::vector<TensorRule>;
 
-struct Ruling {
+struct RuleMatch {
   std::string name;
   bool skip = false;
   std::optional<at::ScalarType> cast;
 };
 
-Ruling Apply(const TensorRules& rules, const std::string& name);
+RuleMatch Apply(const TensorRules& rules, const std::string& name);
 
 // Each rule must do something, and apply to one of `names`.
 absl::Status CheckRules(const TensorRules& rules, const std::set<std::string>& names);

@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "base/files.h"
+#include "base/large_file.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
-#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {
@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint64_t kMostHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr const char* kMetadata = "__metadata__";
 
@@ -44,9 +44,9 @@ absl::StatusOr<std::string> ReadHeader(const InputFile& file, const std::string&
   if (std::string_view(reinterpret_cast<const char*>(&length), kLengthBytes) == "version ") {
     return BadInput(name, " is only a Git LFS pointer. Fetch the file itself with: git lfs pull");
   }
-  if (length > kMostHeaderBytes) {
+  if (length > kMaxHeaderBytes) {
     return BadInput(name, " is no safetensors file: its header would have ", length,
-                    " bytes, and the limit is ", kMostHeaderBytes, ".",
+                    " bytes, and the limit is ", kMaxHeaderBytes, ".",
                     name.ends_with(".pt") || name.ends_with(".ckpt")
                         ? " For OpenFold's files there is //tools:convert_openfold."
                         : "");

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "trainer/base/json.h"
+#include "base/json.h"
 #include "trainer/checkpoint/stored_tensors.h"
 
 namespace tessera {

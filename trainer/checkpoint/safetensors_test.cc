@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "tests/ranks.h"
-#include "tests/temp_folder.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
 
 namespace tessera {
 namespace {

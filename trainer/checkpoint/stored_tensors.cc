@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "base/large_file.h"
 #include "parallel/status.h"
-#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {

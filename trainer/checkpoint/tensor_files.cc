@@ -7,9 +7,9 @@
 #include <string>
 #include <utility>
 
+#include "base/large_file.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/large_file.h"
 
 namespace tessera {
 namespace {
@@ -19,7 +19,7 @@ at::Tensor AsStored(const at::Tensor& values, Range part, at::ScalarType dtype) 
 }
 
 // A whole tensor keeps its name and shape, and a part of one is flat.
-std::vector<SafetensorsEntry> EntriesOf(const Holdings& pieces) {
+std::vector<SafetensorsEntry> EntriesOf(const ShardList& pieces) {
   std::vector<SafetensorsEntry> entries;
   for (const auto& [name, region, dtype, shard] : pieces) {
     if (region == Region::Whole(region.whole_shape())) {
@@ -31,7 +31,7 @@ std::vector<SafetensorsEntry> EntriesOf(const Holdings& pieces) {
   return entries;
 }
 
-absl::StatusOr<FileSummary> WritePieces(const std::filesystem::path& path, const Holdings& pieces,
+absl::StatusOr<FileSummary> WritePieces(const std::filesystem::path& path, const ShardList& pieces,
                                         const std::vector<at::Tensor>& values) {
   if (pieces.empty()) return FileSummary();
   OutputFile file(path);
@@ -45,7 +45,7 @@ absl::StatusOr<FileSummary> WritePieces(const std::filesystem::path& path, const
 }
 
 // The pieces end where the file does.
-void Record(const std::string& file, FileSummary summary, const Holdings& pieces,
+void Record(const std::string& file, FileSummary summary, const ShardList& pieces,
             Manifest& manifest) {
   const std::vector<SafetensorsEntry> entries = EntriesOf(pieces);
   int64_t offset = summary.bytes;
@@ -72,14 +72,15 @@ std::vector<Range> ChunksOf(const std::vector<int64_t>& shape) {
 }
 
 // The piece's values in a chunk of the whole tensor, as bytes, which every backend carries.
-at::Tensor InChunk(const Holding& piece, const at::Tensor& values, Range chunk) {
+at::Tensor InChunk(const ShardMetadata& piece, const at::Tensor& values, Range chunk) {
   return AsStored(values, ClipTo(piece.region.Within(chunk).elements, piece.region.elements),
                   piece.dtype)
       .view(at::kByte);
 }
 
 // In the order in which Assemble asks for them.
-void SendPieces(const Group& group, const Holdings& pieces, const std::vector<at::Tensor>& values) {
+void SendPieces(const Group& group, const ShardList& pieces,
+                const std::vector<at::Tensor>& values) {
   for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
     while (end < pieces.size() && pieces[end].name == pieces[first].name) ++end;
     for (const Range chunk : ChunksOf(pieces[first].region.whole_shape())) {
@@ -117,13 +118,13 @@ absl::Status WriteWholeTensors(const Group& group, const WritePlan& plan,
                                const std::vector<at::Tensor>& values, Manifest& manifest) {
   std::map<std::string, Places> places;
   for (int rank = 0; rank < group.size(); ++rank) {
-    for (size_t i = 0; const Holding& piece : plan.by_rank[rank]) {
+    for (size_t i = 0; const ShardMetadata& piece : plan.by_rank[rank]) {
       places[piece.name].emplace_back(rank, i++);
     }
   }
   OutputFile file(manifest.stored.folder / kWholeTensorsFile);
   file.Append(SafetensorsHeader(plan.tensors));
-  Holdings wholes;
+  ShardList wholes;
   for (const SafetensorsEntry& tensor : plan.tensors) {
     wholes.push_back({tensor.name, Region::Whole(tensor.shape), tensor.dtype});
     for (const Range chunk : ChunksOf(tensor.shape)) {

@@ -3,8 +3,8 @@
 
 #include <torch/torch.h>
 
-#include "tests/ranks.h"
-#include "tests/temp_folder.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/data_parallel/data_parallel.h"
 

@@ -9,9 +9,9 @@
 
 #include "absl/status/statusor.h"
 #include "parallel/group.h"
-#include "trainer/checkpoint/holdings.h"
 #include "trainer/checkpoint/rules.h"
 #include "trainer/checkpoint/safetensors.h"
+#include "trainer/checkpoint/shard_metadata.h"
 
 namespace tessera {
 
@@ -19,16 +19,16 @@ namespace tessera {
 // name.
 struct WritePlan {
   // A collective. It is an error if no rank holds some element.
-  static absl::StatusOr<WritePlan> Create(const Group& group, const Holdings& held,
+  static absl::StatusOr<WritePlan> Create(const Group& group, const ShardList& held,
                                           const TensorRules& rules);
 
   // A flat view of `state` for each of `own`.
   std::vector<at::Tensor> Select(const Shards& state) const;
 
-  Holdings own;
+  ShardList own;
 
   // On the first rank only.
-  std::vector<Holdings> by_rank;
+  std::vector<ShardList> by_rank;
   std::vector<SafetensorsEntry> tensors;
   std::map<std::string, std::string> renamed_from;
 };

@@ -13,10 +13,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "base/files.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
+#include "trainer/config/field_locations.h"
 #include "trainer/config/hints.h"
-#include "trainer/config/mentions.h"
 #include "trainer/config/messages.h"
 #include "trainer/config/text_proto.h"
 
@@ -29,9 +29,10 @@ const Schema& ConfigSchema() {
 }
 
 // Gives the line to blame, and what is wrong there.
-std::pair<int, std::string> Explain(const ParseError& error, const std::vector<Mention>& mentions) {
-  const auto after = std::ranges::find_if(mentions, [&](const Mention& mention) {
-    return std::tie(mention.line, mention.column) >= std::tie(error.line, error.column);
+std::pair<int, std::string> Explain(const ParseError& error,
+                                    const std::vector<FieldLocation>& locations) {
+  const auto after = std::ranges::find_if(locations, [&](const FieldLocation& location) {
+    return std::tie(location.line, location.column) >= std::tie(error.line, error.column);
   });
   std::string message = error.message;
   if (!message.ends_with('.')) message += '.';
@@ -47,9 +48,9 @@ std::pair<int, std::string> Explain(const ParseError& error, const std::vector<M
   if (message.starts_with("Expected identifier, got: .")) {
     return {error.line, "The text ends where a closing } is missing."};
   }
-  if (after == mentions.begin()) return {error.line, message};
+  if (after == locations.begin()) return {error.line, message};
 
-  const Mention& last = *std::prev(after);
+  const FieldLocation& last = *std::prev(after);
   const auto known = ConfigSchema().find(last.path);
   const bool is_ours = absl::StrContains(message, config::Config::descriptor()->file()->package());
   if (absl::StrContains(message, "has no field named") && is_ours) {
@@ -84,7 +85,7 @@ absl::Status MergedConfig::MergeText(std::string_view text, const std::string& o
 }
 
 absl::Status MergedConfig::MergeFile(const std::string& file) {
-  TESSERA_ASSIGN_OR_RETURN(const std::string text, ReadFileWhole(file, kMostTextProtoBytes));
+  TESSERA_ASSIGN_OR_RETURN(const std::string text, ReadFileWhole(file, kMaxTextProtoBytes));
   return Merge(text, file, /*has_lines=*/true);
 }
 
@@ -93,19 +94,19 @@ absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin
   const auto place = [&](int line) {
     return has_lines ? absl::StrCat(origin, ":", std::max(line, 0) + 1) : origin;
   };
-  const std::vector<Mention> mentions = FindMentions(text);
+  const std::vector<FieldLocation> locations = FindFieldLocations(text);
 
   config::Config overlay;
   if (const std::optional<ParseError> error = ParseTextProto(text, overlay)) {
-    const auto [line, message] = Explain(*error, mentions);
+    const auto [line, message] = Explain(*error, locations);
     return BadInput(place(line), ": ", message);
   }
   // An empty list leaves no trace in `overlay`, but it replaces a list too.
-  for (const Mention& mention : mentions) ClearList(config_, mention.path);
+  for (const FieldLocation& location : locations) ClearList(config_, location.path);
   MergeOver(overlay, config_);
   // Backwards, so that a list is placed at its first entry.
-  for (const Mention& mention : std::views::reverse(mentions)) {
-    places_[mention.path] = place(mention.line);
+  for (const FieldLocation& location : std::views::reverse(locations)) {
+    places_[location.path] = place(location.line);
   }
   return absl::OkStatus();
 }
@@ -158,15 +159,6 @@ absl::Status MergedConfig::Locate(const absl::Status& status) const {
   }
   return {status.code(),
           absl::StrCat(Printable(place), place.empty() ? "" : ": ", message, text.substr(copied))};
-}
-
-config::Config MergedConfig::WithDefaults() const {
-  config::Config resolved = config_;
-  if (resolved.model().kind_case() == config::Model::KIND_NOT_SET) {
-    resolved.mutable_model()->mutable_llama();
-  }
-  WriteOutDefaults(resolved);
-  return resolved;
 }
 
 }  // namespace tessera

@@ -31,9 +31,6 @@ class MergedConfig {
   // puts in front where the first of them that the user set was set.
   absl::Status Locate(const absl::Status& status) const;
 
-  // With the defaults written out.
-  config::Config WithDefaults() const;
-
  private:
   absl::Status Merge(std::string_view raw, const std::string& origin, bool has_lines);
 

@@ -109,16 +109,5 @@ TEST(MergedConfigTest, LocatesAnErrorAtTheFirstFieldThatTheUserSet) {
   EXPECT_EQ(locate("tensor.degree is 4."), "--set: parallelism.tensor.degree is 4.");
 }
 
-TEST(MergedConfigTest, TheResolvedConfigHasTheDefaultsAndReadsBackTheSame) {
-  MergedConfig merged;
-  ASSERT_TRUE(merged.MergeText("optimizer { learning_rate: 0.123456789012 }", "--set").ok());
-  EXPECT_THAT(
-      ToText(merged.WithDefaults()),
-      AllOf(HasSubstr("dim: 128"), HasSubstr("backend: AUTO"), HasSubstr("0.123456789012")));
-  MergedConfig again;
-  ASSERT_TRUE(MergeAsFile(again, ToText(merged.WithDefaults())).ok());
-  EXPECT_EQ(ToText(again.WithDefaults()), ToText(merged.WithDefaults()));
-}
-
 }  // namespace
 }  // namespace tessera

@@ -14,7 +14,7 @@
 
 namespace tessera {
 
-inline constexpr int64_t kMostTextProtoBytes = 4 << 20;
+inline constexpr int64_t kMaxTextProtoBytes = 4 << 20;
 
 struct ParseError {
   int line;  // From 0, or -1.

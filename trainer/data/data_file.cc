@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "base/large_file.h"
 #include "parallel/status.h"
-#include "trainer/base/large_file.h"
 
 namespace tessera {
 

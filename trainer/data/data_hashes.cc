@@ -14,11 +14,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/catching.h"
+#include "base/json.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "parallel/within.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/catching.h"
-#include "trainer/base/json.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 namespace {
@@ -149,7 +149,8 @@ DataHashes::DataHashes(Group everyone, std::vector<FileSet> training,
 DataHashes::~DataHashes() {
   if (!thread_.joinable()) return;
   thread_.request_stop();
-  Within(std::chrono::seconds(2), [thread = std::move(thread_)]() mutable { thread.join(); });
+  RunWithTimeout(std::chrono::seconds(2),
+                 [thread = std::move(thread_)]() mutable { thread.join(); });
 }
 
 absl::Status DataHashes::Verify() const {

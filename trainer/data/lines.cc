@@ -7,13 +7,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
-#include "trainer/base/files.h"
-#include "trainer/base/large_file.h"
+#include "base/files.h"
+#include "base/large_file.h"
 
 namespace tessera {
 namespace {
 
-constexpr size_t kLongestLine = size_t{1} << 26;
+constexpr size_t kMaxLineBytes = size_t{1} << 26;
 constexpr size_t kBlockBytes = size_t{1} << 16;
 
 absl::Status ForEachBlock(const std::string& file,
@@ -72,8 +72,8 @@ absl::Status ForEachLine(const std::string& file,
       }
       previous = letter;
     }
-    return text.size() <= kLongestLine ? absl::OkStatus()
-                                       : line.Error("The line is longer than 64 MiB.");
+    return text.size() <= kMaxLineBytes ? absl::OkStatus()
+                                        : line.Error("The line is longer than 64 MiB.");
   }));
   return text.empty() ? absl::OkStatus() : finish();
 }

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <utility>
 
+#include "base/catching.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "parallel/within.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/catching.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 
@@ -21,7 +21,8 @@ Loader::Loader(std::shared_ptr<const BatchSource> source, World& world, const La
 
 Loader::~Loader() {
   if (!thread_) return;
-  Within(std::chrono::seconds(2), [thread = std::move(thread_)]() mutable { thread.reset(); });
+  RunWithTimeout(std::chrono::seconds(2),
+                 [thread = std::move(thread_)]() mutable { thread.reset(); });
 }
 
 int64_t BatchOptions::MicroBatches(int parts) const {

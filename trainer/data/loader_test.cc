@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "parallel/status.h"
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -32,9 +32,9 @@ uint64_t Permute(uint64_t x, int half_bits, uint64_t key) {
 
 int64_t ShuffledSample(int64_t position, int64_t size, uint64_t seed) {
   // Narrower halves would favour some orders of a tiny data set.
-  constexpr int kFewestHalfBits = 4;
+  constexpr int kMinHalfBits = 4;
   const auto count = static_cast<uint64_t>(size);
-  const int half_bits = std::max(kFewestHalfBits, (std::bit_width(count - 1) + 1) / 2);
+  const int half_bits = std::max(kMinHalfBits, (std::bit_width(count - 1) + 1) / 2);
   const uint64_t key = Mix(Mix(seed) ^ static_cast<uint64_t>(position / size));
   // Following the permutation's cycle until it comes back into range permutes that range.
   uint64_t sample = Permute(position % size, half_bits, key);

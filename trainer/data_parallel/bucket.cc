@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "autograd/fp8.h"
-#include "autograd/ops/simulation.h"
+#include "autograd/ops/launch.h"
 #include "parallel/transfer.h"
 
 namespace tessera {
@@ -21,7 +21,7 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
   const size_t bytes = allocated ? flat.nbytes() : 0;
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
-  Simulation::Mark(flat, Simulation::kBuffers);
+  ops::TagMemory(flat, MemoryUse::kBuffers);
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
   gathered_ = needs_copy ? at::empty({end}, at::device(device).dtype(compute_dtype)) : master_;
   if (options.keeps_rounded_weights && compute_dtype != master_dtype && !options.cpu_offload) {
     rounded_ = shard_.size() == 1 ? gathered_ : at::empty({own_.size()}, gathered_.options());
-    Simulation::Mark(rounded_, Simulation::kBuffers);
+    ops::TagMemory(rounded_, MemoryUse::kBuffers);
   }
   for (Slot& slot : slots_) {
     slot.resting = InShard(master_, slot);
@@ -119,7 +119,7 @@ void Bucket::RefreshRounded() {
 void Bucket::StartGather() {
   if (!needs_gather()) return;
   resident_ = true;
-  if (fp8_scales_.defined()) return StartGatherOfCodes();
+  if (fp8_scales_.defined()) return StartQuantizedGather();
   SetMemory(gathered_, true);
   RefreshRounded();
   shard_.LocalSlice(gathered_, 0)
@@ -127,26 +127,26 @@ void Bucket::StartGather() {
   gather_ = shard_.StartAllGatherInPlace(gathered_);
 }
 
-void Bucket::StartGatherOfCodes() {
-  codes_ = at::zeros({size()}, gathered_.options().dtype(at::kByte));
-  Simulation::Mark(codes_, Simulation::kBuffers);
+void Bucket::StartQuantizedGather() {
+  quantized_ = at::zeros({size()}, gathered_.options().dtype(at::kByte));
+  ops::TagMemory(quantized_, MemoryUse::kBuffers);
   RefreshRounded();
   const at::Tensor own =
       rounded_.defined() ? rounded_ : master_.to(device(), compute_dtype(), /*non_blocking=*/true);
   for (int64_t i = 0; const Slot& slot : slots_) {
-    InShard(shard_.LocalSlice(codes_, 0), slot)
-        .copy_(fp8::Encode(InShard(own, slot), fp8_scales_[i++], fp8::kValues));
+    InShard(shard_.LocalSlice(quantized_, 0), slot)
+        .copy_(fp8::Quantize(InShard(own, slot), fp8_scales_[i++], fp8::kValues));
   }
-  gather_ = shard_.StartAllGatherInPlace(codes_);
+  gather_ = shard_.StartAllGatherInPlace(quantized_);
 }
 
-void Bucket::DecodeCodes() {
-  const at::Tensor codes = std::exchange(codes_, {});
+void Bucket::DequantizeGathered() {
+  const at::Tensor quantized = std::exchange(quantized_, {});
   gather_ = {};
   SetMemory(gathered_, true);
   for (int64_t i = 0; const Slot& slot : slots_) {
     slot.bound.copy_(
-        fp8::Decode(InWhole(codes, slot), fp8_scales_[i++], fp8::kValues, compute_dtype()));
+        fp8::Dequantize(InWhole(quantized, slot), fp8_scales_[i++], fp8::kValues, compute_dtype()));
   }
 }
 
@@ -156,7 +156,7 @@ void Bucket::Bind() {
   if (ComputesWithRounded()) RefreshRounded();
   StartGather();
   gather_.Wait();
-  if (codes_.defined()) DecodeCodes();
+  if (quantized_.defined()) DequantizeGathered();
   for (const Slot& slot : slots_) slot.parameter.tensor.set_data(slot.bound);
 }
 
@@ -168,7 +168,7 @@ void Bucket::Unbind() {
 void Bucket::Release() {
   if (!resident_) return;
   std::exchange(gather_, {}).Wait();
-  codes_.reset();
+  quantized_.reset();
   SetMemory(gathered_, false);
   resident_ = false;
 }

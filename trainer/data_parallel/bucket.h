@@ -79,8 +79,8 @@ class Bucket {
 
  private:
   void Fill(const Slot& slot, const DataParallelGroups& groups, const DataParallelOptions& options);
-  void StartGatherOfCodes();
-  void DecodeCodes();
+  void StartQuantizedGather();
+  void DequantizeGathered();
   bool ComputesWithMaster() const { return gathered_.is_same(master_); }
   bool ComputesWithRounded() const { return gathered_.is_same(rounded_); }
   int64_t MasterVersion() const;
@@ -93,7 +93,7 @@ class Bucket {
   at::Tensor rounded_;
   int64_t rounded_version_ = -1;
   at::Tensor fp8_scales_;
-  at::Tensor codes_;  // In place of the gathered weights, until they are bound.
+  at::Tensor quantized_;  // In place of the gathered weights, until they are bound.
   bool resident_ = false;
   bool bound_ = false;
   Work gather_;

@@ -8,7 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "autograd/ops/update.h"
-#include "trainer/base/files.h"
+#include "base/files.h"
 
 namespace tessera {
 namespace {

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <string>
 
-#include "tests/fake_gpu/fake_gpu.h"
-#include "tests/ranks.h"
+#include "tests/support/fake_gpu/fake_gpu.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "autograd/floating.h"
+#include "autograd/differentiable.h"
 #include "autograd/ops/update.h"
 #include "trainer/data_parallel/backward_pass.h"
 #include "trainer/data_parallel/units.h"

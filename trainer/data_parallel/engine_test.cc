@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 
 namespace tessera {
 namespace {

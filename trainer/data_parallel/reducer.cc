@@ -9,7 +9,8 @@
 #include <limits>
 #include <utility>
 
-#include "autograd/ops/simulation.h"
+#include "autograd/ops/gpu.h"
+#include "autograd/ops/launch.h"
 
 namespace tessera {
 namespace {
@@ -89,7 +90,7 @@ Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups
   if (!scatters_) {
     deposit_dtype_ = bucket_->master().scalar_type();
   } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_ &&
-             Simulation::TypeOf(bucket_->device()) == at::kCPU) {
+             ops::IsCpu(bucket_->device())) {
     // It travels in fewer bytes, and the reduce-scatter widens it. NCCL cannot do that.
     deposit_dtype_ = compute;
   }
@@ -120,7 +121,7 @@ GradientSink::Place Reducer::Open(size_t slot) {
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
   if (!deposits_.defined()) {
     deposits_ = at::empty({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
-    Simulation::Mark(deposits_, Simulation::kGradients);
+    ops::TagMemory(deposits_, MemoryUse::kGradients);
   }
   const bool adds = deposited_[slot];
   deposited_[slot] = true;
@@ -172,7 +173,7 @@ void Reducer::EndScatter() {
   if (!scatter_) return;
   const at::Tensor shard = scatter_->Wait().to(bucket_->master().device());
   scatter_.reset();
-  Simulation::Mark(shard, Simulation::kGradients);
+  ops::TagMemory(shard, MemoryUse::kGradients);
   total_ = total_.defined() ? total_.add_(shard) : shard.to(gradient_dtype_);
 }
 
@@ -187,7 +188,7 @@ void Reducer::StartSync() {
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
-  Simulation::Mark(sum, Simulation::kGradients);
+  ops::TagMemory(sum, MemoryUse::kGradients);
   // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
   // good.
   (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);

@@ -170,7 +170,7 @@ void Units::RefreshFp8Scales() const {
     // Rounding keeps the order, so the largest is rounded and not every weight.
     std::vector<at::Tensor> shards;
     for (const Bucket::Slot& slot : part.bucket->slots()) shards.push_back(slot.resting);
-    weights.push_back(fp8::Largest(shards).to(part.bucket->compute_dtype()).to(at::kFloat));
+    weights.push_back(fp8::AbsMax(shards).to(part.bucket->compute_dtype()).to(at::kFloat));
   }
   if (weights.empty()) return;
   const at::Tensor largest = at::cat(weights).to(device(), at::kFloat, /*non_blocking=*/true);

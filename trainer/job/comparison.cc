@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "trainer/base/agree.h"
+#include "parallel/agree.h"
 
 namespace tessera {
 namespace {

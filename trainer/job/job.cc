@@ -15,13 +15,11 @@
 
 #include "absl/crc/crc32c.h"
 #include "autograd/ops/gpu.h"
+#include "base/phase.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/phase.h"
-#include "trainer/job/fit.h"
-#include "trainer/job/kernel_needs.h"
-#include "trainer/job/targets.h"
-#include "trainer/placement/model_groups.h"
+#include "trainer/job/model_groups.h"
+#include "trainer/job/preflight.h"
 
 namespace tessera {
 namespace {
@@ -38,20 +36,20 @@ int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
   return bytes;
 }
 
-absl::StatusOr<int64_t> LastStep(const Settings& settings, const Origin& origin, int64_t samples) {
+absl::StatusOr<int64_t> LastStep(const Settings& settings, const InitialState& initial,
+                                 int64_t samples) {
   if (!settings.epochs) {
-    if (settings.schedule.last_step >= origin.steps_done) return settings.schedule.last_step;
+    if (settings.schedule.last_step >= initial.steps_done) return settings.schedule.last_step;
     return BadInput("steps is ", settings.schedule.last_step, ", but the run has taken ",
-                    origin.steps_done, " already.");
+                    initial.steps_done, " already.");
   }
   const double left =
-      *settings.epochs * static_cast<double>(samples) - static_cast<double>(origin.position);
+      *settings.epochs * static_cast<double>(samples) - static_cast<double>(initial.position);
   const double steps =
-      static_cast<double>(origin.steps_done) +
+      static_cast<double>(initial.steps_done) +
       std::ceil(std::max(left, 0.0) / static_cast<double>(settings.batch.global_size));
-  if (steps <= kMostSteps) return static_cast<int64_t>(steps);
-  return BadInput("epochs is ", *settings.epochs, ", which takes more than ", kMostSteps,
-                  " steps.");
+  if (steps <= kMaxSteps) return static_cast<int64_t>(steps);
+  return BadInput("epochs is ", *settings.epochs, ", which takes more than ", kMaxSteps, " steps.");
 }
 
 absl::Status CheckFp8(const Settings& settings, at::Device device) {
@@ -91,11 +89,12 @@ std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& wo
 // All that can fail through the user's doing. Making it allocates no weights.
 struct Job::Parts {
   static absl::StatusOr<Parts> Create(const config::Config& config, const Registry& registry,
-                                      World& world, Purpose purpose, const Origin& origin);
+                                      World& world, Purpose purpose, const InitialState& initial);
 
   Settings settings;
   Layout layout;
   std::shared_ptr<Model> model;
+  std::shared_ptr<Optimizer> optimizer;  // Null in a job that only evaluates.
   std::unique_ptr<BatchSource> train;
   std::unique_ptr<BatchSource> validation;
   StagePlan plan;
@@ -106,12 +105,12 @@ struct Job::Parts {
 
 absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                                               const Registry& registry, World& world,
-                                              Purpose purpose, const Origin& origin) {
+                                              Purpose purpose, const InitialState& initial) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
   TESSERA_ASSIGN_OR_RETURN(const Layout layout,
                            settings.layout.Create(world.size(), world.num_hosts()));
   Parts parts{settings, layout};
-  if (origin.stored) parts.settings.engine.seed.reset();
+  if (initial.stored) parts.settings.engine.seed.reset();
   parts.settings.engine.keeps_rounded_weights = ops::CapabilityOf(world.device()) > 0;
 
   ModelLayout model_layout = ModelGroupsOf(world, layout);
@@ -129,7 +128,12 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
                            settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
-  TESSERA_RETURN_IF_ERROR(CheckModelFits(*parts.model, world, purpose == Purpose::kTrain));
+  if (purpose == Purpose::kTrain) {
+    TESSERA_ASSIGN_OR_RETURN(parts.optimizer,
+                             registry.MakeOptimizer(config.optimizer(), settings.kernels));
+    TESSERA_RETURN_IF_ERROR(settings.update.CheckGroups(ListParameters(*parts.model)));
+  }
+  TESSERA_RETURN_IF_ERROR(CheckModelFits(*parts.model, parts.optimizer.get(), world));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
@@ -142,16 +146,16 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                         .seed = config.seed(),
                         .input = parts.model->input(),
                         .vocab_size = parts.model->vocab_size(),
-                        .has_tokenizer = HasTokenizer(origin.side_files),
+                        .has_tokenizer = HasTokenizer(initial.side_files),
                         .shapes_only = world.device().is_meta(),
                         .trains = purpose == Purpose::kTrain};
   if (purpose == Purpose::kTrain) {
-    TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(request));
+    TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(config.model(), request));
     if (!parts.train || parts.train->size() < 1) {
       return BadInput("data has no samples to train on.");
     }
     TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
-                             LastStep(settings, origin, parts.train->size()));
+                             LastStep(settings, initial, parts.train->size()));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
     TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
     // Collectives and copies to the host stay out of graphs. A replay would change buffers twice.
@@ -164,7 +168,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     }
   }
   request.validation = true;
-  TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(request));
+  TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(config.model(), request));
   if (!parts.validation && purpose == Purpose::kEvaluate) {
     return BadInput("There is nothing to evaluate on. Set data.validation_files.");
   }
@@ -172,22 +176,22 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
-  if (world.rank() == 0 && !request.shapes_only && !origin.resumes) {
+  if (world.rank() == 0 && !request.shapes_only && !initial.resumes) {
     TESSERA_RETURN_IF_ERROR(CheckTargets(*parts.model, parts.train.get(), parts.validation.get()));
   }
   return parts;
 }
 
 absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& registry,
-                                World& world, Purpose purpose, const Origin& origin) {
+                                World& world, Purpose purpose, const InitialState& initial) {
   const Group everyone = world.Everyone();  // libtorch takes the first NCCL group for the job's.
-  absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose, origin);
+  absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose, initial);
   TESSERA_RETURN_IF_ERROR(Agree(everyone, parts.status()));
   TESSERA_ASSIGN_OR_RETURN(parts->kernels,
                            CheckKernels(world, parts->settings, parts->layout, *parts->model,
                                         parts->train.get(), parts->validation.get()));
   Job job(*std::move(parts), world);
-  if (origin.stored) TESSERA_RETURN_IF_ERROR(job.Restore(origin, everyone));
+  if (initial.stored) TESSERA_RETURN_IF_ERROR(job.Restore(initial, everyone));
   job.engine().UpdateWeights([] {});  // Rounds them before the first step.
   return job;
 }
@@ -199,8 +203,8 @@ Job::Job(Parts parts, World& world)
       validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
       runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
       parameters_(runner_.engine().parameters()),
-      optimizer_(train_ ? parameters_ : std::vector<Parameter>(), settings_.optimizer,
-                 engine().RoundedWeights()),
+      optimizer_(std::move(parts.optimizer), train_ ? parameters_ : std::vector<Parameter>(),
+                 settings_.update, engine().RoundedWeights()),
       flops_per_step_(parts.flops_per_step),
       kernels_(std::move(parts.kernels)),
       may_capture_(parts.may_capture),
@@ -209,31 +213,31 @@ Job::Job(Parts parts, World& world)
                      engine().groups().pipeline.rank()),
       diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
 
-absl::Status Job::Restore(const Origin& origin, const Group& everyone) {
+absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
   const Shards state = State();
-  const auto left = LoadShards(everyone, origin.stored.value(), state, origin.options);
-  if (!left.ok()) return BadInput(origin.field, left.status().message(), origin.hint);
+  const auto left = LoadShards(everyone, initial.stored.value(), state, initial.options);
+  if (!left.ok()) return BadInput(initial.field, left.status().message(), initial.hint);
   std::map<std::string, at::Tensor> fresh;
   for (const auto& [name, region, values] : state) {
     if (!left->contains(name)) continue;
-    if (origin.resumes || !name.starts_with(kOptimizerPrefix)) fresh[name] = at::empty({0});
+    if (initial.resumes || !name.starts_with(kOptimizerPrefix)) fresh[name] = at::empty({0});
     const auto parameter = std::ranges::find(parameters_, name, &Parameter::name);
     if (parameter == parameters_.end() || !parameter->init) continue;
     values.detach().view(-1).copy_(
         parameter->InitialValues(settings_.batch.seed, region.elements, values.device()));
   }
-  steps_done_ = origin.steps_done;
-  position_ = origin.position;
-  skipped_in_a_row_ = origin.skipped_in_a_row;
+  steps_done_ = initial.steps_done;
+  position_ = initial.position;
+  skipped_in_a_row_ = initial.skipped_in_a_row;
   const size_t count = MergeTensors(engine().groups().pipeline, std::move(fresh)).size();
-  origin_ = absl::StrCat(origin.description,
-                         count == 0 ? "" : absl::StrCat("; ", count, " tensors start afresh"));
+  weights_source_ = absl::StrCat(
+      initial.description, count == 0 ? "" : absl::StrCat("; ", count, " tensors start afresh"));
   return absl::OkStatus();
 }
 
 Shards Job::State() const {
   Shards state = engine().State();
-  std::ranges::move(optimizer_.StateFor(state), std::back_inserter(state));
+  if (train_) std::ranges::move(optimizer_.StateFor(state), std::back_inserter(state));
   return state;
 }
 
@@ -345,7 +349,7 @@ Job::StateBytes Job::MeasureState() const {
     weights.push_back(parameter.tensor);
     gradients.push_back(parameter.tensor.grad());
   }
-  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.Moments()),
+  return {BytesBehind(weights), BytesBehind(gradients), BytesBehind(optimizer_.StateTensors()),
           runner_.activation_bytes()};
 }
 

@@ -18,17 +18,17 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/format.h"
 #include "configs/config.pb.h"
 #include "parallel/layout.h"
 #include "parallel/transfer.h"
 #include "parallel/world.h"
-#include "trainer/base/format.h"
-#include "trainer/config/settings.h"
 #include "trainer/data/loader.h"
-#include "trainer/job/origin.h"
+#include "trainer/job/initial_state.h"
 #include "trainer/job/runner.h"
+#include "trainer/job/settings.h"
 #include "trainer/job/step_graph.h"
-#include "trainer/optimizer/adamw.h"
+#include "trainer/optimizer/sharded_optimizer.h"
 #include "trainer/registry.h"
 
 namespace tessera {
@@ -68,7 +68,7 @@ class Job {
 
   static absl::StatusOr<Job> Create(const config::Config& config, const Registry& registry,
                                     World& world, Purpose purpose = Purpose::kTrain,
-                                    const Origin& origin = {});
+                                    const InitialState& initial = {});
 
   // Computes the gradients of the next step. An error is about its data, and changes nothing.
   absl::StatusOr<Step> Backpropagate();
@@ -104,7 +104,8 @@ class Job {
   // Each is null if the job has no such data.
   const Loader* training() const { return train_.get(); }
   const Loader* validation() const { return validation_.get(); }
-  const std::string& origin() const { return origin_; }  // Of its weights, unless they are new.
+  // Where its weights came from. Empty if they are new.
+  const std::string& weights_source() const { return weights_source_; }
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
   const Facts& kernels() const { return kernels_; }  // On a GPU, those that are in use.
@@ -124,7 +125,7 @@ class Job {
   struct Parts;
   Job(Parts parts, World& world);
 
-  absl::Status Restore(const Origin& origin, const Group& everyone);
+  absl::Status Restore(const InitialState& initial, const Group& everyone);
   std::vector<at::Tensor> CopyBuffers() const;
   void RestoreBuffers(const std::vector<at::Tensor>& copies) const;
 
@@ -134,7 +135,7 @@ class Job {
   std::unique_ptr<Loader> validation_;
   Runner runner_;
   std::vector<Parameter> parameters_;
-  AdamW optimizer_;
+  ShardedOptimizer optimizer_;
   std::optional<double> flops_per_step_;
   Facts kernels_;
   bool may_capture_;
@@ -145,7 +146,7 @@ class Job {
   int64_t skipped_in_a_row_ = 0;
   int64_t steps_done_ = 0;
   int64_t position_ = 0;
-  std::string origin_;
+  std::string weights_source_;
 };
 
 }  // namespace tessera

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "tests/fake_gpu/fake_gpu.h"
-#include "tests/ranks.h"
+#include "tests/support/fake_gpu/fake_gpu.h"
+#include "tests/support/ranks.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/runner.h"
 
@@ -78,14 +78,14 @@ class Product final : public Model {
     calls_ = register_buffer("calls", at::zeros({}, at::kLong));
     lists_buffer_ = is_listed;
   }
-  size_t most_alive() const { return most_alive_; }
+  size_t max_alive() const { return max_alive_; }
 
  private:
   // Only backward keeps it.
   void Note(const at::Tensor& saved) {
     std::erase_if(saved_, [](const auto& storage) { return storage.expired(); });
     saved_.push_back(saved.storage().getWeakStorageImpl());
-    most_alive_ = std::max(most_alive_, saved_.size());
+    max_alive_ = std::max(max_alive_, saved_.size());
   }
 
   std::vector<int> factors_;
@@ -93,7 +93,7 @@ class Product final : public Model {
   at::Tensor calls_;
   bool lists_buffer_ = false;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> saved_;
-  size_t most_alive_ = 0;
+  size_t max_alive_ = 0;
 };
 
 // After one backpropagation, in micro-batches of one sample.
@@ -177,7 +177,7 @@ TEST(PipelineTest, OneForwardOneBackwardHoldsNoMoreMicroBatchesThanThereAreStage
          {std::pair{Kind::kGPipe, 8}, {Kind::kOneForwardOneBackward, 2 - world.rank()}}) {
       const auto model = Of({2, 3});
       const Stepped step(world, model, 2, {8, true}, {kind});
-      EXPECT_EQ(model->most_alive(), most);
+      EXPECT_EQ(model->max_alive(), most);
     }
   });
 }

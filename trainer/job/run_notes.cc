@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "base/files.h"
+#include "base/format.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
-#include "trainer/base/format.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/config/messages.h"
 
@@ -127,9 +127,11 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(kFormerDefaults, ConfigFileOf(checkpoint)));
   }
   TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfigNote), ConfigFileOf(checkpoint)));
+  config::Config stored = config.config();
+  WriteOutDefaults(stored);
   return RunNotes{step,
                   counters.at(kPosition),
-                  config.WithDefaults(),
+                  std::move(stored),
                   files.at(kData),
                   SideFilesAmong(files),
                   counters.contains(kSkipped) ? counters.at(kSkipped) : 0,
@@ -164,15 +166,18 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
 }
 
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
-                                                     const MergedConfig& config) {
+                                                     const MergedConfig& config,
+                                                     const Registry& registry) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
-  const config::Config now = config.WithDefaults();
+  // The run may be older than some of the model's fields.
+  const config::Config before = registry.WithDefaults(notes.config);
+  const config::Config now = registry.WithDefaults(config.config());
   const std::vector<std::string> refused =
-      ListDifferences(notes.config, now, [](const std::string& path) {
+      ListDifferences(before, now, [](const std::string& path) {
         return std::ranges::none_of(kMayChange,
                                     [&](std::string_view field) { return IsWithin(path, field); });
       });
-  if (refused.empty()) return ListDifferences(notes.config, now, [](const auto&) { return true; });
+  if (refused.empty()) return ListDifferences(before, now, [](const auto&) { return true; });
   return CannotResume(
       checkpoint, refused,
       absl::StrCat("To go on as before, give --config=", ShellWord(ConfigFileOf(checkpoint)), "."));
@@ -186,7 +191,8 @@ absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& iden
                       "The files may move, but their tokens, order and weights must stay.");
 }
 
-absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config) {
+absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config,
+                                          const Registry& registry) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   const config::Parallelism& parallelism = notes.config.parallelism();
   config::Config base;
@@ -205,9 +211,10 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
       parallelism.fsdp().load_planner();
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
   const std::vector<std::string> differences =
-      ListDifferences(notes.config, config.WithDefaults(), [](const std::string& path) {
-        return IsWithin(path, "model") && !path.ends_with("dropout");
-      });
+      ListDifferences(registry.WithDefaults(notes.config), registry.WithDefaults(config.config()),
+                      [](const std::string& path) {
+                        return IsWithin(path, "model") && !path.ends_with("dropout");
+                      });
   if (differences.empty()) return config;
   return BadInput(checkpoint.folder().string(),
                   " is of another model:", std::string_view(Indented(differences)),

@@ -8,8 +8,9 @@
 #include "absl/status/statusor.h"
 #include "configs/config.pb.h"
 #include "trainer/checkpoint/checkpoint.h"
+#include "trainer/checkpoint/model_folder.h"
 #include "trainer/config/merged_config.h"
-#include "trainer/hugging_face/folder.h"
+#include "trainer/registry.h"
 
 namespace tessera {
 
@@ -36,11 +37,13 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
 
 // A line for each setting that differs from the checkpoint's. It is an error if one may not.
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
-                                                     const MergedConfig& config);
+                                                     const MergedConfig& config,
+                                                     const Registry& registry);
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity);
 
 // For a command that only uses the checkpoint: `config` over the model and data of its run. It is
 // an error if that changes the model.
-absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config);
+absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config,
+                                          const Registry& registry);
 
 }  // namespace tessera

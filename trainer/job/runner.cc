@@ -7,14 +7,14 @@
 
 #include "autograd/offload.h"
 #include "autograd/recompute.h"
+#include "base/arena.h"
+#include "base/phase.h"
+#include "parallel/agree.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
 #include "parallel/transfer.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/arena.h"
-#include "trainer/base/phase.h"
+#include "trainer/job/model_groups.h"
 #include "trainer/pipeline/executor.h"
-#include "trainer/placement/model_groups.h"
 
 namespace tessera {
 namespace {
@@ -133,11 +133,11 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
     sums.add_(own.detach());
     return ChunkOutput{std::move(activations), (own * factors).sum()};
   };
-  const Timetable timetable = plan_.partition.ForTraining(count);
+  const PipelineSchedule schedule = plan_.partition.ForTraining(count);
   if (interleaves) engine_.BeginInterleaving();
-  RunTimetable(timetable, pipeline, engine_.device(), forward);
+  RunSchedule(schedule, pipeline, engine_.device(), forward);
   if (interleaves) engine_.EndInterleaving();
-  activation_bytes_ = MostAtOnce(timetable.actions[pipeline.rank()], bytes);
+  activation_bytes_ = MostAtOnce(schedule.actions[pipeline.rank()], bytes);
   return Means(sums, counts);
 }
 
@@ -158,8 +158,8 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
                         position == 0 && micro_batch == 0 ? &pictures : nullptr));
       return ChunkOutput{std::move(activations)};
     };
-    RunTimetable(plan_.partition.ForEvaluation(static_cast<int>(batches.size())),
-                 engine_.groups().pipeline, engine_.device(), forward);
+    RunSchedule(plan_.partition.ForEvaluation(static_cast<int>(batches.size())),
+                engine_.groups().pipeline, engine_.device(), forward);
   }
   data_.AllReduce(counts);
   Losses losses = Interpret(Means(sums, counts).cpu());

@@ -20,7 +20,7 @@
 #include "parallel/world.h"
 #include "trainer/data/loader.h"
 #include "trainer/data_parallel/engine.h"
-#include "trainer/placement/stage_plan.h"
+#include "trainer/job/stage_plan.h"
 
 namespace tessera {
 

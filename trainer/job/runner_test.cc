@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 #include "trainer/job/comparison.h"
 
 namespace tessera {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "models/layers/mixture_of_experts.h"
-#include "trainer/base/agree.h"
+#include "parallel/agree.h"
 
 namespace tessera {
 

@@ -7,10 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "autograd/ops/gpu.h"
+#include "base/arena.h"
+#include "base/catching.h"
 #include "parallel/timeline.h"
 #include "parallel/transfer.h"
-#include "trainer/base/arena.h"
-#include "trainer/base/catching.h"
 
 namespace tessera {
 namespace {

@@ -6,19 +6,17 @@
 #include <vector>
 
 #include "absl/crc/crc32c.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/name_patterns.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/files.h"
-#include "trainer/base/json.h"
-#include "trainer/base/name_patterns.h"
-#include "trainer/base/out_folder.h"
+#include "trainer/checkpoint/directory.h"
 #include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/model_folder.h"
 #include "trainer/checkpoint/safetensors.h"
-#include "trainer/checkpoint/shelf.h"
-#include "trainer/hugging_face/folder.h"
-#include "trainer/hugging_face/read_config.h"
-#include "trainer/job/open_fold.h"
 #include "trainer/job/run_notes.h"
+#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {
@@ -31,17 +29,12 @@ struct StoredModel {
   std::string file;
 };
 
-fs::path ShelfAt(const fs::path& path) {
+fs::path CheckpointsAt(const fs::path& path) {
   return Exists(CheckpointsIn(path)) ? CheckpointsIn(path) : path;
 }
 
-absl::StatusOr<StoredModel> FromHuggingFace(const Json& json, const fs::path& file) {
-  StoredModel stored{.file = file};
-  TESSERA_ASSIGN_OR_RETURN(*stored.model.mutable_llama(), ReadLlamaConfig(json, file));
-  return stored;
-}
-
-absl::StatusOr<StoredModel> OfPretrained(const fs::path& folder) {
+absl::StatusOr<StoredModel> OfPretrained(const fs::path& folder, const config::Model& given,
+                                         const Registry& registry) {
   if (std::error_code error; !fs::is_directory(folder, error)) {
     return BadInput("model.pretrained: There is no folder ", folder.string(),
                     ". To get a model from the Hub, use //tools:hf.");
@@ -52,21 +45,23 @@ absl::StatusOr<StoredModel> OfPretrained(const fs::path& folder) {
   }
   const absl::StatusOr<Json> json = ReadJsonObject(folder / kModelConfig);
   if (!json.ok()) return BadInput("model.pretrained: ", json.status().message());
-  return FromHuggingFace(*json, folder / kModelConfig);
+  StoredModel stored{.file = folder / kModelConfig};
+  TESSERA_ASSIGN_OR_RETURN(stored.model, registry.ImportConfig(*json, stored.file, given));
+  if (stored.model.kind_case() != config::Model::KIND_NOT_SET) return stored;
+  return BadInput("model.pretrained: ", stored.file,
+                  " describes another kind of model than the config does. To take only the "
+                  "tensors, use init.from.");
 }
 
-absl::StatusOr<StoredModel> OfPublished(const fs::path& folder, const config::Model& given) {
+absl::StatusOr<StoredModel> OfPublished(const fs::path& folder, const config::Model& given,
+                                        const Registry& registry) {
   const fs::path file = folder / kModelConfig;
-  if (given.has_custom() || !Exists(file)) return StoredModel();
-  TESSERA_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(file));
-  TESSERA_ASSIGN_OR_RETURN(const std::optional<config::Evoformer> evoformer,
-                           ReadOpenFoldConfig(json, file));
-  StoredModel stored{.file = file};
-  if (evoformer) *stored.model.mutable_evoformer() = *evoformer;
-  if (evoformer || given.has_evoformer()) return stored;
-  absl::StatusOr<StoredModel> llama = FromHuggingFace(json, file);
-  if (llama.ok()) return llama;
-  return BadInput(llama.status().message(),
+  if (!Exists(file)) return StoredModel();
+  const absl::StatusOr<Json> json = ReadJsonObject(file);
+  const absl::StatusOr<config::Model> model =
+      json.ok() ? registry.ImportConfig(*json, file, given) : json.status();
+  if (model.ok()) return StoredModel{*model, file};
+  return BadInput(model.status().message(),
                   " To take only the tensors, link the file of weights into a folder of its own.");
 }
 
@@ -93,20 +88,22 @@ absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) 
   return StoredModel();
 }
 
-absl::StatusOr<StoredModel> OfWeights(const fs::path& path, const config::Model& given) {
+absl::StatusOr<StoredModel> OfWeights(const fs::path& path, const config::Model& given,
+                                      const Registry& registry) {
   if (std::error_code error; !fs::is_directory(path, error)) {
     if (Manifest::IsIn(path.parent_path())) return OfCheckpoints({path.parent_path()});
     // Beside a file of another name than transformers gives, a config.json may be anyone's.
-    const absl::StatusOr<StoredModel> stored = OfPublished(path.parent_path(), given);
+    const absl::StatusOr<StoredModel> stored = OfPublished(path.parent_path(), given, registry);
     return stored.ok() || Matches("model*.safetensors", path.filename().string()) ? stored
                                                                                   : StoredModel();
   }
-  if (HasPublishedWeights(path)) return OfPublished(path, given);
+  if (HasPublishedWeights(path)) return OfPublished(path, given, registry);
   if (Manifest::IsIn(path)) return OfCheckpoints({path});
-  TESSERA_ASSIGN_OR_RETURN(const std::vector<Shelved> shelved, ListShelf(ShelfAt(path)));
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<CheckpointEntry> entries,
+                           ListCheckpoints(CheckpointsAt(path)));
   std::vector<fs::path> folders;
-  folders.reserve(shelved.size());
-  for (const Shelved& entry : shelved) folders.push_back(ShelfAt(path) / entry.name);
+  folders.reserve(entries.size());
+  for (const CheckpointEntry& entry : entries) folders.push_back(CheckpointsAt(path) / entry.name);
   return OfCheckpoints(folders);
 }
 
@@ -116,14 +113,16 @@ bool AreOfOneKind(const config::Model& stored, const config::Model& given) {
          given.kind_case() == stored.kind_case();
 }
 
-absl::StatusOr<StoredModel> Find(const config::Config& config) {
+absl::StatusOr<StoredModel> FindStoredModel(const config::Config& config,
+                                            const Registry& registry) {
   const config::Model& given = config.model();
   if (!config.init().from().empty()) {
-    absl::StatusOr<StoredModel> stored = OfWeights(WithHome(config.init().from()), given);
+    absl::StatusOr<StoredModel> stored = OfWeights(WithHome(config.init().from()), given, registry);
     if (!stored.ok()) return BadInput("init.from: ", stored.status().message());
     if (AreOfOneKind(stored->model, given)) return stored;
   }
-  return given.pretrained().empty() ? StoredModel() : OfPretrained(WithHome(given.pretrained()));
+  return given.pretrained().empty() ? StoredModel()
+                                    : OfPretrained(WithHome(given.pretrained()), given, registry);
 }
 
 }  // namespace
@@ -146,16 +145,12 @@ absl::StatusOr<std::optional<Checkpoint>> FindCheckpointAt(const Group& group, c
                   ", and not of step ", *step, ".");
 }
 
-absl::Status AddStoredModelFields(MergedConfig& config, const Group& group) {
+absl::Status AddStoredModelFields(MergedConfig& config, const Registry& registry,
+                                  const Group& group) {
   const config::Model& given = config.config().model();
   if (given.pretrained().empty() && config.config().init().from().empty()) return absl::OkStatus();
-  if (!given.pretrained().empty() && (given.has_custom() || given.has_evoformer())) {
-    return config.Locate(
-        BadInput("model.pretrained is for a Llama. To start another model from stored weights, use "
-                 "init.from."));
-  }
   const absl::StatusOr<StoredModel> found =
-      group.rank() == 0 ? Find(config.config()) : StoredModel();
+      group.rank() == 0 ? FindStoredModel(config.config(), registry) : StoredModel();
   TESSERA_RETURN_IF_ERROR(config.Locate(Agree(group, found.status())));
   config::Config base;
   TORCH_CHECK(base.mutable_model()->ParseFromString(

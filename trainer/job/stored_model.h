@@ -10,6 +10,7 @@
 #include "parallel/group.h"
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/config/merged_config.h"
+#include "trainer/registry.h"
 
 namespace tessera {
 
@@ -22,6 +23,7 @@ absl::StatusOr<std::optional<Checkpoint>> FindCheckpointAt(const Group& group,
 
 // Gives `model` the fields that it leaves out: those stored with the weights of `init.from`, or
 // else those of `model.pretrained`. It reads no weights.
-absl::Status AddStoredModelFields(MergedConfig& config, const Group& group);
+absl::Status AddStoredModelFields(MergedConfig& config, const Registry& registry,
+                                  const Group& group);
 
 }  // namespace tessera

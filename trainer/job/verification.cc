@@ -10,9 +10,9 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "base/format.h"
+#include "parallel/agree.h"
 #include "parallel/status.h"
-#include "trainer/base/agree.h"
-#include "trainer/base/format.h"
 #include "trainer/config/messages.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/rounding_errors.h"
@@ -204,7 +204,9 @@ absl::Status Verifier::CheckLayout(const MergedConfig& config,
   TESSERA_RETURN_IF_ERROR(on_start(job));
   if (judges && reference) {
     say(absl::StrCat("Against:    ", reference->DescribeLayout(), ", in float64"));
-    if (other ? ToText(against.WithDefaults()) == ToText(own.WithDefaults()) : world.size() == 1) {
+    if (other ? ToText(registry.WithDefaults(against.config())) ==
+                    ToText(registry.WithDefaults(own.config()))
+              : world.size() == 1) {
       say("Both sides are the same, so this shows only that the run repeats.");
     }
   }

@@ -17,6 +17,7 @@ namespace tessera {
 
 struct Verifier {
   World& world;
+  const Registry& registry;
   std::function<absl::StatusOr<Job>(const MergedConfig&, World&)> make_job;
   std::function<void(const std::string&)> say;  // Gets the progress, on the first rank.
 

@@ -1,9 +1,10 @@
 #include <gmock/gmock.h>
 #include <torch/torch.h>
 
-#include "tests/ranks.h"
+#include "tests/support/ranks.h"
 #include "trainer/optimizer/adamw.h"
 #include "trainer/optimizer/schedule.h"
+#include "trainer/optimizer/sharded_optimizer.h"
 
 namespace tessera {
 namespace {
@@ -24,9 +25,8 @@ TEST(AdamWTest, MatchesLibtorchWithClippingAndNoDecayOnVectors) {
     const std::vector<Parameter> ours = {
         {"matrix", leaf({5, 7}).detach().view(-1).requires_grad_(), Sharding({5, 7})},
         {"vector", leaf({3}), Sharding({3})}};
-    AdamW optimizer(
-        ours,
-        {.beta1 = 0.8, .beta2 = 0.9, .epsilon = 1e-3, .weight_decay = 0.5, .max_grad_norm = 10});
+    ShardedOptimizer optimizer(std::make_shared<AdamW>(AdamWOptions{0.8, 0.9, 1e-3}), ours,
+                               {.weight_decay = 0.5, .max_grad_norm = 10});
     for (int step = 1; step <= 4; ++step) {
       for (size_t i = 0; i < ours.size(); ++i) {
         theirs[i].mutable_grad() = Distinct(theirs[i].sizes(), step).to(dtype) * step;
@@ -47,10 +47,69 @@ TEST(AdamWTest, MatchesLibtorchWithClippingAndNoDecayOnVectors) {
 
 TEST(AdamWTest, AFrozenParameterHasNoStateAndDoesNotDecay) {
   const Parameter frozen{"frozen", at::ones({2, 2}), Sharding({2, 2})};
-  AdamW optimizer({frozen}, {.weight_decay = 0.5});
+  ShardedOptimizer optimizer(std::make_shared<AdamW>(AdamWOptions{0.8, 0.9, 1e-3}), {frozen},
+                             {.weight_decay = 0.5});
   optimizer.Step(1, at::zeros({}, at::kDouble), at::zeros({}, at::kBool));
-  EXPECT_TRUE(optimizer.Moments().empty());
+  EXPECT_TRUE(optimizer.StateTensors().empty());
   EXPECT_TRUE(Equal(frozen.tensor, at::ones({2, 2})));
+}
+
+// With a weight decay that is added to the gradient, as libtorch's has.
+class Momentum : public Optimizer {
+  std::vector<std::string> StateNames() const override { return {"momentum"}; }
+  void Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) override {
+    for (const ParameterUpdate& p : updates) {
+      p.state[0].mul_(0.9).add_(p.gradient).add_(p.weight, step.weight_decay);
+      p.weight.sub_(p.state[0], step.learning_rate);
+    }
+  }
+};
+
+std::vector<Parameter> ThreeParameters() {
+  return {{"a.matrix", Distinct({2, 3}, 1).requires_grad_(), Sharding({2, 3})},
+          {"a.vector", Distinct({4}, 2).requires_grad_(), Sharding({4})},
+          {"b.matrix", Distinct({3, 2}, 3).requires_grad_(), Sharding({3, 2})}};
+}
+
+TEST(ShardedOptimizerTest, AnUnfusedOptimizerIsClippedGroupedAndSkippedAsInLibtorch) {
+  const std::vector<Parameter> ours = ThreeParameters();
+  std::vector<at::Tensor> theirs;
+  std::vector<torch::optim::OptimizerParamGroup> groups;
+  for (size_t i = 0; const auto& [rate, decay] : {std::pair{0.2, 0.5}, {0.1, 0.3}, {0.1, 0.5}}) {
+    theirs.push_back(ours[i++].tensor.detach().clone().requires_grad_());
+    groups.emplace_back(std::vector{theirs.back()},
+                        std::make_unique<torch::optim::SGDOptions>(
+                            torch::optim::SGDOptions(rate).momentum(0.9).weight_decay(decay)));
+  }
+  torch::optim::SGD expected(groups, 1);
+  const at::Tensor rounded = at::zeros({2, 3}, at::kBFloat16);
+  ShardedOptimizer optimizer(std::make_shared<Momentum>(), ours,
+                             {.weight_decay = 0.5,
+                              .max_grad_norm = 1,
+                              .groups = {{"a.m*", std::nullopt, 2}, {"a.*", 0.3}}},
+                             {rounded, {}, {}});
+  for (int step = 1; step <= 4; ++step) {
+    for (size_t i = 0; i < ours.size(); ++i) {
+      theirs[i].mutable_grad() = Distinct(theirs[i].sizes(), step) * 3;
+      ours[i].tensor.mutable_grad() = theirs[i].grad().clone();
+    }
+    const double norm = torch::nn::utils::clip_grad_norm_(theirs, 1);
+    ASSERT_GT(norm, 1);
+    const bool skips = step == 3;
+    if (!skips) expected.step();
+    optimizer.Step(0.1, at::scalar_tensor(norm, at::kDouble), at::scalar_tensor(skips, at::kBool));
+  }
+  for (size_t i = 0; i < ours.size(); ++i) EXPECT_TRUE(Near(ours[i].tensor, theirs[i], 1e-14));
+  EXPECT_TRUE(Equal(rounded, ours[0].tensor.to(at::kBFloat16)));
+}
+
+TEST(ShardedOptimizerTest, AGroupWithoutAParameterIsAnError) {
+  const auto check = [](std::vector<ParameterGroup> groups) {
+    return std::string(UpdateOptions{.groups = groups}.CheckGroups(ThreeParameters()).message());
+  };
+  EXPECT_EQ(check({{"a.vector"}, {"a.*"}}), "");
+  EXPECT_THAT(check({{"a.*"}, {"a.vector"}}), testing::HasSubstr("\"a.vector\", which matches no"));
+  EXPECT_THAT(check({{"c.*"}}), testing::HasSubstr("such as a.matrix"));
 }
 
 TEST(ScheduleTest, WarmsUpAndThenFollowsItsDecay) {

@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "trainer/base/phase.h"
+#include "base/phase.h"
 #include "trainer/pipeline/link.h"
 
 namespace tessera {
@@ -57,19 +57,19 @@ struct Visit {
 
 }  // namespace
 
-void RunTimetable(const Timetable& timetable, const Group& pipeline, at::Device device,
-                  const ChunkForward& forward) {
-  TORCH_CHECK(std::ssize(timetable.actions) == pipeline.size(), "The timetable is for ",
-              timetable.actions.size(), " ranks, and not ", pipeline.size());
+void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::Device device,
+                 const ChunkForward& forward) {
+  TORCH_CHECK(std::ssize(schedule.actions) == pipeline.size(), "The timetable is for ",
+              schedule.actions.size(), " ranks, and not ", pipeline.size());
   const int next = (pipeline.rank() + 1) % pipeline.size();
   const int previous = (pipeline.rank() + pipeline.size() - 1) % pipeline.size();
   Link link(pipeline, device);
   std::map<std::pair<int, int>, Visit> visits;
-  for (const Action& action : timetable.actions[pipeline.rank()]) {
+  for (const Action& action : schedule.actions[pipeline.rank()]) {
     const Phase phase(action.Describe());
     const auto place = visits.try_emplace({action.chunk, action.micro_batch}).first;
     Visit& visit = place->second;
-    const bool is_last = action.chunk + 1 == timetable.chunks;
+    const bool is_last = action.chunk + 1 == schedule.chunks;
     bool is_over = false;
     switch (action.kind) {
       case Action::kReceiveInputs:

@@ -20,7 +20,7 @@ struct ChunkOutput {
 using ChunkForward = std::function<ChunkOutput(int chunk, int micro_batch, const Tensors& inputs)>;
 
 // A collective of `pipeline`, whose members are the timetable's ranks. Activations are on `device`.
-void RunTimetable(const Timetable& timetable, const Group& pipeline, at::Device device,
-                  const ChunkForward& forward);
+void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::Device device,
+                 const ChunkForward& forward);
 
 }  // namespace tessera

@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/name_patterns.h"
 #include "parallel/status.h"
-#include "trainer/base/name_patterns.h"
 
 namespace tessera {
 namespace {
@@ -71,14 +71,15 @@ absl::StatusOr<Partition> Partition::Create(const std::vector<Stage>& stages,
   return BadInput("pipeline.degree is ", ranks, ", but the model's stages have no distinct names.");
 }
 
-Timetable Partition::ForTraining(int micro_batches) const {
+PipelineSchedule Partition::ForTraining(int micro_batches) const {
   const auto plan =
       options_.schedule == PipelineOptions::Schedule::kGPipe ? GPipe : OneForwardOneBackward;
-  return Timetable::Create(plan({ranks_, options_.chunks_per_rank, micro_batches})).value();
+  return PipelineSchedule::Create(plan({ranks_, options_.chunks_per_rank, micro_batches})).value();
 }
 
-Timetable Partition::ForEvaluation(int micro_batches) const {
-  return Timetable::Create(ForwardOnly({ranks_, options_.chunks_per_rank, micro_batches})).value();
+PipelineSchedule Partition::ForEvaluation(int micro_batches) const {
+  return PipelineSchedule::Create(ForwardOnly({ranks_, options_.chunks_per_rank, micro_batches}))
+      .value();
 }
 
 std::string Partition::Describe(int micro_batches) const {

@@ -32,8 +32,8 @@ class Partition {
   int RankOf(size_t stage) const { return chunks_[stage] % ranks_; }
   int ranks() const { return ranks_; }
 
-  Timetable ForTraining(int micro_batches) const;
-  Timetable ForEvaluation(int micro_batches) const;
+  PipelineSchedule ForTraining(int micro_batches) const;
+  PipelineSchedule ForEvaluation(int micro_batches) const;
 
   // Such as "1F1B over 8 micro-batches with a bubble of 11%, cut before model.layers.2".
   std::string Describe(int micro_batches) const;

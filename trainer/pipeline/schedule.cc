@@ -39,9 +39,9 @@ std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<in
 }
 
 // When each piece of work ends, if every rank does it as early as it can.
-class Rehearsal {
+class DryRun {
  public:
-  Rehearsal(const std::vector<Actions>& work, int chunks) : chunks_(chunks) {
+  DryRun(const std::vector<Actions>& work, int chunks) : chunks_(chunks) {
     std::vector<size_t> done(work.size());
     std::vector<int64_t> clocks(work.size());
     for (size_t before = SIZE_MAX; ends_.size() != before;) {
@@ -132,9 +132,9 @@ std::vector<Actions> ForwardOnly(const PipelineShape& shape) {
   return work;
 }
 
-absl::StatusOr<Timetable> Timetable::Create(const std::vector<Actions>& work) {
+absl::StatusOr<PipelineSchedule> PipelineSchedule::Create(const std::vector<Actions>& work) {
   TESSERA_ASSIGN_OR_RETURN(const int chunks, CheckComplete(work));
-  const Rehearsal rehearsal(work, chunks);
+  const DryRun dry_run(work, chunks);
   const int ranks = static_cast<int>(work.size());
   // By the time at which it starts. At one time the transfers go first, by the rank of their
   // sender.
@@ -143,13 +143,13 @@ absl::StatusOr<Timetable> Timetable::Create(const std::vector<Actions>& work) {
   int64_t length = 1;
   for (int rank = 0; rank < ranks; ++rank) {
     for (const Action& action : work[rank]) {
-      const std::optional<int64_t> end = rehearsal.EndOf(action);
+      const std::optional<int64_t> end = dry_run.EndOf(action);
       if (!end) {
         return BadInput("The schedule deadlocks: rank ", rank, " would wait for ever to run ",
                         action.ToString(), ".");
       }
-      timed[rank][{*end - Rehearsal::Duration(action), ranks}] = action;
-      busy += Rehearsal::Duration(action);
+      timed[rank][{*end - DryRun::Duration(action), ranks}] = action;
+      busy += DryRun::Duration(action);
       length = std::max(length, *end);
 
       const auto [kind, chunk, micro_batch] = action;
@@ -162,12 +162,12 @@ absl::StatusOr<Timetable> Timetable::Create(const std::vector<Actions>& work) {
           forward ? Action::kReceiveInputs : Action::kReceiveGradients, next, micro_batch};
     }
   }
-  Timetable timetable{std::vector<Actions>(ranks), chunks,
-                      1 - static_cast<double>(busy) / static_cast<double>(length * ranks)};
+  PipelineSchedule schedule{std::vector<Actions>(ranks), chunks,
+                            1 - static_cast<double>(busy) / static_cast<double>(length * ranks)};
   for (int rank = 0; rank < ranks; ++rank) {
-    for (const auto& [time, action] : timed[rank]) timetable.actions[rank].push_back(action);
+    for (const auto& [time, action] : timed[rank]) schedule.actions[rank].push_back(action);
   }
-  return timetable;
+  return schedule;
 }
 
 }  // namespace tessera

@@ -1,7 +1,8 @@
 // Pipeline schedules, as data: for each rank, a list of actions. It is arithmetic only.
 //
 //   const auto schedule = OneForwardOneBackward({.ranks = 4, .micro_batches = 8});
-//   const Timetable timetable = Timetable::Create(schedule).value();  // For RunTimetable.
+//   const PipelineSchedule timetable = PipelineSchedule::Create(schedule).value();  // For
+//   RunSchedule.
 //
 // A model is cut into chunks, and chunk c is on rank c % ranks.
 #pragma once
@@ -52,13 +53,13 @@ std::vector<Actions> GPipe(const PipelineShape& shape);
 std::vector<Actions> OneForwardOneBackward(const PipelineShape& shape);
 std::vector<Actions> ForwardOnly(const PipelineShape& shape);
 
-struct Timetable {
+struct PipelineSchedule {
   // Plays the lists through, and adds the transfers. It is an error if they are incomplete, or
   // would deadlock.
   //
   // All ranks have their transfers in one order, so a single group can carry them, even if a send
   // waits for its receive.
-  static absl::StatusOr<Timetable> Create(const std::vector<Actions>& work);
+  static absl::StatusOr<PipelineSchedule> Create(const std::vector<Actions>& work);
 
   std::vector<Actions> actions;  // By rank.
   int chunks = 0;

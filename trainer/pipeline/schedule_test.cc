@@ -16,8 +16,8 @@ std::string Spell(const Actions& actions) {
 }
 
 // Plays it on the least forgiving link: a rank stops at each transfer until its peer is there too.
-bool EndsWithBlockingTransfers(const Timetable& timetable) {
-  std::vector<Actions> left = timetable.actions;
+bool EndsWithBlockingTransfers(const PipelineSchedule& schedule) {
+  std::vector<Actions> left = schedule.actions;
   const int ranks = static_cast<int>(left.size());
   for (Actions& actions : left) {
     std::erase_if(actions, [](const Action& action) { return action.kind <= Action::kBackward; });
@@ -45,32 +45,32 @@ TEST(ScheduleTest, EachHasItsOrder) {
   EXPECT_EQ(Spell(GPipe({2, 1, 3})[1]), "F1.0 F1.1 F1.2 B1.0 B1.1 B1.2");
   EXPECT_EQ(Spell(OneForwardOneBackward({2, 1, 3})[0]), "F0.0 F0.1 B0.0 F0.2 B0.1 B0.2");
   EXPECT_EQ(Spell(OneForwardOneBackward({2, 2, 2})[1]), "F1.0 F1.1 F3.0 B3.0 F3.1 B3.1 B1.0 B1.1");
-  EXPECT_EQ(Spell(Timetable::Create(OneForwardOneBackward({2, 1, 1}))->actions[1]),
+  EXPECT_EQ(Spell(PipelineSchedule::Create(OneForwardOneBackward({2, 1, 1}))->actions[1]),
             "RF1.0 F1.0 B1.0 SB1.0");
 }
 
 TEST(ScheduleTest, TheBubbleIsThatOfTheLiterature) {
-  EXPECT_DOUBLE_EQ(Timetable::Create(GPipe({4, 1, 8}))->bubble, 3.0 / 11);
-  EXPECT_DOUBLE_EQ(Timetable::Create(OneForwardOneBackward({4, 1, 8}))->bubble, 3.0 / 11);
-  EXPECT_NEAR(Timetable::Create(OneForwardOneBackward({4, 2, 8}))->bubble, 3.0 / 19, 1e-15);
+  EXPECT_DOUBLE_EQ(PipelineSchedule::Create(GPipe({4, 1, 8}))->bubble, 3.0 / 11);
+  EXPECT_DOUBLE_EQ(PipelineSchedule::Create(OneForwardOneBackward({4, 1, 8}))->bubble, 3.0 / 11);
+  EXPECT_NEAR(PipelineSchedule::Create(OneForwardOneBackward({4, 2, 8}))->bubble, 3.0 / 19, 1e-15);
 }
 
 TEST(ScheduleTest, NoShapeDeadlocks) {
   for (int number = 0; number < 7 * 4 * 19; ++number) {
     const PipelineShape shape{2 + number % 7, 1 + number / 7 % 4, 1 + number / 28};
     for (const auto plan : {GPipe, OneForwardOneBackward, ForwardOnly}) {
-      const absl::StatusOr<Timetable> timetable = Timetable::Create(plan(shape));
-      ASSERT_TRUE(timetable.ok()) << number << timetable.status();
-      EXPECT_EQ(std::ranges::count(timetable->actions[0], Action::kForward, &Action::kind),
+      const absl::StatusOr<PipelineSchedule> schedule = PipelineSchedule::Create(plan(shape));
+      ASSERT_TRUE(schedule.ok()) << number << schedule.status();
+      EXPECT_EQ(std::ranges::count(schedule->actions[0], Action::kForward, &Action::kind),
                 shape.chunks_per_rank * shape.micro_batches);
-      EXPECT_TRUE(EndsWithBlockingTransfers(*timetable)) << number;
+      EXPECT_TRUE(EndsWithBlockingTransfers(*schedule)) << number;
     }
   }
 }
 
 TEST(ScheduleTest, ABadOneIsRefusedBeforeItStarts) {
   const auto error = [](const std::vector<Actions>& work) {
-    return std::string(Timetable::Create(work).status().message());
+    return std::string(PipelineSchedule::Create(work).status().message());
   };
   std::vector<Actions> work = GPipe({2, 1, 2});
   work[0] = OneForwardOneBackward({1, 1, 2})[0];

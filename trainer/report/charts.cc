@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "trainer/base/format.h"
+#include "base/format.h"
 
 namespace tessera {
 namespace {
@@ -146,18 +146,18 @@ std::vector<WideAxis> WideAxes(const Layout& layout) {
 }
 
 Figure DrawMesh(const Layout& layout, const std::vector<int>& hosts) {
-  constexpr int kMostHosts = 32;
+  constexpr int kMaxHosts = 32;
   const int count = std::ranges::max(hosts) + 1;
   Figure figure;
   for (const WideAxis& wide : WideAxes(layout)) {
-    figure.markup += DrawAxis(wide, hosts, std::min(count, kMostHosts)).markup;
+    figure.markup += DrawAxis(wide, hosts, std::min(count, kMaxHosts)).markup;
   }
   if (figure.markup.empty()) return figure;
   absl::StrAppend(&figure.markup, "<p>A square is a rank, and a colour is a group.",
                   count > 1 ? " A column is a host." : "",
-                  count > kMostHosts ? absl::StrCat(" These are the first ", kMostHosts, " of ",
-                                                    FormatCount(count), ".")
-                                     : "",
+                  count > kMaxHosts ? absl::StrCat(" These are the first ", kMaxHosts, " of ",
+                                                   FormatCount(count), ".")
+                                    : "",
                   "</p>");
   return figure;
 }

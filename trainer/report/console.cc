@@ -11,8 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "parallel/printable.h"
-#include "trainer/base/files.h"
+#include "base/files.h"
+#include "parallel/status.h"
 #include "trainer/report/log.h"
 
 namespace tessera {

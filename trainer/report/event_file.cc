@@ -9,8 +9,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "base/files.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
 #include "trainer/report/event.pb.h"
 
 namespace tessera {

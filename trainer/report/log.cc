@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "parallel/printable.h"
+#include "parallel/status.h"
 
 namespace tessera {
 namespace {

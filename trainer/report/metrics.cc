@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "trainer/base/format.h"
+#include "base/format.h"
 
 namespace tessera {
 
@@ -69,6 +71,22 @@ int64_t PeakRssBytes() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss << 10;
+}
+
+std::optional<double> PeakBFloat16Flops(std::string_view gpu) {
+  if (absl::StrContains(gpu, "MIG")) return std::nullopt;
+  // NVIDIA's nominal figures, without sparsity. The first match counts.
+  for (const auto& [name, teraflops] : {std::pair{" A100", 312},
+                                        {" H100 PCIe", 756},
+                                        {" H100 NVL", 835},
+                                        {" H100", 989},
+                                        {" H200 NVL", 835},
+                                        {" H200", 989},
+                                        {" B200", 2250},
+                                        {" L40S", 362}}) {
+    if (absl::StrContains(gpu, name)) return teraflops * 1e12;
+  }
+  return std::nullopt;
 }
 
 }  // namespace tessera

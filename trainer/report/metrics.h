@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace tessera {
 
@@ -53,5 +54,8 @@ class ProgressLine {
 
 // The most memory that this process has had resident.
 int64_t PeakRssBytes();
+
+// Dense bfloat16 FLOPs a second of a GPU, by the name that its driver gives.
+std::optional<double> PeakBFloat16Flops(std::string_view gpu);
 
 }  // namespace tessera

@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "parallel/printable.h"
-#include "trainer/base/files.h"
+#include "base/files.h"
+#include "parallel/status.h"
 
 namespace tessera {
 namespace {
@@ -23,7 +23,7 @@ svg { max-width: 100%; height: auto; vertical-align: top; font-size: 12px; }
 </style>
 )";
 
-constexpr const char* kSignature = "body { font: 15px/1.45 system-ui, sans-serif; color: #222;";
+constexpr const char* kPageSignature = "body { font: 15px/1.45 system-ui, sans-serif; color: #222;";
 
 std::string Element(std::string_view tag, std::string_view text) {
   return absl::StrCat("<", tag, ">", EscapeMarkup(Printable(text)), "</", tag, ">");
@@ -60,10 +60,10 @@ void Page::AddFigure(const std::string& heading, const Figure& figure) {
   }
 }
 
-bool Page::IsPage(const std::filesystem::path& file) { return HasSignature(file, kSignature); }
+bool Page::IsPage(const std::filesystem::path& file) { return HasSignature(file, kPageSignature); }
 
 absl::Status Page::Write(const std::filesystem::path& file) const {
-  return WriteOwnFile(file, kSignature, [this](std::ostream& stream) {
+  return WriteOwnFile(file, kPageSignature, [this](std::ostream& stream) {
     stream << kHead << Element("title", title_) << '\n'
            << Element("h1", title_) << '\n'
            << body_ << "</html>\n";

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "trainer/base/format.h"
+#include "base/format.h"
 
 namespace tessera {
 

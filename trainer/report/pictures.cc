@@ -1,55 +1,53 @@
 #include "trainer/report/pictures.h"
 
 #include <ATen/ATen.h>
-#include <zlib-ng.h>
+#include <png.h>
 
 #include <string>
 #include <string_view>
 
+#include "absl/cleanup/cleanup.h"
+#include "base/files.h"
 #include "parallel/range.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
-#include "trainer/base/out_folder.h"
+#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {
 
-constexpr int64_t kLeastHeight = 384;
-constexpr std::string_view kSignature("Software\0Tessera", 16);
+constexpr int64_t kMinHeight = 384;
+// A text chunk, as its key and its value.
+constexpr std::string_view kPngSignature("Software\0Tessera", 16);
 
-std::string BigEndian(uint32_t value) {
-  return {static_cast<char>(value >> 24), static_cast<char>(value >> 16),
-          static_cast<char>(value >> 8), static_cast<char>(value)};
-}
-
-std::string Section(const std::string& type, const std::string& content) {
-  const std::string checked = type + content;
-  return BigEndian(content.size()) + checked +
-         BigEndian(
-             zng_crc32_z(0, reinterpret_cast<const uint8_t*>(checked.data()), checked.size()));
-}
-
-std::string GreyPng(const at::Tensor& picture) {
+void WriteGreyPng(const at::Tensor& picture, std::ostream& stream) {
   TORCH_CHECK(picture.dim() == 2 && picture.numel() > 0, "A picture is [height, width], not ",
               picture.sizes());
-  const int64_t zoom = CeilDiv(kLeastHeight, picture.size(0));
+  const int64_t zoom = CeilDiv(kMinHeight, picture.size(0));
   const at::Tensor pixels = (picture.cpu().to(at::kFloat).nan_to_num().clamp(0, 1) * 255)
                                 .round()
                                 .to(at::kByte)
                                 .repeat_interleave(zoom, 0)
-                                .repeat_interleave(zoom, 1);
-  const at::Tensor rows =
-      at::constant_pad_nd(pixels, {1, 0}).contiguous();  // Each begins with its filter: none.
-  size_t bytes = zng_compressBound(rows.nbytes());
-  std::string packed(bytes, '\0');
-  TORCH_CHECK(zng_compress(reinterpret_cast<uint8_t*>(packed.data()), &bytes,
-                           rows.data_ptr<uint8_t>(), rows.nbytes()) == Z_OK,
-              "Cannot compress a picture");
-  packed.resize(bytes);
-  const std::string eight_bit_grey = {8, 0, 0, 0, 0};
-  return "\x89PNG\r\n\x1A\n" +
-         Section("IHDR", BigEndian(pixels.size(1)) + BigEndian(pixels.size(0)) + eight_bit_grey) +
-         Section("tEXt", std::string(kSignature)) + Section("IDAT", packed) + Section("IEND", "");
+                                .repeat_interleave(zoom, 1)
+                                .contiguous();
+
+  const auto fail = [](png_structp, const char* why) { TORCH_CHECK(false, "libpng: ", why); };
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, fail, nullptr);
+  png_infop info = png_create_info_struct(png);
+  const absl::Cleanup destroy = [&] { png_destroy_write_struct(&png, &info); };
+  const auto write = [](png_structp from, png_bytep bytes, size_t size) {
+    static_cast<std::ostream*>(png_get_io_ptr(from))->write(reinterpret_cast<char*>(bytes), size);
+  };
+  png_set_write_fn(png, &stream, write, [](png_structp) {});
+  png_set_IHDR(png, info, pixels.size(1), pixels.size(0), /*bit_depth=*/8, PNG_COLOR_TYPE_GRAY,
+               PNG_INTERLACE_NONE, PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
+  std::string signature(kPngSignature);
+  const png_text text{.compression = PNG_TEXT_COMPRESSION_NONE,
+                      .key = signature.data(),
+                      .text = &signature[signature.find('\0') + 1]};
+  png_set_text(png, info, &text, 1);
+  png_write_info(png, info);
+  for (const at::Tensor& row : pixels.unbind()) png_write_row(png, row.data_ptr<uint8_t>());
+  png_write_end(png, nullptr);
 }
 
 }  // namespace
@@ -61,12 +59,12 @@ absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
       return Exists(folder) ? absl::AlreadyExistsError(made.message()) : made;
     }
     TESSERA_RETURN_IF_ERROR(
-        WriteOwnFile(folder / absl::StrCat(name, "-", step, ".png"), kSignature,
-                     [&](std::ostream& stream) { stream << GreyPng(picture); }));
+        WriteOwnFile(folder / absl::StrCat(name, "-", step, ".png"), kPngSignature,
+                     [&](std::ostream& stream) { WriteGreyPng(picture, stream); }));
   }
   return absl::OkStatus();
 }
 
-bool IsPicture(const std::filesystem::path& file) { return HasSignature(file, kSignature); }
+bool IsPicture(const std::filesystem::path& file) { return HasSignature(file, kPngSignature); }
 
 }  // namespace tessera

@@ -8,10 +8,10 @@
 #include <system_error>
 
 #include "absl/strings/numbers.h"
+#include "base/files.h"
+#include "base/name_patterns.h"
 #include "parallel/status.h"
-#include "trainer/base/files.h"
-#include "trainer/base/name_patterns.h"
-#include "trainer/base/out_folder.h"
+#include "trainer/report/out_folder.h"
 
 namespace tessera {
 namespace {

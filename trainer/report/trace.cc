@@ -6,16 +6,16 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "trainer/base/files.h"
-#include "trainer/base/format.h"
-#include "trainer/base/json.h"
+#include "base/files.h"
+#include "base/format.h"
+#include "base/json.h"
 
 namespace tessera {
 namespace {
 
 using Kind = Interval::Kind;
 
-constexpr const char* kSignature = "{\"traceEvents\":[\n{\"args\":{\"name\":\"rank ";
+constexpr const char* kTraceSignature = "{\"traceEvents\":[\n{\"args\":{\"name\":\"rank ";
 
 Json ChromeEvent(const Trace::Event& event, double origin) {
   Json json = {
@@ -71,10 +71,12 @@ double Trace::begin() const {
   return first;
 }
 
-bool Trace::IsTrace(const std::filesystem::path& file) { return HasSignature(file, kSignature); }
+bool Trace::IsTrace(const std::filesystem::path& file) {
+  return HasSignature(file, kTraceSignature);
+}
 
 absl::Status Trace::Write(const std::filesystem::path& file) const {
-  return WriteOwnFile(file, kSignature, [this, origin = begin()](std::ostream& stream) {
+  return WriteOwnFile(file, kTraceSignature, [this, origin = begin()](std::ostream& stream) {
     const char* separator = "\n";
     const auto write = [&](Json event, int rank, size_t thread) {
       event["pid"] = rank;

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "models/evoformer/features.h"
-#include "tests/temp_folder.h"
-#include "tests/test_data.h"
+#include "tests/support/temp_folder.h"
+#include "tests/support/test_data.h"
 #include "trainer/data/protein/alignment.h"
 
 namespace tessera {

@@ -9,11 +9,11 @@
 #include "absl/strings/str_format.h"
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
-#include "tests/ranks.h"
-#include "tests/temp_folder.h"
-#include "tests/test_data.h"
-#include "trainer/data/protein/made_up.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
+#include "tests/support/test_data.h"
 #include "trainer/data/protein/protein_source.h"
+#include "trainer/data/protein/synthetic.h"
 
 namespace tessera {
 namespace {
@@ -121,7 +121,7 @@ TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
 TEST_F(ProteinSourceTest, ASampleDependsOnlyOnTheSeedAndItsPosition) {
   const auto source = [](uint64_t seed) {
     return MakeProteinSource(
-        MadeUpProtein(false),
+        SyntheticProtein(false),
         {.sequences = 20, .residues = 11, .hidden_fraction = 0.15, .seed = seed});
   };
   const Batch all = source(1)->Read({0, 200}).value();
@@ -138,7 +138,7 @@ TEST_F(ProteinSourceTest, ASampleDependsOnlyOnTheSeedAndItsPosition) {
   EXPECT_NEAR(hidden.slice(1, 1).to(at::kDouble).mean().item<double>(), 0.15, 0.01);
 
   // Every crop comes up, and its rows are those of the alignment.
-  const Alignment alignment = MadeUpProtein(false).readers[0]()->alignment;
+  const Alignment alignment = SyntheticProtein(false).readers[0]()->alignment;
   const at::Tensor shown = at::where(hidden, all.at("msa_targets"), all.at("msa")).to(at::kChar);
   std::set<size_t> starts;
   for (int64_t sample = 0; sample < 200; ++sample) {

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/crc/crc32c.h"
+#include "base/json.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
-#include "trainer/base/json.h"
 #include "trainer/data/lines.h"
 
 namespace tessera {

@@ -22,7 +22,7 @@
 namespace tessera {
 namespace {
 
-constexpr size_t kMostBytes = size_t{1} << 30;
+constexpr size_t kMaxBytes = size_t{1} << 30;
 
 // For each column of the query, its residue in the chain, or null.
 using Matches = std::vector<const gemmi::Residue*>;
@@ -42,7 +42,7 @@ absl::StatusOr<gemmi::Structure> Parse(const std::string& file) {
       is_cif = absl::StartsWithIgnoreCase(line.text, "data_");
     }
     absl::StrAppend(&text, line.text, "\n");
-    return text.size() <= kMostBytes ? absl::OkStatus() : BadInput(file, " has more than 1 GiB.");
+    return text.size() <= kMaxBytes ? absl::OkStatus() : BadInput(file, " has more than 1 GiB.");
   }));
   gemmi::Structure structure = is_cif.value_or(false)
                                    ? gemmi::make_structure(gemmi::read_cif_from_memory(

@@ -1,0 +1,141 @@
+// Seeded random layouts over all axes give the losses and gradients of one rank, and resume each
+// other's checkpoints.
+#include <ATen/ATen.h>
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "parallel/agree.h"
+#include "tests/support/jobs.h"
+#include "tests/support/mesh_draw.h"
+#include "tests/support/platform.h"
+#include "tests/support/rng.h"
+#include "tests/support/soak.h"
+#include "trainer/checkpoint/checkpoints.h"
+
+namespace tessera {
+namespace {
+
+void ExpectAsOnOneRank(const WholeTensors& actual, const Texts& subject, int steps) {
+  World alone;
+  const WholeTensors all = Gradients(alone, subject, steps);
+  EXPECT_EQ(actual.size(), all.size());
+  for (const auto& [name, wanted] : all) ASSERT_TRUE(Near(actual.at(name), wanted, 1e-10)) << name;
+}
+
+// The first layout takes a step and saves it. The gradients after the second layout's update show
+// the weights, the moments and the data's position.
+void ExpectToResume(const Platform& platform, const Texts& subject,
+                    const std::pair<int, Texts>& first, const std::pair<int, Texts>& second) {
+  const auto folder = [](World& world) {
+    return BroadcastText(world.Everyone(), absl::StrCat(testing::TempDir(), "mesh-", getpid()), 0);
+  };
+  platform.Run(first.first, [&](World& world) {
+    Job job = TryJob(world, first.second).value();
+    const WholeTensors actual = Gradients(job, 1);
+    job.Update();
+    EXPECT_EQ(Checkpoints::Open(world, folder(world), {.one_file = second.first % 3 == 0})
+                  ->Save(job.State(), {1, {{"position", job.position()}}}),
+              absl::OkStatus());
+    if (world.rank() == 0) ExpectAsOnOneRank(actual, subject, 1);
+  });
+  platform.Run(second.first, [&](World& world) {
+    const std::string path = folder(world);
+    const Checkpoint checkpoint = Checkpoint::Find(world.Everyone(), path).value().value();
+    InitialState initial{
+        .resumes = true, .steps_done = 1, .position = checkpoint.notes().counters.at("position")};
+    initial.stored = checkpoint.stored();
+    Job job = TryJob(world, second.second, nullptr, initial).value();
+    const WholeTensors actual = Gradients(job, 2);
+    if (world.rank() > 0) return;
+    std::filesystem::remove_all(path);
+    ExpectAsOnOneRank(actual, subject, 3);
+  });
+}
+
+using Place = std::tuple<Platform, int>;  // With a seed.
+
+// Each draws two layouts.
+std::vector<Place> Places() {
+  std::vector<Place> places;
+  for (const Platform& platform : Platforms()) {
+    const int draws = platform.mesh_draws * (Soaks() ? 8 : 1);
+    for (int i = 0; i < draws / 2; ++i) places.emplace_back(platform, places.size());
+  }
+  return places;
+}
+
+class MeshSweep : public testing::TestWithParam<Place> {};
+
+TEST_P(MeshSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
+  const auto& [platform, seed] = GetParam();
+  Rng rng(seed);
+  const Subject subject(rng);
+  const int max_ranks = std::min(platform.max_ranks, platform.is_slow ? 8 : 16);
+  const Draw first(rng, subject, max_ranks);
+  const Draw second(rng, subject, max_ranks);
+  ExpectToResume(platform, subject.texts, {first.ranks(), first.texts()},
+                 {second.ranks(), second.texts()});
+  for (const Draw* const draw : {&first, &second}) {
+    if (HasFailure()) {
+      ADD_FAILURE() << draw->ranks() << " ranks: " << absl::StrJoin(draw->texts(), " ");
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Draws, MeshSweep, testing::ValuesIn(Places()), [](const auto& test) {
+  return absl::StrCat(std::get<0>(test.param).name, "_", std::get<1>(test.param));
+});
+
+TEST(WholeMesh, NoAxisButThatOfTheExpertsWaitsForTheDevice) {
+  for (const Platform& platform : Platforms()) {
+    if (!platform.forbid_waits || platform.max_ranks < 4) continue;
+    platform.Run(4, [&](World& world) {
+      Job job =
+          TryJob(world, {Parallel("pipeline { degree: 2 } context { degree: 2 } mlp { "
+                                  "tensor_degree: 2 } lm_head { tensor_degree: 2 }"),
+                         Fsdp("limit_all_gathers: false"),
+                         "model { llama { tie_embeddings: true } } data { micro_batch_size: 2 }"})
+              .value();
+      Gradients(job, 1);  // It uploads the rotary tables.
+      platform.forbid_waits(true);
+      EXPECT_EQ(ErrorOf([&] {
+                  job.Update();
+                  std::ignore = job.Backpropagate();
+                }),
+                "no error");
+      platform.forbid_waits(false);
+    });
+  }
+}
+
+TEST(WholeMesh, PipelineFsdpTensorAndExpertsTogether) {
+  const Texts subject = {
+      Parallel("data { param_dtype: FLOAT64 }"),
+      "model { llama { mlp_bias: false tie_embeddings: true dropout: 0.1 moe { experts: 4 } } }"};
+  const auto with = [&](const std::string& fields) {
+    Texts texts = subject;
+    texts.push_back(Parallel("pipeline { degree: 2 } tensor { degree: 2 } " + fields) +
+                    "data { micro_batch_size: 1 }");
+    return texts;
+  };
+  const std::vector<Platform> platforms = Platforms();
+  const auto fast = std::ranges::find_if(platforms, [](const Platform& platform) {
+    return platform.max_ranks >= 16 && !platform.is_slow;
+  });
+  if (fast == platforms.end()) GTEST_SKIP() << "It takes 16 ranks.";
+  ExpectToResume(*fast, subject, {8, with("expert { degree: 2 }")},
+                 {16, with("context { degree: 2 } expert { degree: 2 tensor_degree: 2 } lm_head { "
+                           "tensor_degree: 4 }")});
+}
+
+}  // namespace
+}  // namespace tessera

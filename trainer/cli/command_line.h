@@ -1,0 +1,63 @@
+// The trainer's command and flags. command_line.cc defines the flags with gflags.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+#include "absl/status/statusor.h"
+#include "parallel/range.h"
+
+namespace tessera {
+
+struct CommandLine {
+  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kCheck, kHelp, kVersion };
+
+  // `arguments` come without the program's name. A flag is --name=value or --name value, or a
+  // switch, --name.
+  static absl::StatusOr<CommandLine> Parse(std::span<const std::string> arguments);
+  static std::string Usage();          // The text of --help.
+  static std::string DescribeFlags();  // Its lines on the flags.
+  static std::string NameOf(Command command);
+
+  // With no config and no --ranks, the trainer shows itself on two.
+  bool is_demo() const {
+    return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck;
+  }
+  int RanksToStart() const { return ranks.value_or(is_demo() ? 2 : 1); }
+
+  Command command = Command::kTrain;
+  std::vector<std::string> configs;
+  std::vector<std::string> sets;
+  std::vector<std::string> againsts;
+  std::optional<int> ranks;
+  // For a job of several hosts, each with `ranks`. All four or none are given.
+  std::optional<int> hosts;
+  std::optional<int> host_index;
+  std::string first_host;
+  int port = 0;
+  std::optional<int> max_restarts;
+  std::optional<std::string> out;
+  std::optional<int64_t> step;
+  std::optional<std::string> to;
+  std::optional<c10::ScalarType> dtype;
+  std::optional<std::vector<Range>> trace;  // The steps, if it names any.
+
+  // For plan.
+  std::vector<std::string> hardware;
+  std::optional<int> as_rank;
+  bool json = false;
+  bool search = false;
+  bool calibrate = false;
+};
+
+// Such as "0.1.0 with libtorch 2.10.0".
+std::string Version();
+
+// Such as "shared memory, Gloo".
+std::string BuiltInBackends();
+
+}  // namespace tessera

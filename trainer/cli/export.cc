@@ -1,0 +1,65 @@
+#include <utility>
+
+#include "base/format.h"
+#include "parallel/agree.h"
+#include "parallel/status.h"
+#include "trainer/checkpoint/model_folder.h"
+#include "trainer/cli/commands.h"
+#include "trainer/job/initial_state.h"
+#include "trainer/job/run_notes.h"
+
+namespace tessera {
+namespace {
+
+// A save_planner may have left some parameters out.
+absl::Status CheckComplete(const StoredTensors& weights, const Model& model) {
+  for (const Parameter& parameter : ListParameters(model)) {
+    if (!weights.tensors.contains(parameter.name)) {
+      return BadInput(weights.folder.string(), " was saved without ", parameter.name, ".");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
+  TESSERA_ASSIGN_OR_RETURN(const MergedConfig config,
+                           OverConfigOf(checkpoint, call.config, call.registry));
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  TESSERA_ASSIGN_OR_RETURN(InitialState initial,
+                           InitialState::OfOwnRun(checkpoint, config.config(), /*resumes=*/false));
+  if (!initial.options.rules.empty()) {
+    return BadInput(
+        "export writes the weights as they are, and takes no new rules in "
+        "parallelism.fsdp.load_planner.");
+  }
+  const config::Config trained = call.registry.WithDefaults(notes.config);
+  TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                           call.registry.MakeModel(trained.model(), {}));
+  TESSERA_RETURN_IF_ERROR(CheckComplete(initial.stored.value(), *model));
+
+  const at::ScalarType dtype = call.line.dtype.value_or(at::kFloat);
+  std::string& json = initial.side_files[kModelConfig];
+  ExportedModel exported{std::move(initial.stored).value(),
+                         ParseJsonObject(json, "").value_or(Json::object()), dtype,
+                         trained.data().sequence_length()};
+  TESSERA_RETURN_IF_ERROR(call.registry.Export(trained.model(), exported));
+  json = exported.config.dump(2) + "\n";
+  TESSERA_RETURN_IF_ERROR(
+      WriteModelFolder(call.line.to.value(), exported.weights, dtype, initial.side_files));
+  const char* const no_tokenizer = model->vocab_size() ? ". It has no tokenizer." : ".";
+  call.console.Say(absl::StrCat(
+      "Exported ", initial.description, ", to ", call.line.to.value(), " in ", FormatDtype(dtype),
+      HasTokenizer(initial.side_files) ? ", with its tokenizer." : no_tokenizer));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// The ranks share in checking the checkpoint, and the first writes.
+absl::Status Export(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(const Checkpoint checkpoint, call.FindCheckpoint());
+  return Agree(call.world.Everyone(),
+               call.world.rank() == 0 ? Write(call, checkpoint) : absl::OkStatus());
+}
+
+}  // namespace tessera

@@ -1,0 +1,39 @@
+// What a command has to work with on one rank, and the steps with which all commands begin.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "parallel/world.h"
+#include "trainer/checkpoint/checkpoint.h"
+#include "trainer/cli/command_line.h"
+#include "trainer/config/merged_config.h"
+#include "trainer/job/job.h"
+#include "trainer/job/run_context.h"
+#include "trainer/registry.h"
+#include "trainer/report/console.h"
+
+namespace tessera {
+
+struct Invocation : RunContext {
+  const CommandLine& line;
+
+  // Creates the folder, and starts each rank's log in it. A collective.
+  absl::Status LogInto(const std::string& folder, const std::string& command = "") const;
+
+  // The checkpoint in --out that --step names, or its newest good one. It is an error if there is
+  // none. A collective.
+  absl::StatusOr<Checkpoint> FindCheckpoint() const;
+
+  void ReportPassedOver(const Checkpoint& checkpoint) const;
+
+  // Prints the layout, the model, its weights and the data.
+  void Introduce(const Job& job) const;
+};
+
+// Job::Create, with errors that point into the config.
+absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
+                              const InitialState& initial,
+                              Job::Purpose purpose = Job::Purpose::kTrain);
+
+}  // namespace tessera

@@ -1,0 +1,85 @@
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "base/json.h"
+#include "base/process.h"
+#include "parallel/status.h"
+#include "trainer/cli/commands.h"
+#include "trainer/config/messages.h"
+#include "trainer/families/token_data.h"
+#include "trainer/job/stored_model.h"
+#include "trainer/planner/calibrate.h"
+#include "trainer/planner/summary.h"
+#include "trainer/report/out_folder.h"
+
+namespace tessera {
+namespace {
+
+absl::StatusOr<Hardware> HardwareFor(const CommandLine& line, const config::Config& config) {
+  if (!line.hardware.empty()) return Hardware::Load(line.hardware);
+  return Hardware::Load({config.device() == config::Config::CPU ? "cpu" : "h100"});
+}
+
+void Print(const CommandLine& line, const auto& result, const Hardware& hardware) {
+  absl::PrintF("%s",
+               line.json ? DumpJson(ToJson(result, hardware)) + "\n" : Describe(result, hardware));
+}
+
+// The names differ from those of a run, whose folder it may be.
+absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
+                        const Hardware& hardware) {
+  TESSERA_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                           line.out ? *line.out : NewOutFolder());
+  TESSERA_RETURN_IF_ERROR(CreateFolder(folder));
+  TESSERA_RETURN_IF_ERROR(PageOf(prediction, hardware).Write(folder / "plan.html"));
+  if (line.trace) TESSERA_RETURN_IF_ERROR(TraceOf(prediction).Write(folder / "plan-trace.json"));
+  if (!line.json) {
+    // After a search it is a comment in the config.
+    absl::PrintF("\n%s%s\n", line.search ? "# Its report: " : "Report:     ",
+                 Printable(std::filesystem::absolute(folder / "plan.html").string()));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry) {
+  TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, registry, Group()));
+  if (!config.config().data().has_pack() && TrainsOnChats(config.config().data())) {
+    TESSERA_RETURN_IF_ERROR(config.MergeText("data { pack: true }", "the chats in data"));
+  }
+  TESSERA_ASSIGN_OR_RETURN(const Hardware hardware, HardwareFor(line, config.config()));
+  const PlanRequest request{.ranks = line.RanksToStart(), .as_rank = line.as_rank};
+  if (line.as_rank >= request.ranks) {
+    return BadInput("--as_rank is ", line.as_rank.value(), ", but the ranks are 0 to ",
+                    request.ranks - 1, ".");
+  }
+  const bool writes = !line.json || line.out;
+  if (line.search) {
+    TESSERA_ASSIGN_OR_RETURN(const Search search,
+                             Search::Run(config, registry, hardware, request.ranks));
+    Print(line, search, hardware);
+    if (search.found.empty()) return absl::ResourceExhaustedError("The search found no layout.");
+    if (!writes) return absl::OkStatus();
+    TESSERA_RETURN_IF_ERROR(config.MergeText(search.found[0].candidate.ToText(), "the search"));
+  }
+  const absl::StatusOr<Prediction> prediction =
+      Prediction::Of(config.config(), registry, hardware, request);
+  if (!prediction.ok()) return config.Locate(prediction.status());
+  if (!line.search) Print(line, *prediction, hardware);
+  return writes ? WriteFiles(line, *prediction, hardware) : absl::OkStatus();
+}
+
+absl::Status PrintCalibration(const Invocation& call) {
+  const WithoutGlooChatter quiet;
+  const config::Hardware hardware = Calibrate(call.world);
+  if (call.world.rank() == 0) {
+    absl::PrintF("# Save this as a file, and name it in plan --hardware=FILE.\n%s",
+                 ToText(hardware));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace tessera

@@ -1,0 +1,219 @@
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "base/files.h"
+#include "base/format.h"
+#include "base/process.h"
+#include "parallel/agree.h"
+#include "parallel/status.h"
+#include "trainer/checkpoint/folder_lock.h"
+#include "trainer/checkpoint/manifest.h"
+#include "trainer/cli/commands.h"
+#include "trainer/cli/run_report.h"
+#include "trainer/config/messages.h"
+#include "trainer/job/initial_state.h"
+#include "trainer/job/loop.h"
+#include "trainer/job/run_notes.h"
+#include "trainer/job/stored_model.h"
+#include "trainer/report/out_folder.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The folder of a run, locked.
+struct Out {
+  std::string folder;
+  Checkpoints checkpoints;
+  std::optional<Checkpoint> newest;
+};
+
+// All that a run starts from.
+struct Start {
+  MergedConfig config;
+  std::optional<Out> out;  // A new folder is made only once the job is known to be sound.
+  std::optional<Checkpoint> resumed;
+  std::vector<std::string> changes;  // To the settings of that checkpoint.
+  InitialState initial;
+};
+
+absl::StatusOr<Out> TakeOut(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(const CheckpointSettings settings,
+                           CheckpointSettings::From(call.config.config()));
+  TESSERA_ASSIGN_OR_RETURN(
+      const std::string folder,
+      FromFirstRank(call.world.Everyone(), [&]() -> absl::StatusOr<std::string> {
+        if (!call.line.out) return NewOutFolder();
+        TESSERA_RETURN_IF_ERROR(CreateFolder(*call.line.out));
+        return *call.line.out;
+      }));
+  const WithoutGlooChatter quiet;
+  TESSERA_ASSIGN_OR_RETURN(Checkpoints checkpoints,
+                           Checkpoints::Open(call.world, CheckpointsIn(folder), settings.options));
+  TESSERA_ASSIGN_OR_RETURN(std::optional<Checkpoint> newest, checkpoints.Newest());
+  return Out{folder, std::move(checkpoints), std::move(newest)};
+}
+
+// Empty if no run has used the folder.
+absl::StatusOr<std::string> LookAtOut(const std::optional<std::string>& out) {
+  if (!out) return "";
+  const bool is_checkpoint_directory = Exists(fs::path(*out) / kLockFile) &&
+                                       fs::weakly_canonical(*out).filename() == CheckpointsIn("");
+  if (is_checkpoint_directory || Manifest::IsIn(*out)) {
+    return BadInput(
+        *out, is_checkpoint_directory ? " holds a run's checkpoints" : " is a checkpoint",
+        ", and a new run would start inside it. To resume, give that run's own --out. To "
+        "start a new run from these weights, name it in init.from.");
+  }
+  return Exists(CheckpointsIn(*out)) ? "used" : "";
+}
+
+absl::StatusOr<Start> FindStart(const Invocation& call) {
+  const Group everyone = call.world.Everyone();
+  Start start{call.config};
+  TESSERA_ASSIGN_OR_RETURN(const std::string used,
+                           FromFirstRank(everyone, [&] { return LookAtOut(call.line.out); }));
+  if (!used.empty()) {
+    TESSERA_ASSIGN_OR_RETURN(Out out, TakeOut(call));
+    start.resumed = start.out.emplace(std::move(out)).newest;
+  }
+  if (!start.resumed) {
+    TESSERA_RETURN_IF_ERROR(AddStoredModelFields(start.config, call.registry, everyone));
+    TESSERA_ASSIGN_OR_RETURN(start.initial,
+                             InitialState::OfNewRun(start.config, call.registry, everyone));
+    return start;
+  }
+  call.ReportPassedOver(*start.resumed);
+  TESSERA_RETURN_IF_ERROR(AddResumedFields(start.config, *start.resumed));
+  if (start.config.config().init().from().empty()) {
+    TESSERA_RETURN_IF_ERROR(AddStoredModelFields(start.config, call.registry, everyone));
+  }
+  absl::StatusOr<std::vector<std::string>> changes =
+      ListChanges(*start.resumed, start.config, call.registry);
+  TESSERA_RETURN_IF_ERROR(Agree(everyone, changes.status()));
+  start.changes = *std::move(changes);
+  TESSERA_ASSIGN_OR_RETURN(
+      start.initial,
+      InitialState::OfOwnRun(*start.resumed, start.config.config(), /*resumes=*/true));
+  return start;
+}
+
+// The ranks wait for the first in a collective, which must not time out.
+std::chrono::milliseconds PatienceForHashes(const Job& job) {
+  return std::min<std::chrono::milliseconds>(std::chrono::seconds(10),
+                                             job.settings().world.timeout / 2);
+}
+
+void Introduce(const Invocation& call, const Job& job, const Start& start, Facts more) {
+  call.Introduce(job);
+  for (const std::string& change : start.changes) more.emplace_back("Changed", change);
+  more.emplace_back("Output", fs::absolute(start.out.value().folder));
+  call.console.SayLines(FormatFacts(more));
+}
+
+absl::Status Conclude(const Invocation& call, const Job& job, const std::string& folder,
+                      StopRequest stop) {
+  if (stop == StopRequest::kNone) return absl::OkStatus();
+  const std::string stopped =
+      absl::StrCat("Stopped ", stop == StopRequest::kSignal ? "by a signal" : "at max_seconds",
+                   " after step ", job.steps_done(), " of ", job.last_step(), ".");
+  if (!job.settings().checkpoint.enabled) {
+    return absl::AbortedError(stopped + " Nothing was saved, as checkpoint.enabled is false.");
+  }
+  return absl::CancelledError(absl::StrCat(stopped, " To resume, run the same command",
+                                           call.line.out ? "" : " with --out=" + ShellWord(folder),
+                                           "."));
+}
+
+absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Start& start) {
+  Out& out = start.out.value();
+  const int64_t first_step = job.steps_done();
+  RunNotes notes{first_step, job.position(), call.registry.WithDefaults(start.config.config()),
+                 job.source().Identity(), std::move(start.initial.side_files)};
+  notes.has_former_defaults = start.resumed && RunNotes::Of(*start.resumed)->has_former_defaults;
+  const SettingsRecord settings{out.folder, first_step,
+                                start.resumed ? start.resumed->notes().files.at(kConfigNote) : ""};
+  std::optional<RunRecord> record;
+  const auto open_record = [&]() -> absl::StatusOr<std::string> {
+    TESSERA_ASSIGN_OR_RETURN(record, RunRecord::Open(settings, ToText(notes.config)));
+    return settings.HasUsersConfig() ? "Your config.textproto stays as it is. See settings/." : "";
+  };
+  TESSERA_ASSIGN_OR_RETURN(const std::string remark,
+                           FromFirstRank(call.world.Everyone(), open_record));
+  Saver saver(call, job, hashes, std::move(out.checkpoints), CheckpointsIn(out.folder),
+              std::move(notes), start.resumed);
+  TESSERA_RETURN_IF_ERROR(saver.Prepare());
+  TESSERA_RETURN_IF_ERROR(call.LogInto(out.folder));
+
+  Facts facts = {{"Saving", saver.Describe()}};
+  if (!remark.empty()) facts.emplace_back("Record", remark);
+  if (start.resumed && hashes.unknown() > 0) {
+    facts.emplace_back("Unhashed",
+                       absl::StrCat(FormatCount(hashes.unknown()),
+                                    " of the data's files, which are only spot-checked"));
+  }
+  Introduce(call, job, start, std::move(facts));
+
+  const absl::Time begin = absl::Now();
+  RunReport report(call, job);
+  const absl::StatusOr<StopRequest> stop =
+      RunSteps(call, {job, hashes, saver, record, std::bind_front(&RunReport::Wants, &report),
+                      std::bind_front(&RunReport::Add, &report)});
+  const absl::Duration took = absl::Now() - begin;
+  // A run that has failed needs its report the most, and one that has not is no worse without.
+  if (job.steps_done() > first_step) {
+    if (const absl::Status written = report.Write(out.folder); !written.ok() && stop.ok()) {
+      call.console.Say(absl::StrCat("The report is missing. ", written.message()));
+    }
+  }
+  TESSERA_RETURN_IF_ERROR(stop.status());
+  call.console.Say(absl::StrCat(
+      "Trained on ", FormatCount((job.steps_done() - first_step) * job.tokens_per_step()),
+      " tokens in ", FormatDuration(absl::ToDoubleSeconds(took)), "."));
+  return Conclude(call, job, out.folder, *stop);
+}
+
+}  // namespace
+
+absl::Status Train(const Invocation& call) {
+  TESSERA_ASSIGN_OR_RETURN(Start start, FindStart(call));
+  TESSERA_ASSIGN_OR_RETURN(Job job,
+                           CreateJob(start.config, call.registry, call.world, start.initial));
+  start.initial.borrowed.reset();
+  TESSERA_RETURN_IF_ERROR(CheckTracedSteps(call.line, job));
+  std::string stored_hashes;
+  if (start.resumed) {
+    TESSERA_RETURN_IF_ERROR(
+        Agree(call.world.Everyone(), CheckSameData(*start.resumed, job.source().Identity())));
+    stored_hashes = RunNotes::Of(*start.resumed).value().data_hashes;
+  }
+  if (job.steps_done() == job.last_step()) {
+    Introduce(call, job, start, {});
+    call.console.Say(
+        "The run has taken all its steps, and stays as it is. To go on, raise steps or epochs. To "
+        "validate it, use eval.");
+    return absl::OkStatus();
+  }
+  DataHashes hashes(call.world.Everyone(), job.source().Files(),
+                    job.validation() ? job.validation()->source().Files() : std::vector<FileSet>(),
+                    stored_hashes, PatienceForHashes(job));
+  TESSERA_RETURN_IF_ERROR(hashes.Verify());
+  if (!start.out) {
+    TESSERA_ASSIGN_OR_RETURN(Out out, TakeOut(call));
+    if (start.out.emplace(std::move(out)).newest) {
+      return BadInput("Another run has used ", start.out->folder,
+                      " while this one was starting. To resume it, start again.");
+    }
+  }
+  return TakeSteps(call, job, hashes, start);
+}
+
+}  // namespace tessera

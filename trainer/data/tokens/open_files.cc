@@ -1,0 +1,104 @@
+#include "trainer/data/tokens/open_files.h"
+
+#include <glob.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "parallel/status.h"
+#include "trainer/data/tokens/formats.h"
+#include "trainer/data/tokens/sidecars.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
+  std::error_code error;
+  if (fs::exists(pattern, error)) return std::vector{pattern};  // Even with a [ in it.
+  if (absl::StrContains(pattern, "**")) {
+    return BadInput("\"", pattern,
+                    "\" has a **, but a pattern does not descend into folders. List one for each "
+                    "depth, such as [\"a/*.txt\", \"a/*/*.txt\"].");
+  }
+  glob_t found{};
+  const absl::Cleanup free_found = [&] { globfree(&found); };
+  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) != 0) {
+    return BadInput("No file matches \"", pattern, "\"",
+                    pattern.starts_with('/') || pattern.starts_with('~')
+                        ? ""
+                        : " in " + fs::current_path(error).string(),
+                    ".");
+  }
+  std::vector<std::string> names(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  if (!std::ranges::all_of(names, IsSidecar)) std::erase_if(names, IsSidecar);
+  std::ranges::sort(names);  // By bytes: the locale may differ between hosts.
+  return names;
+}
+
+absl::StatusOr<TokenFile> Parse(const DataFile& file, std::string_view head,
+                                const TokenFileOptions& options) {
+  if (IsNumpy(head)) {
+    TESSERA_ASSIGN_OR_RETURN(const TokenArray tokens, ParseNumpy(file));
+    if (tokens.type().is_bool) {
+      return BadInput(
+          file.name(),
+          " holds booleans, and not tokens. The label mask of NAME.npy goes into NAME.mask.npy.");
+    }
+    return TokenFile{tokens, "NumPy"};
+  }
+  if (IsLlmC(head)) return ParseLlmC(file);
+  if (const std::optional<std::string> name = FindMegatronIndex(file.name(), options)) {
+    TESSERA_ASSIGN_OR_RETURN(const DataFile index, DataFile::Open(*name));
+    return ParseMegatron(file, index);
+  }
+  return ParseHeaderless(file, options);
+}
+
+absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& options) {
+  const absl::StatusOr<DataFile> file = DataFile::Open(name);
+  if (std::error_code error; !file.ok() && fs::is_directory(name, error)) {
+    return BadInput(name, " is a folder. For the files in it, write a pattern such as \"",
+                    absl::Utf8SafeCEscape((fs::path(name) / "*.txt").string()), "\".");
+  }
+  TESSERA_RETURN_IF_ERROR(file.status());
+  TESSERA_ASSIGN_OR_RETURN(const std::string head, file->ReadHead(kMagicBytes));
+  if (IsSidecar(name) || IsMegatronIndex(head)) {
+    return BadInput(name, " is a mask or an index. Name the file of tokens that is beside it.");
+  }
+  const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(head) && !IsLlmC(head);
+  if (is_text && options.has_tokenizer) return BadInput(name, kNeedsTokens);
+  // Any companions of that stem are those of what tokenize has made of it.
+  if (is_text) return TokenFile{TokenArray(*file, 0, file->size(), {})};
+  TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(*file, head, options));
+  TESSERA_RETURN_IF_ERROR(AddSidecars(parsed, options));
+  return parsed;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> FindDataFiles(const std::vector<std::string>& patterns) {
+  std::vector<std::string> all;
+  for (const std::string& pattern : patterns) {
+    TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, Expand(pattern));
+    all.insert(all.end(), names.begin(), names.end());
+  }
+  return all;
+}
+
+absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,
+                                                      const TokenFileOptions& options) {
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FindDataFiles(patterns));
+  std::vector<TokenFile> files;
+  for (const std::string& name : names) {
+    TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), Open(name, options));
+  }
+  return files;
+}
+
+}  // namespace tessera

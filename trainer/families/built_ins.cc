@@ -1,0 +1,24 @@
+#include "trainer/families/built_ins.h"
+
+#include <memory>
+
+#include "trainer/families/protein_data.h"
+#include "trainer/families/token_data.h"
+#include "trainer/optimizer/adamw.h"
+
+namespace tessera {
+
+void AddBuiltIns(Registry& registry) {
+  AddLlama(registry);
+  AddEvoformer(registry);
+  // A `data` or `optimizer` block that names no other kind is itself the message.
+  registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
+    return (request.input == Model::Input::kAlignments ? ProteinsFrom : TokensFrom)(data, request);
+  });
+  registry.AddOptimizer<config::Optimizer>([](const config::Optimizer& adamw, Kernels kernels) {
+    return std::make_shared<AdamW>(
+        AdamWOptions{adamw.beta1(), adamw.beta2(), adamw.epsilon(), kernels});
+  });
+}
+
+}  // namespace tessera

@@ -1,0 +1,168 @@
+#include "trainer/job/initial_state.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <iterator>
+#include <utility>
+
+#include "base/files.h"
+#include "parallel/agree.h"
+#include "parallel/status.h"
+#include "trainer/checkpoint/safetensors.h"
+#include "trainer/job/checkpoint_settings.h"
+#include "trainer/job/run_notes.h"
+#include "trainer/job/stored_model.h"
+#include "trainer/optimizer/sharded_optimizer.h"
+#include "trainer/report/out_folder.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool IsOptimizerState(const std::string& name) { return name.starts_with(kOptimizerPrefix); }
+
+const std::string& NameInState(const std::pair<const std::string, StoredTensor>& tensor) {
+  return tensor.second.renamed_from.empty() ? tensor.first : tensor.second.renamed_from;
+}
+
+StoredTensors WithoutOptimizer(StoredTensors stored) {
+  std::erase_if(stored.tensors,
+                [](const auto& tensor) { return IsOptimizerState(NameInState(tensor)); });
+  return stored;
+}
+
+// The checkpoint at `path`, or the newest of the run there. Nothing if it holds other things.
+absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, const fs::path& path,
+                                                           bool first_rank_reads) {
+  TESSERA_ASSIGN_OR_RETURN(const std::string kind, FromFirstRank(group, [&]() -> std::string {
+                             if (HasPublishedWeights(path)) return "published";
+                             return Exists(CheckpointsIn(path)) ? "run" : "";
+                           }));
+  if (kind == "published") return std::nullopt;
+  TESSERA_ASSIGN_OR_RETURN(std::optional<Checkpoint> newest,
+                           FindCheckpointAt(group, path, first_rank_reads));
+  if (!newest && kind == "run") {
+    return BadInput("There is no checkpoint in ", CheckpointsIn(path).string(), ".");
+  }
+  return newest;
+}
+
+absl::Status ImportPublished(const fs::path& path, const config::Model& model,
+                             const Registry& registry, ImportedWeights& weights) {
+  TESSERA_ASSIGN_OR_RETURN(weights.stored, OpenSafetensors(path));
+  return registry.ImportWeights(model, weights);
+}
+
+absl::Status OpenWeights(const Group& group, const fs::path& path, const config::Model& model,
+                         const Registry& registry, InitialState& initial) {
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<Checkpoint> checkpoint,
+                           OpenCheckpointAt(group, path, initial.options.first_rank_reads));
+  if (checkpoint) {
+    initial.borrowed = checkpoint;
+    initial.stored = WithoutOptimizer(checkpoint->stored());
+    initial.side_files = SideFilesAmong(checkpoint->notes().files);
+    initial.description = checkpoint->folder().string();
+    for (const DamagedCheckpoint& damaged : checkpoint->passed_over()) {
+      absl::StrAppend(&initial.description, " (passed over ", damaged.folder.string(),
+                      ", which is damaged)");
+    }
+    return absl::OkStatus();
+  }
+  ImportedWeights weights{.is_first_rank = group.rank() == 0};
+  const bool reads = weights.is_first_rank || !initial.options.first_rank_reads;
+  TESSERA_RETURN_IF_ERROR(
+      Agree(group, reads ? ImportPublished(path, model, registry, weights) : absl::OkStatus()));
+  initial.stored = WithoutOptimizer(std::move(weights.stored));
+  initial.description = path.string();
+  if (weights.may_be_missing) {
+    initial.options.may_be_missing =
+        [of_model = weights.may_be_missing, of_config = initial.options.may_be_missing](
+            const std::string& name) { return of_model(name) || of_config(name); };
+  }
+  TESSERA_ASSIGN_OR_RETURN(initial.side_files, ReadSideFiles(group, path));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
+                                                    const Registry& registry, const Group& group) {
+  const config::Init& init = config.config().init();
+  const config::Model& model = config.config().model();
+  const config::Fsdp& fsdp = config.config().parallelism().fsdp();
+  if (init.from().empty() && model.pretrained().empty()) {
+    // Beside a save planner, it is there for resuming.
+    if (!fsdp.load_planner().rules().empty() && fsdp.save_planner().rules().empty()) {
+      return config.Locate(
+          BadInput("fsdp.load_planner has rules, but neither init.from nor model.pretrained names "
+                   "weights."));
+    }
+    if (!init.allow_missing()) return InitialState();
+    return config.Locate(BadInput(
+        "init.allow_missing is true, but neither init.from nor model.pretrained names weights."));
+  }
+  InitialState initial{
+      .options = {.rules = RulesFrom(fsdp.load_planner()),
+                  .may_be_missing =
+                      [any = init.allow_missing()](const std::string& name) {
+                        return any || IsOptimizerState(name);
+                      },
+                  .first_rank_reads = fsdp.load_monolith_rank0_only()},
+      .field = init.from().empty() ? "model.pretrained: " : "init.from: ",
+      .hint =
+          "\nThe model's fields must fit the weights. For others, init.allow_missing "
+          "starts missing ones afresh, and fsdp.load_planner renames or skips."};
+  const absl::Status opened =
+      OpenWeights(group, WithHome(init.from().empty() ? model.pretrained() : init.from()), model,
+                  registry, initial);
+  if (!opened.ok()) return config.Locate(BadInput(initial.field, opened.message()));
+  if (!init.from().empty() && !model.pretrained().empty()) {
+    TESSERA_ASSIGN_OR_RETURN(initial.side_files,
+                             ReadSideFiles(group, WithHome(model.pretrained())));
+  }
+  return initial;
+}
+
+absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint,
+                                                    const config::Config& config, bool resumes) {
+  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  const config::Fsdp& fsdp = config.parallelism().fsdp();
+  const TensorRules rules = RulesFrom(fsdp.load_planner());
+  InitialState initial{
+      .stored = resumes ? checkpoint.stored() : WithoutOptimizer(checkpoint.stored()),
+      .options = {.may_be_missing =
+                      [=](const std::string& name) {
+                        return Apply(rules, name).skip || (!resumes && IsOptimizerState(name));
+                      },
+                  .first_rank_reads = fsdp.load_monolith_rank0_only()},
+      .side_files = notes.side_files,
+      .resumes = resumes,
+      .steps_done = notes.step,
+      .position = notes.position,
+      .skipped_in_a_row = notes.skipped_in_a_row,
+      .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
+                                  ", after step ", notes.step),
+      .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};
+  // Rules that the run has applied once would undo its training, or rename what has its name
+  // already.
+  const TensorRules applied = RulesFrom(notes.config.parallelism().fsdp().load_planner());
+  TensorRules& fresh = initial.options.rules;
+  std::ranges::copy_if(rules, std::back_inserter(fresh), [&](const TensorRule& rule) {
+    return std::ranges::count(applied, rule) == 0;
+  });
+  for (const auto& tensor : std::exchange(initial.stored->tensors, {})) {
+    const RuleMatch match = Apply(fresh, tensor.first);
+    const std::string& name =
+        match.skip || match.name != tensor.first ? tensor.first : NameInState(tensor);
+    if (Apply(fresh, name).skip && !IsOptimizerState(NameInState(tensor))) {
+      return BadInput("parallelism.fsdp.load_planner would discard the trained ", name, " of ",
+                      checkpoint.folder().string(),
+                      ". Leave that rule out, or start a new run with init.from.");
+    }
+    initial.stored->tensors[name] = tensor.second;
+  }
+  return initial;
+}
+
+}  // namespace tessera

@@ -1,0 +1,67 @@
+// The interface of an optimizer: the rule by which a gradient changes a weight.
+//
+//   class Sgd : public Optimizer {
+//     std::vector<std::string> StateNames() const override { return {"momentum"}; }
+//     void Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) override {
+//       for (const ParameterUpdate& p : updates) {
+//         p.state[0].mul_(0.9).add_(p.gradient);
+//         p.weight.mul_(1 - step.learning_rate * step.weight_decay);
+//         p.weight.sub_(p.state[0], step.learning_rate);
+//       }
+//     }
+//   };
+//
+// The trainer does the rest: the schedule, parameter groups, clipping, skipping a step that is not
+// finite, and allocating, sharding and checkpointing the state. A rank sees only its shard of each
+// parameter, cut anywhere and perhaps flat, so the rule must treat each element by itself.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace tessera {
+
+// What is the same for all parameters of one call.
+struct OptimizerStep {
+  int64_t number = 1;  // Counts the updates, from 1.
+  double learning_rate = 0;
+  double weight_decay = 0;
+
+  // Only for a fused optimizer. Both are scalars on the weights' device: the float64 factor that
+  // clips the gradients, and a bool that says to change nothing.
+  at::Tensor gradient_scale;
+  at::Tensor skip;
+};
+
+// This rank's shard of one parameter. The tensors have one shape, and may be empty.
+struct ParameterUpdate {
+  at::Tensor weight;    // The master weights, in float32 or float64. Change them in place.
+  at::Tensor gradient;  // Summed over all ranks, and clipped.
+  std::vector<at::Tensor> state;  // One for each of StateNames, zero before the first step.
+
+  // Only for a fused optimizer: undefined, or a copy of `weight` in the compute dtype to refresh.
+  at::Tensor rounded;
+};
+
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  // The tensors that it keeps for each parameter. A checkpoint stores each as
+  // "optimizer/NAME/PARAMETER". Whatever else the object holds is not saved.
+  virtual std::vector<std::string> StateNames() const = 0;
+
+  // Called once a step for each set of parameters that share a learning rate and a weight decay,
+  // with autograd off. Parameters without a gradient are left out. `plan` calls it on tensors
+  // without storage, so it must not read values on the host.
+  virtual void Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) = 0;
+
+  // A fused optimizer gets unclipped gradients in any dtype, and applies `gradient_scale`, `skip`
+  // and `rounded` itself. For any other, those cost two passes and a wait for the GPU each step.
+  virtual bool is_fused() const { return false; }
+};
+
+}  // namespace tessera

@@ -1,0 +1,69 @@
+// Runs any Optimizer over this rank's shards of a model's parameters. It sorts them into groups,
+// clips, and owns the optimizer's state.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "models/sharded_module.h"
+#include "parallel/shard.h"
+#include "trainer/optimizer/optimizer.h"
+
+namespace tessera {
+
+// In a checkpoint, the names of an optimizer's state begin with this.
+inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
+
+struct ParameterGroup {
+  std::string pattern;
+  std::optional<double> weight_decay;
+  double learning_rate_scale = 1;
+};
+
+struct UpdateOptions {
+  // It is an error if a group gets none of the model's trainable parameters.
+  absl::Status CheckGroups(const std::vector<Parameter>& parameters) const;
+
+  double weight_decay = 0;             // For parameters of two dims or more.
+  double max_grad_norm = 0;            // 0 for no clipping.
+  std::vector<ParameterGroup> groups;  // A parameter belongs to the first that matches its name.
+};
+
+class ShardedOptimizer {
+ public:
+  // Frozen parameters are left out. `rounded` is empty, or has for each parameter an undefined
+  // tensor or a copy in the compute dtype, which each step keeps up to date.
+  ShardedOptimizer(std::shared_ptr<Optimizer> optimizer, const std::vector<Parameter>& parameters,
+                   const UpdateOptions& options, const std::vector<at::Tensor>& rounded = {});
+
+  // Clips, updates, and drops the gradients. Both tensors are scalars: the norm of the whole
+  // model's gradient in float64, and a bool that says to leave the weights and the state as they
+  // are.
+  void Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip);
+
+  std::vector<at::Tensor> StateTensors() const;
+  // Counts the calls of Step, also those that were told to `skip`.
+  int64_t steps() const { return *steps_.data_ptr<int64_t>(); }
+  void set_steps(int64_t steps) { steps_.fill_(steps); }
+
+  // For checkpoints: the count of steps, and the state of each of `weights`, sharded as it is.
+  Shards StateFor(const Shards& weights) const;
+
+ private:
+  void StepUnfused(const OptimizerStep& step, std::vector<ParameterUpdate> updates) const;
+
+  std::shared_ptr<Optimizer> optimizer_;
+  double max_grad_norm_;
+  // By weight decay and learning rate scale. The gradients are undefined between steps.
+  std::map<std::pair<double, double>, std::vector<ParameterUpdate>> groups_;
+  at::Tensor steps_;  // On the CPU.
+};
+
+}  // namespace tessera

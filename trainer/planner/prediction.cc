@@ -1,0 +1,224 @@
+#include "trainer/planner/prediction.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "parallel/status.h"
+#include "trainer/job/settings.h"
+#include "trainer/planner/rank_trace.h"
+
+namespace tessera {
+namespace {
+
+constexpr int64_t kMinSimulated = 3;
+constexpr int64_t kMaxActions = 1 << 20;
+constexpr size_t kMaxIntervals = 40'000;
+
+absl::Status CheckPlayable(const Settings& settings, const Hardware& hardware) {
+  const WorldOptions& world = settings.world;
+  const bool wants_gpu = world.device == DeviceKind::kCuda || world.backend == BackendKind::kNccl;
+  if (hardware.is_gpu() ? world.device == DeviceKind::kCpu : wants_gpu) {
+    return BadInput("The config is for ", wants_gpu ? "GPUs" : "CPUs", ", but the hardware \"",
+                    hardware.name(), "\" is not. Choose another with --hardware.");
+  }
+  if (settings.engine.cpu_offload || settings.stages.offload_blocks) {
+    return BadInput(
+        settings.engine.cpu_offload ? "fsdp.cpu_offload" : "fsdp.activation_cpu_offload",
+        " is true, but plan has no model of the host's memory. Plan without it.");
+  }
+  return absl::OkStatus();
+}
+
+// What the first rank's job says of the whole.
+struct Outline {
+  explicit Outline(const Job& job)
+      : partition(job.runner().partition()),
+        work(partition.ranks()),
+        description(job.DescribeLayout()),
+        parameters(job.CountParameters()),
+        tokens_per_sample(static_cast<double>(job.source().tokens_per_sample())) {
+    for (size_t i = 0; const StagePlan::Entry& entry : job.runner().plan().entries) {
+      absl::StrAppend(&work[partition.RankOf(i)], partition.ChunkOf(i) / partition.ranks(), " ",
+                      entry.stage.is_block ? "" : entry.stage.name, " ", entry.gathered.size(),
+                      entry.recompute ? " twice\n" : "\n");
+      ++i;
+    }
+    work.front() += "first";
+    work.back() += "last";
+    if (const std::optional<double> flops = job.FlopsPerStep()) {
+      flops_per_sample = *flops / static_cast<double>(job.settings().batch.global_size);
+    }
+  }
+
+  Partition partition;
+  std::vector<std::string> work;  // By stage. It is equal for those that need play only once.
+  std::string description;
+  int64_t parameters;
+  double tokens_per_sample;
+  std::optional<double> flops_per_sample;
+};
+
+// The solos of one rank's pipeline.
+struct Troupe {
+  absl::Status Play(const config::Config& config, const Registry& registry, const Cluster& cluster,
+                    const std::vector<int>& ranks, std::optional<int> chosen) {
+    Handovers handovers;
+    const auto look = [&](const Job& job) {
+      if (!outline) outline.emplace(job);
+    };
+    for (size_t stage = 0; stage < ranks.size(); ++stage) {
+      size_t player = stage;
+      if (outline && ranks[stage] != chosen) {
+        player = std::ranges::find(outline->work, outline->work[stage]) - outline->work.begin();
+      }
+      if (player == stage) {
+        TESSERA_ASSIGN_OR_RETURN(
+            traces[stage], SimulateRank(config, registry, cluster, ranks[stage], handovers, look));
+      }
+      members.push_back({ranks[stage], &traces.at(player)});
+    }
+    return absl::OkStatus();
+  }
+
+  std::optional<Outline> outline;
+  std::map<size_t, RankTrace> traces;
+  std::vector<PipelineSimulation::Member> members;
+};
+
+void AddView(const PipelineSimulation& simulation, const std::vector<int>& line,
+             const PlanRequest& request, Prediction& prediction) {
+  const int stages = static_cast<int>(line.size());
+  std::vector<Memory>& peaks = prediction.peaks;
+  for (int stage = 0; stage < stages; ++stage) peaks.push_back(simulation.PeakOf(stage));
+  prediction.stage = static_cast<int>(
+      request.as_rank ? std::ranges::find(line, *request.as_rank) - line.begin()
+                      : std::ranges::max_element(peaks, {}, &Memory::total) - peaks.begin());
+  prediction.peak_bytes = std::ranges::max(peaks, {}, &Memory::total).total();
+  prediction.rank = line[prediction.stage];
+  prediction.traffic = simulation.TrafficOf(prediction.stage);
+  for (int stage = 0; stage < stages && !request.memory_limit; ++stage) {
+    prediction.intervals[line[stage]] =
+        simulation.IntervalsOf(stage, stage == prediction.stage ? kMaxIntervals : 0);
+  }
+}
+
+bool LieAlike(const Mesh& mesh, const Network& network) {
+  for (const Mesh::Axis& axis : mesh.axes()) {
+    if (axis.size == 1) continue;
+    std::set<int> counts;
+    for (const std::vector<int>& group : mesh.Groups({axis.name})) {
+      counts.insert(network.SpreadOf(group).hosts);
+    }
+    if (counts.size() > 1) return false;
+  }
+  return true;
+}
+
+std::set<std::string> AssumptionsOf(const Settings& settings, const Hardware& hardware,
+                                    const Mesh& mesh, const Network& network) {
+  std::set<std::string> sentences;
+  if (settings.world.backend == BackendKind::kGloo ||
+      (hardware.is_gpu() && settings.world.backend == BackendKind::kSharedMemory)) {
+    sentences.insert("The links are taken to be as fast with this backend.");
+  }
+  if (settings.layers.fp8 && !hardware.has_fp8()) {
+    sentences.insert(
+        "The hardware has no rate for fp8, which a GPU below compute capability 8.9 refuses.");
+  }
+  if (!LieAlike(mesh, network)) {
+    sentences.insert(
+        "Some groups span more hosts than others of their axis. The times are of the first "
+        "rank's.");
+  }
+  return sentences;
+}
+
+// As if all pipelines were like that of the request's rank.
+absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& registry,
+                                         const Hardware& hardware, const PlanRequest& request) {
+  TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
+  TESSERA_RETURN_IF_ERROR(CheckPlayable(settings, hardware));
+  Cluster cluster{
+      .hardware = hardware, .ranks = request.ranks, .memory_limit = request.memory_limit};
+  TESSERA_ASSIGN_OR_RETURN(cluster.network, hardware.NetworkFor(request.ranks));
+
+  TESSERA_ASSIGN_OR_RETURN(
+      Layout layout,
+      settings.layout.Create(request.ranks, cluster.network.HostOf(request.ranks - 1) + 1));
+  Prediction prediction{std::move(layout)};
+  const Mesh& mesh = prediction.layout.mesh();
+  prediction.assumptions = AssumptionsOf(settings, hardware, mesh, cluster.network);
+  cluster.network.shares_memory &= settings.world.backend != BackendKind::kGloo;
+
+  const int parts = mesh.Size(Layout::DataAxes());
+  const int64_t count = prediction.micro_batches = settings.batch.MicroBatches(parts);
+  if (count * prediction.layout.pipeline_degree() >
+      kMaxActions / settings.stages.pipeline.chunks_per_rank) {
+    return BadInput("data.micro_batch_size makes ", count, " micro-batches a step. plan takes ",
+                    kMaxActions, " at most, over all chunks of a pipeline.");
+  }
+  config::Data& data = *config.mutable_data();
+  data.set_prefetch(false);
+  // In a smaller batch, other ranks would go short of samples.
+  const bool has_full_share =
+      data.global_batch_size() % parts == 0 ||
+      mesh.IndexInGroup(request.as_rank.value_or(0), Layout::DataAxes()) == 0;
+  if (has_full_share && count > std::max(request.max_micro_batches, kMinSimulated)) {
+    data.set_global_batch_size(data.global_batch_size() -
+                               (count - kMinSimulated) * data.micro_batch_size() * parts);
+  }
+  const std::vector<int> line = mesh.GroupOf(request.as_rank.value_or(0), {Layout::kPipeline});
+  Troupe troupe;
+  TESSERA_RETURN_IF_ERROR(troupe.Play(config, registry, cluster, line, request.as_rank));
+  for (auto& [stage, trace] : troupe.traces) prediction.assumptions.merge(trace.assumptions);
+
+  const Outline& outline = troupe.outline.value();
+  const PipelineSimulation simulation(
+      troupe.members, outline.partition.ForTraining(static_cast<int>(count)), cluster.network);
+  AddView(simulation, line, request, prediction);
+  if (data.global_batch_size() == settings.batch.global_size) {
+    prediction.launches = troupe.members[prediction.stage].trace->launches;
+  }
+  prediction.description = outline.description;
+  prediction.parameters = outline.parameters;
+  prediction.bytes_for_tensors = hardware.bytes_for_tensors();
+  prediction.step_seconds = simulation.seconds();
+  prediction.bubble = simulation.bubble();
+  const double samples_per_second =
+      static_cast<double>(settings.batch.global_size) / simulation.seconds();
+  prediction.tokens_per_second = samples_per_second * outline.tokens_per_sample;
+  if (outline.flops_per_sample) {
+    prediction.mfu = samples_per_second * *outline.flops_per_sample / request.ranks /
+                     settings.peak_flops_per_rank.value_or(
+                         hardware.PeakFlops(settings.engine.param_dtype.value()));
+  }
+  if (request.memory_limit && prediction.peak_bytes > *request.memory_limit) return TooLarge();
+  return prediction;
+}
+
+}  // namespace
+
+// The first rank's pipeline has the largest part of whatever does not divide, and so sets the pace.
+absl::StatusOr<Prediction> Prediction::Of(const config::Config& config, const Registry& registry,
+                                          const Hardware& hardware, const PlanRequest& request) {
+  TESSERA_ASSIGN_OR_RETURN(Prediction own, OfOnePipeline(config, registry, hardware, request));
+  if (own.intervals.contains(0) || !request.as_rank) return own;
+  PlanRequest usual = request;
+  usual.as_rank.reset();
+  TESSERA_ASSIGN_OR_RETURN(Prediction whole, OfOnePipeline(config, registry, hardware, usual));
+  whole.peak_bytes = std::max(whole.peak_bytes, own.peak_bytes);
+  whole.rank = own.rank;
+  whole.stage = own.stage;
+  whole.peaks = std::move(own.peaks);
+  whole.traffic = std::move(own.traffic);
+  whole.intervals = std::move(own.intervals);
+  return whole;
+}
+
+double Prediction::exposed_seconds() const {
+  double seconds = 0;
+  for (const auto& [group, own] : traffic) seconds += own.exposed_seconds;
+  return seconds;
+}
+
+}  // namespace tessera

@@ -1,0 +1,65 @@
+// What a config would take on a cluster, from one process with no device and no data.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "configs/config.pb.h"
+#include "parallel/layout.h"
+#include "parallel/timeline.h"
+#include "trainer/planner/hardware.h"
+#include "trainer/planner/pipeline_simulation.h"
+#include "trainer/registry.h"
+
+namespace tessera {
+
+struct PlanRequest {
+  int ranks = 1;
+  // Whose view to give. By default, the first rank of the stage that needs the most memory.
+  std::optional<int> as_rank;
+  // Of a step with more micro-batches, three are played, and the second stands for all but the
+  // first and last.
+  int64_t max_micro_batches = 16;
+  // If it is set, there are no intervals, and the answer is absl::ResourceExhaustedError as soon as
+  // a rank needs more.
+  std::optional<int64_t> memory_limit;
+};
+
+struct Prediction {
+  static absl::StatusOr<Prediction> Of(const config::Config& config, const Registry& registry,
+                                       const Hardware& hardware, const PlanRequest& request);
+
+  const Memory& memory() const { return peaks[stage]; }
+  bool fits() const { return peak_bytes <= bytes_for_tensors; }
+  double exposed_seconds() const;
+
+  Layout layout;
+  std::string description;  // Of the layout.
+  int64_t parameters = 0;
+  int64_t micro_batches = 0;
+  int64_t bytes_for_tensors = 0;
+  int64_t peak_bytes = 0;  // Of the rank that needs the most.
+
+  // The view of one rank.
+  int rank = 0;
+  int stage = 0;
+  std::vector<Memory> peaks;               // By stage of its pipeline.
+  std::map<std::string, Traffic> traffic;  // By group.
+  std::optional<Launches> launches;        // Of a step, if all its micro-batches were played.
+
+  double step_seconds = 0;
+  double bubble = 0;
+  double tokens_per_second = 0;  // Of the whole job.
+  std::optional<double> mfu;
+
+  // By rank, for one of each stage. Only that of `rank` has more than the actions.
+  std::map<int, std::vector<Interval>> intervals;
+  std::set<std::string> assumptions;
+};
+
+}  // namespace tessera

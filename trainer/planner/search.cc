@@ -1,0 +1,280 @@
+#include "trainer/planner/search.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <functional>
+#include <future>
+#include <iterator>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "parallel/bounds.h"
+#include "parallel/host.h"
+#include "parallel/status.h"
+#include "trainer/job/settings.h"
+
+namespace tessera {
+namespace {
+
+using Found = Search::Found;
+using Choices = std::vector<Candidate>;
+
+constexpr size_t kFinalists = 4;
+
+double SecondsOf(const Found& found) { return found.prediction.step_seconds; }
+
+double WaitsForShards(const Prediction& prediction) {
+  double seconds = 0;
+  for (const auto& [group, traffic] : prediction.traffic) {
+    if (group.ends_with(Layout::kShard)) seconds += traffic.exposed_seconds;
+  }
+  return seconds;
+}
+
+std::string FirstLine(const absl::Status& status) {
+  return std::string(status.message().substr(0, status.message().find('\n')));
+}
+
+// These would contradict the config that the search prints, which cannot unset them.
+absl::Status CheckIsOpen(const config::Parallelism& parallelism) {
+  const config::Fsdp& fsdp = parallelism.fsdp();
+  const bool only_shards = fsdp.sharding_strategy() == config::Fsdp::FULL_SHARD ||
+                           fsdp.sharding_strategy() == config::Fsdp::SHARD_GRAD_OP;
+  for (const auto& [field, is_set] :
+       {std::pair{"fsdp.sharding_strategy", !only_shards},
+        {"fsdp.process_group", !fsdp.process_group().empty()},
+        {"fsdp.data_parallel_shard_degree", fsdp.data_parallel_shard_degree() > 0},
+        {"fsdp.data_parallel_replicate_degree", fsdp.data_parallel_replicate_degree() > 0},
+        {"fsdp.activation_checkpointing", fsdp.has_activation_checkpointing()},
+        {"tensor.tensor_parallel_degree", parallelism.tensor().has_tensor_parallel_degree()}}) {
+    if (is_set) return BadInput(field, " says what --search is to find. Leave it out.");
+  }
+  return absl::OkStatus();
+}
+
+class Searcher {
+ public:
+  Searcher(const MergedConfig& config, const Registry& registry, const Hardware& hardware,
+           int ranks, const Settings& settings)
+      : config_(config),
+        registry_(registry),
+        hardware_(hardware),
+        plain_{.ranks = ranks},
+        samples_(settings.batch.global_size),
+        chunks_per_rank_(settings.stages.pipeline.chunks_per_rank) {}
+
+  absl::StatusOr<Search> Run() {
+    const absl::Status plain = FindDegrees();
+    for (const int stages : degrees_[Candidate::kPipeline]) {
+      TuneAll(Widened(Widened({plain_.With(Candidate::kPipeline, stages)}, Candidate::kTensor),
+                      Candidate::kExpert));
+    }
+    SplitSequences();
+    Choices replicated;
+    for (const Candidate& candidate : Finalists()) {
+      for (const int64_t replicas : Divisors(candidate.DataRanks())) {
+        if (replicas > 1) replicated.emplace_back(candidate).replicas = static_cast<int>(replicas);
+      }
+    }
+    InParallel(replicated, [this](const Candidate& candidate, Search& into) {
+      Try(candidate, into).IgnoreError();
+    });
+    if (result_.found.empty()) TESSERA_RETURN_IF_ERROR(plain);
+    std::ranges::stable_sort(result_.found, {}, SecondsOf);
+    return std::move(result_);
+  }
+
+ private:
+  absl::StatusOr<Prediction> Predict(const Candidate& candidate, int64_t memory_limit) const {
+    MergedConfig config = config_;
+    TESSERA_RETURN_IF_ERROR(config.MergeText(candidate.ToText(), "the search"));
+    return Prediction::Of(
+        config.config(), registry_, hardware_,
+        {.ranks = plain_.ranks, .max_micro_batches = 0, .memory_limit = memory_limit});
+  }
+
+  // A job is checked before it takes any memory.
+  absl::Status Check(const Candidate& candidate) const {
+    const absl::Status status = Predict(candidate, /*memory_limit=*/-1).status();
+    return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
+  }
+
+  // Finds those that the model takes on each axis alone. Returns the error of plain FSDP.
+  absl::Status FindDegrees() {
+    const absl::Status plain = Check(plain_);
+    for (size_t axis = 0; axis < degrees_.size(); ++axis) {
+      std::optional<std::string> reason;
+      for (const int64_t divisor : Divisors(plain_.ranks)) {
+        const auto degree = static_cast<int>(divisor);
+        const std::string name = absl::StrCat(Candidate::kAxisNames[axis], " ", degree);
+        if (const int host = hardware_.devices_per_host();
+            axis == Candidate::kTensor && plain_.ranks > host && host % degree != 0) {
+          result_.dropped["A tensor group would cross hosts."].push_back(name);
+          continue;
+        }
+        const absl::Status status =
+            degree == 1 ? absl::OkStatus()
+                        : Check(plain_.With(static_cast<Candidate::Axis>(axis), degree));
+        if (status.ok() || (!plain.ok() && status == plain)) {
+          degrees_[axis].insert(degree);
+          continue;
+        }
+        reason = reason.value_or(FirstLine(status));
+        result_.dropped[*reason].push_back(name);
+      }
+    }
+    return config_.Locate(plain);
+  }
+
+  Choices Widened(const Choices& meshes, Candidate::Axis axis) const {
+    Choices widened;
+    for (const Candidate& mesh : meshes) {
+      for (const int degree : degrees_[axis]) {
+        if (mesh.With(axis, degree).IsWhole()) widened.push_back(mesh.With(axis, degree));
+      }
+    }
+    return widened;
+  }
+
+  // A step at a time, for as long as a mesh is a finalist, has too few samples, or nothing fits.
+  void SplitSequences() {
+    std::set<decltype(plain_.degrees)> seen;
+    for (bool goes_on = true; goes_on;) {
+      Choices narrow = result_.found.empty() ? tried_ : Finalists();
+      std::ranges::copy_if(tried_, std::back_inserter(narrow),
+                           [this](const Candidate& mesh) { return mesh.DataRanks() > samples_; });
+      Choices wider;
+      for (const Candidate& candidate : narrow) {
+        for (const Candidate::Axis axis : {Candidate::kContext, Candidate::kAxial}) {
+          const auto next = degrees_[axis].upper_bound(candidate.degrees[axis]);
+          if (next == degrees_[axis].end()) continue;
+          const Candidate mesh = Candidate{plain_.ranks, candidate.degrees}.With(axis, *next);
+          if (mesh.IsWhole() && seen.insert(mesh.degrees).second) wider.push_back(mesh);
+        }
+      }
+      TuneAll(wider);
+      goes_on = !wider.empty();
+    }
+  }
+
+  // Whether its bubble leaves it less time to compute than the fastest so far spends, even if a
+  // quarter of that were recomputation.
+  bool IsOutrun(const Candidate& mesh) const {
+    if (result_.found.empty()) return false;
+    const Prediction& best = std::ranges::min_element(result_.found, {}, SecondsOf)->prediction;
+    const auto turns = static_cast<double>(CeilDiv(samples_, mesh.DataRanks()) * chunks_per_rank_);
+    return turns / (turns + mesh.degrees[Candidate::kPipeline] - 1) <
+           0.75 * (1 - best.bubble - best.exposed_seconds() / best.step_seconds);
+  }
+
+  void TuneAll(const Choices& meshes) {
+    Choices hopeful;
+    for (const Candidate& mesh : meshes) {
+      tried_.push_back(mesh);
+      if (mesh.DataRanks() > samples_) {
+        result_.dropped["It has more data-parallel ranks than samples."].push_back(
+            mesh.DescribeMesh());
+      } else if (IsOutrun(mesh)) {
+        result_.dropped["Its bubble alone makes it slower than the best."].push_back(
+            mesh.DescribeMesh());
+      } else {
+        hopeful.push_back(mesh);
+      }
+    }
+    InParallel(hopeful, [this](const Candidate& mesh, Search& into) { Tune(mesh, into); });
+  }
+
+  // Micro-batches double while they fit and help. Recomputation grows until one fits, and further
+  // while larger ones would hide much of FSDP's traffic.
+  void Tune(Candidate candidate, Search& into) const {
+    const int64_t most = CeilDiv(samples_, candidate.DataRanks());
+    for (const auto recomputation :
+         {Candidate::kNone, Candidate::kSelective, Candidate::kEverySecond, Candidate::kEvery}) {
+      candidate.recomputation = recomputation;
+      absl::Status status;
+      while ((status = Try(candidate, into)).ok()) {
+        const size_t count = into.found.size();
+        const bool is_slower = count > 1 &&
+                               into.found[count - 2].candidate.recomputation == recomputation &&
+                               SecondsOf(into.found[count - 1]) > SecondsOf(into.found[count - 2]);
+        if (is_slower || candidate.micro_batch_size == most) return;
+        candidate.micro_batch_size = std::min(2 * candidate.micro_batch_size, most);
+      }
+      if (into.found.empty()) continue;
+      const Prediction& last = into.found.back().prediction;
+      if (WaitsForShards(last) < 0.1 * last.step_seconds) return;
+    }
+  }
+
+  absl::Status Try(const Candidate& candidate, Search& into) const {
+    absl::StatusOr<Prediction> prediction = Predict(candidate, hardware_.bytes_for_tensors());
+    if (prediction.ok()) {
+      into.found.emplace_back(candidate, *std::move(prediction));
+      return absl::OkStatus();
+    }
+    into.dropped[FirstLine(prediction.status())].push_back(candidate.Describe());
+    return prediction.status();
+  }
+
+  // The fastest choice of each.
+  Choices Finalists() const {
+    std::map<decltype(plain_.degrees), const Found*> fastest;
+    for (const Found& found : result_.found) {
+      const Found*& best = fastest[found.candidate.degrees];
+      if (best == nullptr || SecondsOf(found) < SecondsOf(*best)) best = &found;
+    }
+    std::multimap<double, Candidate> by_potential;
+    for (const auto& [degrees, found] : fastest) {
+      by_potential.emplace(SecondsOf(*found) - WaitsForShards(found->prediction), found->candidate);
+    }
+    Choices finalists;
+    for (const auto& [seconds, candidate] : by_potential) {
+      if (finalists.size() < kFinalists) finalists.push_back(candidate);
+    }
+    return finalists;
+  }
+
+  // The result does not depend on the number of threads.
+  void InParallel(const Choices& candidates,
+                  const std::function<void(const Candidate&, Search&)>& work) {
+    std::vector<Search> parts(candidates.size());
+    std::atomic<size_t> next = 0;
+    std::vector<std::future<void>> threads(
+        std::min<size_t>(Host::OfThisProcess().cores, candidates.size()));
+    for (std::future<void>& thread : threads) {
+      thread = std::async(std::launch::async, [&] {
+        for (size_t i = next++; i < candidates.size(); i = next++) work(candidates[i], parts[i]);
+      });
+    }
+    for (std::future<void>& thread : threads) thread.get();
+    for (Search& part : parts) {
+      std::ranges::move(part.found, std::back_inserter(result_.found));
+      for (auto& [reason, names] : part.dropped) {
+        std::ranges::move(names, std::back_inserter(result_.dropped[reason]));
+      }
+    }
+  }
+
+  const MergedConfig& config_;
+  const Registry& registry_;
+  const Hardware& hardware_;
+  Candidate plain_;
+  int64_t samples_;
+  int chunks_per_rank_;
+  std::array<std::set<int>, Candidate::kAxisNames.size()> degrees_;
+  Choices tried_;  // Meshes.
+  Search result_;
+};
+
+}  // namespace
+
+absl::StatusOr<Search> Search::Run(const MergedConfig& config, const Registry& registry,
+                                   const Hardware& hardware, int ranks) {
+  TESSERA_RETURN_IF_ERROR(config.Locate(CheckIsOpen(config.config().parallelism())));
+  TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config.config()));
+  return Searcher(config, registry, hardware, ranks, settings).Run();
+}
+
+}  // namespace tessera

@@ -1,0 +1,223 @@
+#include "trainer/planner/summary.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/format.h"
+#include "trainer/report/charts.h"
+
+namespace tessera {
+namespace {
+
+using nlohmann::ordered_json;
+
+std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
+
+std::string Rate(const Prediction& prediction) {
+  return FormatCount(std::llround(prediction.tokens_per_second));
+}
+
+int RanksOf(const Prediction& prediction) {
+  return static_cast<int>(prediction.layout.mesh().ranks().size());
+}
+
+bool CrossesHosts(const Mesh& mesh, const std::string& axis, const Hardware& hardware) {
+  return std::ranges::any_of(mesh.Groups({axis}), [&](const std::vector<int>& ranks) {
+    const auto [first, last] = std::ranges::minmax(ranks);
+    return first / hardware.devices_per_host() != last / hardware.devices_per_host();
+  });
+}
+
+Table AxesOf(const Prediction& prediction, const Hardware& hardware) {
+  Table table = {{"Axis", "Ranks", "Crosses hosts"}};
+  for (const auto& [name, mesh, axis] : WideAxes(prediction.layout)) {
+    table.push_back(
+        {name, FormatCount(mesh.Size({axis})), CrossesHosts(mesh, axis, hardware) ? "yes" : "no"});
+  }
+  return table;
+}
+
+Table MemoryOf(const Prediction& prediction) {
+  Table table = {{"At the peak", "Memory"}};
+  for (size_t use = 0; use < Memory::kNames.size(); ++use) {
+    table.push_back({Memory::kNames[use], FormatBytes(prediction.memory().bytes[use])});
+  }
+  return table;
+}
+
+Table TrafficOf(const Prediction& prediction) {
+  Table table = {{"Group", "Ranks", "Hosts", "Calls", "Bytes", "Time", "Exposed"}};
+  for (const auto& [group, own] : prediction.traffic) {
+    table.push_back({group, FormatCount(own.ranks), FormatCount(own.hosts), FormatCount(own.calls),
+                     FormatBytes(own.bytes), FormatSeconds(own.seconds),
+                     FormatSeconds(own.exposed_seconds)});
+  }
+  return table;
+}
+
+Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
+  const int64_t hosts = CeilDiv(RanksOf(prediction), hardware.devices_per_host());
+  Facts facts = {
+      {"Hardware",
+       absl::StrCat(FormatCount(hosts), hosts == 1 ? " host of " : " hosts of ", hardware.name())},
+      {"Layout", prediction.description},
+      {"Model", FormatCount(prediction.parameters) + " parameters"},
+      {"Memory", absl::StrCat(FormatBytes(prediction.peak_bytes), " of ",
+                              FormatBytes(prediction.bytes_for_tensors), " a rank: it ",
+                              prediction.fits() ? "fits" : "DOES NOT FIT")},
+      {"Step",
+       absl::StrCat(FormatSeconds(prediction.step_seconds), " in ", prediction.micro_batches,
+                    prediction.micro_batches == 1 ? " micro-batch" : " micro-batches", ", with ",
+                    FormatSeconds(prediction.exposed_seconds()),
+                    " of exposed communication and a bubble of ", Percent(prediction.bubble))},
+      {"Rate",
+       absl::StrCat(Rate(prediction), " tokens/s, ",
+                    FormatCount(std::llround(prediction.tokens_per_second / RanksOf(prediction))),
+                    " a rank", prediction.mfu ? ", MFU " + Percent(*prediction.mfu) : "")},
+      {"Shown",
+       absl::StrCat("rank ", prediction.rank,
+                    prediction.peaks.size() == 1
+                        ? ""
+                        : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"),
+                    ", with a peak of ", FormatBytes(prediction.memory().total()))}};
+  if (const auto& launches = prediction.launches) {
+    facts.emplace_back("Launches", absl::StrCat(FormatCount(launches->all), " a step, of which ",
+                                                FormatCount(launches->passes),
+                                                " are neither matmuls nor attention, and move ",
+                                                FormatBytes(std::llround(launches->pass_bytes))));
+  }
+  for (const std::string& sentence : prediction.assumptions) facts.emplace_back("Note", sentence);
+  return facts;
+}
+
+std::vector<Table> TablesOf(const Prediction& prediction, const Hardware& hardware) {
+  std::vector<Table> tables = {AxesOf(prediction, hardware), MemoryOf(prediction),
+                               TrafficOf(prediction)};
+  std::erase_if(tables, [](const Table& table) { return table.size() == 1; });
+  return tables;
+}
+
+}  // namespace
+
+std::string Describe(const Prediction& prediction, const Hardware& hardware) {
+  std::string text = FormatFacts(FactsOf(prediction, hardware)) + "\n";
+  for (const Table& table : TablesOf(prediction, hardware)) {
+    absl::StrAppend(&text, "\n", FormatTable(table));
+  }
+  return text;
+}
+
+ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
+  ordered_json json = {{"hardware", hardware.name()},
+                       {"ranks", RanksOf(prediction)},
+                       {"layout", prediction.description},
+                       {"parameters", prediction.parameters},
+                       {"fits", prediction.fits()},
+                       {"rank", prediction.rank},
+                       {"stage", prediction.stage},
+                       {"peak_bytes_per_rank", prediction.memory().total()},
+                       {"available_bytes", prediction.bytes_for_tensors},
+                       {"micro_batches", prediction.micro_batches},
+                       {"step_seconds", prediction.step_seconds},
+                       {"exposed_communication_seconds", prediction.exposed_seconds()},
+                       {"bubble", prediction.bubble},
+                       {"tokens_per_second", prediction.tokens_per_second},
+                       {"assumptions", prediction.assumptions},
+                       {"axes", ordered_json::object()},
+                       {"traffic", ordered_json::object()}};
+  if (const auto& launches = prediction.launches) {
+    json["launches"] = {{"all", launches->all},
+                        {"passes", launches->passes},
+                        {"pass_bytes", std::llround(launches->pass_bytes)}};
+  }
+  if (prediction.mfu) json["mfu"] = *prediction.mfu;
+  for (const auto& [name, mesh, axis] : WideAxes(prediction.layout)) {
+    json["axes"][name] = {{"ranks", mesh.Size({axis})},
+                          {"crosses_hosts", CrossesHosts(mesh, axis, hardware)}};
+  }
+  for (const auto& [group, own] : prediction.traffic) {
+    json["traffic"][group] = {{"ranks", own.ranks},     {"hosts", own.hosts},
+                              {"calls", own.calls},     {"bytes", own.bytes},
+                              {"seconds", own.seconds}, {"exposed_seconds", own.exposed_seconds}};
+  }
+  for (size_t use = 0; use < Memory::kNames.size(); ++use) {
+    json["memory"][Memory::kNames[use]] = prediction.memory().bytes[use];
+  }
+  return json;
+}
+
+Trace TraceOf(const Prediction& prediction) {
+  Trace trace;
+  for (const auto& [rank, intervals] : prediction.intervals) trace.Add(rank, intervals);
+  return trace;
+}
+
+Page PageOf(const Prediction& prediction, const Hardware& hardware) {
+  Page page("A plan for " + prediction.description);
+  page.AddFacts(FactsOf(prediction, hardware));
+  std::vector<int> hosts(RanksOf(prediction));
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+    hosts[rank] = rank / hardware.devices_per_host();
+  }
+  page.AddFigure("The mesh", DrawMesh(prediction.layout, hosts));
+  std::vector<Bar> bars;
+  bars.reserve(prediction.peaks.size());
+  for (const Memory& peak : prediction.peaks) {
+    bars.push_back({prediction.peaks.size() == 1 ? "A rank" : absl::StrCat("Stage ", bars.size()),
+                    {peak.bytes.begin(), peak.bytes.end()}});
+  }
+  page.AddFigure("Memory at the peak", DrawBars({Memory::kNames.begin(), Memory::kNames.end()},
+                                                bars, prediction.bytes_for_tensors));
+  page.AddFigure("A step", DrawTimeline(TraceOf(prediction)));
+  if (!prediction.traffic.empty()) {
+    page.AddTable(absl::StrCat("Traffic of rank ", prediction.rank), TrafficOf(prediction));
+  }
+  return page;
+}
+
+std::string Describe(const Search& search, const Hardware& hardware) {
+  constexpr size_t kMaxRows = 12;
+  constexpr size_t kMaxExamples = 2;
+  Table table = {{"Layout", "Micro-batch", "Recomputation", "Memory", "Step", "Tokens/s", "MFU"}};
+  for (const auto& [candidate, prediction] :
+       std::span(search.found).first(std::min(kMaxRows, search.found.size()))) {
+    table.push_back({candidate.DescribeMesh(), FormatCount(candidate.micro_batch_size),
+                     candidate.DescribeRecomputation(), FormatBytes(prediction.peak_bytes),
+                     FormatSeconds(prediction.step_seconds), Rate(prediction),
+                     prediction.mfu ? Percent(*prediction.mfu) : ""});
+  }
+  std::string text =
+      search.found.empty()
+          ? absl::StrCat("Nothing is left for hosts of ", hardware.name(), ".\n")
+          : absl::StrCat("The fastest of the ", search.found.size(), " that fit on hosts of ",
+                         hardware.name(), ":\n\n", FormatTable(table));
+  if (!search.dropped.empty()) text += "\nDropped:\n";
+  for (const auto& [reason, names] : search.dropped) {
+    const size_t shown = std::min(kMaxExamples, names.size());
+    absl::StrAppend(
+        &text, "  ", reason, "\n    ", absl::StrJoin(std::span(names).first(shown), "; "),
+        shown < names.size() ? absl::StrCat("; and ", names.size() - shown, " more") : "", "\n");
+  }
+  if (search.found.empty()) return text;
+  for (const std::string& sentence : search.found[0].prediction.assumptions) {
+    absl::StrAppend(&text, "\n", sentence, "\n");
+  }
+  return absl::StrCat(text, "\n# The best, for a further --config or --set:\n",
+                      search.found[0].candidate.ToText());
+}
+
+ordered_json ToJson(const Search& search, const Hardware& hardware) {
+  ordered_json found = ordered_json::array();
+  for (const auto& [candidate, prediction] : search.found) {
+    found.push_back(ToJson(prediction, hardware));
+    found.back()["choice"] = candidate.Describe();
+    found.back()["config"] = candidate.ToText();
+  }
+  return {{"found", found}, {"dropped", search.dropped}};
+}
+
+}  // namespace tessera
