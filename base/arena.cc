@@ -32,7 +32,8 @@ Arena& TensorArena() {
 class ArenaAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    // malloc is the quicker for small blocks, which would also pin gaps apart.
+    // Small blocks go to malloc. It is faster for them, and in the arena they would keep
+    // neighbouring gaps from merging.
     constexpr size_t kSmallest = 16 << 10;
     void* block = bytes >= kSmallest ? TensorArena().Allocate(bytes) : nullptr;
     if (block == nullptr) block = c10::alloc_cpu(bytes);
@@ -149,7 +150,7 @@ void Arena::RemoveGap(size_t offset) {
 void UseArenaForTensors() {
   static auto* const allocator = new ArenaAllocator;
   c10::SetCPUAllocator(allocator, /*priority=*/1);
-  // The matrix libraries take their scratch space from malloc, which is to keep it too.
+  // The BLAS libraries take their scratch space from malloc, so make malloc keep freed memory too.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
 }

@@ -1,9 +1,10 @@
-// Memory for tensors that is reused rather than returned.
+// An allocator for CPU tensors that reuses freed memory rather than return it to the operating
+// system.
 //
-// libtorch gets each large tensor from the kernel afresh, and faulting its pages in again every
-// step can take as long as the arithmetic. The arena keeps one growing range of huge pages. It
-// gives out the smallest gap that fits, and merges gaps, so that it stays near the peak of live
-// bytes.
+// libtorch gets each large tensor from the operating system afresh, and faulting its pages in again
+// every step can take as long as the arithmetic. The arena keeps one growing range of huge pages.
+// It allocates from the smallest free gap that fits, and merges adjacent gaps, so its size stays
+// near the peak of live bytes.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -18,16 +19,16 @@
 
 namespace tessera {
 
-// Any thread may use it.
+// Thread-safe.
 class Arena {
  public:
-  // Reserves addresses, not memory.
+  // Reserves `capacity` bytes of address space. Memory is committed only as the arena grows.
   explicit Arena(size_t capacity);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  // Aligned to 64 bytes. Null if there is no room.
+  // Returns a block aligned to 64 bytes, or null if there is no room.
   void* Allocate(size_t bytes);
   bool Holds(const void* block) const;
   void Free(void* block);
@@ -44,20 +45,20 @@ class Arena {
   size_t capacity_ = 0;
 
   mutable std::mutex mutex_;
-  size_t top_ = 0;  // All is free from here on. No gap touches it.
+  size_t top_ = 0;  // Everything from this offset on is free. No gap is adjacent to it.
   size_t in_use_ = 0;
   size_t peak_in_use_ = 0;
   size_t writable_ = 0;
-  std::unordered_map<size_t, size_t> blocks_;  // Offset to bytes.
+  std::unordered_map<size_t, size_t> blocks_;  // The size of each allocated block, by offset.
   std::map<size_t, size_t> gaps_;
   std::set<std::pair<size_t, size_t>> gaps_by_size_;
 };
 
-// Makes an arena the allocator of this process's CPU tensors, for good.
+// Makes an arena the allocator of this process's CPU tensors. This cannot be undone.
 void UseArenaForTensors();
 
-// What tensors take on a device just now, and the most so far. On the CPU that is of the arena,
-// which has none below 16 KiB.
+// The bytes that tensors occupy on `device` now, and the peak so far. On the CPU these count only
+// the arena, which holds no tensor smaller than 16 KiB.
 int64_t TensorBytes(c10::Device device);
 int64_t PeakTensorBytes(c10::Device device);
 

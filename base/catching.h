@@ -1,4 +1,5 @@
-// Turns an exception into a status, where one rank's failure should leave all ranks able to save.
+// Turns an exception into a status, for code in which one rank's failure should still leave all
+// ranks able to save a checkpoint.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -10,13 +11,14 @@
 
 namespace tessera {
 
-// Without the stack that libtorch's exceptions carry.
+// Returns the exception's message, without the stack trace that libtorch's exceptions carry.
 inline std::string MessageOf(const std::exception& error) {
   const auto* const with_stack = dynamic_cast<const c10::Error*>(&error);
   return with_stack != nullptr ? with_stack->what_without_backtrace() : error.what();
 }
 
-// `action` returns a Status or a StatusOr, and must make no collective.
+// Runs `action`, which returns a Status or a StatusOr, and turns an exception into a kInternal
+// error. `action` must not call a collective.
 template <typename Action>
 auto Catching(const Action& action) -> decltype(action()) {
   try {

@@ -35,7 +35,7 @@ absl::Status SyncToDisk(const std::filesystem::path& path) {
   const int fd = open(path.empty() ? "." : path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0) return absl::UnavailableError(DescribeFileError("write", path));
   const absl::Cleanup close_file = [fd] { close(fd); };
-  // EINVAL is from a file system that has nothing to sync a folder with.
+  // EINVAL means that the file system does not support syncing a folder.
   if (fsync(fd) == 0 || errno == EINVAL) return absl::OkStatus();
   return absl::UnavailableError(DescribeFileError("write", path));
 }

@@ -1,4 +1,4 @@
-// Whole files, with errors that name the file and the cause.
+// Reads and writes whole files, with errors that name the file and the cause.
 #pragma once
 
 #include <cstdint>
@@ -16,33 +16,36 @@
 
 namespace tessera {
 
-// A pipe will do. It is an error if there are more than `max_bytes`.
+// Returns the contents of `file`, which may be a pipe. It is an error if there are more than
+// `max_bytes`.
 absl::StatusOr<std::string> ReadFileWhole(const std::filesystem::path& file, int64_t max_bytes);
 
-// The file appears, or replaces an older one, only when all that `write` gives is on the disk.
+// Writes a file atomically: it appears, or replaces an older one, only when everything that `write`
+// wrote is on the disk.
 absl::Status WriteFileWhole(const std::filesystem::path& file,
                             const std::function<void(std::ostream&)>& write);
 
-// The same for a kind of file that has the `signature` near its start. Any other file of that name
-// is the user's, and is not replaced.
+// Like WriteFileWhole, for a kind of file that has `signature` in its first 4 KiB. An existing file
+// without the signature is the user's: it is not replaced, and the error is kAlreadyExists.
 absl::Status WriteOwnFile(const std::filesystem::path& file, std::string_view signature,
                           const std::function<void(std::ostream&)>& write);
 bool HasSignature(const std::filesystem::path& file, std::string_view signature);
 
-// Up to 4 KiB. Nothing if it is no regular file that can be read.
+// Returns up to the first 4 KiB of `file`, or nullopt if it is not a readable regular file.
 std::optional<std::string> ReadStart(const std::filesystem::path& file);
 
-// Creates the file if it is not there, or not any more. After an error it has none of the bytes.
+// Appends `bytes`, creating the file if it does not exist or has been deleted. After an error, the
+// file contains none of `bytes`.
 absl::Status AppendToFile(const std::filesystem::path& file, std::string_view bytes);
 
-// What is not there, or is no folder, has none.
+// The entries of a folder. A path that does not exist, or is not a folder, has no entries.
 using FolderEntries = std::vector<std::filesystem::directory_entry>;
 absl::StatusOr<FolderEntries> ListFolder(const std::filesystem::path& folder);
 
 // Whether a write of up to PIPE_BUF bytes to a pipe or a terminal would return at once.
 bool CanWrite(int fd);
 
-// A link counts even if it leads nowhere.
+// Whether `path` exists. A dangling symbolic link counts as existing.
 bool Exists(const std::filesystem::path& path);
 
 // Expands a leading ~, which a shell leaves alone in --out=~/run and in a config.
@@ -51,10 +54,10 @@ std::string WithHome(const std::string& path);
 // Waits until a file, or the list of names in a folder, is on the disk.
 absl::Status SyncToDisk(const std::filesystem::path& path);
 
-// Such as "Cannot read x.txt: No such file or directory.", from `errno`.
+// Returns a message from `errno`, such as "Cannot read x.txt: No such file or directory."
 std::string DescribeFileError(std::string_view verb, const std::filesystem::path& file);
 
-// The same as a kUnavailable, if there is an `error`.
+// Returns a kUnavailable with a message of that form if `error` is set, and otherwise OK.
 absl::Status FileError(std::string_view verb, const std::filesystem::path& file,
                        const std::error_code& error);
 

@@ -1,4 +1,4 @@
-// Numbers and other values as people like to read them.
+// Formats numbers, tables and other values for people to read.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -17,18 +17,19 @@ std::string FormatDuration(double seconds);      // 42s, 3m05s, or 2h07m
 std::string FormatSeconds(double seconds);       // 12.3 ms, or 4.56 s
 std::string FormatDtype(c10::ScalarType dtype);  // bfloat16
 
-// As Printable, but it keeps the line breaks.
+// Escapes control characters as Printable does, but keeps the line breaks.
 std::string PrintableLines(std::string_view text);
 
-// Quoted if need be, so that a shell takes it as one word and runs nothing in it.
+// Quotes `text` if necessary, so that a shell reads it as one word and executes nothing in it.
 std::string ShellWord(std::string_view text);
 
 // The first row is the heading.
 using Table = std::vector<std::vector<std::string>>;
-// In lines, with the first column to the left and the others to the right.
+// Returns one line for each row, with the first column aligned left and the others aligned right.
 std::string FormatTable(const Table& table);
 
-// Values by name. As text, each is Printable and takes a line, and the last has no line break.
+// Named values. FormatFacts puts each on a line of its own, with control characters escaped, and
+// leaves the line break off the last.
 using Facts = std::vector<std::pair<std::string, std::string>>;
 std::string FormatFacts(const Facts& facts);
 

@@ -13,10 +13,12 @@ namespace {
 constexpr int kMaxDepth = 64;
 constexpr int64_t kMaxBytes = 100'000'000;
 
-// Ends the parsing. The parser takes any depth, but copying or printing a value recurses.
+// Thrown to stop parsing. The parser handles any depth, but copying or printing a value recurses
+// and could overflow the stack.
 struct TooDeep : std::exception {};
 
-// It keeps no value: with a callback, the time to build an object is quadratic in its size.
+// A parser callback that only checks the depth. It discards every value, because with a callback
+// the time to build an object is quadratic in its size.
 bool LimitDepth(int depth, Json::parse_event_t event, const Json& /*parsed*/) {
   const bool opens =
       event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start;

@@ -1,4 +1,4 @@
-// JSON from files that anyone may have written.
+// Parses JSON from untrusted files, and prints JSON.
 #pragma once
 
 #include <filesystem>
@@ -12,16 +12,16 @@ namespace tessera {
 
 using Json = nlohmann::json;
 
-// On one line. Bytes that are not UTF-8 are replaced.
+// Returns `json` as one line of text. Bytes that are not valid UTF-8 are replaced.
 template <typename AnyJson>
 std::string DumpJson(const AnyJson& json) {
   return json.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
-// It must be an object, nested at most 64 deep. Errors begin with `name`.
+// Parses `text`, which must be a JSON object nested at most 64 deep. Errors begin with `name`.
 absl::StatusOr<Json> ParseJsonObject(std::string_view text, std::string_view name);
 
-// The same of a file of at most 100 MB.
+// Like ParseJsonObject, for a file of at most 100 MB.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& file);
 
 }  // namespace tessera

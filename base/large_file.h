@@ -12,7 +12,7 @@
 
 namespace tessera {
 
-// Closes a file descriptor with its last copy.
+// A shared file descriptor, which is closed when its last copy is destroyed.
 class Descriptor {
  public:
   explicit Descriptor(int fd = -1);
@@ -23,20 +23,21 @@ class Descriptor {
   std::shared_ptr<const int> fd_;
 };
 
+// A file that is open for reading at any offset.
 class InputFile {
  public:
-  // It must be a regular file.
+  // `path` must be a regular file.
   static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
 
-  // Takes its size and time anew.
+  // Reads the file's size and modification time again.
   absl::Status Refresh();
 
   int64_t size() const { return size_; }
   int64_t time() const { return time_; }  // Of its last modification, in nanoseconds.
-  // The same for all names of one file.
+  // The device and inode, which are the same for all paths to one file.
   std::pair<uint64_t, uint64_t> identity() const { return identity_; }
 
-  // It is an error if the file ends first.
+  // Reads `bytes` bytes at `offset` into `target`. It is an error if the file ends first.
   absl::Status Read(int64_t offset, int64_t bytes, void* target) const;
 
  private:
@@ -52,18 +53,20 @@ struct FileSummary {
   absl::crc32c_t crc32c{0};
 };
 
-// After an error it writes nothing more, and Finish reports it. So a writer that others send to can
-// go on receiving. The error is kResourceExhausted if the disk or the user's quota is full.
+// A new file that is written from start to end. After an error it writes nothing more, and Finish
+// reports the error. So a rank that writes what other ranks send it can go on receiving. The error
+// is kResourceExhausted if the disk or the user's quota is full.
 class OutputFile {
  public:
-  // It never replaces a file.
+  // Creates the file. It is an error if the file already exists.
   explicit OutputFile(std::filesystem::path path);
 
   void Append(std::string_view bytes);
-  // In place of appending, finds out whether the file could have so many bytes. It takes their room
-  // on the disk if it is to `allocate`, and the file system can.
+  // Used instead of Append, to test whether the file could grow to `bytes`. With `allocate`, it
+  // also claims that space on the disk, if the file system supports that.
   void Reserve(int64_t bytes, bool allocate);
-  // Waits until all is on the disk.
+  // Waits until everything is on the disk, and closes the file. Returns the size and checksum of
+  // what was appended, or the first error.
   absl::StatusOr<FileSummary> Finish();
 
  private:

@@ -1,4 +1,5 @@
-// Names a stretch of the calling thread's work, on a Timeline and in an NVIDIA profiler.
+// Labels a scope of the calling thread's work, both as a Span on the Timeline and as an NVTX range
+// for NVIDIA's profilers.
 #pragma once
 
 #include <string>

@@ -39,8 +39,8 @@ void UseThreads(int most) {
   int limit = 0;
   const bool is_limited = text != nullptr && absl::SimpleAtoi(text, &limit) && limit > 0;
   at::set_num_threads(is_limited ? std::min(limit, most) : most);
-  // LLVM's OpenMP has now made this file, to notice a second copy of itself. It would delete it
-  // only on an orderly exit.
+  // LLVM's OpenMP runtime has now created this file, to detect a second copy of itself. The runtime
+  // would delete the file only on an orderly exit.
   unlink(absl::StrCat("/dev/shm/__KMP_REGISTERED_LIB_", getpid(), "_", getuid()).c_str());
 }
 

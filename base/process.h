@@ -1,4 +1,4 @@
-// What the trainer changes about its whole process. No library does any of this by itself.
+// Process-wide settings that the trainer makes. None of Tessera's libraries changes them by itself.
 #pragma once
 
 #include <functional>
@@ -7,20 +7,24 @@
 
 namespace tessera {
 
-// Or the next file that is opened would get the number of a closed stream, and its text.
+// Opens /dev/null on any of stdin, stdout and stderr that is closed. Otherwise the next file to be
+// opened would get that descriptor, and with it the text meant for the stream.
 void FillClosedStreams();
 
-// So many, or as many as OMP_NUM_THREADS allows.
+// Sets libtorch's number of intra-op threads to `most`, or to OMP_NUM_THREADS if that is lower.
 void UseThreads(int most);
 
-// Rules out TF32 and sums in less than float32, whatever the environment says. Call it before the
-// first matmul. If `deterministic`, libtorch takes only algorithms that repeat bit for bit.
+// Disables TF32 and matmul reductions in less than float32, whatever the environment says. Call it
+// before the first matmul. If `deterministic`, libtorch uses only algorithms that are reproducible
+// bit for bit.
 void PinGpuArithmetic(bool deterministic);
 
-// From now on SIGQUIT prints what `describe` gives, on another thread, and the process goes on.
+// From now on, SIGQUIT prints what `describe` returns to stderr, and the process keeps running.
+// `describe` is called on another thread.
 void PrintOnQuit(std::function<std::string()> describe);
 
-// While it lives, takes the lines that Gloo prints as a group connects out of std::cout.
+// While this object lives, std::cout is buffered. The destructor prints the buffered text, without
+// the lines that Gloo logs when a group connects.
 class WithoutGlooChatter {
  public:
   WithoutGlooChatter();

@@ -1,4 +1,4 @@
-// The numbers of an AdamW step that the host knows beforehand.
+// The scalars of an AdamW step that the host can compute in advance.
 #pragma once
 
 namespace tessera::kernels {

@@ -8,7 +8,9 @@
 
 namespace tessera::kernels {
 
-// One of its strides must be 1. The default, and any part of that, has no data.
+// Does not own its data. Strides are in elements, and one of them must be 1. "Adjacent columns" in
+// the kernels' comments means a column stride of 1. A default-constructed Matrix, and any slice of
+// one, has null `data`.
 struct Matrix {
   int64_t element_bytes() const { return is_bfloat16 ? 2 : 4; }
   std::byte* At(int64_t row, int64_t column = 0) const {
@@ -27,7 +29,7 @@ struct Matrix {
   }
 
   std::byte* data = nullptr;
-  bool is_bfloat16 = false;  // Or else float.
+  bool is_bfloat16 = false;  // Otherwise the elements are float32.
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t row_stride = 0;

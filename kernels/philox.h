@@ -13,7 +13,7 @@
 
 namespace tessera::philox {
 
-// Each counter gives this many numbers.
+// The number of random values that each counter yields.
 inline constexpr int kLanes = 4;
 
 enum class Distribution : uint8_t { kUniform, kNormal };
@@ -30,7 +30,7 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE double Log(double x) {
   return 2 * s * series + static_cast<double>(exponent) * std::numbers::ln2;
 }
 
-// Box and Muller's pair of standard normals from 64 random bits.
+// Writes a pair of standard normals, made from 64 random bits by the Box-Muller transform.
 C10_HOST_DEVICE C10_ALWAYS_INLINE void NormalPair(uint32_t radius_bits, uint32_t angle_bits,
                                                   float* pair) {
   const double radius = std::sqrt(-2 * Log((radius_bits + 0.5) * 0x1p-32));
@@ -47,8 +47,8 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE void NormalPair(uint32_t radius_bits, uint32_t
   pair[1] = swap ? first : second;
 }
 
-// The kLanes words of Philox-4x32-10, as at::Philox4_32(key, step, counter) gives them. That has a
-// state, which keeps a loop over counters from being vectorised.
+// Writes the kLanes words of Philox-4x32-10 that at::Philox4_32(key, step, counter) returns. That
+// class is not used because it has state, which keeps a loop over counters from being vectorised.
 C10_HOST_DEVICE C10_ALWAYS_INLINE void Bits(uint64_t key, uint64_t step, uint64_t counter,
                                             uint32_t* words) {
   const auto low = [](uint64_t x) { return static_cast<uint32_t>(x); };
@@ -71,8 +71,8 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE void Bits(uint64_t key, uint64_t step, uint64_
   words[3] = d;
 }
 
-// Writes the numbers of `kCounters` counters, from index kLanes * counter on. Uniform ones lie in
-// [0, 1).
+// Writes the random values of `kCounters` consecutive counters, starting at index kLanes * counter.
+// Uniform values lie in [0, 1).
 template <int kCounters>
 C10_HOST_DEVICE C10_ALWAYS_INLINE void Draw(uint64_t key, uint64_t step, uint64_t counter,
                                             Distribution distribution, float* values) {
@@ -86,14 +86,15 @@ C10_HOST_DEVICE C10_ALWAYS_INLINE void Draw(uint64_t key, uint64_t step, uint64_
   }
 }
 
-// Some elements of a box, as a GPU kernel takes them.
+// Asks a GPU kernel for the random values of `count` consecutive elements of a Box, which is a
+// rectangular part of a whole tensor. A value depends on its element's index in the whole tensor.
 struct Request {
   static constexpr int kMaxDims = 8;
 
   uint64_t key;
   uint64_t step;
   Distribution distribution;
-  int64_t first;  // In the box's row-major order.
+  int64_t first;  // The first element, in the box's row-major order.
   int64_t count;
   int dims;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot index a std::array.
@@ -101,7 +102,8 @@ struct Request {
   int64_t begins[kMaxDims];
   int64_t whole_sizes[kMaxDims];
 
-  // The work of one GPU thread, which may read the step from memory.
+  // Returns the value of requested element `i`, which is the work of one GPU thread. The second
+  // form is for a step that the thread has read from device memory.
   C10_HOST_DEVICE float ValueAt(int64_t i) const { return ValueAt(i, step); }
   C10_HOST_DEVICE float ValueAt(int64_t i, uint64_t at_step) const {
     int64_t rest = first + i;

@@ -78,7 +78,7 @@ std::map<std::string, at::Tensor> MergeTensors(const Group& group,
 }
 
 absl::Status Agree(const Group& group, const absl::Status& own) {
-  // The first rank that has an error has the most ranks from it on.
+  // Each failed rank offers size - rank, so the maximum identifies the lowest failed rank.
   const at::Tensor from_it_on = at::tensor(own.ok() ? 0 : group.size() - group.rank());
   group.AllReduce(from_it_on, ReduceOp::kMax);
   const int rank = group.size() - from_it_on.item<int>();
@@ -101,7 +101,7 @@ absl::Status CheckSameOnAll(const Group& everyone,
                             const std::map<std::string, std::string>& facts) {
   nlohmann::json own = nlohmann::json::object();
   for (const auto& [name, value] : facts) {
-    own[name] = absl::CEscape(value);  // It need not be UTF-8.
+    own[name] = absl::CEscape(value);  // The value may not be UTF-8, which JSON requires.
   }
   const nlohmann::json first = nlohmann::json::parse(BroadcastText(everyone, own.dump(), 0));
   nlohmann::json both = first;

@@ -1,4 +1,9 @@
-// Small collectives by which the ranks of a job take one decision.
+// Small collectives with which the ranks of a job share text and agree on a decision or an error.
+//
+//   TESSERA_RETURN_IF_ERROR(Agree(group, own_status));  // All ranks return, or none does.
+//
+// Every function here is a collective: all ranks of the group must call it. Ranks are numbered
+// within the group.
 #pragma once
 
 #include <functional>
@@ -11,28 +16,29 @@
 
 namespace tessera {
 
-// Gives every rank the text of member `root`.
+// Returns the `text` of rank `root` on every rank.
 std::string BroadcastText(const Group& group, std::string text, int root);
 
-// The first rank gets the text of each, and the others nothing.
+// Returns every rank's text, in rank order, on rank 0. Returns an empty vector on the other ranks.
 std::vector<std::string> GatherTexts(const Group& group, const std::string& own);
 
-// Each rank gets its own of the first rank's `texts`.
+// Returns element i of rank 0's `texts` on rank i.
 std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts);
 
-// Gives every rank the CPU tensors of all. Of those with one name, the first rank's counts.
+// Returns the union of all ranks' CPU tensors on every rank. If several ranks have a tensor of the
+// same name, the lowest rank's is kept.
 std::map<std::string, at::Tensor> MergeTensors(const Group& group,
                                                std::map<std::string, at::Tensor> own);
 
-// Gives every rank the error of the first rank that has one.
+// Returns, on every rank, the error of the lowest rank that has one, or OK if none has.
 absl::Status Agree(const Group& group, const absl::Status& own);
 
-// The first rank alone calls `make`, and every rank gets the outcome.
+// Only rank 0 calls `make`. Every rank returns its text or its error.
 absl::StatusOr<std::string> FromFirstRank(const Group& group,
                                           const std::function<absl::StatusOr<std::string>()>& make);
 
-// Gives every rank an error that names the first of the `facts` in which one differs from the first
-// rank. A collective.
+// Checks that all ranks have the same `facts`. If not, every rank returns an error that names the
+// first fact in which a rank differs from rank 0.
 absl::Status CheckSameOnAll(const Group& everyone, const std::map<std::string, std::string>& facts);
 
 }  // namespace tessera

@@ -97,7 +97,7 @@ std::optional<std::string> FailureOf(const Call& call, const Membership& members
   } catch (const std::exception& error) {
     cause = error.what();
   }
-  // Gloo begins with the place in its sources, as it was on the machine that built it.
+  // Gloo's messages begin with a source path from the machine that built it. Drop that path.
   if (const size_t end = cause.find("] "); cause.starts_with("[/") && end != std::string::npos) {
     cause.erase(0, end + 2);
   }

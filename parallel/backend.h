@@ -1,7 +1,9 @@
-// What lies behind a Group: a call as plain data, and the interface that carries it out.
+// The interface behind a Group. A Call describes one collective or exchange as plain data, and a
+// Backend carries it out.
 //
-// Group does everything about shapes, strides and dims, so a backend sees only flat, contiguous
-// tensors and counts of elements.
+// Group handles all shapes, strides and dims, so a backend sees only flat, contiguous tensors and
+// element counts. A "member" is a rank as numbered within its group, and a "block" is the part of a
+// flat tensor that belongs to one member.
 #pragma once
 
 #include <ATen/core/DimVector.h>
@@ -20,7 +22,7 @@ namespace tessera {
 
 enum class ReduceOp : uint8_t { kSum, kMax, kMin };
 
-// A tensor to send to, or to fill from, a rank of the group.
+// A tensor to send to, or to receive from, member `peer` of the group.
 struct Message {
   at::Tensor tensor;
   int peer = 0;
@@ -30,7 +32,7 @@ struct Call {
   // Sums of types narrower than float32 are taken in float32 and rounded once.
   enum class Kind : uint8_t {
     kAllReduce,      // `output`, in place.
-    kAllGather,      // `input` is this rank's block of `output`, and may lie in it.
+    kAllGather,      // `input` is this rank's block of `output`, and may alias it.
     kReduceScatter,  // `output`, perhaps of another dtype, sums this rank's block of each `input`.
     kAllToAll,       // Block i of `input` goes to rank i; block i of `output` comes from rank i.
     kBroadcast,      // `output`, in place, from `root`.
@@ -41,27 +43,28 @@ struct Call {
   Kind kind = Kind::kBarrier;
   at::Tensor input;
   at::Tensor output;
-  std::vector<int64_t> input_blocks;  // The elements in each block, where a tensor has blocks.
+  std::vector<int64_t> input_blocks;  // The size of each block in elements, if there are blocks.
   std::vector<int64_t> output_blocks;
   ReduceOp op = ReduceOp::kSum;
   int root = 0;
   std::vector<Message> sends;  // Messages between two ranks arrive in order.
   std::vector<Message> receives;
-  std::string group;  // Its name, as several groups may share a backend.
-  // For reports: its place among this rank's calls on the backend, from 1, the shape of the
-  // caller's tensor, and the spans around it.
+  std::string group;  // The group's name, since several groups may share a backend.
+  // For error messages and reports: the call's position among this rank's calls on the backend,
+  // counted from 1; the shape of the caller's tensor; and the Span::Path() at the call.
   int64_t number = 0;
   std::optional<at::DimVector> shape;
   std::string caller;
 
-  // If it is there, a backend that knows when it did the work notes that, before the wait ends.
+  // If `times` is not null, a backend that knows when the call really ran records that there,
+  // before the wait returns.
   struct Times {
     double begin = 0;
     double end = 0;
   };
   std::shared_ptr<Times> times;
 
-  // Of the whole tensor, or of all messages.
+  // The size of the whole (unsharded) tensor, or the total size of all messages.
   int64_t bytes() const;
 
   // Such as "all-reduce (sum) of 8 Float". It is the same on all ranks of a correct collective.
@@ -71,7 +74,8 @@ struct Call {
   void ForEachTensor(const std::function<void(at::Tensor&, bool is_output)>& visit);
 };
 
-// Since 1970, so that hosts agree as well as their clocks do.
+// Returns the seconds since 1970, so that times from different hosts agree as well as their clocks
+// do.
 double WallSeconds();
 
 // A view of the bytes of a call's tensor.
@@ -79,13 +83,13 @@ at::Tensor AsBytes(const at::Tensor& flat);
 
 class CallHistory;
 
-// Who a group is.
+// A group's name, ranks and settings, as one of its members sees them.
 struct Membership {
   std::string name = "self";
   std::vector<int> ranks = {0};  // Ranks of the job, in the group's order.
-  int index = 0;                 // This rank's place among them.
+  int index = 0;                 // This rank's index in `ranks`.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
-  std::shared_ptr<CallHistory> history;  // If there is one, it is told of every call.
+  std::shared_ptr<CallHistory> history;  // If not null, every call is recorded in it.
 
   int size() const { return static_cast<int>(ranks.size()); }
 };
@@ -101,11 +105,11 @@ std::string Describe(const Call& call, const Membership& membership);
 std::optional<std::string> FailureOf(const Call& call, const Membership& membership,
                                      const std::function<void()>& action);
 
-// Carries out one rank's calls on one group, in the order in which they were made. After a call
-// has failed, all later ones do.
+// Carries out one rank's calls on one group, in the order in which they were made. After a call has
+// failed, all later calls fail too.
 class Backend {
  public:
-  // Waits for a call, and throws if it failed. It is run once at most.
+  // Waits for a call, and throws if the call failed. Invoke it at most once.
   using Waiter = std::function<void()>;
 
   // Never waits for a peer.
@@ -118,10 +122,11 @@ class Backend {
   // The same as Start(call)(), which a backend may be able to do faster.
   virtual void Run(Call call) { Start(std::move(call))(); }
 
-  // See Group.
+  // See Group::SharedBuffers.
   virtual std::vector<at::Tensor> SharedBuffers(int64_t /*bytes*/) { return {}; }
 
-  // The orderly end, on all members together. It may wait for them, and no call may follow.
+  // Shuts the backend down cleanly. All members call it together, and it may wait for them. No call
+  // may follow.
   virtual void Close() {}
 
   int64_t NumberNextCall() { return ++calls_; }

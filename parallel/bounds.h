@@ -1,4 +1,4 @@
-// Errors for a field whose number is out of bounds.
+// Checks the numeric fields of a config, and helps to write errors that offer valid values.
 #pragma once
 
 #include <cmath>
@@ -25,7 +25,8 @@ struct RealField {
   double value;
 };
 
-// Each names the first field that fails.
+// Each check returns an error that names the first field that fails. CheckBounds includes both
+// bounds, and the checks of real numbers also refuse NaN and infinity.
 inline absl::Status CheckBounds(std::initializer_list<BoundedField> fields) {
   for (const auto& [name, value, least, most] : fields) {
     if (value < least || value > most) {
@@ -57,10 +58,10 @@ inline absl::Status CheckFractions(std::initializer_list<RealField> fields) {
   return CheckEach(fields, "at least 0 and below 1", [](double x) { return x >= 0 && x < 1; });
 }
 
-// The degrees that would divide a size, and how an error offers them.
+// Returns the divisors of `n`, which are the parallel degrees that split a size of `n` evenly.
 std::set<int64_t> Divisors(int64_t n);
 
-// Such as "1, 2, 3 or 6".
+// These format a list of choices for an error, such as "1, 2, 3 or 6".
 std::string ListDivisors(int64_t n);
 std::string JoinWithOr(const std::vector<std::string>& items);
 

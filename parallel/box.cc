@@ -17,7 +17,8 @@ int64_t Box::Numel() const {
 }
 
 void Box::ForEachRun(Range elements, const std::function<void(Range)>& visit) const {
-  // A run spans the trailing dims that the box holds whole, and the box's part of one more.
+  // A run spans the trailing dims that the box covers completely, and the box's range of the next
+  // dim outwards.
   int64_t run = 1;
   for (size_t dim = ranges.size(); dim-- > 0;) {
     run *= ranges[dim].size();

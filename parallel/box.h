@@ -1,4 +1,5 @@
-// A rectangular part of a whole tensor. It is arithmetic only.
+// A rectangular part of a whole tensor, given by a range of indices in each dim. It is index
+// arithmetic only, and holds no data.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +17,12 @@ struct Box {
   std::vector<int64_t> Shape() const;
   int64_t Numel() const;
 
-  // Takes the box's elements in row-major order, and visits those numbered `elements` in runs that
-  // are contiguous in the whole tensor. `visit` gets each run's flat indices in the whole tensor.
+  // Numbers the box's elements in row-major order, and visits the range `elements` of them in runs
+  // that are contiguous in the whole tensor. `visit` gets each run's flat indices in the whole
+  // tensor.
   void ForEachRun(Range elements, const std::function<void(Range)>& visit) const;
 
-  // How many of its elements have a flat index below `index` in the whole tensor.
+  // Returns how many of the box's elements have a flat index below `index` in the whole tensor.
   int64_t ElementsBefore(int64_t index) const;
 
   bool operator==(const Box&) const = default;

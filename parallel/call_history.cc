@@ -11,12 +11,12 @@ namespace tessera {
 
 int64_t CallHistory::Add(std::string description) {
   constexpr size_t kKept = 16;
-  constexpr size_t kMaxKept = 256;  // Nobody need wait for a call.
+  constexpr size_t kMaxKept = 256;  // A hard limit, since a call may never be waited for.
   const std::scoped_lock lock(mutex_);
   for (auto old = entries_.begin(); old != entries_.end() && entries_.size() >= kKept;) {
     const State state = old->second.state;
     if (state == State::kStarted && entries_.size() < kMaxKept) break;
-    // Another thread may wait for its call while this one makes many.
+    // Keep awaited calls: another thread may wait for one while this thread makes many more.
     old = state == State::kAwaited ? std::next(old) : entries_.erase(old);
   }
   entries_[added_] = {std::move(description)};

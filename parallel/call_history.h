@@ -1,4 +1,4 @@
-// A rank's latest collectives, for finding out where a job is stuck. Any thread may use it.
+// Records a rank's most recent collectives, for finding out where a job is stuck. Thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -13,16 +13,16 @@ class CallHistory {
  public:
   enum class State : uint8_t { kStarted, kAwaited, kDone };
 
-  // Returns what to call it by.
+  // Records a started call, and returns the id to pass to Set.
   int64_t Add(std::string description);
   void Set(int64_t call, State state);
 
-  // The newest call that is being waited for, if there is one.
+  // Returns the description of the newest call that is being waited for, if there is one.
   std::optional<std::string> Awaited() const;
-  // Empty before the first.
+  // Returns the description of the newest call, or an empty string if there has been none.
   std::string Newest() const;
 
-  // A line for each, the oldest first.
+  // Returns one line for each recorded call, with its state, oldest first.
   std::string ToString() const;
 
  private:

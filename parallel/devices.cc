@@ -11,7 +11,8 @@ namespace {
 
 std::string Version(int version) { return absl::StrCat(version / 1000, ".", version % 1000 / 10); }
 
-// There is a driver, so the user will expect GPUs even if none is found.
+// Whether there is a driver but CUDA failed to start. The user will then expect GPUs, although none
+// was found.
 bool IsBroken(const CudaFacts& cuda) { return cuda.driver_version > 0 && !cuda.error.empty(); }
 
 std::string WhyNoGpu(const CudaFacts& cuda) {
@@ -48,7 +49,7 @@ absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts,
   DevicePlan plan{.nccl =
                       names_nccl || (options.backend == BackendKind::kAuto && !options.checked)};
   std::map<std::string, size_t> ranks_on_host;
-  std::map<std::string, size_t> first_user;  // By the GPU's id.
+  std::map<std::string, size_t> first_user;  // The first rank on each GPU, by the GPU's id.
   for (size_t rank = 0; rank < hosts.size(); ++rank) {
     const CudaFacts& cuda = hosts[rank].cuda;
     if (cuda.gpus.empty()) {

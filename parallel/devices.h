@@ -1,5 +1,5 @@
-// Decides which GPU each rank of a job uses, if any. It is arithmetic only, and the same on all
-// ranks.
+// Decides which GPU each rank of a job uses, if any. It is a pure function of its arguments, so all
+// ranks reach the same decision.
 #pragma once
 
 #include <vector>
@@ -11,11 +11,12 @@
 namespace tessera {
 
 struct DevicePlan {
-  std::vector<int> gpus;  // By rank, as that rank numbers them. Empty on CPUs.
-  bool nccl = false;      // If not, GPU tensors travel through the host.
+  std::vector<int> gpus;  // Each rank's local CUDA device index. Empty for a job on CPUs.
+  bool nccl = false;      // If false, GPU tensors are staged through the host.
 };
 
-// `hosts` is by rank. The n-th rank of a host takes the n-th GPU that it sees, counting round.
+// `hosts` is indexed by rank. The n-th rank on a host takes the n-th GPU that it sees, wrapping
+// around if there are more ranks than GPUs.
 absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts, const WorldOptions& options);
 
 }  // namespace tessera

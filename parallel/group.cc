@@ -12,14 +12,14 @@
 namespace tessera {
 namespace {
 
-// The elements in order, outside autograd. It is a view if the tensor is contiguous.
+// Returns the tensor flattened and detached. The result is a view if the tensor is contiguous.
 at::Tensor Flat(const at::Tensor& tensor) { return tensor.detach().contiguous().view(-1); }
 
 int64_t WrapDim(int64_t dim, const at::Tensor& tensor) {
   return c10::maybe_wrap_dim(dim, tensor.dim(), /*wrap_scalar=*/false);
 }
 
-// The elements in each of the blocks that cutting `dim` into `lengths` gives.
+// Returns the number of elements in each block when `dim` is split into `lengths`.
 std::vector<int64_t> Blocks(at::IntArrayRef shape, int64_t dim, at::IntArrayRef lengths) {
   const int64_t elements_an_index = c10::multiply_integers(Resized(shape, dim, 1));
   std::vector<int64_t> blocks = lengths.vec();
@@ -41,7 +41,8 @@ std::pair<at::Tensor, std::function<at::Tensor()>> Writable(const at::Tensor& te
           }};
 }
 
-// Labels a call, and follows it on the timeline and in the history.
+// Labels a call with its group, number and caller, and records it on the Timeline and in the
+// CallHistory.
 class Tracked {
  public:
   Tracked(Call& call, const std::shared_ptr<const Membership>& group, Backend& backend)

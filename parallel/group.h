@@ -9,12 +9,12 @@
 // order. Tensors may be empty or non-contiguous, and a dim may be negative. A dim is divided among
 // the ranks by SplitRange. Sums of bfloat16 and float16 are taken in float32 and rounded once.
 //
-// With NCCL, the order holds among the calls on GPU tensors and among the others. A wait there
-// holds up the current stream, not the host, and all ranks must make their calls on all groups in
-// one order.
+// With NCCL, calls on GPU tensors stay in order, and so do the other calls, but the two kinds are
+// not ordered with each other. A wait for GPU tensors blocks the current stream, not the host, and
+// all ranks must make their calls in the same order across all groups.
 //
-// A call that fails or times out throws, naming the group and the call. The group is then dead,
-// and so are those on the same Channel of the same ranks.
+// A call that fails or times out throws, naming the group and the call. All later calls on the
+// group then fail, as do calls on any group that shares its communicator (see Channel in world.h).
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -40,7 +40,8 @@ class [[nodiscard]] Work {
   Work(Work&&) = default;
   Work& operator=(Work&&) = default;
 
-  // Returns what the blocking form returns, or the tensor that it changes. It may be called again.
+  // Waits for the call. Returns what the blocking form of the call returns, or for an in-place call
+  // the tensor that it changes. Wait may be called more than once.
   at::Tensor Wait();
 
  private:
@@ -52,7 +53,8 @@ class [[nodiscard]] Work {
   std::exception_ptr failure_;
 };
 
-// A cheap handle; copies share one queue of calls. One thread at a time may use it.
+// A set of ranks that communicate, like a PyTorch process group. It is a cheap handle, and copies
+// share one queue of calls. Only one thread at a time may use it.
 class Group {
  public:
   // A group of this rank alone. Its collectives move nothing, and may return their input.
@@ -60,21 +62,24 @@ class Group {
   Group(Membership membership, std::shared_ptr<Backend> backend);
 
   const std::string& name() const { return membership_->name; }
-  int rank() const { return membership_->index; }  // From 0 to size() - 1, as roots and peers are.
+  // This rank's index in the group, from 0 to size() - 1. Roots and peers are numbered the same
+  // way.
+  int rank() const { return membership_->index; }
   int size() const { return membership_->size(); }
   const std::vector<int>& world_ranks() const { return membership_->ranks; }
 
-  // This rank's part of `size` indices, and a view of that part of a tensor.
+  // Return this rank's shard of `size` indices, and a view of this rank's shard of `whole` along
+  // `dim`.
   Range LocalRange(int64_t size) const { return SplitRange(size, this->size(), rank()); }
   at::Tensor LocalSlice(const at::Tensor& whole, int64_t dim) const;
-  // Throws unless `local` is such a part.
+  // Throws unless the length of `local` along `dim` is that of LocalRange(size).
   void CheckSlice(const at::Tensor& local, int64_t dim, int64_t size) const;
 
-  // In place. Every rank gets the same bits.
+  // Reduces `tensor` over the ranks, in place. Every rank gets the same bits.
   void AllReduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum) const;
   Work StartAllReduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum) const;
 
-  // Joins the ranks' slices along `dim` to its whole `size`.
+  // Concatenates the ranks' slices along `dim`, whose whole length is `size`.
   at::Tensor AllGather(const at::Tensor& local, int64_t dim, int64_t size) const;
   Work StartAllGather(const at::Tensor& local, int64_t dim, int64_t size) const;
 
@@ -88,19 +93,20 @@ class Group {
   Work StartReduceScatter(const at::Tensor& whole, int64_t dim,
                           std::optional<at::ScalarType> dtype = {}) const;
 
-  // Sends rank i the next send_rows[i] rows of `input`. The result has receive_rows[i] rows from
-  // each rank i in turn.
+  // Splits `input` along dim 0, and sends the i-th part, of send_rows[i] rows, to rank i. The
+  // result has receive_rows[i] rows from each rank i, in rank order.
   at::Tensor AllToAll(const at::Tensor& input, at::IntArrayRef send_rows,
                       at::IntArrayRef receive_rows) const;
   Work StartAllToAll(const at::Tensor& input, at::IntArrayRef send_rows,
                      at::IntArrayRef receive_rows) const;
 
-  // In place.
+  // Overwrites `tensor` on every rank with that of member `root`.
   void Broadcast(const at::Tensor& tensor, int root) const;
   Work StartBroadcast(const at::Tensor& tensor, int root) const;
 
-  // Only the peers take part. A send may not complete before its receive has begun, so two ranks
-  // that send to each other must each put both directions in one exchange.
+  // Point-to-point sends and receives, in which only the named peers take part. A send may block
+  // until its receive has begun, so two ranks that send to each other must each put both directions
+  // in one exchange.
   void Exchange(std::vector<Message> sends, std::vector<Message> receives) const;
   Work StartExchange(std::vector<Message> sends, std::vector<Message> receives) const;
   void Send(const at::Tensor& tensor, int to) const { Exchange({{tensor, to}}, {}); }
@@ -115,9 +121,10 @@ class Group {
   void Barrier() const;
   Work StartBarrier() const;
 
-  // A flat CPU tensor of `bytes` bytes for each member, or none unless the members share memory.
-  // Each writes its own, and after a barrier may read the others' in place, until it asks again.
-  // All must ask for the same size, and have that barrier.
+  // Returns a flat CPU tensor of `bytes` bytes for each member, in memory that all members share,
+  // or an empty vector if they share none. Each member writes its own buffer. After a barrier it
+  // may read the others' buffers in place, until it calls SharedBuffers again. All members must ask
+  // for the same size, and all must make that barrier.
   std::vector<at::Tensor> SharedBuffers(int64_t bytes) const;
 
  private:
@@ -136,7 +143,7 @@ class Group {
   Work Start(Plan plan) const;
 
   std::shared_ptr<const Membership> membership_;
-  std::shared_ptr<Backend> backend_;  // Null when there is nobody to talk to.
+  std::shared_ptr<Backend> backend_;  // Null if this rank has no peer to communicate with.
 };
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// Where a rank runs.
+// Describes the machine that a rank runs on: its identity, cores and GPUs.
 #pragma once
 
 #include <string>
@@ -10,23 +10,23 @@ namespace tessera {
 struct CudaFacts {
   int build_version = 0;
   int driver_version = 0;
-  std::vector<std::string> gpus;  // Their unique ids, in this process's order.
-  std::string error;              // Why it could not look for GPUs.
+  std::vector<std::string> gpus;  // The GPUs' unique ids, by this process's device index.
+  std::string error;              // Why the search for GPUs failed, if it did.
 
   bool operator==(const CudaFacts&) const = default;
 };
 
 struct Host {
-  // Equal for ranks that share a kernel, a name, a user, a network and a process table, and so can
-  // reach each other through loopback and shared memory.
+  // Equal for ranks that share a running kernel, a host name, a user, a network namespace and a PID
+  // namespace, and so can reach each other through loopback and shared memory.
   std::string id;
-  // Equal for the ranks of a host that are allowed the same cores.
+  // Equal for the ranks of a host that have the same CPU affinity.
   std::string core_set;
-  // How many those are, or the container's CPU quota if that is less.
+  // The number of cores in that set, or the container's CPU quota if that is less.
   int cores = 1;
   CudaFacts cuda;
 
-  // Without `cuda`, as looking starts the driver.
+  // Leaves `cuda` empty, because probing for GPUs initializes the driver.
   static Host OfThisProcess();
 
   std::string ToString() const;

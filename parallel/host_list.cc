@@ -17,7 +17,8 @@ bool IsNumber(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, absl::ascii_isdigit);
 }
 
-// The first number in "01-04,7", with its zeros.
+// Returns the first number of a list such as "01-04,7", with its leading zeros, or nullopt if the
+// list is malformed.
 std::optional<std::string_view> FirstOfRanges(std::string_view ranges) {
   for (const std::string_view range : absl::StrSplit(ranges, ',')) {
     const std::vector<std::string_view> ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
@@ -26,7 +27,7 @@ std::optional<std::string_view> FirstOfRanges(std::string_view ranges) {
   return ranges.substr(0, ranges.find_first_of(",-"));
 }
 
-// Takes one entry off the front, up to its comma, and gives its first host.
+// Consumes one entry from the front of `rest`, up to its comma, and returns the entry's first host.
 std::optional<std::string> TakeEntry(std::string_view& rest) {
   std::string host;
   while (!rest.empty() && rest[0] != ',') {

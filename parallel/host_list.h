@@ -8,7 +8,8 @@
 
 namespace tessera {
 
-// "gpu01", of the list above. It is an error if any of the list is malformed.
+// Returns the first host, which is "gpu01" for the list above. It is an error if any part of the
+// list is malformed.
 absl::StatusOr<std::string> FirstOfHostList(std::string_view list);
 
 }  // namespace tessera

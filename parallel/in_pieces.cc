@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kCacheLine = 64;
 
-// A slice in pieces, each half as long as the one before.
+// Splits `slice` into three pieces, each half as long as the one before.
 std::vector<Range> Tapering(Range slice) {
   const auto at = [&](int64_t sevenths) {
     return slice.begin + CeilDiv(slice.size() * sevenths, 7);
@@ -31,22 +31,24 @@ class Cut {
         dim_(dim),
         options_(options) {}
 
-  // The member so many places on in the ring, or back.
+  // Returns the member `steps` places ahead in the ring, or behind if `steps` is negative.
   int Peer(int steps) const { return (self_ + members_ + steps) % members_; }
   Range Slice(int member) const { return SplitRange(shape_[dim_], members_, member); }
 
   at::Tensor Empty(Range range) const { return at::empty(Shape(range), options_); }
-  // A view of `own`, which is this member's slice.
+  // Returns a view of the part `range` of `own`, which is this member's slice. `range` is in the
+  // whole tensor's indices.
   at::Tensor Within(const at::Tensor& own, Range range) const {
     return own.narrow(dim_, range.begin - Slice(self_).begin, range.size());
   }
 
-  // Each member's buffer has room for so many slices. There are none if they share no memory.
+  // Returns a buffer for each member with room for `slices` slices, or no buffers if the members
+  // share no memory.
   std::vector<at::Tensor> SharedBuffers(const Group& group, int64_t slices) const {
     if (!options_.device().is_cpu() && !options_.device().is_meta()) return {};
     return group.SharedBuffers(slices * Room());
   }
-  // The slice of `member`, as the one with number `place` in a buffer.
+  // Views position `place` of `buffer` as a tensor with the shape of `member`'s slice.
   at::Tensor InBuffer(const at::Tensor& buffer, int64_t place, int member) const {
     return buffer.narrow(0, place * Room(), Bytes(member))
         .view(options_.dtype().toScalarType())
@@ -68,7 +70,8 @@ class Cut {
   at::TensorOptions options_;
 };
 
-// A piece that may be read after the wait for it, and for those before it.
+// An incoming piece. It may be read after waiting for its `work` and for that of all earlier
+// pieces.
 struct Arrival {
   Range range;
   at::Tensor piece;
@@ -77,9 +80,10 @@ struct Arrival {
 
 enum class Flow : uint8_t { kGather, kSum };
 
-// Step by step, each member sends to the one so many places on, so that all links are busy. The
-// work on a gather's last piece hides nothing, nor does that on a sum's first. So those are small,
-// and the others are large, as small products are slow.
+// Starts all sends and receives. In step s each member sends to the member s places ahead, so that
+// all links are busy. Computing on an all-gather's last piece overlaps no communication, nor does
+// computing a reduce-scatter's first piece. So those pieces are small. The others are large,
+// because small matmuls are slow.
 std::vector<Arrival> StartMessages(const Group& group, const Cut& cut, Flow flow,
                                    const std::function<at::Tensor(Range)>& outgoing) {
   const bool gathers = flow == Flow::kGather;
@@ -155,7 +159,7 @@ std::function<at::Tensor()> StartSumInPieces(const Group& group, at::IntArrayRef
   }
   const at::Tensor term = cut.Empty(own);
   fill(own, term);
-  // A sum of two is rounded once in any dtype.
+  // A sum of two terms is rounded only once in any dtype, so it needs no wider one.
   const at::ScalarType wide =
       group.size() > 2 ? at::toOpMathType(term.scalar_type()) : term.scalar_type();
   return [=] {

@@ -27,7 +27,8 @@ constexpr auto kGraceBeforeKill = std::chrono::seconds(3);
 constexpr auto kStoreTimeout = std::chrono::minutes(1);
 constexpr auto kTick = std::chrono::milliseconds(100);
 
-// Never returns: the caller's stack, and its exit handlers, belong to the launcher.
+// Runs one rank in a forked child. Never returns, because the caller's stack and exit handlers
+// belong to the launcher.
 [[noreturn]] void BeRank(const Rendezvous& place, pid_t launcher, const sigset_t& signal_mask,
                          const std::function<int(const Rendezvous&)>& rank_main) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -50,7 +51,7 @@ class Supervisor {
 
   void Add(pid_t pid, int rank) { running_[pid] = rank; }
 
-  // Only the first reason is kept: later failures are its echoes.
+  // Stops all ranks. Only the first reason is kept, since later failures are its consequences.
   void Stop(LaunchResult reason) {
     if (kill_at_) return;
     result_ = std::move(reason);
@@ -84,7 +85,8 @@ class Supervisor {
  private:
   bool Forwards(int signal) const { return std::ranges::count(options_.forwarded, signal) > 0; }
 
-  // No clock is read, as the time for which this process was suspended too must not count.
+  // Adds a tick to the time of each suspended rank. It reads no clock, because time during which
+  // the launcher was suspended too must not count.
   void CountTick() {
     for (auto& [rank, time] : suspended_) {
       time += kTick;
@@ -115,7 +117,7 @@ class Supervisor {
 
   void SignalAll(int signal) const {
     for (const auto& [pid, rank] : running_) {
-      // One that was reaped a moment ago is no child any more, and its number may be another's.
+      // A process that was just reaped is no longer a child, and its pid may have been reused.
       siginfo_t info{};
       if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) kill(pid, signal);
     }
@@ -151,7 +153,8 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
   sigset_t old_mask;
   sigemptyset(&signals);
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) {
-    // Under nohup a hang-up is to be ignored, but a blocked signal never is.
+    // Under nohup SIGHUP must stay ignored. If it were blocked, sigtimedwait would still receive
+    // it.
     struct sigaction action{};
     sigaction(signal, nullptr, &action);
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);

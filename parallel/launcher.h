@@ -18,14 +18,16 @@
 namespace tessera {
 
 struct LaunchOptions {
-  // These signals stop nothing, but are passed on to the ranks, which inherit this process's
-  // handlers.
+  // Signals that do not stop the job, but are forwarded to the ranks. The ranks inherit this
+  // process's handlers.
   std::vector<int> forwarded;
-  // In a job of several hosts, the place of this host's first rank. No store is served then.
+  // In a job on several hosts, the Rendezvous of this host's first rank. If it is set, the launcher
+  // serves no store.
   std::optional<Rendezvous> first;
-  // A rank that stays suspended for so long, as by SIGSTOP, has failed.
+  // A rank that stays suspended for this long, for example by SIGSTOP, counts as failed.
   std::chrono::milliseconds max_suspended = std::chrono::minutes(10);
-  // It is asked at each SIGINT. If it returns true, the ranks get a SIGTERM, and time to act on it.
+  // Called at each SIGINT. If it returns true, the ranks get a SIGTERM and time to act on it,
+  // rather than being stopped.
   std::function<bool()> takes_interrupt;
 };
 
@@ -35,9 +37,10 @@ struct LaunchResult {
   int exit_status = 0;
   // What went wrong, such as "Rank 3 exited with status 7."
   std::string failure;
-  // The failed rank ended by itself, and so has had its chance to say why.
+  // Whether the failed rank exited by itself, and so has had the chance to print its own error.
   bool rank_exited = false;
-  // This process got a signal to stop, which SIGQUIT is not, whether or not it passed it on.
+  // Whether the launcher received a signal to stop, even one that it only forwarded. SIGQUIT does
+  // not count.
   bool signalled = false;
 };
 
@@ -45,7 +48,8 @@ struct LaunchResult {
 // store on a free loopback port. When a rank fails, or on SIGINT, SIGTERM or SIGHUP, it stops the
 // rest. It returns when all have ended; if this process is killed instead, they die with it.
 //
-// Call it before anything starts a thread, as a parallel tensor operation does: a fork has none.
+// Call it before anything starts a thread, as a parallel tensor operation does: a forked child has
+// none of its parent's other threads.
 LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvous&)>& rank_main,
                               const LaunchOptions& options = {});
 

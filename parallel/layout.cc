@@ -61,7 +61,7 @@ absl::StatusOr<int> ResolveReplicas(const LayoutOptions& options, int ranks, int
                   ". Set data.name to HSDP, or leave the degrees out or set them to -1.");
 }
 
-// The ranks that the degrees leave to data parallelism.
+// Returns the data-parallel size: the world size divided by the other degrees.
 absl::StatusOr<int> DataRanks(const LayoutOptions& options, int world_size) {
   int left = world_size;
   std::vector<std::string> taken;

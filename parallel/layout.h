@@ -24,25 +24,27 @@ enum class DataParallelKind : uint8_t {
   kDdp,   // A whole copy on each data-parallel rank.
 };
 
-// How one kind of module factors the ranks of a pipeline stage.
+// Gives one kind of module its own tensor-parallel degree. The tensor and data degrees, and for
+// experts the expert degree, multiply to the number of ranks in a pipeline stage.
 struct ModuleDegrees {
-  std::optional<int> tensor;  // By default the job's, and for experts 1.
-  std::optional<int> data;    // The ranks that are left. If it is given, it is checked.
+  std::optional<int> tensor;  // Defaults to the job's tensor degree, or to 1 for experts.
+  std::optional<int> data;    // Derived from the other degrees. If it is given, it is checked.
 };
 
 struct LayoutOptions {
   DataParallelKind data = DataParallelKind::kFsdp;
 
-  // Their product is the ranks that the other degrees leave. One that is unset or -1 is derived
-  // from the other. With neither, HSDP has one replica a host.
+  // num_replicas * shard_degree is the data-parallel size: the world size divided by the tensor,
+  // axial, context and pipeline degrees. If one of the two is unset or -1, it is derived from the
+  // other. If both are, HSDP has one replica per host.
   std::optional<int> num_replicas;
   std::optional<int> shard_degree;
 
   int tensor_degree = 1;
   int axial_degree = 1;
 
-  // Puts the shards outside the replicas, so that neighbours hold the same shard. With neither
-  // degree, HSDP then has one shard a host.
+  // Puts the shard axis outside the replica axis, so that neighbouring ranks hold the same shard.
+  // If neither num_replicas nor shard_degree is given, HSDP then has one shard per host.
   bool shards_outermost = false;
 
   int pipeline_degree = 1;
@@ -53,10 +55,11 @@ struct LayoutOptions {
   ModuleDegrees lm_head;
   ModuleDegrees moe;
 
-  // The outermost axes. The others follow in their usual order.
+  // The axes to put outermost, in order. The other axes follow in their default order.
   Mesh::AxisNames axis_order;
 };
 
+// The meshes of a job: the main one, and one for each Module.
 class Layout {
  public:
   // The mesh's axes, by default from outermost to innermost.
@@ -72,15 +75,16 @@ class Layout {
   // The parts of a model that have a mesh of their own.
   enum Module : uint8_t { kOProj, kMlp, kLmHead, kMoe };
   static constexpr std::array kModules = {kOProj, kMlp, kLmHead, kMoe};
-  // Of its tensor group: "o_proj", "mlp", "lm_head" or "moe_tp".
+  // Returns the name of the module's tensor-parallel group: "o_proj", "mlp", "lm_head" or "moe_tp".
   static std::string NameOf(Module module);
 
   // Errors name fields as the trainer's `parallelism` block does.
   static absl::StatusOr<Layout> Create(const LayoutOptions& options, int world_size, int hosts = 1);
 
   const Mesh& mesh() const { return mesh_; }
-  // Its axes are kPipeline, kReplicate, kShard, kExpert and kTensor. It factors each stage's ranks
-  // anew, taken in the default order of the axes, so every mesh agrees on a rank's stage.
+  // Returns a module's mesh, whose axes are kPipeline, kReplicate, kShard, kExpert and kTensor. It
+  // regroups the ranks within each pipeline stage, taken in the default order of the axes, so all
+  // meshes agree on which stage a rank is in.
   const Mesh& mesh(Module module) const { return modules_[module]; }
 
   int pipeline_degree() const { return mesh_.Size({kPipeline}); }
@@ -94,10 +98,10 @@ class Layout {
 
   // The axes along which ranks see different samples, or in a module's mesh different tokens.
   static Mesh::AxisNames DataAxes() { return {kReplicate, kShard}; }
-  // Those of one pipeline stage.
+  // The axes within one pipeline stage.
   static Mesh::AxisNames StageAxes() { return {kReplicate, kShard, kContext, kAxial, kTensor}; }
-  // Those that shard the weights, and those that replicate them. Context ranks have other tokens,
-  // so they count as data-parallel here.
+  // The axes over which data parallelism shards the weights, and the axes over which it replicates
+  // them. Context-parallel ranks see different tokens, so they count as data-parallel here.
   Mesh::AxisNames ShardAxes() const;
   Mesh::AxisNames ReplicaAxes() const;
 

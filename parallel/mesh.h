@@ -34,7 +34,7 @@ class Mesh {
   // The size of a group along the axes.
   int Size(const AxisNames& along) const;
 
-  // The rank's place on each axis.
+  // The rank's index along each axis.
   std::vector<int> Coordinates(int rank) const;
 
   // The ranks that differ from `rank` only along the axes, itself included.

@@ -20,8 +20,8 @@ double Network::Seconds(int64_t bytes, int from, int to) const {
   return link.latency_seconds + static_cast<double>(bytes) / link.bytes_per_second;
 }
 
-// Data goes round rings, and the members of a host share what must leave it. Latency grows as in a
-// tree.
+// Bandwidth is modelled on a ring algorithm, in which the members on a host share the traffic that
+// must leave the host. Latency is modelled on a tree, and so grows logarithmically.
 double Network::Seconds(const Call& call, const Membership& group, Spread spread) const {
   if (call.kind == Call::Kind::kExchange) {
     const auto one_way = [&](const std::vector<Message>& messages) {

@@ -1,4 +1,4 @@
-// How long a collective takes on a cluster, by a model of its links.
+// A model of a cluster's latencies and bandwidths, which estimates how long a collective takes.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,14 @@ namespace tessera {
 struct Network {
   struct Link {
     double latency_seconds = 0;
-    double bytes_per_second = 1;  // That one rank can send, while it receives as much.
+    double bytes_per_second = 1;  // What one rank can send while it receives as much.
   };
 
-  // Where the members of a group are.
+  // How the members of a group are spread over hosts.
   struct Spread {
     int members = 1;
     int hosts = 1;
-    int fewest = 1;  // On one of those.
+    int fewest = 1;  // The minimum and maximum number of members on any of those hosts.
     int most = 1;
   };
 
@@ -26,15 +26,16 @@ struct Network {
   Spread SpreadOf(const std::vector<int>& ranks) const;
 
   double Seconds(const Call& call, const Membership& group, Spread spread) const;
-  // Of one message between two ranks of the job.
+  // Returns the time for one message between two ranks, numbered as in the whole job.
   double Seconds(int64_t bytes, int from, int to) const;
 
   int ranks_per_host = 1;
   Link inside_host;
   Link between_hosts;
-  // If not, the processor that computes also moves the data, as between CPUs.
+  // Whether communication overlaps computation. If not, the processor that computes also moves the
+  // data, as between CPUs.
   bool overlaps = true;
-  bool shares_memory = false;  // Inside a host.
+  bool shares_memory = false;  // Whether the ranks of one host share memory.
 };
 
 }  // namespace tessera

@@ -7,7 +7,7 @@
 
 namespace tessera {
 
-// The indices from `begin` up to, but without, `end`.
+// The half-open range [begin, end) of indices.
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;
@@ -19,14 +19,14 @@ struct Range {
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
 
-// Part number `part` of `size` indices. Each part is ceil(size / parts) long until the indices run
-// out, so 5 among 4 gives 2, 2, 1 and 0.
+// Splits `size` indices into `parts` parts, and returns part number `part`. Each part is ceil(size
+// / parts) long until the indices run out, so 5 among 4 splits as 2, 2, 1 and 0.
 inline Range SplitRange(int64_t size, int64_t parts, int64_t part) {
   const int64_t length = CeilDiv(size, parts);
   return {std::min(size, part * length), std::min(size, (part + 1) * length)};
 }
 
-// `shape`, with another `size` along `dim`.
+// Returns `shape` with the length of `dim` replaced by `size`.
 inline std::vector<int64_t> Resized(const auto& shape, int64_t dim, int64_t size) {
   std::vector<int64_t> resized(shape.begin(), shape.end());
   resized[dim] = size;
@@ -40,7 +40,7 @@ inline std::vector<int64_t> SplitSizes(int64_t size, int64_t parts) {
   return sizes;
 }
 
-// `range` in consecutive parts of at most `length`.
+// Splits `range` into consecutive parts of at most `length` indices.
 inline std::vector<Range> Chunks(Range range, int64_t length) {
   std::vector<Range> chunks;
   for (int64_t begin = range.begin; begin < range.end; begin += length) {

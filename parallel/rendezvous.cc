@@ -84,7 +84,8 @@ c10::intrusive_ptr<c10d::Store> LoopbackListener::Serve(std::chrono::millisecond
   return StoreAt("127.0.0.1", port, /*serve=*/true, timeout, fd);
 }
 
-// What torchrun, Open MPI and Slurm tell a rank about its job.
+// The rest of this file reads the environment variables that torchrun, Open MPI and Slurm set for a
+// rank.
 namespace {
 
 using c10::utils::get_env;
@@ -118,11 +119,11 @@ absl::StatusOr<Rendezvous> Numbered(const char* rank, const char* size) {
   return place;
 }
 
-// These launchers name no port, so it comes from the job's name. A job on one host also gets an
-// address of its own on the loopback, so that in practice no two collide.
+// Open MPI and Slurm provide no port, so it is derived from a hash of the job's name. A job on one
+// host also gets a loopback address of its own, so that in practice no two jobs collide.
 absl::StatusOr<Rendezvous> AtOwnPort(Rendezvous place, const std::string& job, bool on_one_host) {
   constexpr int kFirstPort = 20000;
-  constexpr int kPorts = 12000;                   // Above them, the kernel hands ports out.
+  constexpr int kPorts = 12000;                   // Ephemeral ports begin above this range.
   uint64_t hash = 0xcbf29ce484222325 ^ getuid();  // FNV-1a, which is the same in every process.
   for (const char letter : job) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
   place.attempt = job;
@@ -183,8 +184,9 @@ absl::StatusOr<Rendezvous> FromSlurm() {
 
 }  // namespace
 
-// Each of these may run under the next. The script of a Slurm job has SLURM_PROCID too, but no
-// step, and the shell of `srun --pty` is no rank either.
+// The order matters: torchrun may run under mpirun, and either under Slurm. A Slurm batch script
+// has SLURM_PROCID too, but belongs to no job step and so is not a rank. Nor is the shell of `srun
+// --pty`.
 absl::StatusOr<std::optional<Rendezvous>> Rendezvous::FromEnvironment() {
   if (get_env("RANK")) return FromTorchrun();
   if (get_env("OMPI_COMM_WORLD_SIZE")) return FromOpenMpi();

@@ -13,12 +13,13 @@ namespace tessera {
 struct Rendezvous {
   int rank = 0;
   int world_size = 1;
-  std::string host = "127.0.0.1";  // Of the store.
+  std::string host = "127.0.0.1";  // The store's address.
   int port = 0;
   bool launcher_serves_store = false;  // If not, rank 0 does.
-  std::string attempt;                 // Tells apart the jobs that one store sees in turn.
+  // Prefixes the keys, to tell apart jobs and restarts that use one store.
+  std::string attempt;
 
-  // Reads the variables of torchrun, mpirun or srun, and gives nothing if there are none.
+  // Reads the environment variables of torchrun, mpirun or srun. Returns nullopt if there are none.
   static absl::StatusOr<std::optional<Rendezvous>> FromEnvironment();
 
   bool serves_store() const { return rank == 0 && !launcher_serves_store; }
@@ -32,10 +33,11 @@ struct LoopbackListener {
   int fd = -1;
   int port = 0;
 
-  // On a free port of 127.0.0.1.
+  // Listens on a free port of 127.0.0.1.
   static absl::StatusOr<LoopbackListener> Open();
 
-  // Starts a store, which takes the socket over and serves until the result is dropped.
+  // Starts a store's server, which takes ownership of the socket and runs until the returned store
+  // is destroyed.
   c10::intrusive_ptr<c10d::Store> Serve(std::chrono::milliseconds timeout) const;
 };
 

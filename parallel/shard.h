@@ -1,5 +1,5 @@
-// What a rank holds of a named tensor, in terms that no layout changes. Checkpoints are made of
-// these.
+// The part of a named tensor that a rank holds, described by its position in the whole tensor and
+// so independently of the parallel layout. Checkpoints are made of these shards.
 //
 //   Shards state = {Shard::Whole("loss_scale", loss_scale)};
 #pragma once
@@ -15,17 +15,17 @@
 
 namespace tessera {
 
-// Consecutive elements of a box, numbered in row-major order. A Sharding gives the box, and data
-// parallelism cuts it anywhere.
+// A range of consecutive elements of a Box, numbered in row-major order. A tensor's Sharding
+// determines the box, and data parallelism may then cut the flattened box at any element.
 struct Region {
   static Region Whole(const std::vector<int64_t>& shape);
 
   int64_t size() const { return elements.size(); }
   const std::vector<int64_t>& whole_shape() const { return box.whole_shape; }
 
-  // Its elements that have these flat indices in the whole tensor.
+  // Returns the part of this region whose flat indices in the whole tensor lie in `indices`.
   Region Within(Range indices) const;
-  // Its elements with these numbers, counted from its own first.
+  // Returns the elements `part` of this region, counted from the region's first element.
   Region Slice(Range part) const {
     return {box, {elements.begin + part.begin, elements.begin + part.end}};
   }

@@ -1,5 +1,6 @@
-// Which part of a whole tensor a rank holds. It is a small value beside a plain local tensor, for
-// activations and parameters alike.
+// Describes which part of a whole tensor a rank holds, much like the placements of a PyTorch
+// DTensor. A Sharding is a small value kept beside a plain local tensor, for activations and
+// parameters alike.
 //
 //   const Sharding by_sequence({batch, length, dim}, tensor_group, Placement::Split(1));
 //   by_sequence.LocalShape();  // [batch, length / tp, dim]
@@ -16,21 +17,22 @@
 
 namespace tessera {
 
-// How the ranks along one axis hold a tensor, which also fixes how they hold its gradient.
+// How a tensor is laid out over the ranks of one axis, which also fixes the layout of its gradient.
 struct Placement {
   enum class Kind : uint8_t { kReplicated, kCopied, kSplit, kPartial, kOwned };
 
-  // Each rank has all of it and does the same work with it, so each gets the whole gradient.
+  // Each rank has the whole tensor and does the same work with it, so each gets the whole gradient.
   static Placement Replicated() { return {Kind::kReplicated}; }
-  // Each rank has all of it but does different work with it, so the gradient is a partial sum.
+  // Each rank has the whole tensor but does different work with it, so each rank's gradient is a
+  // partial sum.
   static Placement Copied() { return {Kind::kCopied}; }
   // Each rank has its SplitRange of `dim`, and of the gradient.
   static Placement Split(int64_t dim) { return {Kind::kSplit, dim}; }
   // The tensor is the sum of what the ranks have. Each gets the whole gradient.
   static Placement Partial() { return {Kind::kPartial}; }
 
-  // One member has all of it, and the others have none of dim 0. It is for parameters, such as an
-  // expert's.
+  // One member has the whole tensor, and on the others dim 0 has length 0. This is for parameters,
+  // such as an expert's.
   static Placement OwnedBy(int member) { return {Kind::kOwned, 0, member}; }
 
   bool is_split() const { return kind == Kind::kSplit; }
@@ -54,21 +56,24 @@ class Sharding {
   Sharding(std::vector<int64_t> whole_shape, Group group, Placement placement);
 
   const std::vector<int64_t>& whole_shape() const { return whole_shape_; }
-  const std::vector<Axis>& axes() const { return axes_; }  // Their dims are not negative.
+  // Their placements' dims are never negative.
+  const std::vector<Axis>& axes() const { return axes_; }
 
-  // The same, but for the placement along `group`, which must be one of the axes.
+  // Returns a copy with `placement` along `group`, which must be one of the axes or have one rank.
   Sharding With(const Group& group, Placement placement) const;
 
-  // Replicated, if `group` is none of the axes.
+  // Returns the placement along `group`, which is Replicated if `group` is not one of the axes.
   Placement Along(const Group& group) const;
-  // The same, with `group` among the axes. If it was not, it is the innermost.
+  // Returns a copy that has `group` among its axes. A missing group of more than one rank is added
+  // as the innermost axis, replicated.
   Sharding Spanning(const Group& group) const;
 
-  // The same, with one more axis inside the others.
+  // Returns a copy with a new innermost axis.
   Sharding WithAxis(Group group, Placement placement) const;
-  // The same, but each axis that splits `dim` has `placement` instead.
+  // Returns a copy in which each axis that splits `dim` has `placement` instead.
   Sharding Unsplit(int64_t dim, Placement placement) const;
-  // Of the tensor with another `size` along `dim`, and of the tensor with two dims swapped.
+  // Return the sharding of the tensor with the whole length of `dim` changed to `size`, and of the
+  // tensor with two dims swapped.
   Sharding Resized(int64_t dim, int64_t size) const;
   Sharding Transposed(int64_t first_dim, int64_t second_dim) const;
 
@@ -81,13 +86,14 @@ class Sharding {
   // A view of this rank's part of the whole tensor.
   at::Tensor LocalPart(const at::Tensor& whole) const;
 
-  // The whole tensor, from every rank's part. It is a collective on each axis, outside autograd.
+  // Assembles the whole tensor from every rank's part. It is a collective on each axis, and is not
+  // differentiable.
   at::Tensor Whole(const at::Tensor& local) const;
 
-  // Into how many different parts the tensor is split, empty ones included.
+  // The number of distinct parts that the tensor is split into, empty ones included.
   int64_t NumParts() const;
 
-  // The length of `dim` that the axes outside axis number `axis` leave to this rank.
+  // The length of this rank's part of `dim` after only the axes before number `axis` have split it.
   int64_t LengthAt(size_t axis, int64_t dim) const { return RangeAt(axis, dim).size(); }
 
   // Throws unless `local` has this rank's shape.

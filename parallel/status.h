@@ -1,4 +1,5 @@
-// Early returns for absl::Status and absl::StatusOr.
+// Helpers for absl::Status and absl::StatusOr: macros that return early on an error, and BadInput,
+// which builds an error that is safe to print even if it quotes the user's text.
 //
 //   TESSERA_RETURN_IF_ERROR(Check(options));
 //   TESSERA_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(axes));
@@ -37,7 +38,8 @@
 
 namespace tessera {
 
-// Writes each control character as in C, such as \n or \x1b. Doing so twice changes nothing more.
+// Returns `text` with each control character escaped as in C, such as \n or \x1b. Applying it again
+// changes nothing.
 inline std::string Printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
@@ -55,9 +57,10 @@ inline std::string Printable(std::string_view text) {
   return shown;
 }
 
-// An error in what the user gave, with the pieces joined as its message. A std::string may hold
-// the user's text, and is made Printable. Literals and string_views, such as the message of another
-// error, keep their line breaks.
+// Returns a kInvalidArgument for a mistake in the user's input, with the pieces concatenated as its
+// message. A std::string piece may hold the user's text, and so is escaped with Printable. Literals
+// and string_views, such as the message of another error, are not escaped and keep their line
+// breaks.
 template <typename... Pieces>
 absl::Status BadInput(const Pieces&... pieces) {
   const auto shown = []<typename Piece>(const Piece& piece) -> decltype(auto) {

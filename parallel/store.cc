@@ -15,7 +15,7 @@ using std::chrono::milliseconds;
 using Bytes = std::vector<uint8_t>;
 using Keys = std::vector<std::string>;
 
-// For a server that is well to say that the time is up.
+// Extra time for a healthy server to report the timeout itself.
 constexpr std::chrono::seconds kGrace(2);
 
 [[noreturn]] void ThrowSilence(const std::string& host, int port, milliseconds timeout) {
@@ -24,7 +24,8 @@ constexpr std::chrono::seconds kGrace(2);
                            std::chrono::duration<double>(timeout).count(), " s."));
 }
 
-// A subclass and no wrapper, since Gloo's address is chosen by that of a TCPStore.
+// A TCPStore whose calls all have a deadline. It is a subclass rather than a wrapper because
+// gloo.cc casts the store to TCPStore, to choose a local address from the server's.
 class BoundedStore : public c10d::TCPStore {
   template <typename Call>
   auto Ask(Call call, std::optional<milliseconds> own_timeout = {}) {

@@ -1,7 +1,7 @@
 // libtorch's TCPStore, with a deadline on every call.
 //
-// By itself it times out only while the server has yet to accept, or says that a key is missing. If
-// the server is stopped or cut off, it waits for ever.
+// A plain TCPStore times out only while the server has yet to accept the connection, or reports
+// that a key is missing. If the server is stopped or cut off, a plain TCPStore waits for ever.
 #pragma once
 
 #include <string>
@@ -9,8 +9,8 @@
 
 namespace tessera {
 
-// If no answer comes soon after the timeout, this or a later call throws c10::DistNetworkError, and
-// all after that do so at once.
+// Opens the store. If the server has not answered soon after the timeout, OpenStore or the store's
+// method throws c10::DistNetworkError. All later calls on that store then throw at once.
 c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host,
                                           const c10d::TCPStoreOptions& options);
 

@@ -38,7 +38,8 @@ const char* NameOf(const Call& call) {
 Timeline::Timeline(std::function<double()> clock)
     : log_(std::make_shared<Log>(std::move(clock))), outer_(std::exchange(current, log_)) {}
 
-// A span or a call may outlive the timeline, and what its clock refers to.
+// A span or a call may outlive the timeline and whatever its clock refers to, so the log goes back
+// to the wall clock.
 Timeline::~Timeline() {
   log_->clock = WallSeconds;
   current = std::move(outer_);

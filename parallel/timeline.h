@@ -1,4 +1,5 @@
-// What one thread spends its time on: named stretches of work, collectives, and waits for them.
+// A profiler for one thread. It records named spans of work, collectives, and the waits for those
+// collectives.
 //
 //   const Timeline timeline;
 //   {
@@ -30,15 +31,16 @@ struct Interval {
   std::string name;
   double begin = 0;
   double end = 0;
-  int depth = 0;  // The spans around it.
+  int depth = 0;  // The number of enclosing spans.
 
-  // Of a collective, and of the wait for it.
+  // These are set only for a collective and for the wait for it.
   std::shared_ptr<const Membership> group;
   int64_t bytes = 0;
   at::ScalarType dtype = at::kByte;
 };
 
-// While one lives, it records the calling thread. Of nested ones only the innermost does.
+// Records the thread that constructed it, until it is destroyed. If timelines are nested, only the
+// innermost records.
 class Timeline {
  public:
   struct Log;
@@ -58,7 +60,8 @@ class Timeline {
   std::shared_ptr<Log> outer_;
 };
 
-// A stretch of work. Even without a timeline, a call that fails in it names it.
+// Names a scope of work. Even without a Timeline, the error of a collective that fails in the scope
+// includes the name.
 class Span {
  public:
   explicit Span(const std::string& name);
@@ -66,7 +69,7 @@ class Span {
   Span& operator=(const Span&) = delete;
   ~Span();
 
-  // The calling thread's open ones, such as "forward 0.0 > lm_head".
+  // Returns the calling thread's open spans, outermost first, such as "forward 0.0 > lm_head".
   static const std::string& Path();
 
  private:
@@ -75,7 +78,7 @@ class Span {
   size_t index_ = 0;
 };
 
-// How a Group puts a call on the timeline, if there is one.
+// Used by Group to record a call, and the wait for it, on the thread's Timeline if there is one.
 class TimedCall {
  public:
   TimedCall(Call& call, std::shared_ptr<const Membership> group);

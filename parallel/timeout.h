@@ -9,14 +9,15 @@
 
 namespace tessera {
 
-// A stopwatch for timeouts. After Ctrl-Z or a scheduler's suspension of a whole job, no rank is
-// late.
+// A stopwatch that leaves out suspensions, so that no rank times out after Ctrl-Z or after a
+// scheduler has suspended the whole job.
 class AwakeTime {
  public:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kReadEvery{500};
 
-  // A gap of far more than kReadEvery since the last call counts as a short one.
+  // Returns the time so far. Call it at least every kReadEvery: a much longer gap is taken for a
+  // suspension, and counts as only 2 * kReadEvery.
   Clock::duration Read() {
     const Clock::time_point now = Clock::now();
     total_ += std::min<Clock::duration>(now - last_, 2 * kReadEvery);
@@ -29,8 +30,9 @@ class AwakeTime {
   Clock::duration total_{};
 };
 
-// Makes the call on a thread, and gives its result or its exception. If it takes longer, the future
-// is not valid and the thread goes on, so the call must own all that it uses.
+// Runs `call` on a new thread, and returns a future with its result or its exception. If `call`
+// takes longer than `patience`, the future is not valid() and the thread keeps running, detached.
+// So `call` must own everything that it uses.
 template <typename Call>
 auto RunWithTimeout(std::chrono::milliseconds patience, Call call)
     -> std::future<decltype(call())> {

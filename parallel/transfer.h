@@ -1,4 +1,5 @@
-// Copies to and from a device that do not make the host wait for it.
+// Asynchronous copies between the host and a device, which do not make the host wait for the
+// device.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,18 +9,21 @@
 
 namespace tessera {
 
-// For a tensor on the host that the device is to copy to or from: in pinned memory, if that helps.
+// Returns the options for a host tensor that is copied to or from `device`. They ask for pinned
+// memory unless `device` is the CPU or the meta device.
 at::TensorOptions HostOptionsFor(at::Device device);
 
-// Through pinned memory. `on_host` may be changed or dropped at once.
+// Starts a copy to `device`, staged through pinned memory, so `on_host` may be changed or freed at
+// once. If `on_host` is already on `device`, it is returned without a copy.
 at::Tensor CopyToDevice(const at::Tensor& on_host, at::Device device);
 
-// A copy to the host that is on its way, behind the device's work so far.
+// A copy to the host that is in flight. The constructor queues it after the work already on the
+// device's current stream.
 class CopyToHost {
  public:
   explicit CopyToHost(const at::Tensor& tensor);
 
-  // Waits for that copy, but not for work that was launched after it.
+  // Returns the host tensor. Waits for the copy, but not for work that was launched after it.
   at::Tensor Wait() const;
 
  private:
@@ -27,8 +31,8 @@ class CopyToHost {
   std::optional<c10::Event> copied_;
 };
 
-// While one lives, a CopyToHost on the calling thread throws. Waiting for one would spoil the
-// capture of a graph, and libtorch does not notice that in time.
+// While this object lives, constructing a CopyToHost on the same thread throws. Waiting for such a
+// copy would invalidate the capture of a CUDA graph, and libtorch does not notice that in time.
 class NoCopiesToHost {
  public:
   NoCopiesToHost();

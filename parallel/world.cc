@@ -30,7 +30,7 @@ std::vector<std::string> KeyForEachRank(std::string_view stem, int size) {
 
 using Values = std::vector<std::vector<uint8_t>>;
 
-// Sets this rank's key, and gives the values of all.
+// Sets this rank's key, waits for all other ranks to set theirs, and returns every rank's value.
 absl::StatusOr<Values> Meet(c10d::Store& store, const std::vector<std::string>& keys, int rank,
                             const std::string& value) {
   try {
@@ -181,7 +181,7 @@ std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership
     const auto own_keys = c10::make_intrusive<c10d::PrefixStore>("device", store);
     return SplitByDevice(std::move(on_host), device_, connect(own_keys, membership, device_));
   }
-  // The checked backend copies every tensor to the host as it is.
+  // The checked backend already copies every tensor to the host, so it needs no staging.
   return device_.is_cpu() || options_.checked ? on_host : ThroughHost(on_host);
 }
 

@@ -1,4 +1,5 @@
-// This rank's place in a job, and the source of its groups.
+// A World is one rank's view of a job: its rank, its device, and the Groups that it communicates
+// on.
 //
 //   World world = World::FromEnvironment().value();  // Under a launcher, or alone.
 //   const Mesh mesh = Mesh::Create({{"data", world.size() / 2}, {"tensor", 2}}).value();
@@ -25,7 +26,7 @@
 
 namespace tessera {
 
-// Takes the place of the GPU and of what carries its tensors, for tests and benchmarks.
+// Replaces the GPU and the backend that carries GPU tensors, for tests and benchmarks.
 struct StandIn {
   std::optional<at::Device> device;
   // Called for every group, even of one rank.
@@ -34,13 +35,14 @@ struct StandIn {
       connect;
 };
 
-// A communicator runs its calls one after another. Groups with the same ranks share one if they are
-// on the same channel, and groups whose calls must overlap are on different ones.
+// Chooses which communicator a group uses. A communicator runs its calls one after another. Groups
+// with the same ranks share a communicator if they are on the same channel, so groups whose calls
+// must overlap need different channels.
 enum class Channel : uint8_t {
-  kOwn,         // Shared with no group of another name.
+  kOwn,         // Not shared with any group of a different name.
   kForeground,  // Activations, and all else that the next computation waits for.
-  kShards,      // The gathers and reduce-scatters of data parallelism.
-  kReplicas,    // Its all-reduces.
+  kShards,      // The all-gathers and reduce-scatters of data parallelism.
+  kReplicas,    // The all-reduces of data parallelism.
 };
 
 class World {
@@ -50,50 +52,53 @@ class World {
   World(World&&) = default;
   World& operator=(World&&) = default;
 
-  // These wait for all ranks to join. The first gives a job of one rank if there is no launcher.
-  // A rank that gets a GPU has it as the calling thread's current device.
-  // Ranks that are threads of one process can use the last with a c10d::HashStore.
+  // These block until all ranks have joined. FromEnvironment returns a job of one rank if there is
+  // no launcher. If the rank gets a GPU, that becomes the calling thread's current device. Ranks
+  // that are threads of one process can use the last overload, with a c10d::HashStore.
   static absl::StatusOr<World> FromEnvironment(const WorldOptions& options = {});
   static absl::StatusOr<World> Join(const Rendezvous& place, const WorldOptions& options = {});
   static absl::StatusOr<World> Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                     const WorldOptions& options = {},
                                     Host host = Host::OfThisProcess(), StandIn stand_in = {});
 
-  // One rank of a job whose others do not exist, on the meta device. `connect` answers for them.
+  // Simulated returns one rank of a job whose other ranks do not exist, on the meta device.
+  // `connect` supplies each group's backend, which stands in for the missing ranks.
   using Connector = std::function<std::shared_ptr<Backend>(const Membership&)>;
   static World Simulated(int rank, int size, int ranks_per_host, Connector connect);
 
-  // A job of just this rank, on its device.
+  // Returns a separate job that consists of this rank alone, on the same device.
   World Alone() const;
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   int num_hosts() const;
-  // For each rank the number of its host, in the order of their first ranks.
+  // Returns the index of each rank's host. Hosts are numbered in the order of their lowest ranks.
   std::vector<int> HostNumbers() const;
 
-  // Groups carry tensors that are there, and CPU tensors.
+  // The device that this rank computes on. Groups accept tensors on this device and on the CPU.
   at::Device device() const { return device_; }
 
   // This rank's share of the cores that it may use, and at least 1.
   int threads_per_rank() const;
 
-  // The group of these ranks, in this order, which must include this one. Its members must all ask
-  // for it, and for any groups that they share in the same order. Asking again is free.
+  // Returns the group of `ranks`, in that order, which must include this rank. The first request is
+  // a collective: all members must make it, and ranks that share several groups must request them
+  // in the same order. A repeated request reuses the connection.
   Group GroupOf(const std::string& name, const std::vector<int>& ranks,
                 Channel channel = Channel::kOwn);
-  // It is named after those of the axes that have more than one rank.
+  // Returns this rank's group along the mesh's `axes`, as GroupOf does. The group is named after
+  // the axes that have more than one rank.
   Group GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes, Channel channel = Channel::kOwn);
   Group Everyone();
 
-  // What carries the groups made so far, such as "shared memory and Gloo".
+  // Names the backends of the groups made so far, such as "shared memory and Gloo".
   std::string DescribeBackends() const;
 
-  // Its latest collectives. It is null in a job that has no other ranks.
+  // This rank's most recent collectives. Null in a job that has no other ranks.
   std::shared_ptr<const CallHistory> history() const { return history_; }
 
-  // Waits until every rank has called it, so that none ends while a peer still needs it. It then
-  // shuts NCCL down, which the destructor would abort.
+  // Waits until every rank has called Leave, so that no rank exits while a peer still needs it.
+  // Then shuts NCCL down cleanly; without Leave, the destructor aborts NCCL.
   void Leave();
 
  private:

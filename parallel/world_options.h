@@ -1,4 +1,4 @@
-// How a job's ranks compute and communicate. All must give the same.
+// How a job's ranks compute and communicate. All ranks must pass the same options.
 #pragma once
 
 #include <chrono>
@@ -21,13 +21,14 @@ enum class DeviceKind : uint8_t {
 
 struct WorldOptions {
   BackendKind backend = BackendKind::kAuto;
-  // Makes a missed Wait, an early free or a mismatched call fail for certain. It is slow, and takes
-  // GPU tensors through the host.
+  // Makes a missed Wait, an early free or a mismatched call fail reliably (see backends/checked.h).
+  // It is slow, and stages GPU tensors through the host.
   bool checked = false;
   // For joining, and for any wait in a collective on any group.
   std::chrono::milliseconds timeout = std::chrono::minutes(10);
   DeviceKind device = DeviceKind::kCpu;
-  // With too few GPUs, kAuto takes their tensors through the host rather than fail.
+  // If ranks would have to share a GPU, BackendKind::kAuto stages GPU tensors through the host
+  // rather than fail.
   bool may_share_gpus = false;
 };
 

@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kRows = kHas32Registers ? 8 : 4;
 constexpr int64_t kPanel = 2 * kLanes;
 
-// Floats in the scratch memory, with room for whole tiles.
+// A float32 matrix in scratch memory, padded to whole tiles.
 struct Buffer {
   float* Row(int64_t row) const { return data + row * stride; }
   Buffer From(int64_t row, int64_t column) const { return {Row(row) + column, stride}; }
@@ -27,7 +27,7 @@ struct Buffer {
   int64_t stride = 0;
 };
 
-// The right side of a product.
+// The right operand of a matmul, as panels of kPanel columns.
 struct Panels {
   const float* data;
   int64_t row_stride;
@@ -68,8 +68,8 @@ class Workspace {
       : logits_(logits),
         length_(heads.key.rows),
         width_(heads.key.columns),
-        // Longer blocks reuse keys that no longer fit the cache, and shorter ones skip more of the
-        // upper triangle.
+        // Longer blocks of queries get more reuse from keys that no longer fit the cache. Shorter
+        // blocks skip more of the masked upper triangle.
         block_(length_ > 512 ? 64 : 32),
         scale_(logits.scale) {
     const int64_t keys = RoundUp(length_, kPanel);
@@ -95,7 +95,7 @@ class Workspace {
       *buffer = {next, stride};
       next += rows * stride;
     }
-    // What whole tiles read beyond the operands is to be 0.
+    // The padding that whole tiles read beyond the operands must be 0.
     const bool has_padding = length_ % block_ != 0 || width_ % kPanel != 0;
     std::fill(has_padding ? query_.data : dkey_.data, next, 0);
     PackPanels<kPanel>(heads.key.Transposed(), keys_across_.data);
@@ -145,20 +145,23 @@ class Workspace {
             query + 1};
   }
 
-  // Each of the queries' `rows` times each of some packed keys or values.
+  // Computes `rows` (one for each query) times the transpose of a range of the packed keys or
+  // values. The result is [queries, keys].
   void Across(Buffer rows, Buffer packed, Range queries, Range keys, Buffer products) const {
     Product<kSets>(rows, {packed.data + keys.begin * width_, kPanel, width_ * kPanel}, products,
                    {queries.size(), width_, keys.size()});
   }
 
-  // Sums the rows of some values, or in backward of some keys, with these weights.
+  // Computes `weights` [queries, keys] times a range of the values, or in backward of the keys, and
+  // stores it times `scale` in the queries' rows of `target`.
   void MixRows(Buffer weights, Range queries, Range keys, float scale, const Matrix& target) const {
     Product<kSets>(weights, PanelsOf(rows_.From(keys.begin, 0)), result_,
                    {queries.size(), keys.size(), width_});
     StoreRows(result_.data, result_.stride, scale, {}, target.Rows(queries));
   }
 
-  // Fills `weights_` for the keys that it returns: whole panels, with all that the queries see.
+  // Fills `weights_` with the attention probabilities of `queries`, and returns the range of keys
+  // that it covers: whole panels that include every key that these queries attend to.
   Range Weigh(const Matrix& query, Range queries, float* logsumexp = nullptr) const {
     Range keys = SeenBy(queries.end - 1);
     for (int64_t i = queries.begin; i < queries.end; ++i) {
@@ -179,7 +182,8 @@ class Workspace {
     return keys;
   }
 
-  // In place, and with zeros to the end of the last vector.
+  // Turns one query's `row` of dot products into probabilities in place, and pads it with zeros to
+  // the end of the last vector.
   HWY_INLINE void Softmax(int64_t query, Range seen, float* row, float* logsumexp) const {
     const Floats scale = Splat(scale_);
     const Floats hidden = Splat(-std::numeric_limits<float>::infinity());
@@ -209,7 +213,7 @@ class Workspace {
     }
   }
 
-  // Turns the weights' gradients into the logits'.
+  // Turns the gradients of the attention probabilities into the gradients of the logits, in place.
   static HWY_INLINE void SoftmaxBackward(const float* weights, int64_t count, float* gradients) {
     Floats mean = Splat(0);
     for (int64_t i = 0; i < count; i += kLanes) {
@@ -225,7 +229,7 @@ class Workspace {
   const Logits& logits_;
   int64_t length_;
   int64_t width_;
-  int64_t block_;  // Of queries.
+  int64_t block_;  // The number of queries processed at a time.
   float scale_;
   Buffer query_;
   Buffer result_;

@@ -1,6 +1,6 @@
-// Attention of one KV head and the query heads that it serves. Each matrix is [length, head_dim],
-// with adjacent columns. Only the logits of a few queries are held at a time, and backward computes
-// them anew.
+// Attention for one KV head and the query heads that share it. Each matrix is [length, head_dim],
+// with a column stride of 1. The logits of only a few queries are in memory at a time, and backward
+// recomputes them.
 #pragma once
 
 #include <cstdint>
@@ -16,20 +16,21 @@ struct Heads {
   Matrix value;
 };
 
-// Any pointer may be null.
+// How the logits are scaled, masked and biased. Any pointer may be null.
 struct Logits {
   float scale = 1;
   bool is_causal = false;
-  const int64_t* reach = nullptr;   // [length]. How many tokens before itself a causal query sees.
+  const int64_t* reach = nullptr;   // [length]. How many earlier tokens a causal query attends to.
   const float* key_bias = nullptr;  // [length]
   const float* bias = nullptr;      // [length, length]
 };
 
-// `logsumexp` is [query heads, length], or null.
+// Writes one output for each query head. Also writes `logsumexp` [query heads, length], unless it
+// is null.
 void Attention(const Heads& heads, const Logits& logits, const std::vector<Matrix>& outputs,
                float* logsumexp);
 
-// Sets `gradients`, and adds to `dbias` unless that is null.
+// Overwrites `gradients`, and adds to `dbias` [length, length] unless that is null.
 void AttentionBackward(const Heads& heads, const Logits& logits,
                        const std::vector<Matrix>& doutputs, const Heads& gradients, float* dbias);
 

@@ -8,7 +8,7 @@
 namespace tessera::kernels::HWY_NAMESPACE {
 namespace {
 
-// Of the sets that the kernels are built for, Intel's processors with these instructions get AVX3.
+// Among the Highway targets that we build, Intel processors with AVX512-BF16 get AVX3.
 bool MultipliesBFloat16() { return HWY_TARGET <= HWY_AVX3 && __builtin_cpu_supports("avx512bf16"); }
 
 }  // namespace

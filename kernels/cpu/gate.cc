@@ -27,7 +27,7 @@ template <typename T>
 void Backward(GatedRow<T> row, const T* dy, T* dgate, T* dvalues) {
   ForEachChunk(row.width, [&](auto at) HWY_ATTR {
     const Floats g = at.Load(row.gate);
-    // Subtracting the sigmoid from 1 would lose the small gradient of a gate that is wide open.
+    // `shut` is 1 - sigmoid. A subtraction would lose the small gradient of a saturated gate.
     const Floats ratio = Exp(hn::Neg(hn::Abs(g)));
     const Floats larger = Splat(1) / (Splat(1) + ratio);
     const Floats sigmoid = hn::IfNegativeThenElse(g, ratio * larger, larger);

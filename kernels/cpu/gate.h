@@ -1,4 +1,5 @@
-// Gating of one row: sigmoid(gate) * values * scale, and for SwiGLU times the gate again.
+// Gating of one row: y = sigmoid(gate) * values * scale, or for SwiGLU y = silu(gate) * values *
+// scale.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
-// A block of `b` is packed to stay in the second-level cache. A strip of a few rows of `a` is
-// packed to stay in the first, and sweeps over it. Packing also widens and transposes, so no
-// operand needs a copy of its own.
+// A cache-blocked matmul. A block of `b` is packed to stay in the L2 cache. A strip of a few rows
+// of `a` is packed to stay in the L1 cache, and is multiplied by the whole block. Packing also
+// converts to float32 and transposes, so no operand needs a separate copy.
 #include "kernels/cpu/gemm.h"
 
 #include <unistd.h>
@@ -26,10 +26,12 @@ constexpr int64_t kLine = 16;  // The floats in a cache line.
 constexpr int64_t kRowStride = kDepth + kLine;
 constexpr int64_t kColumnStride = 8;
 constexpr int64_t kStripSize = kRowStride * kColumnStride;
-// So many of the second kind are packed together, as they share their source's cache lines.
+// This many column-by-column strips are packed together, because they share cache lines of their
+// source.
 constexpr int64_t kStrips = 4;
 
-// With more than one block of depth, a bfloat16 result needs partial sums for so many rows.
+// When the inner dimension takes several blocks, a bfloat16 result needs float32 partial sums. They
+// are kept for about this many rows at a time.
 constexpr int64_t kMaxSummedRows = 1024;
 
 int64_t MostColumns() {
@@ -38,12 +40,13 @@ int64_t MostColumns() {
   return RoundUp(cache / 2 / (kDepth * int64_t{sizeof(float)}) - kLine, kPanel);
 }
 
-// The size of the fewest blocks of about one size that cover `size`.
+// Returns the block size that covers `size` in the fewest near-equal blocks of at most `most`,
+// rounded up to `multiple`.
 int64_t EvenBlock(int64_t size, int64_t most, int64_t multiple) {
   return RoundUp(CeilDiv(size, CeilDiv(size, most)), multiple);
 }
 
-// Asks for a matrix's memory a cache line at a time, between the multiplications.
+// Prefetches a matrix one cache line at a time, interleaved with the multiplications.
 class Prefetcher {
  public:
   HWY_INLINE explicit Prefetcher(const Matrix& matrix) {
@@ -124,7 +127,8 @@ void Sweep(const float* strip, const float* panels, int64_t depth, const Matrix&
 }
 
 void PackStrips(const Matrix& a, float* strips) {
-  // Stale rows would be dropped too, but might be slow denormals.
+  // Zero the last strip. The results of its stale rows are discarded anyway, but those rows might
+  // hold denormals, which are slow.
   if (a.rows % kRows != 0) std::fill_n(strips + a.rows / kRows * kStripSize, kStripSize, 0);
   if (a.column_stride == 1) return CopyRows(a, strips, kRowStride);
   // Most strips can be read as whole vectors.

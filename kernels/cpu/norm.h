@@ -11,17 +11,18 @@ struct NormRows {
   const T* weight;
   int64_t rows;
   int64_t width;
-  // For each row, its mean and 1 / sqrt(variance + epsilon). RMSNorm takes the mean to be 0.
+  // [rows, 2]: each row's mean and 1 / sqrt(variance + epsilon). RMSNorm takes the mean to be 0.
   float* statistics;
+  // True for LayerNorm, false for RMSNorm.
   bool centers;
 };
 
-// Also writes the statistics. A LayerNorm has a `bias`.
+// Writes `y` and `in.statistics`. Only a LayerNorm reads `bias`.
 template <typename T>
 void Norm(const NormRows<T>& in, const T* bias, float epsilon, T* y);
 
-// `dx` includes `residual` unless that is null. Adds the weight's gradient to `sums`, and a
-// LayerNorm's bias's behind it.
+// Writes `dx`, plus `residual` unless that is null. Adds the weight's gradient to the first `width`
+// elements of `sums`, and for a LayerNorm the bias's gradient to the next `width`.
 template <typename T>
 void NormBackward(const NormRows<T>& in, const T* dy, const T* residual, T* dx, float* sums);
 

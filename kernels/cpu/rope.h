@@ -5,7 +5,8 @@
 
 namespace tessera::kernels {
 
-// Each of the `heads` has 2 * `half` features. `cos` and `sin` have `half`. `direction` is 1 or -1.
+// `x` and `y` are [heads, 2 * half], and `cos` and `sin` are [half]. Feature i is paired with
+// feature i + half. `direction` is 1, or -1 for the inverse rotation.
 template <typename T>
 void Rope(const T* x, const float* cos, const float* sin, float direction, int64_t heads,
           int64_t half, T* y);

@@ -11,7 +11,7 @@
 namespace tessera::kernels {
 
 float* Scratch(int64_t count) {
-  // In small pages, a packed block would fall unevenly on the sets of the cache.
+  // With small pages, a packed block would map unevenly onto the cache's sets.
   constexpr int64_t kHugePage = 2 << 20;
   thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, &std::free);
   thread_local int64_t capacity = 0;

@@ -5,8 +5,8 @@
 
 namespace tessera::kernels {
 
-// Room for `count` floats, aligned for any vector. It is the calling thread's until that asks
-// again.
+// Returns uninitialized space for `count` floats, aligned for any vector type. It belongs to the
+// calling thread, and is valid until that thread's next call.
 float* Scratch(int64_t count);
 
 }  // namespace tessera::kernels

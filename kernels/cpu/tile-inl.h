@@ -1,5 +1,5 @@
-// The pieces of a matrix product: a tile of the result that stays in registers, and the copies that
-// bring operands of any type and strides into the float32 layouts that it reads.
+// The building blocks of a matmul: a tile of the result that stays in registers, and the copies
+// that pack operands of any dtype and strides into the float32 layouts that the tile reads.
 #if defined(TESSERA_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_TILE_INL_H_
 #undef TESSERA_TILE_INL_H_
@@ -32,7 +32,7 @@ HWY_INLINE void WithData(const Matrix& matrix, const Body& body) {
   }
 }
 
-// The sums of `kRows` rows, each of `kVectors` vectors.
+// The accumulators for `kRows` rows of the result, each `kVectors` vectors wide.
 template <int64_t kRows, int64_t kVectors>
 class Tile {
  public:
@@ -41,7 +41,8 @@ class Tile {
     for (Floats& sum : sums_) sum = Splat(0);
   }
 
-  // Adds the product of a column of `a`, whose elements are `a_stride` apart, and a row of `b`.
+  // Adds the outer product of a column of `a`, whose elements are `a_stride` apart, and a row of
+  // `b`.
   HWY_INLINE void Add(const float* a, int64_t a_stride, const float* b) {
     HWY_UNROLL(32)
     for (int64_t i = 0; i < kRows * kVectors; ++i) {
@@ -72,7 +73,7 @@ class Tile {
   std::array<Floats, kRows * kVectors> sums_;
 };
 
-// Copies the rows of `source`, whose columns are adjacent, and fills each with zeros to a whole
+// Copies the rows of `source`, which has a column stride of 1, and pads each with zeros to a whole
 // number of vectors.
 HWY_INLINE void CopyRows(const Matrix& source, float* target, int64_t stride) {
   WithData(source, [&](const auto* row) HWY_ATTR {
@@ -83,7 +84,8 @@ HWY_INLINE void CopyRows(const Matrix& source, float* target, int64_t stride) {
   });
 }
 
-// Each pass moves one bit of the row's number into that of the lane.
+// Transposes a square of kLanes vectors in registers. Each pass moves one bit of the row index into
+// the lane index.
 HWY_INLINE void Transpose(std::array<Floats, kLanes>& rows) {
   HWY_UNROLL(4)
   for (int64_t done = 1; done < kLanes; done *= 2) {
@@ -96,7 +98,8 @@ HWY_INLINE void Transpose(std::array<Floats, kLanes>& rows) {
   }
 }
 
-// Makes up to kLanes adjacent-columned rows of `source` the first kLanes columns of `target`.
+// Transposes up to kLanes rows of `source`, which has a column stride of 1, into the first kLanes
+// columns of `target`.
 HWY_INLINE void CopyTransposed(const Matrix& source, float* target, int64_t stride) {
   WithData(source, [&](const auto* data) HWY_ATTR {
     ForEachChunk(source.columns, [&](auto at) HWY_ATTR {
@@ -128,7 +131,7 @@ void PackPanels(const Matrix& b, float* panels) {
     return;
   }
 
-  // A few rows at a time, as the panels may all fall on one set of the cache.
+  // Copy a few rows at a time, because the panels may all map to one cache set.
   constexpr int64_t kRowsTogether = 8;
   for (int64_t row = 0; row < b.rows; row += kRowsTogether) {
     const Matrix some = b.Rows({row, std::min(row + kRowsTogether, b.rows)});
@@ -139,8 +142,8 @@ void PackPanels(const Matrix& b, float* panels) {
   }
 }
 
-// Sets `target`, whose columns are adjacent, to `scale` times `sums`, plus `addend` if that has
-// data. The addend may be the target.
+// Computes target = scale * sums + addend, where an addend without data counts as 0. `target` must
+// have a column stride of 1, and `addend` may alias it.
 inline void StoreRows(const float* sums, int64_t stride, float scale, const Matrix& addend,
                       const Matrix& target) {
   WithData(target, [&](auto* row) HWY_ATTR {

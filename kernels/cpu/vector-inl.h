@@ -24,12 +24,13 @@ using Floats = hn::Vec<hn::ScalableTag<float>>;
 HWY_INLINE Floats Splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE float Sum(Floats values) { return hn::ReduceSum(kFloats, values); }
 
-// To three units in the last place, in half the instructions of Highway's own. It saturates for
-// large arguments, and gives 0 below 1e-30, so that no product with it is a slow denormal. A NaN
-// stays one.
+// exp(x), accurate to 3 ulp, in half the instructions of Highway's own. It saturates for large
+// arguments, and flushes results below 1e-30 to 0, so that multiplying by the result makes no slow
+// denormals. NaN stays NaN.
 HWY_INLINE Floats Exp(Floats x) {
   x = hn::IfThenElse(x > Splat(88), Splat(88), x);
-  // x = n ln 2 + r. Adding this rounds n, and leaves its biased exponent in the low bits.
+  // x = n ln 2 + r. Adding `rounder` rounds n to an integer, and leaves its biased exponent in the
+  // low bits.
   const Floats rounder = Splat(0x1.8p23F + 127);
   const Floats exponent = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), rounder);
   const Floats n = exponent - rounder;
@@ -54,7 +55,7 @@ HWY_INLINE hn::Vec<Tag> Widen(Tag floats, Vector values) {
   }
 }
 
-// One vector's worth of an array, or the shorter rest of it, whose missing lanes load as zeros.
+// One vector's worth of an array, or the array's shorter tail, whose missing lanes load as zeros.
 template <bool kWhole>
 struct Chunk {
   template <typename T>

@@ -1,4 +1,4 @@
-// launch.h in a build without CUDA.
+// Implements launch.h in a build without CUDA.
 #include <stdexcept>
 
 #include "kernels/cuda/launch.h"

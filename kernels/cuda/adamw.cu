@@ -1,5 +1,5 @@
-// AdamW over many tensors in one launch. It reads and writes each element once, and clips on the
-// way.
+// AdamW over many tensors in one launch. It reads and writes each element once, and applies the
+// scale of gradient clipping in the same pass.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {

@@ -1,5 +1,5 @@
-// All of the kernels' code that only nvcc can compile: the launch, and single instructions.
-// tests/support/fake_gpu/emulator.h has the same names for a CPU.
+// The only kernel code that needs nvcc: the launch, and wrappers of single instructions.
+// tests/support/fake_gpu/emulator.h defines the same names for a CPU.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ __device__ void Write(void* address, Word word) {
   *static_cast<Word*>(address) = word;
 }
 
-// Both give `low` in the low bits.
+// These two round a pair of floats and pack the results, with `low` in the low bits.
 __device__ inline uint32_t RoundToBFloat16(float low, float high) {
   const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
@@ -45,14 +45,16 @@ __device__ inline float Exp2(float x) {
   return x;
 }
 
-// Of an 8 x 8 block of bfloat16, of which lane l holds row l / 4, columns 2 * (l % 4) and the next.
+// Transposes an 8 x 8 block of bfloat16 across a warp. Lane l holds columns 2 * (l % 4) and 2 * (l
+// % 4) + 1 of row l / 4.
 __device__ inline uint32_t TransposeBlock(uint32_t pair) {
   uint32_t result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
   return result;
 }
 
-// In such blocks: top += a_top[0] b[0]^T + a_top[1] b[1]^T, and likewise for the bottom.
+// One tensor-core matmul, on 8 x 8 blocks laid out as for TransposeBlock: top += a_top[0] b[0]^T +
+// a_top[1] b[1]^T, and likewise for `bottom`.
 __device__ inline void Mma(float* top, float* bottom, const uint32_t* a_top,
                            const uint32_t* a_bottom, const uint32_t* b) {
   asm volatile(

@@ -1,4 +1,4 @@
-// Random numbers, each from its own counter.
+// Counter-based random numbers. Each thread computes one value from its element's index.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {

@@ -1,13 +1,13 @@
-// From bfloat16 or float32 to fp8 in two passes: one for the maximum, and one that scales, rounds
-// and writes both the matrix and its transpose.
+// Quantizes bfloat16 or float32 to fp8 in two passes: one finds the maximum magnitude, and one
+// scales, rounds and writes both the matrix and its transpose.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
 namespace {
 
-constexpr int kAmaxPacks = 8;  // Of a thread.
+constexpr int kAmaxPacks = 8;  // The packs that each thread reads.
 
-// Magnitudes are compared as integers, which puts NaN on top.
+// Magnitudes are compared as integers, so NaN compares above every number.
 template <typename P>
 __global__ void AmaxKernel(Amax k) {
   uint32_t most = 0;
@@ -25,7 +25,7 @@ __global__ void AmaxKernel(Amax k) {
   if (threadIdx.x % kWarpSize == 0 && most > *largest) atomicMax(largest, most);
 }
 
-// The formats end at 1.75 * 2^8 and 1.75 * 2^15.
+// The largest finite values are 1.75 * 2^8 in e4m3 and 1.75 * 2^15 in e5m2.
 __global__ void Fp8ScalesKernel(Fp8Scales k) {
   const int64_t i = ThreadNumber();
   if (i >= k.count) return;

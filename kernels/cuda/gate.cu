@@ -1,11 +1,11 @@
-// SwiGLU and sigmoid gates, in one pass each way. A gate that feeds a matmul over channels writes
-// its result transposed, which saves a pass.
+// SwiGLU and sigmoid gates, in one pass forward and one backward. A gate that feeds a matmul
+// batched over channels writes its result transposed, which saves a pass.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
 namespace {
 
-// sigmoid(x) and 1 - sigmoid(x), of which a subtraction would lose the smaller.
+// Returns sigmoid(x) and 1 - sigmoid(x). A subtraction would lose the precision of the smaller.
 __device__ float2 Sigmoids(float x) {
   const float ratio = Exp(-fabsf(x));
   const float larger = __fdividef(1, 1 + ratio);
@@ -55,7 +55,7 @@ __global__ void GateBackwardKernel(GateBackward k) {
   if (at.row < k.dy.rows) StoreGateGradients(k, P::Load(k.dy, at), at);
 }
 
-// These two get the transpose of `y` or `dy`.
+// In the next two kernels, `k.y` and `k.dy` are transposed relative to the other matrices.
 template <typename P>
 __global__ void TransposingGateKernel(Gate k) {
   const Square square(k.y.columns, k.y.rows, blockIdx.x);

@@ -1,8 +1,14 @@
-// The arguments of our GPU kernels. They take float32 or bfloat16, work in float32 and round once.
-// None adds floats atomically, so each gives the same bits every time.
+// Tessera's GPU kernels, each described by a struct of its arguments. Launch, in launch.h, runs
+// one:
 //
-// Unless a comment says otherwise, a kernel's matrices have one shape and dtype and adjacent
-// columns, and are not empty. An optional matrix has no data.
+//   Launch(Amax{.x = matrix, .largest = maximum}, stream);
+//
+// The kernels take float32 or bfloat16, compute in float32 and round once. None adds floats
+// atomically, so each produces the same bits on every run. Pointers are to device memory, which the
+// caller owns.
+//
+// Unless a comment says otherwise, a kernel's matrices all have the same shape and dtype, have a
+// column stride of 1, and are not empty. An optional matrix is left out by giving it null data.
 #pragma once
 
 #include <cstdint>
@@ -17,17 +23,18 @@ namespace tessera::gpu {
 
 using kernels::Matrix;
 
-// A thread reads and writes so many elements at once. A kernel that needs "aligned" matrices needs
-// their widths, row strides and addresses to be multiples of this many elements.
+// A thread reads and writes a "pack" of this many elements at once. A matrix is "aligned" if its
+// width, row stride and address are multiples of this many elements.
 inline constexpr int kPackSize = 8;
 
-// It gives the very bits of the CPU.
+// Draws random numbers, bit for bit the same as on the CPU.
 struct Draw {
   philox::Request request;
   const int64_t* step;  // Unless it is null, this replaces the request's step.
   float* values;
 };
 
+// The inputs of sigmoid(gate) * values * scale, or for SwiGLU of silu(gate) * values * scale.
 struct GatedRows {
   bool is_swiglu;
   Matrix gate;
@@ -35,7 +42,7 @@ struct GatedRows {
   const float* scales;  // One for each row, or null.
 };
 
-// `y` and `dy` may have adjacent rows instead, if all matrices and their transposes are aligned.
+// `y` and `dy` may be column-major instead, if all matrices and their transposes are aligned.
 struct Gate {
   GatedRows in;
   Matrix y;
@@ -48,8 +55,10 @@ struct GateBackward {
   Matrix dvalues;
 };
 
-// A row is a token's heads. The queries and keys are rotated, and the values only moved. The keys
-// and values may have no columns. The tables are [table_rows, half], and repeat down the rows.
+// Rotary position embedding. `x` and `y` are the queries, keys and values, each
+// [tokens, heads * 2 * half]. The queries and keys are rotated, and the values are only copied. The
+// keys and values may have no columns. `cos` and `sin` are [table_rows, half], and token t uses row
+// t % table_rows.
 struct Rope {
   Matrix x[3];
   Matrix y[3];
@@ -60,7 +69,8 @@ struct Rope {
   float direction;
 };
 
-// The rows of `logits` may be padded to whole packs, and the padding of `dlogits` is set to 0.
+// Computes each row's log-sum-exp and its target's logit. The rows of `logits` may be padded to
+// whole packs, and backward sets the padding of `dlogits` to 0.
 struct SoftmaxStatistics {
   Matrix logits;
   const int64_t* targets;
@@ -70,11 +80,11 @@ struct SoftmaxStatistics {
 struct SoftmaxStatisticsBackward {
   SoftmaxStatistics in;
   const float* grads;
-  Matrix dlogits;  // It may be the logits.
+  Matrix dlogits;  // May alias the logits.
 };
 
-// Gives each row's loss, and replaces the logits by its gradient. Both are 0 where a target is
-// negative.
+// Writes each row's loss, and overwrites the logits with that loss's gradient. Both are 0 where the
+// target is negative.
 struct CrossEntropy {
   Matrix logits;
   const int64_t* targets;
@@ -90,32 +100,34 @@ struct Norm {
   Matrix weight;  // One row, as the optional bias is.
   Matrix bias;
   float epsilon;
-  Matrix sum;  // If there is a branch.
+  Matrix sum;  // Receives x + branch, if there is a branch.
   Matrix y;
-  float* statistics;  // [rows, 2]: the mean and the reciprocal deviation.
+  float* statistics;  // [rows, 2]: the mean and 1 / sqrt(variance + epsilon).
 };
 
 struct NormBackward {
-  Matrix x;  // With the branch.
+  Matrix x;  // The norm's input, including the branch.
   Matrix weight;
   const float* statistics;
   bool centers;
   Matrix dy;
   Matrix dsum;  // Optional. It is added to `dx`.
   Matrix dx;
-  // Float32. Each row gets a partial sum of the weight's gradient, and if it `centers`, then one of
-  // the bias's.
+  // Float32. Each row receives a partial sum of the weight's gradient. For a LayerNorm (`centers`),
+  // a partial sum of the bias's gradient follows in the same row.
   Matrix parts;
 };
 
-// Cuts the rows of `x` into as many slabs as the float32 `sums` has rows, and sums each.
+// Divides the rows of `x` into as many groups as the float32 `sums` has rows, and sums each group
+// into one row. With `adds`, it adds to `sums` rather than overwrite it.
 struct ColumnSums {
   Matrix x;
   Matrix sums;
   bool adds;
 };
 
-// Sets the float32 `target` to `x` times an optional scale, or adds that.
+// Computes target = x * scale, or with `adds` target += x * scale. `target` is float32, and `scale`
+// may be null.
 struct Accumulate {
   Matrix x;
   const float* scale;
@@ -123,8 +135,9 @@ struct Accumulate {
   bool adds;
 };
 
-// Contiguous [batch, rows, columns] to [batch, columns, rows]. An element is 1, 2 or 4 bytes, and
-// then both sizes are multiples of kPackSize, or it is a multiple of 16 bytes.
+// Transposes a contiguous [batch, rows, columns] to [batch, columns, rows]. Either an element is 1,
+// 2 or 4 bytes and `rows` and `columns` are multiples of kPackSize, or an element is a multiple of
+// 16 bytes.
 struct Transpose {
   const std::byte* x;
   std::byte* y;
@@ -134,7 +147,8 @@ struct Transpose {
   int64_t element_bytes;
 };
 
-// Attention within the lines of a grid, in bfloat16 with heads of 8, 16, 24 or 32 features.
+// The Evoformer's attention, within each line (row or column) of a grid. It takes bfloat16, with a
+// head_dim of 8, 16, 24 or 32, and works on tiles of kTile queries by kTile keys.
 inline constexpr int kTile = 32;
 
 // Aligned [batch, lines, length, heads, head_dim], in which a position's heads are contiguous.
@@ -145,8 +159,8 @@ struct Lines {
   int64_t row_stride;
 };
 
-// They are kept apart, since their sum would be lost to rounding in a line whose keys are all
-// masked.
+// The softmax statistics of one query. `max` and `log2_sum` are not combined into a log-sum-exp,
+// because rounding would lose `log2_sum` in a line whose keys are all masked.
 struct alignas(16) RowStatistics {
   float max;
   float log2_sum;
@@ -157,7 +171,7 @@ struct LineAttention {
   int batch;
   int lines;
   int length;
-  int padded;  // The length in whole tiles.
+  int padded;  // `length`, rounded up to a multiple of kTile.
   int heads;
   int head_dim;
   float scale;
@@ -170,7 +184,7 @@ struct LineAttention {
 struct LineAttentionBackward {
   LineAttention in;
   Lines dy, dq, dk, dv;
-  int groups;    // Of lines, each with a partial sum.
+  int groups;    // The lines are divided into this many groups, each with a partial sum of dbias.
   float* dbias;  // [batch, groups, heads, padded, padded], or null.
 };
 
@@ -180,7 +194,8 @@ struct Amax {
   float* largest;
 };
 
-// As fp8::Scales.
+// Turns `count` maximum magnitudes into power-of-two scales, as fp8::Scales does. The scales are
+// written `stride` elements apart.
 struct Fp8Scales {
   const float* largest;
   int count;
@@ -189,8 +204,9 @@ struct Fp8Scales {
   int64_t stride;
 };
 
-// Divides by a power of two and rounds to fp8, into contiguous bytes. For the optional transpose,
-// `x` and its transpose must be aligned.
+// Divides `x` by `*scale`, a power of two, and rounds to fp8 in the contiguous `values`. Unless
+// `transposed` is null it also writes the transpose, and then `x` and its transpose must be
+// aligned.
 struct Quantize {
   Matrix x;
   const float* scale;
@@ -199,7 +215,8 @@ struct Quantize {
   uint8_t* transposed;
 };
 
-// A router's softmax, each token's top k, and their probabilities scaled to a sum of 1.
+// Routing for a mixture of experts: the router's softmax, each token's top k experts, and their
+// probabilities normalized to sum to 1 (the gates).
 inline constexpr int kMaxTopK = 32;
 
 struct Routing {
@@ -207,13 +224,13 @@ struct Routing {
   int experts;
   int top_k;
   float* probabilities;  // [tokens, experts]
-  int64_t* choices;      // [tokens, top_k], as the gates are.
+  int64_t* choices;      // [tokens, top_k], as is `gates`.
   float* gates;
 };
 
 struct Route {
   const float* logits;
-  bool has_choices;  // If so, they are read and not written.
+  bool has_choices;  // If true, `routing.choices` is an input rather than an output.
   Routing routing;
 };
 
@@ -224,7 +241,8 @@ struct RouteBackward {
   float* dlogits;
 };
 
-// Token t goes with the rows places[t, 0] to places[t, copies - 1], each under an optional weight.
+// Maps tokens to the rows that hold their copies: token t corresponds to rows places[t, 0] to
+// places[t, copies - 1]. `weights` is [tokens, copies], or null for weights of 1.
 struct Copies {
   Matrix tokens;
   Matrix rows;
@@ -233,20 +251,21 @@ struct Copies {
   int copies;
 };
 
-// Sets each token to the weighted sum of its rows. A place that is no row counts as zeros.
+// Sets each token to the weighted sum of its rows. A place outside `rows` counts as a row of zeros.
 struct GatherRows {
   Copies of;
 };
 
-// Sets each row to its weighted token. With `dots` [tokens, copies], it also multiplies each token
-// by its rows of `others`.
+// Sets each row to its token times its weight. Unless `dots` [tokens, copies] is null, it also
+// writes the dot product of each token with each of its rows in `others`.
 struct ScatterRows {
   Copies of;
   Matrix others;
   float* dots;
 };
 
-// Adds row order[i] of `dy` to row sorted_ids[i] of the float32 table, if it has that row.
+// Adds row order[i] of `dy` to row sorted_ids[i] of the float32 `dtable`. Ids outside the table are
+// skipped.
 struct EmbeddingBackward {
   Matrix dy;
   const int64_t* sorted_ids;
@@ -254,9 +273,10 @@ struct EmbeddingBackward {
   Matrix dtable;
 };
 
-// What depends on the gradients' norm is read on the device.
+// An AdamW step on up to kMaxTensors tensors. `gradient_scale` and `skip` depend on the gradient
+// norm, so they are read from device memory and the host need not wait for them.
 struct AdamW {
-  // A kernel's arguments may have 4 KiB.
+  // A kernel's arguments are limited to 4 KiB.
   static constexpr int kMaxTensors = 72;
 
   struct Tensor {

@@ -1,12 +1,12 @@
-// The way from any build to our GPU kernels.
+// The entry point to Tessera's GPU kernels. It can be linked in builds with and without CUDA.
 #pragma once
 
 #include "kernels/cuda/kernels.h"
 
 namespace tessera::gpu {
 
-// Queues the kernel on a cudaStream_t of the current device. The host does not wait. It throws
-// std::runtime_error if the launch is refused.
+// Queues the kernel on `stream`, a cudaStream_t of the current device. The host does not wait.
+// Throws std::runtime_error if the launch fails or the build has no CUDA.
 void Launch(const Kernel& kernel, void* stream);
 
 }  // namespace tessera::gpu

@@ -1,6 +1,6 @@
-// The Evoformer's attention within lines: softmax(q k^T * scale + key_bias + bias) v. A warp takes
-// a tile of one head of one line, and no logit reaches memory. Backward computes the logits three
-// times rather than add atomically.
+// The Evoformer's attention within lines: softmax(q k^T * scale + key_bias + bias) v. Each warp
+// handles one tile of one head of one line, and the logits are never written to memory. Backward
+// avoids atomic adds by recomputing the logits three times: for dq, for dk and dv, and for dbias.
 #include <cfloat>
 
 #include "kernels/cuda/tile.h"
@@ -55,7 +55,8 @@ struct Head {
   int head;
 };
 
-// Warps are numbered by tile, then by head, then by line.
+// The tile that one warp works on. Across warps the tile varies fastest, then the head, then the
+// line.
 struct Task {
   __device__ explicit Task(const LineAttention& a) : head{a, 0, 0, 0} {
     const auto [heads, tile] =
@@ -136,7 +137,7 @@ __global__ __launch_bounds__(kLineThreads,
   h.Store(Round(y), a.y, query);
 }
 
-// It also writes the deltas, for the next two.
+// Computes dq. It also writes RowStatistics::delta, which the next two kernels read.
 __global__ __launch_bounds__(kLineThreads, 2) void LineAttentionQueryKernel(
     const __grid_constant__ LineAttentionBackward b) {
   const LineAttention& a = b.in;
@@ -196,7 +197,7 @@ __global__ __launch_bounds__(kLineThreads, 2) void LineAttentionKeyValueKernel(
   h.Store(Round(dv), b.dv, key);
 }
 
-// A warp keeps one tile of the bias's gradient, and goes through a group of lines.
+// Each warp accumulates one tile of the bias's gradient over one group of lines.
 __global__ __launch_bounds__(kLineThreads, 2) void LineAttentionBiasKernel(
     const __grid_constant__ LineAttentionBackward b) {
   const LineAttention& a = b.in;

@@ -1,5 +1,6 @@
-// RMSNorm and LayerNorm with the residual sum before them, in one pass each way. A team of threads
-// keeps a row in registers, and a block has several teams, so narrow rows fill the chip too.
+// RMSNorm and LayerNorm, fused with the residual add before them, in one pass forward and one
+// backward. A team of threads keeps a row in registers, and a block has several teams, so narrow
+// rows fill the GPU too.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
@@ -8,7 +9,7 @@ namespace {
 // The threads that share a row, each with kPacks packs of it.
 template <int kPacks>
 struct Team {
-  // The least power of two that covers the row.
+  // The team's size is the smallest power of two that covers the row.
   __host__ __device__ explicit Team(int64_t row_width) : width(static_cast<int>(row_width)) {
     while (size * kPacks * kPackSize < width) size *= 2;
   }
@@ -17,7 +18,7 @@ struct Team {
   __device__ int Member() const { return threadIdx.x & (size - 1); }
   __device__ int Column(int pack) const { return (pack * size + Member()) * kPackSize; }
 
-  // All threads of the block must call it.
+  // Sums `x` over the team. All threads of the block must call it.
   __device__ float2 Sum(float2 x) const {
     const int lanes = size < kWarpSize ? size : kWarpSize;
     x = {WarpSum(x.x, lanes), WarpSum(x.y, lanes)};
@@ -81,7 +82,8 @@ __global__ __launch_bounds__(kThreads) void NormKernel(const __grid_constant__ N
   }
 }
 
-// Sums over the block's teams, into its row of `parts` from column `first` on.
+// Sums `own` over the block's teams, and stores the result in the block's row of `parts`, starting
+// at column `first`.
 template <int kPacks>
 __device__ void StoreBlockSums(const Team<kPacks>& team, const Pack<float> (&own)[kPacks],
                                const Matrix& parts, int first) {
@@ -151,7 +153,7 @@ __global__ __launch_bounds__(kThreads, kPacks > 2 ? 1 : 2) void NormBackwardKern
 }
 // NOLINTEND(*-cognitive-complexity)
 
-// Calls `body` with a pack and the number of them that a thread takes.
+// Calls `body` with a Pack of the dtype of `x`, and the number of packs per thread.
 template <typename Body>
 void WithTeam(const Matrix& x, const Body& body) {
   WithWholePack(x, [&](auto pack) {

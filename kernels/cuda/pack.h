@@ -1,6 +1,6 @@
-// How the threads of a kernel share a matrix: each takes a pack of adjacent elements, which is
-// kPackSize of them where the addresses allow it, and otherwise one. Wide accesses are what lets a
-// kernel reach the memory's rate.
+// Vectorized loads and stores for the GPU kernels. Each thread handles a "pack" of adjacent
+// elements: kPackSize elements where alignment allows, and otherwise one. A kernel needs such wide
+// accesses to reach the memory's bandwidth.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,8 @@ __device__ inline int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads
 
 __device__ inline float Exp(float x) { return Exp2(x * kLog2E); }
 
-// Over each run of `lanes` threads of a warp, which is a power of two. All of them get the result.
+// These reduce over each group of `lanes` consecutive threads of a warp. `lanes` must be a power of
+// two. Every thread of the group gets the result.
 __device__ inline float WarpSum(float x, int lanes = kWarpSize) {
   for (int step = 1; step < lanes; step *= 2) x += __shfl_xor_sync(~0U, x, step);
   return x;
@@ -42,7 +43,8 @@ struct Place {
   int64_t column;
 };
 
-// Of element `index` in row-major order. A division in 64 bits is several times as slow.
+// Returns the row and column of element `index` in row-major order. It divides in 32 bits where it
+// can, because 64-bit division is several times slower.
 __device__ inline Place PlaceOf(int64_t index, int64_t columns) {
   const int64_t row = (index | columns) >> 32 == 0
                           ? static_cast<uint32_t>(index) / static_cast<uint32_t>(columns)
@@ -50,12 +52,14 @@ __device__ inline Place PlaceOf(int64_t index, int64_t columns) {
   return {row, index - row * columns};
 }
 
-// Elements of type T in memory, and floats in registers. A uint8_t is carried as a float's bits.
+// `kCount` elements that have type T in memory and are floats in registers. A uint8_t is not
+// converted, but carried in a float's bits.
 template <typename T, int kCount = kPackSize>
 struct Pack {
   static constexpr int kSize = kCount;
 
-  // This thread's, if rows have so many `columns`. It may lie below the last row.
+  // Returns the position of this thread's pack in a matrix with `columns` columns. The position may
+  // lie beyond the last row.
   __device__ static Place Own(int64_t columns) { return PlaceOf(ThreadNumber() * kSize, columns); }
 
   __device__ static T* At(const Matrix& x, Place place) {
@@ -116,7 +120,7 @@ struct Pack {
     }
   }
 
-  // As it would be read back.
+  // Returns `x` as it would be after a Store and a Load.
   __device__ static float Rounded(float x) {
     return std::is_same_v<T, float> ? x : __uint_as_float(RoundToBFloat16(0, x));
   }
@@ -127,14 +131,14 @@ struct Pack {
   float values[kSize];
 };
 
-// Calls `body` with a whole pack of the dtype of `x`.
+// Calls `body` with a Pack of kPackSize elements of the dtype of `x`.
 template <typename Body>
 void WithWholePack(const Matrix& x, const Body& body) {
   x.is_bfloat16 ? body(Pack<BFloat16>()) : body(Pack<float>());
 }
 
-// Calls `body` with the widest pack that suits the matrices and divides `columns`. It has the dtype
-// of the first.
+// Calls `body` with the widest Pack that the matrices' alignment allows and whose size divides
+// `columns`. The Pack has the dtype of the first matrix.
 template <typename Body>
 void WithPack(std::initializer_list<Matrix> matrices, int64_t columns, const Body& body) {
   bool is_aligned = columns % kPackSize == 0;
@@ -146,8 +150,8 @@ void WithPack(std::initializer_list<Matrix> matrices, int64_t columns, const Bod
   first.is_bfloat16 ? body(Pack<BFloat16, 1>()) : body(Pack<float, 1>());
 }
 
-// A square of a matrix that one block transposes through shared memory, so that it both reads and
-// writes whole packs. Each thread holds kPacks of them.
+// A square tile of a matrix that one block transposes through shared memory, so that the block both
+// reads and writes whole packs. Each thread holds kPacks packs.
 class Square {
  public:
   static constexpr int kSide = 64;
@@ -173,7 +177,8 @@ class Square {
     return Own(pack).row < rows_ && Own(pack).column < columns_;
   }
 
-  // Trades this thread's packs for its packs of the transpose. All threads must call it, once.
+  // Replaces this thread's packs of the tile by its packs of the transposed tile. All threads of
+  // the block must call it, exactly once.
   template <typename P>
   __device__ static void Transpose(P (&packs)[kPacks]) {
     __shared__ float square[kSide][kSide + 1];

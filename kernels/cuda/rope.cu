@@ -1,11 +1,12 @@
-// RoPE on the queries and keys in one launch. The values ride along, so the same pass splits the
-// result of a fused QKV matmul, and in backward joins the three gradients for one.
+// RoPE on the queries and keys in one launch. The values are copied too, so the same pass splits
+// the result of a fused QKV matmul, and in backward concatenates the three gradients for that
+// matmul.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
 namespace {
 
-// A thread takes a pack in the first half of a head, and the one that goes with it in the second.
+// Each thread handles a pack in the first half of a head, and the matching pack in the second half.
 template <typename P>
 __global__ void RopeKernel(const __grid_constant__ Rope k) {
   auto [row, pair] = P::Own((k.x[0].columns + k.x[1].columns + k.x[2].columns) / 2);

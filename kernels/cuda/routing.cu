@@ -1,5 +1,5 @@
-// A mixture of experts around its matmuls: the router's choice, and the tokens' way to their
-// experts and back. A warp takes a token, so no sum crosses warps.
+// The parts of a mixture of experts other than its matmuls: top-k routing, dispatching tokens to
+// their experts, and combining the results. One warp handles a token, so no sum crosses warps.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
@@ -10,7 +10,7 @@ constexpr int kTokensPerBlock = kThreads / kWarpSize;
 __device__ int64_t OwnToken() { return ThreadNumber() / kWarpSize; }
 __device__ int Lane() { return threadIdx.x % kWarpSize; }
 
-// Experts rank by their logits, and then by their numbers.
+// Experts are ordered by their logits, and a tie goes to the lower index.
 struct Candidate {
   __device__ bool Beats(Candidate other) const {
     return logit > other.logit || (logit == other.logit && expert < other.expert);
@@ -20,7 +20,7 @@ struct Candidate {
   int expert;
 };
 
-// Lane j gets choice j. Where logits are NaN, that is still some expert.
+// Returns the token's j-th best expert in lane j. Even with NaN logits, it returns a valid expert.
 __device__ int TopChoice(const float* logits, int experts, int top_k) {
   Candidate last{INFINITY, -1};
   int own = 0;
@@ -89,7 +89,7 @@ __global__ void RouteBackwardKernel(RouteBackward k) {
   }
 }
 
-// Here a thread takes a pack of a token.
+// In this kernel, each thread handles one pack of a token.
 template <typename P>
 __global__ void GatherRowsKernel(Copies k) {
   const Place at = P::Own(k.tokens.columns);
@@ -106,7 +106,8 @@ __global__ void GatherRowsKernel(Copies k) {
   sum.Store(k.tokens, at);
 }
 
-// Here a warp takes one copy of a token. The other copies find the token in the cache.
+// In this kernel, each warp handles one copy of a token. The warps of the other copies find the
+// token in the cache.
 template <typename P>
 __global__ void ScatterRowsKernel(ScatterRows k) {
   const int64_t slot = OwnToken();

@@ -1,5 +1,6 @@
-// Cross-entropy. A block takes a row, and finds its maximum and its sum in one pass. The fused
-// kernel then reads the row again, backwards, while that is still in the L2 cache.
+// Softmax statistics and cross-entropy. Each block handles one row, and finds its maximum and its
+// sum of exponentials in one pass. The fused kernel then reads the row again for the gradient, in
+// reverse order, while the row is still in the L2 cache.
 #include <cfloat>
 
 #include "kernels/cuda/pack.h"
@@ -9,7 +10,8 @@ namespace {
 
 constexpr int kMaxRowThreads = 1024;
 
-// Few rows at a time, if they are long, so that the cache holds them.
+// Returns the threads per row. Long rows get large blocks, so that few rows are in flight and the
+// cache can hold them.
 int RowThreads(int64_t columns) {
   if (columns > 16384) return kMaxRowThreads;
   return columns > 256 ? kThreads : kWarpSize;
@@ -60,7 +62,7 @@ __device__ float LogitOf(const Matrix& logits, int64_t row, int64_t target) {
                             : Pack<float, 1>::Load(logits, {row, target})[0];
 }
 
-// `grads` are those of the log-sum-exp and of the target's logit.
+// `grads.x` is the gradient of the log-sum-exp, and `grads.y` the gradient of the target's logit.
 template <typename P>
 __device__ P LogitGradients(const Matrix& logits, Place at, int64_t target, float logsumexp,
                             float2 grads) {

@@ -1,4 +1,4 @@
-// The host side of each kernel, which picks its variant and its grid.
+// The host side of each kernel: Start picks the kernel's variant and grid, and launches it.
 #pragma once
 
 #include "kernels/cuda/kernels.h"

@@ -1,10 +1,12 @@
-// Sums that end in a float32 gradient. Each has one order, whatever the hardware does first.
+// Sums into float32 gradients. Each adds its terms in a fixed order, however the GPU schedules the
+// threads.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
 namespace {
 
-// A block is kLanes packs wide, and its groups of kLanes threads take turns at the rows.
+// The columns that one block sums, which are kLanes packs wide. The block's threads form groups of
+// kLanes, and the groups take the rows in turn.
 template <int kLanes, int kSize>
 struct Strip {
   static constexpr int kGroups = kThreads / kLanes;
@@ -15,7 +17,8 @@ struct Strip {
     return blockIdx.y * kColumns + threadIdx.x % kLanes * kSize;
   }
 
-  // Sums over the groups into this block's columns of a row. All threads must call it, once.
+  // Sums `own` over the groups, into this block's columns of one `row` of `target`. All threads of
+  // the block must call it, exactly once.
   __device__ static void Store(const Pack<float, kSize>& own, const Matrix& target, int64_t row,
                                bool adds) {
     __shared__ float all[kThreads * kSize];
@@ -58,7 +61,7 @@ __global__ void ColumnSumsKernel(ColumnSums k) {
   S::Store(sum, k.sums, blockIdx.x, k.adds);
 }
 
-// The blocks of an id's first use sum all of its uses, and the others end at once.
+// The blocks at an id's first occurrence sum all of its occurrences. The other blocks exit at once.
 template <typename P>
 __global__ void EmbeddingBackwardKernel(EmbeddingBackward k) {
   using S = WideStrip<P>;

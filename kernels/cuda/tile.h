@@ -1,8 +1,8 @@
 // A 32 x 32 matrix in the registers of one warp, and its matmul on tensor cores.
 //
-// Every tile has one layout: a thread holds columns TileColumn() to TileColumn() + 7 of rows
-// TileRow(0) to TileRow(3). So each access to memory is 16 bytes, one matmul's result is the next
-// one's operand, and nothing needs shared memory.
+// Every tile has the same layout: a thread holds columns TileColumn() to TileColumn() + 7 of rows
+// TileRow(0) to TileRow(3). So each memory access is 16 bytes, the result of one matmul is already
+// laid out as an operand for the next, and nothing needs shared memory.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ __device__ inline int TileRow(int i) {
 
 __device__ inline int TileColumn() { return threadIdx.x % kRowLanes * 8; }
 
-// What lies beyond so many rows and columns reads as zeros, and is not written.
+// Elements beyond `rows` and `columns` are loaded as zeros, and StoreTile skips them.
 __device__ inline BFloat16Tile LoadTile(const BFloat16* data, int64_t row_stride, int rows,
                                         int columns) {
   BFloat16Tile tile;
@@ -81,7 +81,7 @@ __device__ inline BFloat16Tile Transposed(const BFloat16Tile& tile) {
   return result;
 }
 
-// sum + a b^T
+// Returns sum + a b^T.
 __device__ inline FloatTile MultiplyTransposed(const BFloat16Tile& a, const BFloat16Tile& b,
                                                FloatTile sum = {}) {
 #pragma unroll

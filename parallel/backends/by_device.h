@@ -1,4 +1,4 @@
-// One group for tensors on a device and on the CPU.
+// Backends that let one group carry both device tensors and CPU tensors.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -9,12 +9,14 @@
 
 namespace tessera {
 
-// Tensors on `device` go to `on_device`. CPU tensors and barriers go to `on_host`, and so never
-// wait for the device. The order of calls holds within each of the two.
+// Returns a backend that sends calls on tensors of `device` to `on_device`. Calls on CPU tensors
+// and barriers go to `on_host`, and so never wait for the device. Calls stay in order within each
+// of the two backends, but not between them.
 std::shared_ptr<Backend> SplitByDevice(std::shared_ptr<Backend> on_host, c10::Device device,
                                        std::shared_ptr<Backend> on_device);
 
-// Carries a device's tensors as copies on the CPU. Starting a call waits for the device.
+// Returns a backend that stages device tensors through CPU copies, which `on_host` carries.
+// Starting a call synchronizes with the device.
 std::shared_ptr<Backend> ThroughHost(std::shared_ptr<Backend> on_host);
 
 }  // namespace tessera

@@ -28,7 +28,8 @@ class StreamBackend final : public Backend, public std::enable_shared_from_this<
       : engine_(std::move(engine)),
         adapter_(engine_, /*on_streams=*/true),
         membership_(std::move(membership)) {
-    // It takes every member to make the communicator, but a first call may be between two.
+    // Connect now: creating the communicator takes every member, but the first call may involve
+    // only two.
     engine_->setBoundDeviceId(device);
     engine_->eagerConnectSingleDevice(device);
   }
@@ -38,13 +39,14 @@ class StreamBackend final : public Backend, public std::enable_shared_from_this<
   Waiter Start(Call call) override {
     C10dAdapter::Launched launched;
     Guard(call, [&] { launched = adapter_.Launch(call, /*async=*/true); });
-    // Holding the call keeps its memory from the allocator while another stream may use it.
+    // The waiter holds the call, so that the allocator cannot reuse its tensors' memory while
+    // another stream may still be using it.
     return [self = shared_from_this(), call = std::move(call), launched = std::move(launched)] {
       self->Guard(call, [&] { launched.Wait(); });
     };
   }
 
-  // On the current stream, which spares two hand-overs between streams.
+  // Runs on the current stream, which saves two synchronizations between streams.
   void Run(Call call) override {
     Guard(call, [&] { adapter_.Launch(call, /*async=*/false).Wait(); });
   }
@@ -65,11 +67,11 @@ class StreamBackend final : public Backend, public std::enable_shared_from_this<
     if (ended_) throw std::runtime_error(*ended_);
   }
 
-  // Ends this rank's kernels, which may be waiting for a peer for ever.
+  // Aborts this rank's communication kernels, which may be waiting for a peer for ever.
   void Abort(std::string reason) noexcept {
     if (ended_) return;
     ended_ = std::move(reason);
-    FailureOf({}, membership_, [this] { engine_->abort(); });  // Nothing is left to try.
+    FailureOf({}, membership_, [this] { engine_->abort(); });  // A failure to abort is ignored.
   }
 
   c10::intrusive_ptr<c10d::Backend> engine_;

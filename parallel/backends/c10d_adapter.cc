@@ -20,7 +20,8 @@ bool AreEqual(const std::vector<int64_t>& blocks) {
   return std::ranges::count(blocks, blocks[0]) == std::ssize(blocks);
 }
 
-// An engine rounds a narrower sum after each rank's term, and can lose a NaN in a maximum.
+// Whether the engine's own reduction keeps Group's guarantees. An engine rounds a sum narrower than
+// float32 after each rank's term, and can lose a NaN in a maximum.
 bool EngineIsExact(const at::Tensor& result, ReduceOp op) {
   return (op == ReduceOp::kSum || !result.is_floating_point()) && result.element_size() >= 4;
 }
@@ -96,7 +97,8 @@ Launched C10dAdapter::AllReduce(const at::Tensor& flat, ReduceOp op) {
   return AllGather(own, flat, blocks);
 }
 
-// Gloo's own all-gather copies every block twice.
+// Uses point-to-point messages, except for equal blocks on NCCL. Gloo's own all-gather copies every
+// block twice.
 Launched C10dAdapter::AllGather(const at::Tensor& own, const at::Tensor& output,
                                 const std::vector<int64_t>& blocks) {
   if (output.numel() == 0) return {};
@@ -117,7 +119,8 @@ Launched C10dAdapter::AllGather(const at::Tensor& own, const at::Tensor& output,
   return Exchange(sends, receives, kAllGatherTag);
 }
 
-// Gloo's own reduce-scatter is a whole all-reduce.
+// Uses an all-to-all and a local reduction, except where NCCL's reduce-scatter is exact and the
+// blocks are equal. Gloo's own reduce-scatter is a whole all-reduce.
 Launched C10dAdapter::ReduceScatter(const at::Tensor& input, const std::vector<int64_t>& blocks,
                                     const at::Tensor& output, ReduceOp op) {
   if (input.numel() == 0) return {};
@@ -152,8 +155,9 @@ Launched C10dAdapter::Broadcast(const at::Tensor& flat, int root) {
   return {{engine_->broadcast(tensors, options)}};
 }
 
-// A send completes only once its receive is posted, so all are posted before any is waited for.
-// Even one message goes as a batch: NCCL gives a lone one another communicator than a batch.
+// A send completes only once its receive is posted, so all messages are posted before any is waited
+// for. Even a single message is sent as a batch, because NCCL uses a different communicator for an
+// unbatched message than for a batch.
 Launched C10dAdapter::Exchange(const std::vector<Message>& sends,
                                const std::vector<Message>& receives, int tag) {
   Launched launched;

@@ -1,5 +1,5 @@
-// Turns a Call into the calls of a c10d engine, and keeps Group's promises where the engine does
-// not.
+// Translates a Call into calls on a c10d backend (the "engine"). Where the engine lacks one of
+// Group's guarantees, such as uneven blocks or sums in float32, the adapter provides it.
 #pragma once
 
 #include <functional>
@@ -13,18 +13,20 @@ namespace tessera {
 class C10dAdapter {
  public:
   struct Launched {
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;  // An engine may give null ones.
-    std::function<void()> finish;                       // It keeps any scratch tensors alive.
+    std::vector<c10::intrusive_ptr<c10d::Work>> works;  // An engine may return null works.
+    // Runs after the works, and keeps any scratch tensors alive.
+    std::function<void()> finish;
 
-    // Once at most.
+    // Waits for the works, then runs `finish`. Call it at most once.
     void Wait() const;
   };
 
-  // An engine `on_streams` is like NCCL: it matches messages by order and needs them in batches,
-  // and has an all-gather and a reduce-scatter that are worth using.
+  // Set `on_streams` for an engine like NCCL, which matches messages by their order, needs them
+  // batched, and has an all-gather and a reduce-scatter that are worth using.
   C10dAdapter(c10::intrusive_ptr<c10d::Backend> engine, bool on_streams);
 
-  // An all-reduce that the engine cannot do exactly takes two rounds, and this waits for the first.
+  // Starts the call. An all-reduce that the engine cannot do exactly becomes a reduce-scatter and
+  // an all-gather, and Launch waits for the reduce-scatter.
   Launched Launch(const Call& call, bool async);
 
  private:

@@ -10,7 +10,8 @@
 namespace tessera {
 namespace {
 
-// Has the ranks compare each collective, which not every transport does by itself.
+// Checks that all ranks are making the same collective before it runs. Not every transport does
+// that by itself.
 class ComparingTransport final : public Transport {
  public:
   ComparingTransport(std::unique_ptr<Transport> inner, Membership membership)
@@ -58,7 +59,7 @@ class ComparingTransport final : public Transport {
 
 at::Tensor CopyOnHost(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kBool) {
-    return CopyOnHost(tensor.view(at::kByte)).view(at::kBool);  // Or the poison would become 1.
+    return CopyOnHost(tensor.view(at::kByte)).view(at::kBool);  // As bool, 0xFF would become 1.
   }
   return tensor.is_cpu() ? tensor.clone() : tensor.cpu();
 }
@@ -66,8 +67,8 @@ at::Tensor CopyOnHost(const at::Tensor& tensor) {
 // One of the caller's tensors, from the start of a call to its Wait.
 struct Watched {
   at::Tensor tensor;
-  at::Tensor copy;      // What the transport gets in its place.
-  bool written;         // By the call.
+  at::Tensor copy;      // The copy that the transport gets instead of `tensor`.
+  bool written;         // Whether the call writes the tensor.
   at::Tensor expected;  // What `tensor` must still hold.
 
   void CheckUntouched(const std::string& call) const {
@@ -95,7 +96,8 @@ class CheckedBackend final : public Backend {
       tensor = watched.back().copy;
     });
 
-    // An input may lie in the output, so what to expect is known only after all the poisoning.
+    // An input may alias the output, so its expected contents are known only after all outputs have
+    // been poisoned.
     for (const Watched& w : watched) {
       if (w.written) AsBytes(w.tensor.variable_data()).fill_(0xFF);
     }

@@ -1,4 +1,4 @@
-// What Group promises, held against every backend and device.
+// Tests Group's guarantees on every backend and device.
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
@@ -24,7 +24,7 @@ class Conformance : public testing::TestWithParam<Platform> {
     return GetParam().shares_memory && GetParam().max_ranks >= ranks;
   }
 
-  // On each of those numbers of ranks that the platform has.
+  // Runs `body` once for each group size in `sizes` that the platform supports.
   static void OnRanks(std::initializer_list<int> sizes, void (*body)(const Group&)) {
     if (std::min(sizes) > GetParam().max_ranks) GTEST_SKIP() << "It needs more ranks.";
     for (const int size : sizes) {
@@ -35,7 +35,7 @@ class Conformance : public testing::TestWithParam<Platform> {
   }
 };
 
-// Whole numbers, so that sums are exact in any order.
+// Returns one rank's input. Its values are integers, so that sums are exact in any order.
 at::Tensor Term(at::IntArrayRef shape, int rank) {
   return (at::arange(c10::multiply_integers(shape), Here()) * (rank + 1) + rank).view(shape);
 }
@@ -46,7 +46,8 @@ at::Tensor SumOfTerms(at::IntArrayRef shape, int ranks) {
   return sum;
 }
 
-// Even, uneven, shorter than the group, empty, and several times a shared-memory slot.
+// Shapes that split evenly, split unevenly, are shorter than the group, are empty, and are several
+// times the size of a shared-memory slot.
 std::vector<std::vector<int64_t>> Shapes() {
   return {{12, 12}, {5, 7, 3}, {1, 2}, {0, 3}, {1001, 701}};
 }

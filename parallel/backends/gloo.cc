@@ -1,4 +1,5 @@
-// The only file that sees ProcessGroupGloo, and with it the stand-ins for Gloo's own headers.
+// The only file that includes ProcessGroupGloo, and with it the stubs that replace Gloo's own
+// headers.
 #define USE_C10D_GLOO
 
 #include "parallel/backends/gloo.h"
@@ -26,16 +27,17 @@ namespace tessera {
 namespace {
 
 // libtorch's flight recorder, which is on by default from 2.11, adds an engine to a process-wide
-// map at its first call, and takes no lock for it. Our groups have a thread each, so that call is
-// made here.
+// map at the engine's first call, without a lock. Our groups have a thread each, so the first call
+// is made here, under a mutex.
 c10::intrusive_ptr<c10d::Work> StartFirstCall(c10d::Backend& engine) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   return engine.barrier();
 }
 
-// This host's address on the way to the store, unless that is on the loopback. Gloo would go by the
-// host's name, which often stands for the loopback or for another network.
+// Returns the local address from which this host reaches the store, or nullopt if that is unknown
+// or a loopback address. By default Gloo resolves the host's name, which often maps to the loopback
+// or to another network.
 std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>& store) {
   auto* const prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   const auto* const tcp = dynamic_cast<c10d::TCPStore*>(
@@ -63,9 +65,10 @@ std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>&
                                                                       : std::nullopt;
 }
 
-// A device's thread spins while a sender holds the lock of a connection. If it woke up on that
-// sender's core and took it over, both would wait out a time slice. Threads inherit the policy
-// under which none does so.
+// Creates Gloo's options and its network device. The device's thread spins while a sender holds a
+// connection's lock. If that thread woke on the sender's core and preempted the sender, both would
+// wait out a time slice. So the thread is created under SCHED_BATCH, which it inherits and under
+// which a waking thread does not preempt.
 c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsWithDevice(
     const std::optional<std::string>& address, std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
@@ -92,7 +95,8 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
   }
   const auto options = OptionsWithDevice(address, membership.timeout);
   options->threads = 1;  // It gets one call at a time.
-  // Gloo would wait five times the timeout for a peer that gave its address but never called.
+  // Gloo would wait five times the timeout for a peer that published its address but never
+  // connected.
   auto connected = RunWithTimeout(membership.timeout + std::chrono::seconds(3), [=] {
     return c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);
   });

@@ -8,8 +8,10 @@
 
 namespace tessera {
 
-// All members call it together, with a store whose keys are the group's own. On `one_host` it
-// listens on loopback only; otherwise on GLOO_SOCKET_IFNAME, or else on the host name's address.
+// A collective: all members call it together, with a store whose keys no other group uses. With
+// `one_host` it listens on the loopback only. Otherwise it listens on GLOO_SOCKET_IFNAME if that is
+// set, or on the address from which this host reaches the store, or failing that on the host name's
+// address.
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                        const Membership& membership, bool one_host);
 

@@ -10,9 +10,10 @@
 
 namespace tessera {
 
-// Combines `count` elements of each source, in the sources' order, into `target`, which may be one
-// of them. Types narrower than float32 are combined in float32. A NaN always wins. `target_type` is
-// `source_type` or a wider floating-point type. It uses the calling thread alone.
+// Reduces `count` elements of each source, in the sources' order, into `target`, which may alias a
+// source. Types narrower than float32 are reduced in float32. NaN always propagates, in a maximum
+// or minimum too. `target_type` is `source_type` or a wider floating-point type. Runs on the
+// calling thread alone.
 void ReduceInto(void* target, c10::ScalarType target_type, std::span<const void* const> sources,
                 c10::ScalarType source_type, int64_t count, ReduceOp op);
 

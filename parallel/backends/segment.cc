@@ -41,7 +41,7 @@ constexpr auto kLookForDeadPeersEvery = std::chrono::milliseconds(100);
 bool ProcessHasEnded(int pid) {
   constexpr int kPidfdOpen = 434;  // Newer than the sysroot's headers.
   const int fd = static_cast<int>(syscall(kPidfdOpen, pid, 0));
-  if (fd < 0) return errno == ESRCH;  // Before Linux 5.3, the timeout has to tell.
+  if (fd < 0) return errno == ESRCH;  // Before Linux 5.3, only the timeout detects a dead peer.
   pollfd request{.fd = fd, .events = POLLIN};
   const bool ended = poll(&request, 1, 0) == 1;
   close(fd);
@@ -122,7 +122,7 @@ absl::Status Segment::Map(int fd) {
   return absl::OkStatus();
 }
 
-// It takes the right to trace them, which Yama or a seccomp filter may deny.
+// Reading a peer's memory needs ptrace permission, which Yama or a seccomp filter may deny.
 bool Segment::CanReadPeers() const {
   std::byte sample{};
   for (int member = 0; member < membership_.size(); ++member) {
@@ -133,11 +133,11 @@ bool Segment::CanReadPeers() const {
 
 void Segment::ReadFrom(int member, const std::byte* address, std::span<std::byte> target) const {
 #ifdef ABSL_HAVE_THREAD_SANITIZER
-  // It cannot see what the kernel reads.
+  // ThreadSanitizer cannot see the reads that the Linux kernel makes.
   if (seat(member).pid == getpid()) std::memcpy(target.data(), address, target.size());
 #endif
   const bool was_read = ReadProcess(seat(member).pid, address, target);
-  // One that has given up waiting may have freed the memory.
+  // A member that has given up waiting may have freed the memory that was just read.
   TORCH_CHECK(!seat(member).left && (was_read || errno != ESRCH), "rank ",
               membership_.ranks[member], " has left the group.");
   TORCH_CHECK(was_read, "cannot read the memory of rank ", membership_.ranks[member], ": ",
@@ -187,7 +187,7 @@ void Segment::WaitFor(const std::function<std::vector<int>()>& awaited) const {
       ranks.push_back(membership_.ranks[member]);
       const bool gone = seat(member).left ||
                         (waited >= kLookForDeadPeersEvery && ProcessHasEnded(seat(member).pid));
-      // It may have done its part just before it went.
+      // Check again: the member may have done its part just before it left.
       if (gone && std::ranges::count(awaited(), member) > 0) {
         throw std::runtime_error(absl::StrCat("rank ", ranks.back(), " has left the group."));
       }

@@ -1,7 +1,9 @@
 // The memory that the ranks of a group share on one host, and how they wait for each other in it.
 //
-// The memory is an anonymous file (memfd) that the first member makes and the others open through
-// /proc, which only its user may do. It has no name, so nothing is left when the last rank ends.
+// The memory is an anonymous file (memfd) that member 0 creates and the others open through /proc,
+// which only the same user may do. It has no name, so nothing is left when the last rank exits. It
+// holds a Seat and two data slots for each member, a Mailbox for each ordered pair of members, and
+// the Window's buffers.
 #pragma once
 
 #include <array>
@@ -22,15 +24,16 @@ namespace tessera {
 
 class Segment {
  public:
-  // What a member publishes. Collectives go in rounds, and consecutive rounds take turns with the
-  // two copies: whoever has seen all members finish writing round n knows that they have finished
-  // reading round n - 1, and may overwrite it.
+  // The state that a member publishes to its peers. Collectives proceed in rounds, and the slots
+  // and headings are double-buffered by round. A member that has seen all members finish writing
+  // round n knows that they have finished reading round n - 1, and may overwrite that round's
+  // buffers.
   struct alignas(64) Seat {
     std::atomic<uint64_t> rounds_written;
     std::atomic<bool> left;
     int pid;
-    const std::byte* mapped_at;  // In its own process.
-    bool reads_peers;            // Whether the kernel lets it use ReadFrom.
+    const std::byte* mapped_at;  // The segment's address in the member's own process.
+    bool reads_peers;            // Whether Linux lets the member use ReadFrom.
     struct Heading {
       int64_t rounds;
       std::array<char, 120> call;
@@ -45,8 +48,8 @@ class Segment {
     alignas(64) std::array<std::byte, 128 << 10> piece;
   };
 
-  // All members call it together, and all get an error if any cannot map the memory. With `spin`, a
-  // wait polls for a moment before it sleeps, which pays only if every rank has a core.
+  // A collective: all members call it together, and all get an error if any cannot map the memory.
+  // With `spin`, a wait polls briefly before it sleeps, which pays only if every rank has a core.
   static absl::StatusOr<std::unique_ptr<Segment>> Join(c10d::Store& store, Membership membership,
                                                        bool spin);
 
@@ -62,13 +65,15 @@ class Segment {
   std::byte* slot(int member, uint64_t round) const;
   Mailbox& mailbox(int from, int to) const;
 
-  // Copies from an address in a member's own process.
+  // Copies into `target` from `address` in the address space of `member`'s process. Throws if that
+  // fails or the member has left.
   void ReadFrom(int member, const std::byte* address, std::span<std::byte> target) const;
 
-  // Returns when `awaited` gives no member. Throws at the timeout, or if one of them has gone.
+  // Blocks until `awaited`, which lists the members still being waited for, returns an empty list.
+  // Throws at the timeout, or if one of those members has left or died.
   void WaitFor(const std::function<std::vector<int>()>& awaited) const;
 
-  // Wakes the members in WaitFor, to look again.
+  // Wakes the members that sleep in WaitFor, so that they check their condition again.
   void Wake() const;
 
  private:

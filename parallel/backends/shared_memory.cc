@@ -22,10 +22,11 @@ namespace {
 using Bytes = std::span<std::byte>;
 
 constexpr int64_t kCacheLine = 64;
-// Up to this size, one round in which every rank sums everything beats two rounds that share it.
+// Up to this size, an all-reduce in which every rank sums everything in one round beats a
+// reduce-scatter followed by an all-gather.
 constexpr int64_t kSmallAllReduceBytes = 32 << 10;
-// From this size on, a block does not stay in the cache, and one copy by the kernel beats two
-// through a slot.
+// Above this size, a block does not stay in the cache, and one copy with process_vm_readv beats two
+// copies through a slot.
 constexpr int64_t kLargeBlockBytes = 1 << 20;
 constexpr int64_t kCachedPieceBytes = 256 << 10;
 
@@ -45,7 +46,7 @@ std::vector<Bytes> BlocksOf(const at::Tensor& flat, const std::vector<int64_t>& 
   return blocks;
 }
 
-// Piece number `index` of the bytes, which is short or empty where they run out.
+// Returns piece number `index` of `bytes`. The piece is short or empty where the bytes run out.
 Bytes Piece(Bytes bytes, int64_t index, int64_t piece_bytes) {
   const Range range =
       ClipTo({index * piece_bytes, (index + 1) * piece_bytes}, {0, std::ssize(bytes)});
@@ -107,20 +108,21 @@ class SharedMemoryTransport final : public Transport {
   // The messages still to go between this member and one peer, in one direction.
   struct Stream {
     std::deque<Bytes> messages;
-    int64_t piece = 0;  // Of the first message.
+    int64_t piece = 0;  // The next piece of the first message.
   };
 
   std::byte* Slot(int member) const { return segment_->slot(member, round_); }
 
-  // A slot that holds something different for each peer starts with a table of one number a member,
-  // and has a lane for each peer after it.
+  // When a slot holds different data for each peer, it starts with a table of block sizes, one for
+  // each member. A "lane" of data for each peer follows the table.
   int64_t* Table(int member) const { return reinterpret_cast<int64_t*>(Slot(member)); }
   std::byte* Lane(int from, int to) const {
     return Slot(from) + table_bytes_ + (to < from ? to : to - 1) * lane_bytes_;
   }
 
-  // In each round, `write` fills this member's slot and, once all have, `read` may look at any.
-  // There are as many rounds as any member asks for, and at least one.
+  // Runs a collective in rounds. In each, `write` fills this member's slot and, once all members
+  // have written, `read` may read any slot. There are as many rounds as the largest `rounds` of any
+  // member, and at least one.
   template <typename WriteRound, typename ReadRound>
   void InRounds(int64_t rounds, WriteRound write, ReadRound read) {
     Segment::Seat::Heading& heading = segment_->seat(self_).headings[round_ % 2];
@@ -145,7 +147,7 @@ class SharedMemoryTransport final : public Transport {
     };
     segment_->seat(self_).rounds_written = round_ + 1;
     if (late().empty()) {
-      segment_->Wake();  // Whoever is last sees that it is.
+      segment_->Wake();  // The last member to arrive wakes the others.
     } else {
       segment_->WaitFor(late);
     }
@@ -170,8 +172,9 @@ class SharedMemoryTransport final : public Transport {
                 " bytes where ", expected.size(), " were expected.");
   }
 
-  // If the blocks are large and the kernel allows it, calls `read` with the address of each
-  // member's `own` in its process, and waits until all are through.
+  // If the blocks are large and every member may read its peers' memory, calls `read` with the
+  // address of each member's `own` in that member's process, waits until all have finished reading,
+  // and returns true. Otherwise returns false, and the caller must use the slots.
   template <typename ReadPeers>
   bool InPlace(Bytes own, const std::vector<Bytes>& blocks, ReadPeers read) {
     if (!in_place_ || MostPieces(blocks, kLargeBlockBytes) < 2) return false;
@@ -223,7 +226,7 @@ class SharedMemoryTransport final : public Transport {
     }
   }
 
-  // Where piece `i` of what `member` has for this one is.
+  // Returns the address of piece `i` of the block that `member` sends to this member.
   const std::byte* Incoming(int member, Bytes own_block, int64_t i) const {
     return member == self_ ? Piece(own_block, i, lane_bytes_).data() : Lane(member, self_);
   }
@@ -297,7 +300,8 @@ class SharedMemoryTransport final : public Transport {
         });
   }
 
-  // Moves one piece of the stream's first message, if the mailbox lets it.
+  // Moves one piece of the stream's first message, if the mailbox is ready: empty for a send, or
+  // full for a receive.
   void Advance(int peer, bool sending, Stream& stream) const {
     Segment::Mailbox& box = Box(peer, sending);
     if (stream.messages.empty() || box.full == sending) return;
@@ -351,8 +355,8 @@ class SharedMemoryTransport final : public Transport {
   const int64_t table_bytes_;
   const int64_t lane_bytes_;
   uint64_t round_ = 0;
-  bool in_place_ = true;  // Until all have learnt that one cannot read its peers.
-  std::string call_;      // The one being executed.
+  bool in_place_ = true;  // False once a member is known to be unable to read its peers.
+  std::string call_;      // Describes the call being executed.
 };
 
 }  // namespace

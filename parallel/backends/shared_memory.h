@@ -1,7 +1,7 @@
 // The transport for CPU tensors among the ranks of one host.
 //
-// Data passes through two small slots a rank, so its memory does not grow with the tensors. Ranks
-// that make different calls get an error that shows both.
+// Data passes through two small slots per rank, so the shared memory does not grow with the
+// tensors. Ranks that make different calls get an error that shows both calls.
 #pragma once
 
 #include <memory>
@@ -12,8 +12,9 @@
 
 namespace tessera {
 
-// All members call it together, with a store whose keys are the group's own. All succeed or none.
-// Without `spin`, a rank that has to wait sleeps at once.
+// A collective: all members call it together, with a store whose keys no other group uses. Either
+// all succeed or all fail. With `spin`, a rank that has to wait polls briefly; without, it sleeps
+// at once.
 absl::StatusOr<std::unique_ptr<Transport>> ConnectSharedMemory(c10d::Store& store,
                                                                const Membership& membership,
                                                                bool spin);

@@ -32,7 +32,7 @@ class SimulatedBackend final : public Backend,
         spread_(network.SpreadOf(membership_.ranks)),
         now_(std::move(now)) {}
 
-  // As on a GPU, the call's tensors stay until its wait.
+  // As on a GPU, the call's tensors stay allocated until the call is waited for.
   Waiter Start(Call call) override {
     FillWithZeros(call, membership_.index);
     const double end = network_.overlaps ? Schedule(call) : 0;

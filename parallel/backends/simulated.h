@@ -1,6 +1,8 @@
-// A backend for one rank that plays alone. It moves nothing, and only lets time pass.
+// A backend for simulating one rank of a job without its peers. It moves no data, and only advances
+// a simulated clock by the time that a Network predicts for each call.
 //
-// What other ranks would have sent is zeros, and what is reduced in place stays as it is.
+// Data that other ranks would have sent is zeros, and a tensor that is reduced in place keeps its
+// values.
 #pragma once
 
 #include <memory>
@@ -10,7 +12,8 @@
 
 namespace tessera {
 
-// `now` is the rank's clock, which a wait moves on to the end of its call.
+// `now` is the rank's simulated clock, in seconds. Waiting for a call advances it to the call's
+// end.
 std::shared_ptr<Backend> MakeSimulatedBackend(Membership membership, const Network& network,
                                               std::shared_ptr<double> now);
 

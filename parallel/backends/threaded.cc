@@ -13,7 +13,8 @@
 namespace tessera {
 namespace {
 
-// Shared by the backend, its thread and its waiters, any of which may be the last to go.
+// The queue of calls. It is shared by the backend, its thread and its waiters, any of which may
+// outlive the others.
 class Queue {
  public:
   Queue(std::unique_ptr<Transport> transport, Membership membership)
@@ -55,7 +56,7 @@ class Queue {
     }
   }
 
-  // Lets Serve return when the calls run out. Returns whether they have.
+  // Makes Serve return once the queue is empty. Returns whether all calls have already finished.
   bool Close() {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
@@ -64,7 +65,8 @@ class Queue {
   }
 
  private:
-  // Holds the lock only to record the result. The call's tensors are let go before that.
+  // Runs the call with the lock released, and retakes the lock to record the result. The call's
+  // tensors are released before that.
   void Execute(Call call, std::unique_lock<std::mutex>& lock) {
     if (transport_) {
       lock.unlock();

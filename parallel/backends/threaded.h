@@ -1,4 +1,4 @@
-// Makes a Backend of a Transport, whose calls block, by giving it a thread.
+// Turns a Transport, whose calls block, into an asynchronous Backend by giving it a worker thread.
 #pragma once
 
 #include <cstdint>
@@ -18,14 +18,15 @@ class Transport {
   // Returns when the call is done on this rank. Throws if it fails or times out.
   virtual void Execute(const Call& call) = 0;
 
-  // What does the work of Backend::SharedBuffers, if it can. That runs beside Execute, and may
-  // outlive the transport.
+  // GetLender returns the function that implements Backend::SharedBuffers, or null if the transport
+  // has no shared memory. The function may run concurrently with Execute, and may outlive the
+  // transport.
   using Lender = std::function<std::vector<at::Tensor>(int64_t bytes)>;
   virtual Lender GetLender() const { return nullptr; }
 };
 
-// Started calls run on a thread of the backend's own. A blocking call runs on the caller's,
-// after those ahead of it. A failure is reported with the names of the group and the call.
+// Backend::Start runs a call on the backend's own thread. Backend::Run runs it on the caller's
+// thread, after all earlier calls. A failure is reported with the names of the group and the call.
 std::shared_ptr<Backend> MakeThreadedBackend(std::unique_ptr<Transport> transport,
                                              Membership membership);
 

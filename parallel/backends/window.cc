@@ -71,12 +71,12 @@ std::vector<at::Tensor> Window::Next(int64_t bytes) {
   return buffers;
 }
 
-// Peers may still be reading the old buffers, so the new ones lie behind them.
+// Peers may still be reading the old buffers, so the new buffers are placed after them in the file.
 void Window::Grow(int64_t bytes) {
   capacity_ =
       std::max(kMaxPageBytes, static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes))));
   const int64_t size = 2 * capacity_ * members_;
-  // Unlike ftruncate, it cannot shrink a file that a peer has grown further.
+  // Unlike ftruncate, posix_fallocate cannot shrink a file that a peer has grown further.
   const int error = posix_fallocate(fd_, end_ + 2 * capacity_ * (self_ + 1) - 1, 1);
   TORCH_CHECK(error == 0, "Cannot grow shared memory by ", size,
               " bytes: ", c10::utils::str_error(error));

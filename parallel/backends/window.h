@@ -1,4 +1,5 @@
-// Buffers that the members of a group read in each other's memory, in place.
+// Shared-memory buffers that each member of a group writes and its peers read in place, without a
+// copy. They implement Group::SharedBuffers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,30 +11,32 @@
 
 namespace tessera {
 
-// It stays mapped while the result or a copy of it lives. Members that are threads of one process
-// get the same address, without which ThreadSanitizer could not see a race between them.
+// Maps `bytes` bytes of the file at `offset`. They stay mapped while the returned pointer or a copy
+// of it lives. Members that are threads of one process get the same address, without which
+// ThreadSanitizer could not see a race between them.
 absl::StatusOr<std::shared_ptr<std::byte>> MapShared(int fd, int64_t offset, int64_t bytes);
 
 class Window {
  public:
-  // It grows the file that all members have open, from `offset` on, and keeps its own descriptor.
+  // `fd` is the file that all members have open. The window places its buffers from `offset` on,
+  // and grows the file as needed. It duplicates `fd`, so the caller may close it.
   Window(int fd, int64_t offset, int members, int self);
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;
   ~Window();
 
-  // As Group::SharedBuffers. All members ask for the same sizes, and so agree on the places without
-  // a word.
+  // Returns one buffer for each member, as Group::SharedBuffers does. All members ask for the same
+  // sizes, so they agree on the offsets without communicating.
   std::vector<at::Tensor> Next(int64_t bytes);
 
  private:
   void Grow(int64_t bytes);
 
   int fd_;
-  int64_t end_;  // Of the file.
+  int64_t end_;  // The end of the file, where the next buffers will go.
   int members_;
   int self_;
-  int64_t capacity_ = 0;  // Of a buffer. Each member has two, which take turns.
+  int64_t capacity_ = 0;  // The bytes in one buffer. Each member has two, used alternately.
   int64_t turn_ = 0;
   std::shared_ptr<std::byte> memory_;
 };

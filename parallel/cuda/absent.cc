@@ -1,4 +1,5 @@
-// runtime.h and nccl.h in a build without CUDA, where Probe finds no GPU to call the rest with.
+// Implements runtime.h and nccl.h in a build without CUDA. Probe finds no GPU, so the functions
+// that need one should never be called, and throw.
 #include <c10/util/Exception.h>
 
 #include "parallel/cuda/nccl.h"

@@ -1,4 +1,4 @@
-// The only file that sees ProcessGroupNCCL.
+// The only file that includes ProcessGroupNCCL.
 #define USE_C10D_NCCL
 
 #include "parallel/cuda/nccl.h"
@@ -26,7 +26,8 @@ std::shared_ptr<Backend> ConnectNccl(const c10::intrusive_ptr<c10d::Store>& stor
                                      const Membership& membership, c10::Device device) {
   CheckNcclHeader();
   using Nccl = c10d::ProcessGroupNCCL;
-  // With priority, a collective starts beside the kernels that it is to overlap, not behind them.
+  // On a high-priority stream, a collective starts alongside the kernels that it should overlap,
+  // rather than after them.
   const auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = membership.timeout;
   options->group_name = absl::StrCat(membership.name, "/", absl::StrJoin(membership.ranks, ","));

@@ -30,9 +30,11 @@ cudaDeviceProp PropertiesOf(c10::Device device) {
 
 CudaFacts Probe() {
   CudaFacts facts{.build_version = CUDART_VERSION};
-  // Without a driver this gives 0, while the count below fails as it does for an old driver.
+  // Without a driver this reports version 0. cudaGetDeviceCount below cannot tell a missing driver
+  // from an old one.
   cudaDriverGetVersion(&facts.driver_version);
-  // NCCL lets ranks share a card if this tells it that they are on different hosts.
+  // NCCL lets ranks share a GPU if NCCL_HOSTID says that they are on different hosts, so the
+  // variable is part of a GPU's id.
   const char* const host = std::getenv("NCCL_HOSTID");
   int count = 0;
   cudaError_t error = cudaGetDeviceCount(&count);
@@ -45,8 +47,8 @@ CudaFacts Probe() {
   }
   if (error != cudaSuccess) {
     facts.gpus.clear();
-    cudaGetLastError();  // Or libtorch would take it for its own.
-    // A toolkit's stub of the driver is no driver.
+    cudaGetLastError();  // Clear the error, or libtorch would report it as its own.
+    // The CUDA toolkit's stub library counts as no driver.
     if (error == cudaErrorStubLibrary) facts.driver_version = 0;
     if (error != cudaErrorNoDevice) facts.error = cudaGetErrorString(error);
   }
@@ -55,13 +57,13 @@ CudaFacts Probe() {
 
 void Bind(c10::Device device) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
-  // Not c10's, which may put off the choice until a context exists.
+  // Not c10's set_device, which may defer the choice until a context exists.
   C10_CUDA_CHECK(cudaSetDevice(device.index()));
 }
 
 std::string NameOf(c10::Device device) { return PropertiesOf(device).name; }
 
-// Every op asks, and unlike the properties these are quick.
+// Every op calls this, so it reads attributes, which is much faster than cudaGetDeviceProperties.
 int CapabilityOf(c10::Device device) {
   const int index = device.has_index() ? device.index() : c10::cuda::current_device();
   int major = 0;
@@ -90,13 +92,15 @@ void* CurrentStream(c10::Device device) {
 
 std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Device device) {
   const c10::cuda::CUDAGuard on_device(device);
-  // The graph has a pool of its own, and the cache could not be given back during the capture.
+  // The graph allocates from a pool of its own, and the allocator cannot release its cached blocks
+  // during a capture. So release them now.
   c10::cuda::device_synchronize();
   c10::cuda::CUDACachingAllocator::emptyCache();
   const c10::cuda::CUDAStreamGuard off_default_stream(
       c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index()));
 
-  // In this mode libtorch throws before a wait has spoilt the capture.
+  // In the sync debug mode set below, libtorch throws before a host synchronization can invalidate
+  // the capture.
   c10::cuda::WarningState& warnings = c10::cuda::warning_state();
   const absl::Cleanup allow_waits = [&, mode = warnings.get_sync_debug_mode()] {
     warnings.set_sync_debug_mode(mode);
@@ -115,7 +119,8 @@ std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Devic
   try {
     graph->capture_end();
   } catch (...) {
-    // libtorch leaves a spoilt capture half ended, with allocators that still refer to the graph.
+    // libtorch leaves an invalidated capture half ended, with allocators that still refer to the
+    // graph.
     if (!failure) failure = std::current_exception();
     absl::IgnoreLeak(graph.release());
     cudaGetLastError();

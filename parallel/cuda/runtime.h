@@ -1,4 +1,4 @@
-// All that Tessera asks of the CUDA runtime. In a build without CUDA, absent.cc answers.
+// Tessera's interface to the CUDA runtime. In a build without CUDA, absent.cc implements it.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -11,11 +11,12 @@
 
 namespace tessera::cuda {
 
-// It starts the driver, so a process must not fork afterwards.
+// Finds the driver and the visible GPUs. This initializes the driver, so the process must not fork
+// afterwards.
 CudaFacts Probe();
 
 // These take a GPU that Probe found.
-void Bind(c10::Device device);  // Makes it the calling thread's.
+void Bind(c10::Device device);  // Makes `device` the calling thread's current device.
 std::string NameOf(c10::Device device);
 int CapabilityOf(c10::Device device);  // Such as 90 for Hopper.
 int64_t MemoryBytes(c10::Device device);
@@ -23,11 +24,12 @@ int64_t AllocatedBytes(c10::Device device);
 int64_t PeakAllocatedBytes(c10::Device device);
 void* CurrentStream(c10::Device device);  // A cudaStream_t.
 
-// Records the launches of `work` as a CUDA graph, and returns a function that replays it on the
-// current stream. It throws if `work` throws, or would make the host wait.
+// Captures the kernels that `work` launches as a CUDA graph, and returns a function that replays
+// the graph on the current stream. Throws if `work` throws, or would synchronize the host with the
+// device.
 std::function<void()> CaptureGraph(const std::function<void()>& work, c10::Device device);
 
-// Names a stretch of the calling thread's work in an NVIDIA profiler.
+// Labels a scope of the calling thread's work in NVIDIA's profilers.
 class NvtxRange {
  public:
   explicit NvtxRange(const std::string& name) { Push(name.c_str()); }
