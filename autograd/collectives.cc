@@ -19,7 +19,8 @@ using Move = std::function<at::Tensor(const at::Tensor&)>;
 
 enum class Traffic : uint8_t { kBoth, kBackwardOnly };
 
-// Every collective is linear, so its backward needs nothing but the gradient.
+// Wraps `forward` and `backward` as one autograd op. Every collective is linear, so its backward
+// needs nothing but the gradient.
 at::Tensor Apply(const char* name, const at::Tensor& x, const Group& group, const Move& forward,
                  Move backward, Traffic traffic = Traffic::kBoth) {
   if (group.size() == 1) {
@@ -60,9 +61,10 @@ Move ReduceScattering(int64_t dim, const Group& group) {
   return [=](const at::Tensor& x) { return group.ReduceScatter(x, dim); };
 }
 
-// Turns a slice of one dim into a slice of another.
+// An all-to-all that reshards a tensor from one dim to another.
 struct Transpose {
-  // Unless it is `blocking`, the data travels until the result is called.
+  // Starts the all-to-all and returns a function that returns its result. Unless `blocking`, the
+  // transfer runs in the background until that function is called.
   std::function<at::Tensor()> Begin(const at::Tensor& x, bool blocking) const {
     Tensors sent = x.split_with_sizes(SplitSizes(x.size(to_dim), group.size()), to_dim);
     std::vector<std::vector<int64_t>> shapes(group.size(), sent[group.rank()].sizes().vec());
@@ -98,7 +100,7 @@ struct Transpose {
   Group group;
 };
 
-// There and back. Nothing if nothing need move.
+// Returns the all-to-alls for forward and for backward, or nullopt if no data has to move.
 std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x, int64_t from_dim,
                                                              int64_t from_size, int64_t to_dim,
                                                              const Group& group) {
@@ -157,8 +159,8 @@ at::Tensor Pending::Wait() {
   return std::exchange(finish_, nullptr)();
 }
 
-// Autograd runs the newest node first. So the node of Wait, which starts the gradient on its way,
-// runs before those of the work in between, and that of the start after them.
+// Autograd runs the newest node first. So Wait's node, which starts the gradient's all-to-all, runs
+// before the nodes of the overlapped work, and StartAllToAll's node, which waits, runs after them.
 Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                       const Group& group) {
   const auto plan = PlanTranspose(x, from_dim, from_size, to_dim, group);

@@ -11,7 +11,7 @@
 namespace tessera {
 namespace {
 
-// By the leaf's AccumulateGrad node.
+// This thread's forwarded sinks, keyed by the leaf's AccumulateGrad node.
 std::map<const void*, GradientSink*>& Forwarded() {
   thread_local std::map<const void*, GradientSink*> sinks;
   return sinks;
@@ -80,7 +80,7 @@ Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& o
                        const Tensors& saved, std::function<Tensors(const Backward&)> backward) {
   Tensors results;
   for (const at::Tensor& output : outputs) {
-    // An alias with a history of its own, and the same count of in-place changes.
+    // An alias with its own autograd history that shares the output's version counter.
     results.push_back(output.variable_data());
     torch::autograd::impl::set_version_counter(results.back(),
                                                torch::autograd::impl::version_counter(output));

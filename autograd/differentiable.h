@@ -1,4 +1,4 @@
-// Gives a computation a backward of its own, without the compile time of torch::autograd::Function.
+// Gives a computation a custom backward, like torch::autograd::Function but much faster to compile.
 //
 //   const at::Tensor y = x.detach().exp();
 //   return Differentiable("Exp", {x}, {y}, {y}, [](const Backward& in) -> Tensors {
@@ -23,21 +23,23 @@ inline Tensors Joined(Tensors first, const Tensors& second) {
   return first;
 }
 
-// An autograd node that only stores the gradient that it gets may derive from this too. A backward
-// can then compute the gradient in that very place.
+// A mixin for an autograd node that only accumulates its incoming gradient into a buffer. A
+// backward can then write the gradient straight into that buffer, without a temporary.
 class GradientSink {
  public:
   struct Place {
     at::Tensor tensor;  // Contiguous, and perhaps of a wider dtype.
-    bool adds;          // Whether it holds a sum to add to.
+    bool adds;          // True to add to `tensor`, false to overwrite it.
   };
 
   virtual ~GradientSink() = default;
   virtual Place Open() = 0;
 };
 
+// The arguments of a custom backward.
 struct Backward {
-  // If there is a place for an input's gradient, the caller must fill it, and return no gradient.
+  // Returns the buffer in which an input's gradient accumulates, if the input has a GradientSink.
+  // The caller must then fill the buffer, and return an undefined gradient for that input.
   std::optional<GradientSink::Place> PlaceFor(size_t input) const {
     return sinks[input] ? std::optional(sinks[input]->Open()) : std::nullopt;
   }
@@ -48,8 +50,8 @@ struct Backward {
   std::vector<GradientSink*> sinks;
 };
 
-// While one lives, the calling thread's backwards run on that thread, with its thread-local state,
-// rather than on one that the process shares for each device.
+// A guard that runs the calling thread's backward passes on that thread, with its thread-local
+// state, rather than on autograd's process-wide thread for each device.
 class BackwardOnThisThread {
  public:
   BackwardOnThisThread() { State().set_multithreading_enabled(false); }
@@ -63,12 +65,12 @@ class BackwardOnThisThread {
   bool was_on_ = State().get_multithreading_enabled();
 };
 
-// For a backward that runs torch::autograd::grad itself, which stores no gradient. While this
-// lives, the calling thread's inner backwards may put a leaf's gradient into the outer one's sink
-// for it.
+// A guard for a backward that calls torch::autograd::grad, which returns gradients rather than
+// accumulating them. In its scope, the calling thread's inner backwards may write a leaf's gradient
+// straight into the sink that the outer backward has for that leaf.
 class ForwardedSinks {
  public:
-  // A sink may be null.
+  // sinks[i] belongs to leaves[i], and may be null.
   ForwardedSinks(const Tensors& leaves, const std::vector<GradientSink*>& sinks);
   ForwardedSinks(const ForwardedSinks&) = delete;
   ForwardedSinks& operator=(const ForwardedSinks&) = delete;
@@ -78,13 +80,14 @@ class ForwardedSinks {
   std::map<const void*, GradientSink*> outer_;
 };
 
-// Returns aliases of `outputs`, whose gradients `backward` turns into one for each of `inputs`. An
-// input may be undefined, and so may its gradient. Keep tensors in `saved`, not in the closure:
-// autograd then frees them after use and sees if they were changed. There is no second derivative.
+// Returns aliases of `outputs` that are attached to the graph. `backward` maps their gradients to
+// one gradient for each of `inputs`. An input may be undefined, and so may its gradient. Keep
+// tensors in `saved`, not in the closure: autograd then frees them after use and detects in-place
+// changes. There is no second derivative.
 Tensors Differentiable(std::string name, const Tensors& inputs, const Tensors& outputs,
                        const Tensors& saved, std::function<Tensors(const Backward&)> backward);
 
-// Those of a function's tensors that can have a gradient, taken out and put back.
+// Helpers to extract the outputs of a function that can have a gradient, and to put them back.
 inline bool IsFloating(const at::Tensor& x) {
   return x.defined() && (x.is_floating_point() || x.is_complex());
 }

@@ -22,7 +22,7 @@ int64_t SumOf(std::span<const int64_t> values, Range range) {
   return std::reduce(values.begin() + range.begin, values.begin() + range.end);
 }
 
-// [members, experts]
+// Token counts [members, experts] under perfectly even routing, for the planner.
 at::Tensor EvenRouting(int64_t choices, int64_t experts, int members) {
   ops::NoteAssumption("Expert routing is assumed to be even.");
   return at::arange(choices, at::kLong)
@@ -68,13 +68,14 @@ Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroup
   by_rank_ = ByRank(flat, order, starts);
 }
 
-// A member gets its rows by expert, and those of an expert in the order of the tokens. `order`
-// sorts the choices so, and `starts` says where each expert's begin in it.
+// Returns the permutation into send order: each rank gets its rows grouped by expert, and in token
+// order within an expert. `order` sorts the choices that way, and `starts` is the offset of each
+// expert's choices in `order`.
 ops::Permutation Dispatch::ByRank(const at::Tensor& choices, const at::Tensor& order,
                                   const at::Tensor& starts) const {
   const int parts = groups_.tensor.size();
   if (parts == 1) return {order, InverseOf(order)};
-  // Each part of an owner gets all of that owner's rows.
+  // Each tensor-parallel rank of an expert owner gets all of that owner's rows.
   const int64_t experts = counts_.size(1);
   const int64_t owned = CeilDiv(experts, groups_.expert.size());
   const at::Tensor first_expert = choices.floor_divide(owned) * owned;
@@ -112,7 +113,7 @@ Dispatch::Traffic& Dispatch::OnHost() const {
   return traffic;
 }
 
-// From the order in which the rows arrive, which is by member and then by expert.
+// Returns the permutation from arrival order (by sender, then by expert) to order by expert.
 const ops::Permutation& Dispatch::ByExpert() const {
   Traffic& traffic = OnHost();
   if (traffic.by_expert) return *traffic.by_expert;
@@ -130,7 +131,8 @@ const ops::Permutation& Dispatch::ByExpert() const {
   return traffic.by_expert.emplace(InverseOf(on_device), on_device);
 }
 
-// The device permutes while the host waits for the counts, and exchanges while it plans the rest.
+// The device permutes while the host waits for the counts, and runs the all-to-all while the host
+// builds the second permutation.
 at::Tensor Dispatch::Send(const at::Tensor& x) const {
   at::Tensor rows = ops::Permute(x, by_rank_, copies_, kernels_);
   if (groups_.both.size() == 1) return rows;

@@ -1,11 +1,12 @@
-// Takes tokens to the ranks of the experts that they chose, and the results back. None is dropped.
+// Expert-parallel dispatch: sends tokens to the ranks that own their chosen experts, and brings the
+// results back. No token is dropped.
 //
 //   const Dispatch dispatch(choices, experts, groups);
 //   y = GroupedMatmul(dispatch.Send(x), weights, dispatch.rows(), outputs);
 //   y = dispatch.Combine(y, gates);
 //
 // Ranks may have any number of tokens, and may receive none. The rules of autograd/collectives.h
-// hold.
+// apply.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -25,41 +26,41 @@ namespace tessera {
 struct ExpertGroups {
   static ExpertGroups Of(World& world, const Layout& layout);
 
-  // The member of `expert` that has an expert.
+  // The rank in the `expert` group that owns expert `index` out of `experts`.
   int OwnerOf(int64_t index, int64_t experts) const {
     return static_cast<int>(index / CeilDiv(experts, expert.size()));
   }
 
-  Group expert;  // Each member has its SplitRange of the experts.
-  Group tensor;  // Each member has a part of the same experts, and gives a partial sum.
-  Group both;    // With `tensor` inside `expert`.
+  Group expert;  // Each rank owns its SplitRange of the experts.
+  Group tensor;  // Each rank has a shard of the same experts, and computes a partial sum.
+  Group both;    // The two groups combined, with `tensor` as the inner axis.
 };
 
 class Dispatch {
  public:
-  // `choices` is [tokens, k], of indices below `experts`. It is a collective.
+  // `choices` is [tokens, k], of expert indices below `experts`. The constructor is a collective.
   Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroups& groups,
            Kernels kernels = Kernels::kFast);
 
-  // For each expert, how many rows Send gives this rank. It is 0 for those of other ranks.
+  // For each expert, how many rows Send returns on this rank. It is 0 for other ranks' experts.
   //
-  // The host needs the counts for this, and for Send among several ranks. The first of those calls
-  // waits for them, but not for work that was launched after the constructor's.
+  // This method, and Send on more than one rank, need the token counts on the host. The first such
+  // call waits for the counts, but not for work launched after the constructor.
   const std::vector<int64_t>& rows() const { return OnHost().rows; }
-  // Where the rows of each of this rank's experts end, as int32 on the device. It does not wait.
+  // The end offset of each local expert's rows, as int32 on the device. It causes no host sync.
   at::Tensor Ends() const;
 
-  // [tokens, dim] to the rows of this rank's experts, one expert after another.
+  // Sends `x` [tokens, dim], and returns the rows for this rank's experts, grouped by expert.
   at::Tensor Send(const at::Tensor& x) const;
 
-  // The results for those rows to [tokens, dim]: each token's are summed, times its `gates`
-  // [tokens, k].
+  // Sends the experts' `results` back and returns [tokens, dim]: the sum of each token's results,
+  // weighted by its `gates` [tokens, k].
   at::Tensor Combine(const at::Tensor& results, const at::Tensor& gates) const;
 
  private:
   struct Traffic {
     at::Tensor counts;
-    std::vector<int64_t> sent;  // Rows, by member of `both`.
+    std::vector<int64_t> sent;  // Row counts, by rank in `both`.
     std::vector<int64_t> received;
     std::vector<int64_t> rows;
     std::optional<ops::Permutation> by_expert;
@@ -72,8 +73,8 @@ class Dispatch {
 
   ExpertGroups groups_;
   Kernels kernels_;
-  int64_t copies_;     // Of each token: one for each choice and each member of the tensor group.
-  at::Tensor counts_;  // [members of `both`, experts], on the device.
+  int64_t copies_;     // Per token: one for each choice and each rank of the tensor group.
+  at::Tensor counts_;  // [ranks in `both`, experts], on the device.
   ops::Permutation by_rank_;
   mutable std::optional<CopyToHost> arriving_counts_;
   mutable std::optional<Traffic> traffic_;

@@ -54,7 +54,7 @@ at::Tensor AbsMax(const std::vector<at::Tensor>& tensors) {
   return at::stack(largest).to(at::kFloat);
 }
 
-// The formats end at 1.75 * 2^8 and 1.75 * 2^15. Working on the bits is exact on every device.
+// The formats' maxima are 1.75 * 2^8 and 1.75 * 2^15. Working on the bits is exact on every device.
 at::Tensor Scales(const at::Tensor& largest, at::ScalarType format) {
   if (HasKernel(largest) && largest.dim() == 1 && largest.is_contiguous()) {
     constexpr int64_t kStride = 4;  // cuBLAS wants each scale at a multiple of 16 bytes.

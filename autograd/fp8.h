@@ -1,12 +1,11 @@
-// Floating-point numbers of 8 bits, with one scale for a tensor. Nothing here is differentiable, or
-// makes the host wait.
+// fp8 quantization with one scale per tensor. Nothing here is differentiable or causes a host sync.
 //
 //   const at::Tensor scale = fp8::Scales(fp8::AbsMax({x}), fp8::kValues)[0];
 //   const at::Tensor bytes = fp8::Quantize(x, scale, fp8::kValues);
 //   rounded = fp8::Dequantize(bytes, scale, fp8::kValues, x.scalar_type());
 //
-// Scales are powers of two. So decoding is exact even in bfloat16, encoding again loses nothing
-// more, and the scale matters only to elements so small that they leave the format's range.
+// Scales are powers of two. So dequantizing is exact even in bfloat16, quantizing again loses
+// nothing more, and the scale affects only elements small enough to underflow the format.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,17 +18,18 @@ namespace tessera::fp8 {
 inline constexpr at::ScalarType kValues = at::kFloat8_e4m3fn;
 inline constexpr at::ScalarType kGradients = at::kFloat8_e5m2;
 
-// The largest magnitude in each of the tensors, as a float32 vector. An empty one's is 0. Viewed as
-// int32 they keep their order, with NaN on top, which spares a maximum over ranks any care for NaN.
+// Returns each tensor's maximum magnitude, as a float32 vector, with 0 for an empty tensor. Viewed
+// as int32 the values keep their order, with NaN largest, so an integer max all-reduce propagates
+// NaN with no special case.
 at::Tensor AbsMax(const std::vector<at::Tensor>& tensors);
 
-// For each of those magnitudes, the least scale under which it fits the format.
+// Returns, for each magnitude from AbsMax, the smallest scale at which it fits the format.
 at::Tensor Scales(const at::Tensor& largest, at::ScalarType format);
 
-// The codes are bytes, which every backend and every copying kernel can take.
+// Returns the quantized values as uint8, which every backend and copy kernel supports.
 at::Tensor Quantize(const at::Tensor& x, const at::Tensor& scale, at::ScalarType format);
-// Also gives the same codes as a column-major matrix whose columns are the last dim, if that is
-// cheaper now than later. Otherwise the second tensor is undefined.
+// Like Quantize, but also returns the same values as a column-major matrix whose columns are the
+// last dim, if that is cheaper than transposing later. Otherwise the second tensor is undefined.
 std::pair<at::Tensor, at::Tensor> QuantizeWithTranspose(const at::Tensor& x,
                                                         const at::Tensor& scale,
                                                         at::ScalarType format);

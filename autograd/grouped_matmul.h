@@ -10,9 +10,9 @@
 
 namespace tessera {
 
-// Multiplies the next rows[i] rows of `x` [rows, in] by weights[i] [out, in], transposed, which
-// gives [rows, out]. A weight that has no rows to multiply may be empty, and gets a gradient of
-// zeros. In fp8 each weight has a scale, and `x` has one.
+// Multiplies the next rows[i] rows of `x` [rows, in] by weights[i] [out, in], transposed, and
+// returns [rows, out]. A weight with no rows to multiply may be empty, and gets a zero gradient. In
+// fp8 each weight has its own scale, and all of `x` shares one.
 at::Tensor GroupedMatmul(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                          const std::vector<int64_t>& rows, int64_t out,
                          const MatmulOptions& options = {});

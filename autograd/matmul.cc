@@ -17,7 +17,7 @@
 namespace tessera {
 namespace {
 
-// Returns `dim`, counted from the front.
+// Checks the arguments, and returns `dim` as a non-negative index.
 int64_t Check(const at::Tensor& x, const Tensors& weights, int64_t dim) {
   const int64_t wrapped = c10::maybe_wrap_dim(dim, x.dim(), /*wrap_scalar=*/false);
   TORCH_CHECK(wrapped + 1 < x.dim(), "A product in pieces cannot cut dim ", dim,
@@ -31,7 +31,8 @@ int64_t Check(const at::Tensor& x, const Tensors& weights, int64_t dim) {
   return wrapped;
 }
 
-// The input's gradient goes first, so that it travels during the products for the weights'.
+// The input's gradient is computed first, so that its reduce-scatter overlaps the matmuls for the
+// weights' gradients.
 Tensors GatherMatmulBackward(const Backward& in, const ScaledMatmul& by, int64_t dim,
                              const Group& group) {
   const auto [x, operands] = Operands::Restore(in.saved);
@@ -72,7 +73,8 @@ Tensors MatmulReduceScatterBackward(const Backward& in, const ScaledMatmul& by, 
   const ScaledTensor weight = operands.ReadyWeight(by, 0);
   const at::Tensor dx =
       in.wanted[0] ? at::empty(x.values.sizes(), in.grads[0].options()) : at::Tensor();
-  // Each piece adds to it, and many roundings to bfloat16 would show.
+  // Each piece adds to the weight's gradient, and repeated rounding to bfloat16 would lose
+  // accuracy.
   const at::ScalarType wide = group.size() > 2 ? at::toOpMathType(by.dtype()) : by.dtype();
   const at::Tensor& like = operands.weight(0);
   const at::Tensor dw =
@@ -99,7 +101,7 @@ Tensors GatherMatmul(const at::Tensor& x, const Tensors& weights, int64_t dim, i
   dim = Check(x, weights, dim);
   const ScaledMatmul by(options, x);
   const Operands operands = Operands::Of(by, x, weights);
-  // The products, and then the gathered input.
+  // The matmul results, followed by the gathered input.
   Tensors results = Replay::Costly(weights.size() + 1, [&] {
     const ScaledTensor own = operands.PackInput(x);
     const std::vector<ScaledTensor> ready = operands.ReadyWeights(by);

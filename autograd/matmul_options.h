@@ -1,4 +1,4 @@
-// How a linear layer multiplies.
+// Options for a linear layer's matmuls: which kernels to use, and whether to use fp8.
 #pragma once
 
 #include <optional>
@@ -14,9 +14,10 @@ struct MatmulOptions {
   }
 
   Kernels kernels = Kernels::kFast;
-  // If set, inputs and weights are rounded to E4M3, and gradients to E5M2. Each tensor has one
-  // scale over this group, which should span all ranks that have a part of it. That takes a small
-  // collective in forward, and one in backward, so all of those ranks must run the same products.
+  // If set, inputs and weights are quantized to E4M3, and gradients to E5M2. Each tensor has one
+  // scale across this group, which should span all ranks that have a shard of the tensor. Agreeing
+  // on the scales takes a small all-reduce in forward and another in backward, so all ranks of the
+  // group must run the same matmuls.
   std::optional<Group> fp8;
 };
 

@@ -11,9 +11,10 @@
 namespace tessera {
 namespace {
 
-// The memory from a tensor's first element to its last. Kernels may rely on the strides that they
-// saved, and an expanded tensor is much larger than its memory. But a part of a fused product is
-// largely gaps, and is taken as it is, if its rows stay aligned without them.
+// Returns what to copy for `x`: usually the flat memory from its first element to its last, because
+// kernels may rely on the strides that they saved, and an expanded tensor is much larger than its
+// memory. But a slice of a fused matmul's result is largely gaps, so it is returned as it is and
+// copied compactly, provided its rows then stay aligned.
 at::Tensor SpanOf(const at::Tensor& x) {
   int64_t length = 1;
   for (int64_t dim = 0; dim < x.dim(); ++dim) length += (x.size(dim) - 1) * x.stride(dim);
@@ -21,7 +22,8 @@ at::Tensor SpanOf(const at::Tensor& x) {
   return drops_gaps ? x.detach() : x.detach().as_strided({length}, {1});
 }
 
-// It holds its source weakly, which still keeps another storage from taking that address.
+// A host copy of a saved tensor. Its weak reference to the source storage keeps no data alive, but
+// stops another storage from reusing the StorageImpl's address.
 struct HostCopy {
   explicit HostCopy(const at::Tensor& span)
       : storage(span.storage().getWeakStorageImpl()),

@@ -1,4 +1,5 @@
-// The input and the weights of a product, with their scales in fp8, from forward to backward.
+// Carries a matmul's input and weights, with their fp8 scales, from forward to backward. See
+// autograd/scaled_matmul.h for what "packed" and "ready" mean.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,18 +15,19 @@ namespace tessera {
 
 class Operands {
  public:
-  // In fp8 this is a collective.
+  // Computes the scales. In fp8 this is a collective.
   static Operands Of(const ScaledMatmul& by, const at::Tensor& x, const Tensors& weights);
 
-  // The weights are saved as they are, since data parallelism frees and refills them.
+  // Returns the tensors to save for backward. The weights are saved unquantized, since data
+  // parallelism frees and refills their storage.
   Tensors Save(const at::Tensor& packed_input) const;
-  // The packed input, and the rest.
+  // The inverse of Save: returns the packed input, and the weights with their scales.
   static std::pair<ScaledTensor, Operands> Restore(const Tensors& saved);
 
   const at::Tensor& weight(size_t index) const { return weights_[index]; }
 
   ScaledTensor PackInput(const at::Tensor& x) const;
-  // After Restore they are packed for backward.
+  // Returns weights ready for a matmul. After Restore, they are packed with PackForBackward.
   ScaledTensor ReadyWeight(const ScaledMatmul& by, size_t index) const;
   std::vector<ScaledTensor> ReadyWeights(const ScaledMatmul& by) const;
 

@@ -1,4 +1,4 @@
-// Many of Philox's numbers at once, on a CPU.
+// Generates Philox random numbers in vectorized batches on a CPU.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace tessera::philox {
 
 inline constexpr int64_t kBatch = 64;
 
-// As Draw, for kBatch numbers.
+// Like Draw in kernels/philox.h, but writes kBatch numbers to `values`.
 void DrawBatch(uint64_t key, uint64_t step, uint64_t counter, Distribution distribution,
                float* values);
 

@@ -1,5 +1,6 @@
-// Randomness as a function of a key and an element's index in the whole tensor. A rank computes
-// only its part, and gets the bits that one rank alone would get there. There is no state to save.
+// Stateless randomness: each value is a function of a key and the element's index in the unsharded
+// tensor. A rank computes only its shard, and gets the same bits as a single-rank run would. There
+// is no generator state to save.
 //
 //   const RandomKey key{.seed = 1, .name = "layers.0.mlp", .step = step};
 //   x = Dropout(x, 0.1, key, sharding.LocalBox());
@@ -17,21 +18,21 @@ namespace tessera {
 
 struct RandomKey {
   uint64_t seed = 0;
-  std::string name;  // Of the parameter, or of the place in the model.
+  std::string name;  // The name of the parameter, or of the dropout site in the model.
   uint64_t step = 0;
-  // Optional: the same step as an int64 scalar on the GPU. A captured graph reads it from there.
+  // Optional: `step` as an int64 scalar on the GPU, from which a captured CUDA graph reads it.
   at::Tensor step_on_device;
 };
 
-// Flat float32 values for those of the box's elements, taken in row-major order, that are numbered
-// `elements`: uniform in [0, 1), or standard normal.
+// Return a flat float32 tensor for the range `elements` of the box, counted in row-major order. The
+// values are uniform in [0, 1), or standard normal.
 at::Tensor RandomUniform(const RandomKey& key, const Box& box, Range elements,
                          at::Device device = at::kCPU);
 at::Tensor RandomNormal(const RandomKey& key, const Box& box, Range elements,
                         at::Device device = at::kCPU);
 
-// Zeroes each element of `x`, which is `box` of the whole tensor, with this probability, and scales
-// the rest to keep the mean. It is differentiable.
+// Differentiable dropout of `x`, which is the shard `box` of the unsharded tensor. It zeroes each
+// element with this probability, and scales the rest to keep the mean.
 at::Tensor Dropout(const at::Tensor& x, double probability, const RandomKey& key, const Box& box);
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// From the arguments of random.h to those of philox.h.
+// Converts the arguments of autograd/random.h to the request that kernels/philox.h takes.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace tessera {
 
-// Of the seed and the name.
+// Hashes the key's seed and name, but not its step.
 uint64_t HashOf(const RandomKey& key);
 
 philox::Request RequestFor(const RandomKey& key, philox::Distribution distribution, const Box& box,

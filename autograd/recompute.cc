@@ -18,7 +18,7 @@
 namespace tessera {
 namespace {
 
-// The two runs of a function.
+// A function's first run, in forward, and its second run, in backward.
 class Runs {
  public:
   Runs(std::function<Tensors(const Tensors&)> function, RecomputeMode mode)
@@ -27,7 +27,7 @@ class Runs {
     if (mode.selective || mode.keeps_fp8_scales) kinds_.insert(Replay::Kind::kFp8Scale);
   }
 
-  // `kept` gets all that the second needs.
+  // Runs the function, and sets `kept` to all the tensors that the second run needs.
   Tensors First(const Tensors& inputs, Tensors& kept) {
     for (const at::Tensor& input : inputs) {
       needs_gradient_.push_back(input.defined() && input.requires_grad());
@@ -38,7 +38,7 @@ class Runs {
     return outputs;
   }
 
-  // `leaves` gets what stands for the inputs in its graph.
+  // Runs the function again. `leaves` receives the detached inputs of the new graph.
   Tensors Second(const Tensors& kept, Tensors& leaves) const {
     for (size_t i = 0; i < needs_gradient_.size(); ++i) {
       leaves.push_back(kept[i].defined() ? kept[i].detach().requires_grad_(needs_gradient_[i])
@@ -54,12 +54,12 @@ class Runs {
 
  private:
   std::function<Tensors(const Tensors&)> function_;
-  std::set<Replay::Kind> kinds_;  // What the second takes from the first.
+  std::set<Replay::Kind> kinds_;  // The kinds of results that the second run reuses.
   std::vector<bool> needs_gradient_;
 };
 
-// Autograd runs a tensor's hooks also on a gradient that it only returns. They are to see just the
-// sum that the outer graph delivers.
+// A guard that removes the tensors' hooks. Autograd runs hooks even on a gradient that it only
+// returns, but they must see just the total that the outer graph delivers.
 class HooksOff {
  public:
   explicit HooksOff(Tensors tensors) : tensors_(std::move(tensors)), hooks_(tensors_.size()) {
@@ -131,7 +131,7 @@ Tensors Reentrant(Runs runs, const Tensors& inputs, const Tensors& parameters) {
       outputs, Differentiable("Recompute", sources, FloatingAmong(outputs), kept, backward));
 }
 
-// A saved tensor, which its node owns, and which is there only from the second run on.
+// A saved tensor, owned by its autograd node. `value` is undefined until the second run.
 struct Slot {
   std::vector<int64_t> shape;
   at::Tensor value;
@@ -155,8 +155,9 @@ void Refill(const Runs& runs, const Tensors& kept, const Slots& slots) {
   TORCH_CHECK(next == slots.size(), kDiffers);
 }
 
-// The second run has a node of its own, ahead of all of the function's. Were it left to the first
-// node that wants a tensor, ranks could differ in when they make its collectives.
+// Non-reentrant recomputation. The second run has its own autograd node, which runs before all of
+// the function's nodes. If it were triggered by the first node that unpacks a tensor, ranks could
+// run its collectives at different points.
 Tensors ByHooks(Runs runs, const Tensors& inputs) {
   Slots slots;
   Tensors kept;
@@ -187,7 +188,7 @@ Tensors ByHooks(Runs runs, const Tensors& inputs) {
 Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                   const Tensors& parameters, RecomputeMode mode) {
   if (!at::GradMode::is_enabled()) {
-    const Replay nothing({});  // An outer Recompute's second run will not see into this one.
+    const Replay nothing({});  // Hides this call's results from an outer Recompute's Replay.
     return function(inputs);
   }
   Runs runs(std::move(function), mode);

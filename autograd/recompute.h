@@ -1,4 +1,5 @@
-// Trades time for memory: backward runs a function again, in place of keeping what it saved.
+// Activation checkpointing: backward runs a function again instead of keeping the tensors that it
+// saved, which trades time for memory.
 //
 //   const auto run = [block](const Tensors& x) { return Tensors{block->forward(x[0])}; };
 //   y = Recompute(run, {x}, block->parameters())[0];
@@ -11,19 +12,21 @@
 namespace tessera {
 
 struct RecomputeMode {
-  // Backward builds a graph of the function anew, and runs a backward of its own through that.
-  // Otherwise forward's graph is kept without its tensors, which the second run supplies; that
+  // If true, backward rebuilds the function's graph and runs a nested backward through it. If
+  // false, forward's graph is kept without its saved tensors, which the second run supplies; this
   // needs EnableSavedTensorHooks.
   bool reentrant = true;
-  // Keeps the results of our linear layers and collectives too, and repeats only the rest.
+  // Also keeps the results of Tessera's linear layers and collectives, and recomputes only the
+  // rest.
   bool selective = false;
-  // Keeps the scales of fp8 products, each of which takes a collective. `selective` implies it.
+  // Keeps the scales of fp8 matmuls, each of which costs a collective. `selective` implies this.
   bool keeps_fp8_scales = false;
 };
 
-// Of the activations, only `inputs` are kept. `function` lives until backward, and must then give
-// the same values, as it does if its randomness comes from autograd/random.h. `parameters` are the
-// leaves that it uses besides: if it is reentrant, no others get a gradient.
+// Returns function(inputs). Of the activations, only `inputs` and what `mode` names are kept.
+// `function` is kept until backward, and must then compute the same values, which it does if its
+// randomness comes from autograd/random.h. `parameters` are the other leaves that it uses: in
+// reentrant mode, a leaf that is not listed gets no gradient.
 Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs,
                   const Tensors& parameters, RecomputeMode mode = {});
 

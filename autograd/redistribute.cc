@@ -13,7 +13,7 @@ namespace {
 
 using Kind = Placement::Kind;
 
-// The first member keeps the value, or its gradient, so that the ranks' sum counts it once.
+// Returns `x` on rank 0 and zeros elsewhere, so that a sum over the ranks counts it once.
 at::Tensor KeepOnFirst(const at::Tensor& x, const Group& group) {
   return group.rank() == 0 ? x : at::zeros_like(x);
 }
@@ -35,7 +35,8 @@ at::Tensor FromReplicated(const at::Tensor& x, Placement to, const Group& group)
                         [](const Backward& in) { return in.grads; })[0];
 }
 
-// Changes one axis. No axis inside it may split a dim that it splits, before or after.
+// Changes the placement along one axis. No inner axis may shard a dim that this axis shards, before
+// or after the change.
 at::Tensor Convert(const at::Tensor& x, const Sharding& now, size_t axis, Placement to) {
   const auto& [group, from] = now.axes()[axis];
   if (from == to || group.size() == 1) return x;
@@ -62,7 +63,7 @@ at::Tensor Redistribute(const at::Tensor& x, const Sharding& from, const Shardin
   TORCH_CHECK(std::ranges::equal(from.axes(), to.axes(), SameGroup),
               "Redistribute needs two shardings over the same groups, in the same order");
 
-  // An axis must give up its split while an axis outside it changes how that dim is split.
+  // An axis must be unsharded for a while if an outer axis changes how the same dim is sharded.
   const size_t count = from.axes().size();
   std::vector<bool> in_the_way(count);
   std::vector<Placement> changing;

@@ -1,4 +1,4 @@
-// Moves a tensor from one sharding to another, with whatever collectives that takes.
+// Reshards a tensor, with whatever collectives that takes.
 //
 //   const Sharding by_sequence({batch, length, dim}, group, Placement::Split(1));
 //   x = Redistribute(x, by_sequence, by_sequence.With(group, Placement::Copied()));
@@ -10,12 +10,13 @@
 
 namespace tessera {
 
-// `from` and `to` must have the same whole shape and the same groups in the same order. It is
-// differentiable, and free where they agree.
+// `from` and `to` must have the same whole shape and the same groups in the same order. It is a
+// differentiable collective, and costs nothing along axes where the two agree.
 at::Tensor Redistribute(const at::Tensor& x, const Sharding& from, const Sharding& to);
 
-// Makes a replicated `weight`, which spans the last dim of a tensor held as `use`, ready to be
-// combined with this rank's part of that tensor. Every rank then gets its whole gradient.
+// Prepares a replicated `weight`, which spans the last dim of a tensor sharded as `use`, for use
+// with this rank's shard of that tensor. It slices the weight if the last dim is sharded, and adds
+// the backward collectives that give every rank the weight's full gradient.
 at::Tensor AlignWith(const at::Tensor& weight, const Sharding& use);
 
 }  // namespace tessera

@@ -1,4 +1,5 @@
-// Keeps the results of costly operations from a function's first run, for its second.
+// Selective recomputation: records the results of costly ops in a function's first run, and plays
+// them back in its second run.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,24 +13,27 @@
 
 namespace tessera {
 
-// While one lives, it serves the calling thread's Costly. Of nested ones only the innermost acts.
+// A Replay is a guard that applies to the calling thread's calls of Costly. Of nested guards only
+// the innermost is active.
 class Replay {
  public:
   enum class Kind : uint8_t {
-    kResult,  // Of a matrix product or a collective.
+    kResult,  // The result of a matmul or a collective.
     kFp8Scale,
   };
 
-  // Records the tensors of these kinds, or plays back what another has `recorded`.
+  // Records results of these kinds or, given `recorded`, plays back an earlier Replay's.
   explicit Replay(std::set<Kind> kinds, std::optional<std::vector<at::Tensor>> recorded = {});
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay();
 
+  // Keeps: whether the active Replay records or plays back this kind. Plays: whether it plays back.
   static bool Keeps(Kind kind);
   static bool Plays(Kind kind);
 
-  // What `compute` gives, or what it gave in the first run. It must be outside autograd.
+  // Returns the result of `compute` or, during playback, its recorded result. `compute` must be
+  // outside autograd.
   static at::Tensor Costly(const std::function<at::Tensor()>& compute, Kind kind = Kind::kResult);
   static std::vector<at::Tensor> Costly(size_t count,
                                         const std::function<std::vector<at::Tensor>()>& compute,
@@ -37,7 +41,7 @@ class Replay {
 
   bool has_played_all() const { return next_ == tape_.size(); }
 
-  // Throws if one has been changed in place since.
+  // Returns the recorded tensors. Throws if any has since been modified in place.
   const std::vector<at::Tensor>& Recorded() const;
 
  private:

@@ -1,4 +1,4 @@
-// Lets a scope decide how the tensors that autograd saves for backward are kept.
+// Saved-tensor hooks for C++: a scope decides how the tensors that autograd saves are stored.
 //
 //   EnableSavedTensorHooks();  // Once, before the first backward.
 //   const SavedTensorScope scope([](const at::Tensor& x) {
@@ -12,14 +12,15 @@
 
 namespace tessera {
 
-// libtorch has such hooks only for Python. This replaces the process's autograd engine, for good,
-// with one that differs in nothing else. Call it before the process's first backward: only the
-// first engine gets the threads that serve GPUs.
+// libtorch offers saved-tensor hooks only to Python. This function permanently replaces the
+// process's autograd engine with one that differs only in having them. Call it before the process's
+// first backward: only the first engine gets the threads that serve GPUs.
 void EnableSavedTensorHooks();
 
-// While it lives, `pack` gets each tensor that this thread saves, outside the graph. What it
-// returns lives as long as the tensor would have, and may be called more than once. Of nested
-// scopes only the innermost acts. Autograd does not notice if a packed tensor is changed in place.
+// In this scope, `pack` is called, outside the graph, with each tensor that this thread saves for
+// backward. The Unpack function that it returns lives as long as the saved tensor would have, and
+// may be called more than once. Of nested scopes only the innermost is active. Autograd does not
+// notice if a packed tensor is modified in place.
 class SavedTensorScope {
  public:
   using Unpack = std::function<at::Tensor()>;

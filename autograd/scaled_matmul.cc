@@ -16,7 +16,7 @@ namespace {
 
 using ops::AsMatrix;
 
-// A GPU wants every size to be a multiple of this.
+// A GPU's fp8 matmul needs every size to be a multiple of this.
 constexpr int64_t kMultiple = 16;
 
 at::Tensor RowMajor(const ScaledTensor& x) {
@@ -26,7 +26,7 @@ at::Tensor RowMajor(const ScaledTensor& x) {
   return ops::Transpose(x.values.t().unsqueeze(0), Kernels::kFast)[0];
 }
 
-// The code 0 is the number 0.
+// Returns `x` row-major and padded to multiples of kMultiple. A zero byte is 0 in both fp8 formats.
 at::Tensor Aligned(const ScaledTensor& x) {
   const at::Tensor quantized = RowMajor(x);
   const int64_t rows = RoundUp(quantized.size(0), kMultiple) - quantized.size(0);

@@ -1,10 +1,11 @@
-// A module whose parameters know their part of a whole tensor, and how it starts out.
+// A torch::nn::Module whose parameters each know their sharding and how they are initialized.
 //
 //   auto layer = std::make_shared<ColumnParallelLinear>(in, out, group);
 //   InitializeParameters(*layer, /*seed=*/1);  // Or let the data-parallel engine do it.
 //
-// Building one allocates nothing. The values come later, from the seed and each parameter's name,
-// so they are the same under any layout and no rank need hold more than its own part.
+// Constructing a module allocates no parameter memory. The values come later, from the seed and
+// each parameter's name, so they are the same under any layout and no rank need hold more than its
+// shard.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -21,7 +22,7 @@
 
 namespace tessera {
 
-// A normal distribution, or with no deviation a constant.
+// A normal distribution, or a constant if `deviation` is 0.
 struct Init {
   double mean = 0;
   double deviation = 0;
@@ -31,35 +32,36 @@ struct Parameter {
   std::string name;
   at::Tensor tensor;         // The module's own handle.
   Sharding sharding;         // Before any sharding by the data-parallel engine.
-  std::optional<Init> init;  // Unset for a plain module's, which came with values.
+  std::optional<Init> init;  // Unset for a plain module's parameter, which already has values.
 
-  // The flat float32 values that `init` gives to these elements of this rank's part.
+  // The flat float32 values that `init` gives to these elements of this rank's shard.
   at::Tensor InitialValues(uint64_t seed, Range elements, at::Device device) const;
 };
 
-// The parameters of any module and its children, in order. A tied one appears once, under its first
-// name. One that no ShardedModule added counts as replicated.
+// Lists the parameters of any module and its children, in order. A tied parameter appears once,
+// under its first name. A parameter that no ShardedModule added counts as replicated.
 std::vector<Parameter> ListParameters(const torch::nn::Module& module);
 
-// For checkpoints: a module's buffers, and those with its parameters. A module that is under the
-// data-parallel engine gets its state from that instead.
+// For checkpoints: BufferShards returns a module's buffers, and StateOf its buffers and parameters.
+// For a module under the data-parallel engine, get the state from the engine instead.
 Shards BufferShards(const torch::nn::Module& module);
 Shards StateOf(const torch::nn::Module& module);
 
-// Gives values to the parameters that ShardedModules added, in the dtype and on the device of
-// `options`.
+// Allocates and initializes the parameters that ShardedModules added, in the dtype and on the
+// device of `options`.
 void InitializeParameters(torch::nn::Module& module, uint64_t seed, at::TensorOptions options = {});
 
 class ShardedModule : public torch::nn::Module {
  public:
-  // The ops with fast forms that it runs itself, so that a job can check them before its first
-  // step.
+  // The ops with fast forms that this module runs, not counting its children, so that a job can
+  // check them before its first step.
   virtual std::vector<ops::OpUse> Ops() const { return {}; }
 
  protected:
+  // Registers a parameter, which stays empty until it is initialized.
   at::Tensor AddParameter(const std::string& name, Sharding sharding, Init init);
 
-  // Of one that it has added, and that has no values yet.
+  // Changes the sharding of a parameter that this module added. Throws if it already has values.
   void Reshard(const at::Tensor& parameter, Sharding sharding);
 
   // Throws a helpful error unless this module's own parameters have their local shapes.

@@ -1,5 +1,5 @@
-// Views that span tensors which lie next to each other in memory, so that one matmul can take them
-// all without a copy. They are outside autograd.
+// Views that span tensors lying next to each other in memory, so that one matmul can take them all
+// without a copy. The views are outside autograd.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,19 +9,19 @@
 
 namespace tessera::ops {
 
-// Whether both are contiguous, differ at most in dim 0, and `next` begins where `x` ends. The
-// weights of a bucket do, and so do its biases.
+// Whether both tensors are contiguous, differ in shape at most in dim 0, and `next` begins where
+// `x` ends. This holds for the weights of a data-parallel bucket, and for its biases.
 bool Follows(const at::Tensor& x, const at::Tensor& next);
-// The concatenation along dim 0 of tensors that follow each other, or else undefined.
+// A view of the tensors concatenated along dim 0, or undefined unless each Follows the last.
 at::Tensor Stacked(std::span<const at::Tensor> tensors);
 
-// Whether the columns of the matrix `next` go on where those of `x` end.
+// Whether the columns of the matrix `next` continue where the columns of `x` end.
 bool IsBeside(const at::Tensor& x, const at::Tensor& next);
-// The concatenation along dim 1 of matrices that are so, or else undefined.
+// A view of the matrices concatenated along dim 1, or undefined unless each IsBeside the last.
 at::Tensor SideBySide(std::span<const at::Tensor> matrices);
 
-// As [groups, rows, columns], if each run of `parts` matrices can be stacked, and all those stacks
-// are alike and evenly spaced. Otherwise it is undefined.
+// A view of the matrices as [groups, rows, columns], where each group is `parts` consecutive
+// matrices, Stacked. It is undefined unless all groups have one shape and are evenly spaced.
 at::Tensor StackedInGroups(std::span<const at::Tensor> matrices, size_t parts);
 
 }  // namespace tessera::ops

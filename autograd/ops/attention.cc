@@ -14,13 +14,13 @@
 namespace tessera::ops {
 namespace {
 
-// Between our [batch, sequence, heads, head_dim] and ATen's order.
+// Pads the heads of `x` [batch, sequence, heads, head_dim] with zeros to `width`.
 
 at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
   return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
 }
 
-// It holds all the logits.
+// The unfused reference, which materializes all the logits.
 Attended Unfused(const AttentionArguments& in) {
   const int64_t shares = in.query.size(2) / in.key.size(2);
   const auto heads = [&](const at::Tensor& x) {
@@ -46,7 +46,8 @@ Attended ByAten(const AttentionArguments& in) {
       /*is_causal=*/!mask.defined(), in.scale, /*enable_gqa=*/in.key.size(2) != in.query.size(2)))};
 }
 
-// Unless it `is_ours`, it stands in for libtorch's in a simulation.
+// Attention by our CPU kernel. If `is_ours` is false, the kernel only stands in for libtorch's
+// fused attention in the planner's simulation.
 Attended ByCpuKernel(const AttentionArguments& in, bool is_ours) {
   const at::Tensor& query = in.query;
   const at::Tensor& mask = in.visibility.mask;
@@ -116,7 +117,7 @@ Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const a
   } else if (form != Form::kReference) {
     result = GpuAttention(form, in);
   } else if (in.wants_logsumexp || (kernels == Kernels::kFast && IsOnGpu(query))) {
-    // On a GPU, ATen's own call might choose the very back end that has been withdrawn.
+    // On a GPU, ATen's own dispatch might choose the very backend that has been withdrawn.
     result = Unfused(in);
   } else {
     result = StandsIn(query) ? ByCpuKernel(in, /*is_ours=*/false) : ByAten(in);

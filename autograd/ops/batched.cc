@@ -1,4 +1,4 @@
-// Products and transposes of many matrices at once.
+// Batched matmuls and transposes.
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
@@ -16,7 +16,7 @@ namespace {
 
 using kernels::Matrix;
 
-// Of two tensors of [batch, rows, columns].
+// The matmul of two [batch, rows, columns] tensors, outside autograd.
 at::Tensor Batched(const at::Tensor& a_in, const at::Tensor& b_in) {
   CheckDevices({a_in, b_in});
   if (IsOnGpu(a_in)) return a_in.detach().bmm(b_in.detach());

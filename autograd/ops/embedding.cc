@@ -11,8 +11,8 @@
 namespace tessera::ops {
 namespace {
 
-// Both fast forms sum each row's gradients in float32. ATen sums in the table's dtype, and in
-// bfloat16 a common token's gradient then stops growing.
+// The embedding's backward. Both fast forms sum each row's gradients in float32. ATen sums in the
+// table's dtype, and in bfloat16 a frequent token's gradient then stops growing.
 
 Tensors GradientOnCpu(const Backward& in, int64_t rows) {
   const at::Tensor grad = AsMatrix(in.grads[0]);

@@ -13,7 +13,7 @@
 namespace tessera::ops {
 namespace {
 
-// An operand, with what its device is or stands for.
+// The properties of an operand and of its real or simulated device.
 struct Facts {
   explicit Facts(const Operand& operand)
       : is_cpu(IsCpu(operand.device)),
@@ -38,7 +38,7 @@ bool OnGpu(const Facts& x) { return x.capability >= 80 && (x.is_float || x.is_bf
 bool OnTensorCores(const Facts& x) { return OnGpu(x) && x.is_bfloat16; }
 bool HasWholePacks(const Facts& x) { return x.width % gpu::kPackSize == 0; }
 
-// On other cards FlashAttention-2 is as fast. cuDNN's backward has no repeatable mode.
+// On other GPUs FlashAttention-2 is as fast. cuDNN's backward has no deterministic mode.
 bool FitsCudnn(const Facts& x) {
   return OnTensorCores(x) && (x.capability / 10 == 9 || x.capability / 10 == 10) &&
          x.width <= 128 && !at::globalContext().deterministicAlgorithms();
@@ -69,13 +69,13 @@ constexpr auto kTable = std::to_array<Entry>({
     {kLineAttention, kGpuKernel,
      [](const Facts& x) { return OnTensorCores(x) && HasWholePacks(x) && x.width <= gpu::kTile; }},
     {kLineAttention, kChunked, Anywhere},
-    // Ours works in float32, and leaves bfloat16 to a processor's instructions for it.
+    // Our kernel computes in float32, so bfloat16 goes to ATen on a CPU with bfloat16 instructions.
     {kMatmul, kCpuKernel,
      [](const Facts& x) {
        return OnCpu(x) && (x.is_float || !kernels::HasBFloat16Instructions());
      }},
     {kMatmul, kCublas, OnTensorCores},
-    // On other cards libtorch's call waits for the device and loops.
+    // On other GPUs libtorch's grouped matmul syncs with the host and loops over the groups.
     {kGroupedMatmul, kCutlass,
      [](const Facts& x) {
        return OnTensorCores(x) && HasWholePacks(x) && (x.capability == 90 || x.capability == 100);

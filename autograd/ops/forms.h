@@ -1,5 +1,5 @@
-// Which implementation, or form, an op takes. Each op has a reference in plain ATen, and faster
-// forms for some devices, dtypes and widths. One table lists them, best first.
+// Chooses an op's implementation, called its "form". Each op has a reference in plain ATen, and
+// faster forms for some devices, dtypes and widths. One table in forms.cc lists them, best first.
 //
 //   if (Choose(Op::kGate, kernels, gate) == Form::kReference) return gate.sigmoid() * values;
 #pragma once
@@ -59,36 +59,39 @@ enum class Form : uint8_t {
 std::string_view NameOf(Op op);
 std::string_view NameOf(Form form);
 
-// All that decides which forms can serve.
+// The properties of an op's input that decide which forms support it.
 struct Operand {
   at::Device device;
   at::ScalarType dtype;
-  int64_t width;  // Of a head, a norm or a weight's row. Most ops take any.
+  int64_t width;  // Of an attention head, a norm or a weight's row. Most ops take any width.
 };
 
-// An op that a module runs.
+// An op that a module runs, with the sizes at which a job checks it before the first step.
 struct OpUse {
   auto operator<=>(const OpUse&) const = default;
 
   Op op;
   int64_t width = 0;  // 0 where it does not matter.
-  int64_t heads = 0;  // Of attention, on this rank.
+  int64_t heads = 0;  // The attention heads on this rank.
 };
 
-// Best first, with the withdrawn ones. The last is the reference.
+// Returns the forms that support `operand`, best first, including withdrawn forms. The last is the
+// reference.
 std::vector<Form> FormsOf(Op op, const Operand& operand);
 
-// The first of those that is neither withdrawn nor `unfit` for the caller's other arguments.
+// Returns the first of FormsOf that is neither withdrawn nor `unfit`, a form that the caller's
+// other arguments rule out. Kernels::kAten always gets the reference.
 Form Choose(Op op, Kernels kernels, const Operand& operand, Form unfit = Form::kReference);
-// For operands like `x`, whose width is its last dim. An empty one takes the reference.
+// The same for the tensor `x`, whose width is its last dim. An empty tensor gets the reference.
 Form Choose(Op op, Kernels kernels, const at::Tensor& x);
 
-// Takes a form that has failed out of use in the whole process, and puts all back.
+// Withdraw disables a form that has failed, for the whole process. RestoreForms enables all forms
+// again. Both are thread-safe.
 void Withdraw(Op op, Form form);
 void RestoreForms();
 
-// While one lives, the calling thread's fast `op` takes this form wherever that can serve, and
-// otherwise the reference.
+// A guard under which, on the calling thread and with Kernels::kFast, `op` uses `form` for the
+// operands that it supports, and the reference for all others.
 class ForcedForm {
  public:
   ForcedForm(Op op, Form form);

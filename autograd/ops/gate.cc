@@ -14,7 +14,7 @@
 namespace tessera::ops {
 namespace {
 
-// `inputs` are the rows of the gate and of the values, and a scale for each or none.
+// `inputs` are the gate and the values as matrices, and an optional scale for each row.
 gpu::GatedRows GateArguments(const Tensors& inputs, bool is_swiglu) {
   return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
 }
@@ -33,7 +33,8 @@ at::Tensor GatedOnGpu(const Tensors& inputs, bool is_swiglu, bool by_channel) {
   return y;
 }
 
-// If one matmul has made both inputs, their gradients lie side by side for one.
+// If the gate and the values came from one fused matmul, their gradients are laid out side by side,
+// so that the matmul's backward is fused too.
 Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
   const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
   at::Tensor dy = AsMatrix(in.grads[0]);
@@ -49,7 +50,8 @@ Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
   return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
 }
 
-// `visit` gets each row of the same `inputs`, and its place in each of the `dense` tensors.
+// Calls `visit` with each row of `inputs` (as for GateArguments) and a pointer to the same row in
+// each of the `dense` tensors.
 template <size_t kCount, typename Visit>
 void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
                 const Visit& visit) {

@@ -1,5 +1,5 @@
-// The GPU behind a device: a CUDA card, the tests' fake, or the one that the planner simulates.
-// Code asks this header and never is_cuda(), so that all three take the same branches.
+// The interface to a GPU: a CUDA device, the tests' fake GPU, or the one the planner simulates. Use
+// these functions and never is_cuda(), so that all three take the same branches.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,9 +15,9 @@ namespace tessera::ops {
 
 class Gpu {
  public:
-  // Null for a device that is no real or fake GPU.
+  // Returns null unless the device is a real or fake GPU.
   static const Gpu* Of(at::Device device);
-  // For a type of device other than CUDA. The object must never be destroyed.
+  // Registers a GPU for a device type other than CUDA. `gpu` must never be destroyed.
   static void Register(at::DeviceType type, const Gpu* gpu);
 
   virtual ~Gpu() = default;
@@ -35,13 +35,14 @@ class Gpu {
                                         at::Device device) const = 0;
 };
 
-// Of the GPU that the device is or stands for, and 0 if there is none.
+// The compute capability of the device's real, fake or simulated GPU, or 0 if it has none.
 int CapabilityOf(at::Device device);
-// Whether the device is, or stands for, a CPU.
+// Whether the device is a CPU, or is the meta device while the planner simulates a CPU.
 bool IsCpu(at::Device device);
 inline bool IsOnGpu(const at::Tensor& x) { return CapabilityOf(x.device()) > 0; }
 
-// A kernel gets only addresses, and one on another device would end the process.
+// Throws unless all defined tensors are on one device. A kernel gets only pointers, and a pointer
+// to another device's memory would crash the process.
 inline void CheckDevices(std::initializer_list<at::Tensor> tensors) {
   const at::Device device = tensors.begin()->device();
   for (const at::Tensor& x : tensors) {

@@ -1,5 +1,5 @@
-// Causal attention by libtorch's back ends. They are called by name, as its own choice among them
-// depends on the versions of its libraries.
+// Causal attention by libtorch's backends. Each is called directly, because libtorch's own choice
+// among them depends on the versions of its libraries.
 #include "autograd/ops/gpu_attention.h"
 
 #include <ATen/ATen.h>
@@ -13,7 +13,7 @@
 namespace tessera::ops {
 namespace {
 
-// Contiguous, and at an address that the back ends can take.
+// Returns `x` contiguous and aligned as the backends require, copying it if needed.
 at::Tensor Aligned(const at::Tensor& x) {
   return x.storage_offset() % gpu::kPackSize == 0 ? x.contiguous()
                                                   : x.clone(at::MemoryFormat::Contiguous);
@@ -63,7 +63,7 @@ Attended ByMemoryEfficient(const AttentionArguments& in) {
           std::get<1>(results).narrow(2, 0, in.query.size(1))};
 }
 
-// For a query, on average. A tile on the edge of what a query sees is computed whole.
+// The mean number of keys computed per query. A partly masked tile is computed in full.
 double KeysComputed(const Visibility& seen, int64_t sequence_length) {
   constexpr double kHalfTile = 64;
   const auto length = static_cast<double>(sequence_length);
@@ -77,8 +77,9 @@ Cost::Kind RateOf(Form form) {
   return form == Form::kFlash ? Cost::Kind::kFlashAttention : Cost::Kind::kAttention;
 }
 
-// Allocates, saves and costs what the back ends do. Each sums the queries' gradient in float32,
-// and first gives every query head a gradient of its own for its keys and values.
+// The planner's model of the backends: it allocates, saves and costs what they do. Each backend
+// accumulates the queries' gradient in float32, and computes key and value gradients per query head
+// before summing them into the KV heads.
 Attended Simulated(Form form, const AttentionArguments& in) {
   const at::Tensor& query = in.query;
   const Visibility& seen = in.visibility;
@@ -111,7 +112,7 @@ Attended Simulated(Form form, const AttentionArguments& in) {
 
 Attended GpuAttention(Form form, const AttentionArguments& in) {
   CheckDevices({in.query, in.key, in.value, in.visibility.mask, in.visibility.offsets});
-  // The other two share KV heads by themselves.
+  // cuDNN and FlashAttention support grouped-query attention natively.
   const int64_t copies = form == Form::kMemoryEfficient ? in.query.size(2) / in.key.size(2) : 1;
   const auto heads = [&](const at::Tensor& x) {
     return copies > 1 ? x.repeat_interleave(copies, 2) : Aligned(x);

@@ -7,7 +7,7 @@
 
 namespace tessera::ops {
 
-// The arguments of CausalAttention, with heads of one width.
+// The arguments of CausalAttention, after padding queries, keys and values to one head width.
 struct AttentionArguments {
   at::Tensor query;
   at::Tensor key;
@@ -17,14 +17,16 @@ struct AttentionArguments {
   bool wants_logsumexp;
 };
 
-// By one of libtorch's three back ends. The width must be a multiple of 8.
+// Causal attention by cuDNN, FlashAttention-2 or libtorch's memory-efficient backend, as `form`
+// says. The head width must be a multiple of 8.
 Attended GpuAttention(Form form, const AttentionArguments& in);
 
-// LineAttention by our kernel.
+// LineAttention (see ops.h) by our CUDA kernel.
 at::Tensor GpuLineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             const at::Tensor& key_bias, const at::Tensor& bias);
 
-// Between our [batch, sequence, heads, width] and libtorch's [batch, heads, sequence, width].
+// Converts between our [batch, sequence, heads, width] and libtorch's
+// [batch, heads, sequence, width].
 inline at::Tensor SwapHeadsAndSequence(const at::Tensor& x) { return x.transpose(1, 2); }
 
 }  // namespace tessera::ops

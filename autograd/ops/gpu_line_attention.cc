@@ -21,8 +21,8 @@ at::Tensor Readable(const at::Tensor& x) {
              : x.detach().clone(at::MemoryFormat::Contiguous);
 }
 
-// So many tensors of the shape of `x`, side by side. Their lines and positions are in the order of
-// those of `x`, so attention along columns transposes nothing.
+// Allocates `count` tensors shaped like `x`, side by side in one buffer. Their lines and positions
+// have the same memory order as in `x`, so attention along columns needs no transpose.
 Tensors EmptySideBySide(const at::Tensor& x, int64_t count) {
   const bool is_transposed = x.stride(1) < x.stride(2);
   const at::Tensor all = at::empty({x.size(0), x.size(is_transposed ? 2 : 1),
@@ -35,7 +35,7 @@ gpu::Lines LinesOf(const at::Tensor& x) {
   return {DataOf<uint16_t>(x), x.stride(0), x.stride(1), x.stride(2)};
 }
 
-// Of the queries, keys, values, result, both biases and the statistics.
+// `saved` holds the queries, keys, values, output, key bias, pair bias and softmax statistics.
 gpu::LineAttention ArgumentsOf(const Tensors& saved) {
   const auto size = [&](int dim) { return static_cast<int>(saved[0].size(dim)); };
   return {.batch = size(0),
@@ -54,8 +54,8 @@ gpu::LineAttention ArgumentsOf(const Tensors& saved) {
           .statistics = reinterpret_cast<gpu::RowStatistics*>(DataOf<float>(saved[6]))};
 }
 
-// Of so many matmuls with a matrix of the size of the logits, in whole tiles. Backward counts as
-// five, as for any attention, and the kernel's share of the peak covers that it does more.
+// The cost of `matmuls` matmuls the size of the logits, padded to whole tiles. Backward counts as
+// five, as for any attention; the kernel's share of the peak rate accounts for its extra work.
 Cost LineAttentionCost(const gpu::LineAttention& k, int matmuls) {
   return {Cost::Kind::kLineAttention,
           2.0 * matmuls * k.batch * k.lines * k.heads * k.padded * k.padded * gpu::kTile};
@@ -66,7 +66,7 @@ Tensors LineAttentionBackward(const Backward& in) {
   const gpu::LineAttention k = ArgumentsOf(saved);
   const at::Tensor dy = Readable(in.grads[0]);
   Tensors gradients = EmptySideBySide(saved[0], 3);
-  // Enough groups of lines for about so many warps.
+  // Split the lines into enough groups to occupy about kWarps warps.
   constexpr int64_t kWarps = 4096;
   const int64_t tiles = k.padded / gpu::kTile;
   const int64_t groups = std::clamp<int64_t>(kWarps / (tiles * tiles * k.heads), 1, k.lines);
@@ -78,7 +78,7 @@ Tensors LineAttentionBackward(const Backward& in) {
                                     DataOf<float>(parts)},
          {dy, saved[0], saved[1], saved[2], saved[3], gradients[0], parts},
          LineAttentionCost(k, 2));
-  // That was the queries' kernel. The keys' and the bias's follow.
+  // Launch charged for the query-gradient kernel. Now charge for the key and bias kernels.
   Charge({dy, saved[0], saved[1], saved[2], gradients[1], gradients[2]}, LineAttentionCost(k, 2));
   if (!parts.defined()) return Joined(gradients, Tensors(1));
   Charge({dy, saved[0], saved[1], saved[2]}, LineAttentionCost(k, 1));

@@ -19,7 +19,8 @@ bool SumsByKernel(const at::Tensor& x, const at::Tensor& target, Kernels kernels
          target.scalar_type() == at::kFloat;
 }
 
-// [rows, columns], if a view can be that and keep dim 0 as its rows.
+// Views `x` as [rows, columns] with dim 0 as the rows (a vector is one row). Returns undefined if
+// that would need a copy.
 at::Tensor WithFlatRows(const at::Tensor& x) {
   if (x.dim() < 2) return x.is_contiguous() ? x.view({1, -1}) : at::Tensor();
   return x[0].is_contiguous() ? x.view({x.size(0), -1}) : at::Tensor();
@@ -74,7 +75,7 @@ void SumRows(const at::Tensor& x, const at::Tensor& target, bool adds, Kernels k
     adds ? target.add_(sums) : target.copy_(sums);
     return;
   }
-  // A tall matrix is first summed in slabs, to keep about so many blocks busy.
+  // A tall matrix is first summed in slabs of rows, to keep about kBlocks thread blocks busy.
   constexpr int64_t kBlocks = 1024;
   constexpr int64_t kBlockColumns = 64;
   constexpr int64_t kMinSlabRows = 256;
@@ -103,7 +104,7 @@ void Accumulate(const at::Tensor& x, const at::Tensor& factor, const at::Tensor&
     adds ? target.add_(x) : target.copy_(x);
     return;
   }
-  // On a GPU, a factor with no dim would be rounded to bfloat16 first.
+  // On a GPU, a 0-dim factor would be rounded to bfloat16 first.
   const at::Tensor by = IsOnGpu(factor) ? factor.view(1) : factor;
   at::Tensor result = target;
   adds ? result.addcmul_(x, by) : at::mul_out(result, x, by);

@@ -1,5 +1,5 @@
-// How a backward gets a parameter's gradient into its float32 sum with no rounding and no extra
-// pass on the way. These are outside autograd.
+// Helpers with which a backward accumulates a parameter's gradient straight into its float32 buffer
+// (see GradientSink), with no rounding and no extra pass. They are outside autograd.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,21 +13,23 @@
 
 namespace tessera::ops {
 
-// Sets a contiguous tensor, or adds to it.
+// Writes a result to the contiguous `target`: adds to it if `adds`, and otherwise overwrites it.
 using Fill = std::function<void(const at::Tensor& target, bool adds)>;
 
-// For consecutive inputs of `in` from `first` on, whose gradients `fill` computes as one tensor:
-// they have so many `rows` each of its dim 0, and the rest of its shape is `row_shape`. It fills
-// their places if it can, and otherwise a tensor with `options`, which no target is narrower than.
-// The result is what the backward is to return for those inputs.
+// Computes the gradients of consecutive inputs of `in`, starting at `first`, which `fill` produces
+// as one tensor. Input `first + i` takes rows[i] entries of its dim 0, and the other dims are
+// `row_shape`. `fill` writes straight to the inputs' gradient buffers if possible, and otherwise to
+// a temporary with `options`; its target is never narrower than the dtype of `options`. Returns the
+// gradients that the backward should return for these inputs.
 Tensors FillGradients(const Backward& in, size_t first, at::IntArrayRef rows,
                       at::IntArrayRef row_shape, const at::TensorOptions& options,
                       const Fill& fill);
 
-// Sets `target` [columns] to the sum of the rows of `x`, or adds that.
+// Sets `target` [columns] to the sum of the rows of `x`, or with `adds` adds that sum to it.
 void SumRows(const at::Tensor& x, const at::Tensor& target, bool adds, Kernels kernels);
 
-// Sets `target` to `x`, times the float32 scalar `factor` if that is defined, or adds that.
+// Sets `target` to `x`, or with `adds` adds `x` to it. `x` is first multiplied by the float32
+// scalar `factor`, if that is defined.
 void Accumulate(const at::Tensor& x, const at::Tensor& factor, const at::Tensor& target, bool adds,
                 Kernels kernels);
 

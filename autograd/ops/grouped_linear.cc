@@ -23,7 +23,8 @@ at::Tensor GroupedMm(const at::Tensor& a, const at::Tensor& b, const at::Tensor&
   return at::_grouped_mm(a, b, ends);
 }
 
-// Hands `all` [experts, out, in] to the weights, in one pass if their places are evenly spaced.
+// Distributes the gradient `all` [experts, out, in] to the weights, in one pass if their gradient
+// buffers are evenly spaced.
 Tensors WeightGradients(const Backward& in, const at::Tensor& all, at::IntArrayRef widths) {
   const size_t count = in.wanted.size() - 1;
   Tensors places(count);
@@ -56,7 +57,7 @@ Tensors WeightGradients(const Backward& in, const at::Tensor& all, at::IntArrayR
   return gradients;
 }
 
-// It has saved the input, the stacked weights and the ends.
+// `in.saved` holds the input, the stacked weights and the end offsets.
 Tensors GroupedBackward(const Backward& in) {
   std::vector<int64_t> widths;
   widths.reserve(in.grads.size());

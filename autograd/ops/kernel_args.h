@@ -1,4 +1,4 @@
-// The step from tensors to the kernels, which take pointers.
+// Converts tensors to the pointers and strides that the kernels take.
 #pragma once
 
 #include <ATen/OpMathType.h>
@@ -15,8 +15,8 @@
 
 namespace tessera::ops {
 
-// Whether our kernel is to be simulated in place of a fused one of libtorch's, which saves the same
-// but does not exist for the meta device.
+// Whether the planner should simulate our kernel in place of a fused libtorch kernel, which saves
+// the same tensors but does not exist for the meta device.
 inline bool StandsIn(const at::Tensor& x) { return IsSimulated(x) && x.numel() > 0; }
 
 // Calls `body.operator()<T>()` with the kernels' type for a tensor of float32 or bfloat16.
@@ -29,7 +29,7 @@ void WithElement(const at::Tensor& x, const Body& body) {
   }
 }
 
-// Element number `offset` of a contiguous CPU tensor.
+// A pointer to element `offset` of a contiguous CPU tensor.
 template <typename T>
 T* At(const at::Tensor& tensor, int64_t offset = 0) {
   TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), "A kernel needs contiguous CPU tensors");
@@ -48,20 +48,20 @@ inline at::Tensor AsMatrix(const at::Tensor& x) {
   return x.reshape({c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x.size(-1)});
 }
 
-// The same with adjacent columns, outside autograd.
+// Like AsMatrix, but detached and with a column stride of 1.
 inline at::Tensor AsRows(const at::Tensor& x) {
   const at::Tensor rows = AsMatrix(x.detach());
   return rows.stride(1) == 1 ? rows : rows.contiguous();
 }
 
-// The first element of such a tensor.
+// A pointer to the first element of a tensor, such as the result of AsRows.
 template <typename T>
 T* FirstOf(const at::Tensor& rows) {
   TORCH_CHECK(rows.element_size() == sizeof(T), "A kernel got mixed dtypes");
   return static_cast<T*>(rows.data_ptr());
 }
 
-// Two dims of a tensor of floats or bfloat16, from its element number `offset` on.
+// Describes two dims of a float32 or bfloat16 tensor as a matrix that starts at element `offset`.
 inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64_t column_dim = -1,
                                 int64_t offset = 0) {
   const bool is_bfloat16 = x.scalar_type() == at::kBFloat16;
@@ -74,7 +74,7 @@ inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64
           x.size(column_dim) == 1 ? 1 : x.stride(column_dim)};
 }
 
-// The default matrix for an undefined tensor.
+// Like MatrixOf, but returns an empty Matrix for an undefined tensor.
 inline kernels::Matrix OptionalMatrixOf(const at::Tensor& x) {
   return x.defined() ? MatrixOf(x) : kernels::Matrix();
 }
@@ -85,12 +85,12 @@ T* DataOf(const at::Tensor& x) {
   return x.defined() ? FirstOf<T>(x) : nullptr;
 }
 
-// Whether a GPU kernel can read the rows of this matrix in whole packs.
+// Whether a GPU kernel can read this matrix's rows with vector loads of gpu::kPackSize elements.
 inline bool IsAligned(const at::Tensor& x) {
   return x.stride(1) == 1 && (x.storage_offset() | x.stride(0) | x.size(1)) % gpu::kPackSize == 0;
 }
 
-// In float32, unless it is in float64.
+// Converts `x` to float32, unless it is float64.
 inline at::Tensor Widened(const at::Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
 }  // namespace tessera::ops

@@ -14,8 +14,9 @@
 namespace tessera::ops {
 namespace {
 
-// Fixed blocks of lines each sum the bias's gradient, so the thread count cannot change it.
-// Together their sums are no larger than the keys.
+// Returns the number of lines in a block. Each block sums its own part of the bias's gradient, so
+// the result does not depend on the thread count. Together the partial sums are no larger than the
+// keys.
 int64_t BlockLines(const at::Tensor& key) {
   const int64_t blocks = std::clamp<int64_t>(key.size(1) * key.size(4) / key.size(2), 1, 8);
   return std::max<int64_t>(32, CeilDiv(key.size(1), blocks));
@@ -25,15 +26,15 @@ at::Tensor WithAdjacentFeatures(const at::Tensor& x) {
   return x.stride(-1) == 1 ? x.detach() : Dense(x);
 }
 
-// In the same order of dims, if that keeps the features adjacent.
+// An empty tensor with the memory order of `x`, if that leaves the last dim contiguous.
 at::Tensor EmptyLike(const at::Tensor& x) {
   const at::Tensor y = at::empty_like(x);
   return y.stride(-1) == 1 ? y : at::empty(x.sizes(), x.options());
 }
 
-// One call of the kernel.
+// One call of the kernel: one KV head of one line of one sample.
 struct Task {
-  // This KV head's heads of a tensor.
+  // The heads of `x` that belong to this task's KV head.
   std::vector<kernels::Matrix> In(const at::Tensor& x) const {
     const int64_t shares = x.size(3) / kv_heads;
     std::vector<kernels::Matrix> heads;
@@ -44,7 +45,7 @@ struct Task {
     return heads;
   }
 
-  // Of the first three.
+  // The same for the queries, keys and values, which are the first three tensors of `x`.
   kernels::Heads In(const Tensors& x) const { return {In(x[0]), In(x[1])[0], In(x[2])[0]}; }
 
   kernels::Logits LogitsIn(const Tensors& saved, bool is_causal, float scale) const {
@@ -62,7 +63,8 @@ struct Task {
   int64_t line;
 };
 
-// Each task multiplies so many times by a matrix of the size of the logits.
+// Runs all tasks in parallel. For the planner's cost, each does `products` matmuls the size of the
+// logits.
 void ForEachTask(const Tensors& saved, bool is_causal, int products,
                  const std::function<void(const Task&)>& run) {
   const at::Tensor& key = saved[1];

@@ -1,10 +1,10 @@
-// How ops start their kernels, and the one place where the planner steps in.
+// How ops launch their kernels, and the one place where the planner intercepts them.
 //
 //   Launch(gpu::Rope{...}, {x, y});                  // One of our CUDA kernels.
 //   Launch({x, y}, {}, [&] { kernels::Rope(...); });  // A CPU kernel.
 //
-// `plan` runs the real code on meta tensors, under a Simulation. A launch on those runs nothing,
-// and is charged for its cost and for the bytes of the tensors that it touches.
+// The `plan` command runs the real code on meta tensors, under a Simulation. A launch on meta
+// tensors runs nothing, and is charged for its Cost and for the bytes of the tensors it touches.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -18,7 +18,7 @@ namespace tessera {
 
 // The work of one kernel.
 struct Cost {
-  // Each has its own share of a device's peak.
+  // Each kind reaches its own fraction of the device's peak rate.
   enum class Kind : uint8_t {
     kPass,
     kMatmul,
@@ -40,32 +40,33 @@ enum class MemoryUse : uint8_t { kWeights, kGradients, kOptimizer, kActivations,
 
 namespace ops {
 
-// The tensors that a kernel reads or writes, each listed as often as it is passed over. All but
-// the first may be undefined.
+// The tensors that a kernel reads or writes, each listed once per pass over its memory. All but the
+// first may be undefined.
 using Touched = std::initializer_list<at::Tensor>;
 
 // Queues the kernel on the current stream of the tensors' device.
 void Launch(const gpu::Kernel& kernel, Touched touched, const Cost& cost = {});
 
-// For a further kernel that the previous Launch has queued. Returns whether it was simulated.
+// Charges the planner for a kernel without launching it, such as a second kernel that the previous
+// Launch queued. Returns whether the tensors are simulated.
 bool Charge(Touched touched, Cost cost = {});
 
-// Calls `run`, which does the arithmetic on tensors that are already allocated.
+// Calls `run`, which computes on tensors that are already allocated. A simulation skips it.
 template <typename Run>
 void Launch(Touched touched, const Cost& cost, const Run& run) {
   if (!Charge(touched, cost)) run();
 }
 
-// What a pass over `x` touches, which for an expanded tensor is less than its size.
+// The bytes that one pass over `x` touches, which for an expanded tensor is less than its size.
 double BytesOf(const at::Tensor& x);
 
-// Says what the memory behind `x` holds. Memory without a tag holds activations.
+// Tells the planner what the storage of `x` is used for. Untagged memory counts as activations.
 void TagMemory(const at::Tensor& x, MemoryUse use);
 
-// Whether `x` stands for a real tensor in a plan, and so has no values.
+// Whether `x` is a meta tensor in the planner's simulation, and so has no values.
 bool IsSimulated(const at::Tensor& x);
 
-// Has a plan list a guess that it makes in place of reading values.
+// Adds an assumption to the planner's report, where code has to guess values that it cannot read.
 void NoteAssumption(const char* sentence);
 
 }  // namespace ops

@@ -17,8 +17,8 @@
 namespace tessera::ops {
 namespace {
 
-// Logits at a time. A GPU works best on few large calls, and a CPU, in a dtype that has no kernel,
-// on what stays in its cache.
+// The number of logits computed at a time. A GPU works best on a few large calls. A CPU, which gets
+// here for a dtype that has no kernel, works best on what fits in its cache.
 constexpr int64_t kCpuChunk = 1 << 17;
 constexpr int64_t kDeviceChunk = 1 << 25;
 
@@ -74,7 +74,7 @@ at::Tensor DenseAndWide(const at::Tensor& bias) {
   return bias.defined() ? Widened(Dense(bias)) : bias;
 }
 
-// The softmax is taken anew. A saved log-sum-exp would be lost to rounding in a line whose keys are
+// The softmax is recomputed. A saved log-sum-exp would be lost to rounding in a line whose keys are
 // all masked.
 Tensors ChunkedBackward(const Backward& in) {
   const at::Tensor& key_bias = in.saved[3];

@@ -19,7 +19,7 @@
 namespace tessera::ops {
 namespace {
 
-// Consecutive layers that one matmul serves.
+// Consecutive layers that are fused into one matmul.
 struct Run {
   std::span<const at::Tensor> In(std::span<const at::Tensor> all) const {
     return all.subspan(first, count);
@@ -35,7 +35,8 @@ struct Run {
   size_t count;
 };
 
-// `joins(i)` says whether layer i can go with the one before, weights apart.
+// Groups the layers into runs. `joins(i)` says whether layer i can be fused with layer i - 1,
+// provided that their weights are adjacent in memory.
 std::vector<Run> RunsOf(std::span<const at::Tensor> weights, Kernels kernels,
                         const std::function<bool(size_t)>& joins) {
   std::vector<Run> runs;

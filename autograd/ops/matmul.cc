@@ -57,7 +57,7 @@ bool MultipliesByKernel(const at::Tensor& x, Kernels kernels) {
 
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend) {
-  // libtorch's observers would not otherwise see a product by our kernel.
+  // Without this, libtorch's profiler and other observers would not see a matmul by our kernel.
   RECORD_FUNCTION("tessera::multiply", c10::ArrayRef<const c10::IValue>());
   bool by_kernel = target.numel() > 0 &&
                    (target.scalar_type() == at::kFloat || target.scalar_type() == at::kBFloat16);

@@ -1,4 +1,4 @@
-// The matrix product behind every layer. These parts of it are outside autograd.
+// The matmul behind every layer, and its helpers. Nothing here is recorded by autograd.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,32 +15,33 @@
 
 namespace tessera::ops {
 
-// Products of two matrices each, which are to be summed.
+// Pairs of matrices whose matmuls are to be summed.
 using Terms = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-// Whether our CPU kernel multiplies tensors like `x`. It works in float32.
+// Whether matmuls of tensors like `x` use our CPU kernel, which computes in float32.
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels);
 
 // Sets the contiguous matrix `target`, of any floating dtype, to the sum of the terms and `addend`.
-// That is undefined, or the target itself, or a bias of [columns]. The fast forms round no
-// term on its way into a float32 target.
+// `addend` is undefined, or `target` itself, or a bias [columns]. With a float32 target, the fast
+// forms never round a term to the operands' dtype.
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend = {});
 
-// What a backward is to return for an input whose gradient is `a` times `b`.
+// Computes `a` times `b` as the gradient of an input, straight into its gradient buffer if it has
+// one. Returns what the backward should return for that input.
 at::Tensor GradientOf(const Backward& in, size_t input, const at::Tensor& a, const at::Tensor& b,
                       Kernels kernels);
 
-// The multiply-adds that a thread is worth.
+// The minimum number of multiply-adds that justifies another thread.
 inline constexpr int64_t kMatmulGrain = 1 << 20;
 
-// An alias or copy outside autograd, whose rows or columns are adjacent.
+// A detached alias or copy of `x` in which one of the last two dims has stride 1.
 at::Tensor WithUnitStride(const at::Tensor& x);
 
-// Of the product whose left factor is `factor`.
+// The cost of the matmul with left operand `factor` and result `product`.
 Cost CostOf(const at::Tensor& factor, const at::Tensor& product);
 
-// kernels::Gemm, on as many threads as it is worth.
+// kernels::Gemm, on as many threads as its size justifies.
 void GemmOnThreads(const kernels::Matrix& a, const kernels::Matrix& b,
                    const kernels::Matrix& addend, const kernels::Matrix& c);
 

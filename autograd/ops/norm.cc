@@ -14,11 +14,13 @@
 namespace tessera::ops {
 namespace {
 
-// Fixed blocks of rows each sum the weight's gradient, so the thread count cannot change it.
+// Each fixed block of rows sums its own part of the weight's gradient, so the result does not
+// depend on the thread count.
 constexpr int64_t kBlockRows = 64;
 
-// `saved` is the input, the weight and the statistics. Calls `visit` with each block, its number
-// and its first element. That touches so many `more` tensors of the input's size.
+// `saved` is the input, the weight and the statistics. Calls `visit` with each block of rows, its
+// index and the offset of its first element. For the planner's cost, `visit` touches `more` further
+// tensors of the input's size.
 template <typename Visit>
 void ForEachBlock(const Tensors& saved, bool centers, int more, const Visit& visit) {
   Launch({saved[0]}, {.bytes = more * BytesOf(saved[0])}, [&] {
@@ -39,7 +41,7 @@ void ForEachBlock(const Tensors& saved, bool centers, int more, const Visit& vis
   });
 }
 
-// For x, the weight, the bias and the branch.
+// Returns the gradients of x, the weight, the bias and the branch.
 Tensors NormBackwardOnCpu(const Backward& in, bool centers) {
   const at::Tensor dy = Dense(in.grads[0]);
   const at::Tensor residual = in.grads.size() > 1 ? Dense(in.grads[1]) : at::Tensor();
@@ -57,7 +59,7 @@ Tensors NormBackwardOnCpu(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), residual.defined() ? dx : at::Tensor()};
 }
 
-// Contiguous and outside autograd, at an address that the GPU's kernel can take.
+// Returns `x` detached, contiguous and aligned for the GPU kernel.
 at::Tensor Packed(const at::Tensor& x) {
   if (!x.defined()) return x;
   return x.storage_offset() % gpu::kPackSize == 0 ? Dense(x)
@@ -69,7 +71,7 @@ kernels::Matrix RowsOf(const at::Tensor& packed) {
 }
 
 Tensors NormBackwardOnGpu(const Backward& in, bool centers) {
-  // Two for each multiprocessor of an H100. It is fixed, so that the card does not change the sums.
+  // Two for each multiprocessor of an H100. It is fixed so that the sums are the same on every GPU.
   constexpr int64_t kMaxBlocks = 264;
   constexpr int64_t kBlockElements = 4096;
   const at::Tensor x = Packed(in.saved[0]);
@@ -91,7 +93,7 @@ Tensors NormBackwardOnGpu(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), dx};
 }
 
-// The norm of x + branch, and if it `gives_sum`, that sum too. `bias` and `branch` may be
+// Returns the norm of x + branch and, if `gives_sum`, that sum too. `bias` and `branch` may be
 // undefined.
 Tensors Normalize(Form form, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   const at::Tensor& branch, bool gives_sum, double epsilon) {
@@ -139,8 +141,8 @@ Form FormFor(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bi
   return Choose(Op::kNorm, kernels, x);
 }
 
-// On a CPU, libtorch's own sums the gradients of the weight and bias in 16 bits, where a long sum
-// stops growing.
+// LayerNorm's backward in float32. On a CPU, libtorch accumulates the gradients of the weight and
+// bias in 16 bits, where a long sum stops growing.
 Tensors WideLayerNormBackward(const Backward& in) {
   const at::Tensor weight = Widened(in.saved[3]);
   const auto [dx, dweight, dbias] = at::native_layer_norm_backward(

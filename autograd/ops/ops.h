@@ -1,7 +1,10 @@
 // The heavy operations of a model, all differentiable and all local to a rank. Any size may be 0.
 //
 // Each has a reference in plain ATen, which runs on any device and dtype. forms.h chooses between
-// that and the fast forms, which serve float32 and bfloat16, work in float32 and round once.
+// the reference and the fast forms, which support float32 and bfloat16, compute in float32 and
+// round once.
+//
+//   y = ops::Linear(ops::SwiGlu(gate, up, kernels), weight, /*bias=*/{}, kernels);
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,32 +24,32 @@ namespace tessera::ops {
 at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   Kernels kernels);
 
-// The same for several weights. Those that follow each other in memory, as their biases do, are one
-// matmul, and their results are then views of one tensor. Backward is as few matmuls if it gets
-// their gradients side by side in one tensor.
+// Linear for several weights. Weights that are adjacent in memory, with biases that are too, are
+// fused into one matmul, and their results are views of one tensor. Backward is fused likewise if
+// the results' gradients arrive side by side in one tensor.
 std::vector<at::Tensor> Linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                 const std::vector<at::Tensor>& biases, Kernels kernels);
 
-// Linear without a bias, with a result in at least float32. The weight goes through `prepare` in
-// the dtype in which it is multiplied.
+// Linear without a bias, with a result in at least float32. `prepare` is applied to the weight
+// after any conversion to the matmul's dtype.
 at::Tensor WideLinear(const at::Tensor& x, const at::Tensor& weight,
                       const std::function<at::Tensor(const at::Tensor&)>& prepare, Kernels kernels);
 
-// `a` [..., rows, depth] times `b` [..., depth, columns]. Their first dims must be the same.
+// `a` [..., rows, depth] times `b` [..., depth, columns]. Their batch dims must be equal.
 at::Tensor BatchedMatmul(const at::Tensor& a, const at::Tensor& b, Kernels kernels);
 
 // Swaps dims 1 and 2 of `x` [batch, rows, columns] or [batch, rows, columns, width], into a
 // contiguous tensor.
 at::Tensor Transpose(const at::Tensor& x, Kernels kernels);
 
-// The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is no row of it.
+// The rows of `table` [rows, dim] for `ids` [...], and zeros for an id that is out of range.
 at::Tensor Embedding(const at::Tensor& table, const at::Tensor& ids, Kernels kernels);
 
-// These normalise the last dim. With a bias it is LayerNorm, and without one RMSNorm.
+// Normalizes the last dim: LayerNorm if `bias` is defined, and otherwise RMSNorm.
 at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                 double epsilon, Kernels kernels);
-// Gives the residual x + branch, and the norm of that. Backward sums the gradients of both in the
-// same pass, which is worth having even if `branch` is undefined.
+// Returns the residual x + branch, and its norm. Backward sums the gradients of both in one pass,
+// which saves time even if `branch` is undefined.
 std::pair<at::Tensor, at::Tensor> AddNorm(const at::Tensor& x, const at::Tensor& branch,
                                           const at::Tensor& weight, const at::Tensor& bias,
                                           double epsilon, Kernels kernels);
@@ -60,12 +63,12 @@ at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels)
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
                 Kernels kernels, bool by_channel = false);
 
-// Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature
-// i + head_dim / 2. `cos` and `sin` are [sequence, head_dim / 2], or the same for each sample,
-// in at least float32.
+// Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature i + head_dim
+// / 2. `cos` and `sin` are [sequence, head_dim / 2] or [batch, sequence, head_dim / 2], in at least
+// float32.
 at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
 
-// The same for queries and keys, as one op that hands the values on.
+// Rope on the queries and keys of `qkv`, as one op that passes the values through unchanged.
 std::vector<at::Tensor> RopeQkv(const std::vector<at::Tensor>& qkv, const at::Tensor& cos,
                                 const at::Tensor& sin, Kernels kernels);
 
@@ -76,38 +79,39 @@ struct AttentionOptions {
 
 struct Attended {
   at::Tensor output;     // [batch, sequence, heads, the values' width]
-  at::Tensor logsumexp;  // If it is wanted: [batch, heads, sequence], outside autograd.
+  at::Tensor logsumexp;  // If requested: [batch, heads, sequence], with no gradient.
 };
 
-// `query` is [batch, sequence, heads, head_dim]. `key` and `value` may have fewer heads, each of
-// which then serves that many consecutive query heads, and `value` may have another width.
+// Causal attention. `query` is [batch, sequence, heads, head_dim]. `key` and `value` may have fewer
+// heads, each shared by consecutive query heads (grouped-query attention), and `value` may have a
+// different head width.
 Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          Kernels kernels, const Visibility& visibility = {},
                          const AttentionOptions& options = {});
 
-// Attention within each line of [batch, lines, length, heads, head_dim], which may have any
-// strides. Either of these may be undefined: `key_bias` [batch, lines, length], which gets no
-// gradient, is added to the logits of each key, and `bias` [batch, heads, query, key] to those of
-// each line. The fast forms serve every device and dtype, and hold the logits of at most a few
-// lines at a time, in backward too.
+// Axial attention: non-causal attention within each line (a row or a column of a grid) of
+// [batch, lines, length, heads, head_dim], which may have any strides. Two optional biases are
+// added to the logits: `key_bias` [batch, lines, length], which gets no gradient, for each key, and
+// `bias` [batch, heads, query, key], which all lines share. There is a fast form for every device
+// and dtype, and it holds the logits of at most a few lines at a time, in backward too.
 at::Tensor LineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& key_bias, const at::Tensor& bias, Kernels kernels);
 
-// What cross-entropy needs of `logits` [rows, classes], as [rows, 2] in at least float32: the log
-// of the sum of exponentials, and the logit of `targets` [rows], or 0 where that is no class of
-// these.
+// Returns the statistics that cross-entropy needs from `logits` [rows, classes], as [rows, 2] in at
+// least float32: each row's log-sum-exp, and its logit for `targets` [rows], or 0 where the target
+// is out of range.
 at::Tensor SoftmaxStatistics(const at::Tensor& logits, const at::Tensor& targets, Kernels kernels);
 
-// These two are outside autograd. Their `logits` are contiguous, but that on a GPU the rows may be
-// padded to a multiple of 8, with zeros.
+// The next two functions are outside autograd. Their `logits` must be contiguous, except that on a
+// GPU the rows may be padded with zeros to a multiple of 8.
 
-// Gives each row's cross-entropy, and turns the logits into its gradient. Both are 0 where a target
-// is negative.
+// Returns each row's cross-entropy, and overwrites the logits with its gradient. Both are 0 where a
+// target is negative.
 at::Tensor CrossEntropyInPlace(const at::Tensor& logits, const at::Tensor& targets,
                                Kernels kernels);
 
-// Turns the logits into the gradient of the rows' cross-entropies, each times its `weights` [rows].
-// `logsumexp` [rows] may cover further classes.
+// Overwrites the logits with the gradient of the rows' cross-entropies, scaled by `weights` [rows].
+// `logsumexp` [rows] may include further classes, such as other ranks' shards of the vocabulary.
 void CrossEntropyGradientInPlace(const at::Tensor& logits, const at::Tensor& targets,
                                  const at::Tensor& logsumexp, const at::Tensor& weights,
                                  Kernels kernels);

@@ -9,7 +9,7 @@
 
 namespace tessera::ops {
 
-// Calls `body` on ranges that together cover 0 to `size`. A thread is worth `grain` indices.
+// Calls `body` on ranges that together cover [0, size), with at least `grain` indices per thread.
 void ParallelFor(int64_t size, int64_t grain, const std::function<void(Range)>& body);
 
 // The same over rows, with a grain to suit their `width`.

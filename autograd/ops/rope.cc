@@ -43,7 +43,8 @@ at::Tensor RotateOnCpu(const at::Tensor& x, const at::Tensor& cos, const at::Ten
   return y;
 }
 
-// One to three tensors, of which the third is only copied. The gradients lie side by side.
+// Rotates one to three tensors, of which the third (the values) is only copied. In backward, where
+// `direction` is -1, the results lie side by side in one tensor.
 Tensors RotateOnGpu(const Tensors& parts, const at::Tensor& cos, const at::Tensor& sin,
                     float direction) {
   const at::Tensor& first = parts[0];

@@ -1,4 +1,4 @@
-// The choice of experts, and the tokens' way to them and back.
+// Expert routing, and the permutation of tokens to the experts and back.
 #include <ATen/ATen.h>
 
 #include <tuple>
@@ -11,7 +11,7 @@
 namespace tessera::ops {
 namespace {
 
-// Of the probabilities, the choices and the gates.
+// `saved` holds the probabilities, the choices and the gates.
 gpu::Routing RoutingOf(const Tensors& saved) {
   const int64_t experts = saved[0].size(-1);
   return {saved[0].numel() / experts,          static_cast<int>(experts),
@@ -35,7 +35,7 @@ gpu::Copies CopiesOf(const at::Tensor& tokens, const at::Tensor& rows, const at:
           static_cast<int>(places.numel() / tokens.size(0))};
 }
 
-// `weights` may be undefined, in both.
+// Sums each of `count` tokens' rows of `source`. `weights` may be undefined, here and in Scattered.
 at::Tensor Gathered(const at::Tensor& source, const at::Tensor& places, const at::Tensor& weights,
                     int64_t count) {
   const at::Tensor rows = AsRows(source);
@@ -44,7 +44,8 @@ at::Tensor Gathered(const at::Tensor& source, const at::Tensor& places, const at
   return tokens;
 }
 
-// The rows, and if there are `others`, each token's dot products with its rows of those.
+// Copies each token to its rows. Returns the rows and, if `others` is defined, each token's dot
+// products with its rows of `others`.
 Tensors Scattered(const at::Tensor& source, const at::Tensor& places, const at::Tensor& weights,
                   const at::Tensor& others) {
   const at::Tensor tokens = AsRows(source);
@@ -79,7 +80,7 @@ Routing Route(const at::Tensor& logits, int64_t top_k, const at::Tensor& choices
   return {results[0], saved[1], results[1]};
 }
 
-// Backward picks rows too. Adding into them would, on a GPU, sum the copies in no fixed order.
+// Backward is a gather too. A scatter-add would, on a GPU, sum the copies in no fixed order.
 at::Tensor Permute(const at::Tensor& x, const Permutation& order, int64_t copies, Kernels kernels) {
   if (Choose(Op::kPermutation, kernels, x) == Form::kGpuKernel) {
     const auto backward = [count = x.size(0)](const Backward& in) {

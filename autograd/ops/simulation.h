@@ -1,5 +1,5 @@
-// What the planner implements to run ops on meta tensors: it stands for a device, and is told of
-// each kernel and of what memory holds. Ops reach it through launch.h.
+// The interface that the planner implements to run ops on meta tensors. A Simulation models one
+// device, and is told of each kernel and of what memory is used for. Ops reach it through launch.h.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,18 +10,19 @@
 
 namespace tessera {
 
-// While one lives, it serves the thread that made it.
+// A Simulation is current on the thread that constructed it, until it is destroyed.
 class Simulation {
  public:
-  // Of a GPU with this compute capability, or with 0 of a CPU.
+  // Simulates a GPU of this compute capability, or a CPU if it is 0.
   explicit Simulation(int capability);
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
   virtual ~Simulation();
 
-  static Simulation* Current();  // Null outside a plan.
+  static Simulation* Current();  // Null outside a simulation.
   int capability() const { return capability_; }
 
+  // Called by Charge, TagMemory and NoteAssumption of launch.h, respectively.
   virtual void Spend(const Cost& cost) = 0;
   virtual void Label(const at::Storage& storage, MemoryUse use) = 0;
   virtual void Assume(const std::string& sentence) = 0;

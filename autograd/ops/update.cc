@@ -93,7 +93,7 @@ void AdamWOnCpu(const AdamWStep& step, const AdamWTensors& tensors, size_t i) {
   });
 }
 
-// Gathers tensors until they fill a launch.
+// Batches tensors into multi-tensor launches. Call Flush after the last Add.
 class AdamWOnGpu {
  public:
   explicit AdamWOnGpu(const AdamWStep& step) : step_(step) {}
@@ -109,7 +109,7 @@ class AdamWOnGpu {
         DataOf<float>(tensors.means[i]), DataOf<float>(tensors.mean_squares[i]),
         DataOf<uint16_t>(rounded),       weight.numel()};
     cost_.bytes += 7 * BytesOf(weight) + BytesOf(rounded);
-    // A copy of the gradient must not outlive this call.
+    // A temporary copy of the gradient is freed on return, so its kernel must be launched now.
     if (k_.count == gpu::AdamW::kMaxTensors || !gradient.is_same(tensors.gradients[i])) Flush();
   }
 
@@ -128,7 +128,7 @@ class AdamWOnGpu {
   Cost cost_;
 };
 
-// In a few launches for all of them.
+// Uses a few multi-tensor launches for all the tensors.
 at::Tensor SumOfSquaresOnGpu(const std::vector<at::Tensor>& tensors) {
   return at::stack(at::_foreach_norm(tensors, 2)).to(at::kDouble).square().sum();
 }

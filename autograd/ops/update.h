@@ -1,5 +1,5 @@
-// The passes that an optimizer makes over tensors. They are outside autograd, and never make the
-// host wait for a GPU.
+// The optimizer's ops: the gradient norm, clipping and AdamW. They are outside autograd, and never
+// make the host wait for a GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,10 +11,10 @@
 
 namespace tessera::ops {
 
-// Over all the tensors, of which there must be one, as a float64 scalar.
+// The sum of squares over all the tensors, as a float64 scalar. `tensors` must not be empty.
 at::Tensor SumOfSquares(const std::vector<at::Tensor>& tensors, Kernels kernels);
 
-// What brings gradients of this `norm` down to `max_norm`, as PyTorch's clip_grad_norm_ has it.
+// The factor that clips gradients of this `norm` to `max_norm`, as in PyTorch's clip_grad_norm_.
 at::Tensor ClipFactor(const at::Tensor& norm, double max_norm);
 
 struct AdamWStep {
@@ -25,17 +25,19 @@ struct AdamWStep {
   double epsilon = 0;
   double weight_decay = 0;
   // Scalars on the weights' device.
-  at::Tensor gradient_scale;  // Float64. It is applied to the gradient as that is read.
+  at::Tensor gradient_scale;  // Float64. Multiplies each gradient as it is read.
   at::Tensor skip;            // If it is true, nothing is updated.
 };
 
-// The four tensors at one index have one shape and dtype, but that a gradient's may be narrower.
+// The four tensors at one index have the same shape and dtype, except that the gradient's dtype may
+// be narrower.
 struct AdamWTensors {
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> gradients;
   std::vector<at::Tensor> means;
   std::vector<at::Tensor> mean_squares;
-  // Empty, or for each weight an undefined tensor or a narrower copy, which is kept up to date.
+  // Optional low-precision copies of the weights, which the update refreshes. The vector is empty,
+  // or has one tensor per weight, which may be undefined.
   std::vector<at::Tensor> rounded;
 };
 

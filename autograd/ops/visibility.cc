@@ -14,11 +14,12 @@
 namespace tessera::ops {
 namespace {
 
-// FlashAttention's backward takes memory for so many more tokens with each document, so padding is
-// cut into documents of this length and not of one token.
+// FlashAttention's backward allocates memory for this many extra tokens per document, so padding is
+// grouped into documents of this length rather than of one token.
 constexpr int64_t kFlashBlock = 128;
 
-// None unless every position is 0 or follows the one before.
+// Returns the documents' offsets, or nullopt unless every row starts at position 0 and every later
+// position is 0 or one more than the last.
 std::optional<std::vector<int32_t>> OffsetsOf(const Documents& documents) {
   const at::Tensor dense = documents.positions.to(at::kLong).contiguous();
   const at::Tensor padding = documents.is_padding.defined() ? documents.is_padding.contiguous()
@@ -42,7 +43,7 @@ std::optional<std::vector<int32_t>> OffsetsOf(const Documents& documents) {
   return offsets;
 }
 
-// The sum over a document's queries of the keys that each sees.
+// The number of visible query-key pairs in a document.
 double PairsIn(int64_t length, int64_t window) {
   const auto reach = static_cast<double>(std::min(length, window));
   return reach * (static_cast<double>(length) - (reach - 1) / 2);

@@ -1,4 +1,5 @@
-// Which of the tokens before it a token attends to.
+// Attention masks: which earlier tokens a token attends to, given packed documents and a sliding
+// window.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,24 +11,25 @@
 
 namespace tessera::ops {
 
-// Lets each token see itself and only the `reach` [batch or 1, sequence] tokens before it. It is
-// for queries of the dtype and device of `like`, and may serve any number of calls. On a GPU it is
-// a dense mask, which Visibility::Of avoids.
+// Returns a mask that lets each token see itself and only the `reach` [batch or 1, sequence] tokens
+// before it. The mask is for queries with the dtype and device of `like`, and can be reused across
+// calls. On a GPU it is dense, which Visibility::Of avoids.
 at::Tensor AttentionMask(const at::Tensor& reach, const at::Tensor& like, Kernels kernels);
 
 // The documents that are packed into the rows of a batch. Both tensors are [batch, sequence], on
 // the host.
 struct Documents {
-  at::Tensor positions;  // Of each token in its document. Undefined if nothing is packed.
-  // Optional. Marks tokens at position 0 that are all alike. Those of them that are documents of
-  // their own may as well see each other.
+  at::Tensor positions;  // Each token's position in its document. Undefined if nothing is packed.
+  // Optional. Marks padding: identical tokens at position 0. Consecutive one-token documents of
+  // padding may be merged, since attending to each other does not change their result.
   at::Tensor is_padding;
 };
 
-// By default, all of them. One object may serve any number of calls.
+// The keys that each query sees: by default, itself and all earlier tokens. One Visibility can be
+// reused across calls.
 struct Visibility {
-  // Those of the token's own document among the last `window`, itself included. It is for queries
-  // of the dtype and device of `like`, with heads of this width.
+  // Each token sees the tokens of its own document among the last `window`, itself included. The
+  // result is for queries with the dtype and device of `like`, and heads of width `head_dim`.
   static Visibility Of(const Documents& documents, int64_t length, int64_t window,
                        const at::Tensor& like, int64_t head_dim, Kernels kernels);
 
@@ -39,11 +41,11 @@ struct Visibility {
 
   at::Tensor mask;
 
-  // In place of a mask, for FlashAttention.
+  // FlashAttention takes these fields in place of a mask.
   int64_t window = 0;  // 0 for none.
-  at::Tensor offsets;  // Where each document starts in the flat batch, and its end, as int32.
+  at::Tensor offsets;  // The int32 start of each document in the flat batch, then the batch's end.
   int64_t longest = 0;
-  double mean_keys = 0;  // That a query sees. The planner charges by this.
+  double mean_keys = 0;  // The mean number of keys that a query sees, for the planner's cost.
 };
 
 }  // namespace tessera::ops

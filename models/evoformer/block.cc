@@ -28,7 +28,7 @@ Sharding ByColumns(const Sharding& by_rows) {
 
 }  // namespace
 
-// A residual stream whose latest update is added by the next norm, in that norm's own pass.
+// A residual stream that defers adding each update, so that the next norm can fuse the addition.
 class EvoformerBlock::Residual {
  public:
   Residual(at::Tensor x, Sharding held) : x_(std::move(x)), held_(std::move(held)) {}
@@ -45,7 +45,7 @@ class EvoformerBlock::Residual {
     return x_;
   }
 
-  // Held as the stream is, or as `to`.
+  // Returns the norm of the stream, sharded as the stream is, or as `to`.
   at::Tensor Normed(const LayerNorm& norm, const std::optional<Sharding>& to = {}) {
     at::Tensor normed;
     std::tie(x_, normed) = norm.OfSum(x_, std::exchange(update_, {}), held_, to.value_or(held_));
@@ -121,7 +121,7 @@ MsaAndPair EvoformerBlock::forward(MsaAndPair x, const MsaAndPair& masks,
   msa.Add(msa_transition_->AfterNorm(msa.Normed(norm, norm.Gives(columns)), columns, masks.msa));
   const at::Tensor normed = msa.Normed(outer_product_->norm());
 
-  // The alignment turns back to rows while the pair is updated.
+  // The MSA's all-to-all back to row sharding overlaps the update of the pair representation.
   const auto axial_only = [&](const Sharding& held) {
     return held.With(layout_.tensor, Placement::Replicated());
   };

@@ -1,5 +1,5 @@
-// One block of the Evoformer, on the schedule of Dynamic Axial Parallelism: 6 gathers and 6
-// transposes.
+// One Evoformer block, with the communication schedule of Dynamic Axial Parallelism: 6 all-gathers
+// and 6 all-to-alls.
 #pragma once
 
 #include <cstdint>
@@ -15,25 +15,26 @@
 
 namespace tessera {
 
-// Activations are [batch, S, R, msa_dim] and [batch, R, R, pair_dim]. Masks lack the last dim.
+// Activations are [batch, S, R, msa_dim] and [batch, R, R, pair_dim], for S sequences of R
+// residues. Masks lack the last dim.
 struct MsaAndPair {
   at::Tensor msa;
   at::Tensor pair;
 };
 
-// How a grid with this mask is held between blocks: the axial group splits its rows, and with
-// sequence parallelism the tensor group splits them again.
+// The sharding, between blocks, of a grid with this mask: the axial group shards its rows, and with
+// sequence parallelism the tensor group shards them again.
 Sharding HeldByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels);
 
 class EvoformerBlock : public ShardedModule {
  public:
-  // `path` is its name in the model, from which its dropout masks are drawn.
+  // `path` is the block's name in the model, which seeds its dropout masks.
   EvoformerBlock(std::string path, const EvoformerOptions& options, const ModelLayout& layout);
 
   const std::string& path() const { return path_; }
 
-  // The activations are HeldByRows, and the masks whole. Of `batch` it takes only what dropout
-  // needs.
+  // The activations are sharded as HeldByRows says, and the masks are unsharded. `batch` is used
+  // only for dropout.
   MsaAndPair forward(MsaAndPair x, const MsaAndPair& masks, const MicroBatch& batch) const;
 
  private:

@@ -33,7 +33,7 @@ at::Tensor MsaFeatures(const at::Tensor& msa, const at::Tensor& deletions, at::S
 }  // namespace
 
 InputEmbedder::InputEmbedder(const EvoformerOptions& options, Kernels kernels) {
-  // Few inputs are not 0, however many there are, and three terms add up.
+  // The inputs are mostly one-hot, so the deviation ignores the fan-in. Three terms are summed.
   const LinearOptions start{.bias = true, .init_std = 0.5, .kernels = kernels};
   const auto add = [&](const char* name, int64_t in, int64_t out) {
     return register_module(name, std::make_shared<Linear>(in, out, start));

@@ -14,7 +14,8 @@ class InputEmbedder : public ShardedModule {
  public:
   InputEmbedder(const EvoformerOptions& options, Kernels kernels);
 
-  // Each rank computes only its rows of the two grids, which are then held so.
+  // Returns the MSA and pair grids, sharded as `msa_held` and `pair_held`. Each rank computes only
+  // its own rows.
   MsaAndPair forward(const Batch& batch, const Sharding& msa_held, const Sharding& pair_held) const;
 
  private:

@@ -35,7 +35,7 @@ class Evoformer final : public Model {
         stack_(register_module("evoformer", std::make_shared<EvoformerStack>(options, layout))),
         heads_(register_module("aux_heads",
                                std::make_shared<EvoformerHeads>(options, layout.kernels))) {
-    // Only a structure module would train it. Frozen, it is safe from weight decay.
+    // Only a structure module would train this projection. Freezing it keeps weight decay off it.
     for (const at::Tensor& parameter : stack_->single_projection().parameters()) {
       parameter.requires_grad_(false);
     }
@@ -79,7 +79,7 @@ class Evoformer final : public Model {
 
   Input input() const override { return Input::kAlignments; }
 
-  // Of the blocks, beside which the rest is small.
+  // Counts only the blocks; the rest of the model is small beside them.
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
     const int64_t sequences = batch.at("msa").size(kRowDim);
     const int64_t residues = batch.at("msa").size(kColumnDim);

@@ -1,5 +1,5 @@
-// What a batch of alignments holds. A sample is S sequences of R residues, and the query comes
-// first.
+// The tensors in a batch of multiple sequence alignments (MSAs). A sample is S sequences of R
+// residues, and the query sequence comes first.
 //
 //   "msa"            [batch, S, R]  int64  A residue, kUnknownResidue, kGap or kHiddenResidue
 //   "deletions"      [batch, S, R]  int64  The residues dropped before this column
@@ -19,12 +19,11 @@ inline constexpr uint8_t kGap = 21;
 inline constexpr uint8_t kHiddenResidue = 22;
 inline constexpr int64_t kMsaClasses = 23;
 
-// A distance falls in the bin whose number is that of the edges below it. The edges are in
-// ångströms.
+// A distance's bin index is the number of bin edges below it. The edges are in ångströms.
 inline constexpr int64_t kDistanceBins = 64;
 inline constexpr double kFirstEdge = 2.3125;
 inline constexpr double kBinWidth = 0.3125;
-// The first so many bins lie below 8 Å, which counts as a contact.
+// This many of the first bins lie below 8 Å, which counts as a contact.
 inline constexpr int64_t kContactBins = 19;
 
 }  // namespace tessera

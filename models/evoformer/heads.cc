@@ -11,8 +11,8 @@
 namespace tessera {
 namespace {
 
-// The predicted chance of a contact on the left and the truth on the right, with black for a
-// contact.
+// Draws the predicted contact probabilities on the left and the true contacts on the right, with
+// black for a contact.
 at::Tensor DrawContacts(const at::Tensor& logits, const Sharding& held, const Batch& batch) {
   constexpr double kUnknownShade = 0.8;
   constexpr double kDividerShade = 0.5;
@@ -48,7 +48,8 @@ Stage::Output EvoformerHeads::forward(const MsaAndPair& x, const Sharding& msa_h
   output.loss_sums[kMaskedMsa] =
       LossSum(masked_msa_->forward(x.msa, msa_held), batch.tensors.at("msa_targets"), msa_held);
 
-  // A distance is symmetric. This rank's columns are its rows of the transpose.
+  // Distances are symmetric, so add the transpose. This rank's rows of it are its columns of
+  // `half`.
   const Sharding rows = pair_held.Resized(-1, kDistanceBins);
   const at::Tensor half = distogram_->forward(x.pair, pair_held);
   const at::Tensor logits =

@@ -1,4 +1,4 @@
-// The two heads that train the trunk: one fills in hidden residues, and one predicts distances.
+// The two heads that train the trunk: masked-MSA prediction and the distogram.
 #pragma once
 
 #include <memory>
@@ -18,7 +18,8 @@ class EvoformerHeads : public ShardedModule {
 
   EvoformerHeads(const EvoformerOptions& options, Kernels kernels);
 
-  // The grids are never gathered. Its picture, "contacts", is of the first sample.
+  // Returns both loss sums, without gathering the grids. If the batch wants pictures, it also
+  // returns "contacts", the contact map of the first sample.
   Stage::Output forward(const MsaAndPair& x, const Sharding& msa_held, const Sharding& pair_held,
                         const MicroBatch& batch) const;
 

@@ -1,4 +1,4 @@
-// The sizes of an Evoformer, by default AlphaFold2's. config.proto describes each.
+// The sizes of an Evoformer, by default AlphaFold2's. configs/config.proto describes each field.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 namespace tessera {
 
 struct EvoformerOptions {
-  // Errors name fields as the trainer's config does.
+  // Validates the options. Errors name the fields as the trainer's config does.
   absl::Status Check(int tensor_degree) const;
 
   int64_t blocks = 48;

@@ -26,8 +26,8 @@ class EvoformerStack : public ShardedModule {
 
   explicit EvoformerStack(const EvoformerOptions& options, const ModelLayout& layout = {});
 
-  // All tensors are whole, and the same on every rank, as are all gradients. In training mode,
-  // `batch` gives dropout its seed, step and first sample.
+  // All inputs, outputs and gradients are unsharded and the same on every rank. In training mode,
+  // `batch` supplies dropout's seed, step and first sample.
   Output forward(const MsaAndPair& inputs, const MsaAndPair& masks, const MicroBatch& batch) const;
 
   const std::vector<std::shared_ptr<EvoformerBlock>>& blocks() const { return blocks_; }

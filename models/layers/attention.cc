@@ -81,8 +81,8 @@ std::vector<ops::OpUse> Attention::Ops() const {
           {ops::Op::kAttention, sizes_.head_dim, own_heads_.size() / context_.size()}};
 }
 
-// Where this rank's KV heads do not each serve equally many of its queries, gives each query its
-// own.
+// If this rank's KV heads do not each serve the same number of its query heads, repeats them so
+// that each query head has its own.
 at::Tensor Attention::ForOwnQueries(const at::Tensor& shared) const {
   if (own_kv_heads_.size() == 1 || sizes_.kv_heads % group_.size() == 0) return shared;
   const int64_t queries_a_key = sizes_.heads / sizes_.kv_heads;

@@ -1,6 +1,7 @@
-// Causal grouped-query self-attention with RoPE, split by heads over a group.
+// Causal grouped-query self-attention with RoPE, sharded by heads over a tensor group.
 //
-// A context group splits the sequence besides, and trades it for heads while it attends.
+// A context group also shards the sequence. All-to-alls around the attention itself trade that
+// sharding for a further sharding of the heads, as in DeepSpeed-Ulysses.
 #pragma once
 
 #include <cstdint>
@@ -19,23 +20,23 @@ namespace tessera {
 
 struct AttentionSizes {
   int64_t dim = 0;
-  int64_t heads = 0;     // A multiple of both groups' sizes together, and of `kv_heads`.
-  int64_t kv_heads = 0;  // If the ranks cannot divide them, each holds the weights of all.
+  int64_t heads = 0;     // A multiple of tp * cp, and of `kv_heads`.
+  int64_t kv_heads = 0;  // If tp does not divide this, the K and V weights are replicated.
   int64_t head_dim = 0;
 };
 
 class Attention : public ShardedModule {
  public:
-  // `options.bias` is for all four projections, and `qkv_bias` for all but that of the output.
-  // With `output`, that group splits the output's projection, and `forward` needs a Regrouping to
-  // it.
+  // `options.bias` applies to all four projections, and `qkv_bias` only to Q, K and V. If `output`
+  // is given, that group shards the output projection, and `forward` needs a Regrouping to it.
   Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
             bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {});
 
-  // `x` and the result are [batch, sequence, dim], held as `stream`, unless `x` is held as `from`.
-  // A `mask` is from ops::AttentionMask or ops::Visibility::Of. If the queries' style leaves them
-  // whole, each rank attends with all heads. The shardings cover this rank's part of the context,
-  // and `rotary` and `mask` all of it.
+  // `x` and the result are [batch, sequence, dim], sharded as `stream`. In the second overload `x`
+  // is sharded as `from`. `mask` comes from ops::AttentionMask or ops::Visibility::Of. If the query
+  // projection's style leaves its output unsharded, each rank attends with all heads. The shardings
+  // describe this rank's context-parallel part of the sequence, while `rotary` and `mask` cover the
+  // whole sequence.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary,
                      const ops::Visibility& mask = {}) const {

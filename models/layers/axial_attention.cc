@@ -11,7 +11,7 @@
 namespace tessera {
 namespace {
 
-// It is finite, so that a line with no keys at all is too.
+// Finite, so that a line whose keys are all masked does not produce NaN.
 constexpr double kMaskedLogit = -1e9;
 
 }  // namespace
@@ -75,7 +75,7 @@ at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held,
                           inside);
 }
 
-// [batch, heads / tp, query, key]
+// Returns the bias for this rank's heads, [batch, heads / tp, query, key].
 at::Tensor AxialAttention::OwnBias(const PairBias& bias, const Sharding& held,
                                    Placement heads) const {
   const Sharding shared =

@@ -6,7 +6,8 @@
 //   y = attention->forward(x);                       // [batch, H, W, 64]
 //   y = attention->forward(x, axial.ByRows(shape));  // [batch, H / ranks, W, 64]
 //
-// Except with Kernels::kAten, the logits of the whole grid are never held, in backward either.
+// Except with Kernels::kAten, the logits of the whole grid are never materialized, in forward or in
+// backward.
 #pragma once
 
 #include <cstdint>
@@ -21,14 +22,14 @@ namespace tessera {
 
 struct AxialAttentionSizes {
   int64_t dim = 0;
-  int64_t heads = 0;  // The tensor group splits them, and must divide them.
+  int64_t heads = 0;  // Sharded over the tensor group, whose size must divide it.
   int64_t head_dim = 0;
 };
 
-// Added to the logits of every row, or of every column.
+// A bias that is added to the logits of every row, or of every column.
 struct PairBias {
-  at::Tensor values;  // This rank's part of [batch, query, key, heads].
-  Sharding held;      // Over the same groups as the grid.
+  at::Tensor values;  // This rank's shard of [batch, query, key, heads].
+  Sharding held;      // The sharding of `values`, over the same groups as the grid's.
 };
 
 class AxialAttention : public ShardedModule {
@@ -39,8 +40,9 @@ class AxialAttention : public ShardedModule {
   AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor = {},
                  Kernels kernels = Kernels::kFast);
 
-  // The result is held as `x` is. A masked position is no key, but is still a query. If the ranks
-  // split the very lines that it attends within, it transposes the grid there and back.
+  // `x` and the result are sharded as `held`, or else replicated. A masked position is ignored as a
+  // key, but is still a query. If the dim to attend along is sharded, all-to-alls reshard the grid
+  // to the other dim and back.
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {},
                      const std::optional<PairBias>& bias = {}) const;
@@ -51,7 +53,7 @@ class AxialAttention : public ShardedModule {
 
  private:
   at::Tensor OwnBias(const PairBias& bias, const Sharding& held, Placement heads) const;
-  // Swaps rows and columns if that makes dim 1 count the lines.
+  // Transposes the grid if needed, so that dim 1 indexes the lines to attend within.
   at::Tensor ByLine(const at::Tensor& grid) const;
 
   Within within_;

@@ -56,7 +56,7 @@ at::Tensor VocabParallelEmbedding::forward(const at::Tensor& ids, const Sharding
   return Redistribute(Redistribute(own, found, given), given, to);
 }
 
-// The rows of the table are the outputs of the product.
+// The table's rows are the matmul's output features, so row-wise and column-wise swap.
 Projection VocabParallelEmbedding::AsProjection() const {
   CheckReady();
   Style style;

@@ -1,4 +1,4 @@
-// An embedding whose rows are split over a group. The vocabulary need not divide.
+// An embedding whose vocabulary is sharded over a group, which need not divide it evenly.
 #pragma once
 
 #include <cstdint>
@@ -17,10 +17,10 @@ namespace tessera {
 struct EmbeddingOptions {
   double init_std = 0.02;
   Kernels kernels = Kernels::kFast;
-  std::optional<int64_t> padding_id;  // Looking this id up gives its row no gradient.
+  std::optional<int64_t> padding_id;  // Lookups of this id give its row no gradient.
 };
 
-// In the column-wise style, it splits the features instead of the rows.
+// In the column-wise style, it shards the features instead of the vocabulary.
 class VocabParallelEmbedding : public ShardedModule, public Styled {
  public:
   VocabParallelEmbedding(int64_t vocab_size, int64_t dim, Group group,
@@ -30,8 +30,8 @@ class VocabParallelEmbedding : public ShardedModule, public Styled {
   bool splits_weight() const override { return style_.splits_weight(); }
   void EnableAsync() override { async_ = true; }
 
-  // Replicated ids [...] to [..., dim], replicated or held as `to`. An id outside the vocabulary is
-  // an error.
+  // Maps replicated `ids` [...] to [..., dim], replicated or sharded as `to`. An id outside the
+  // vocabulary is an error.
   at::Tensor forward(const at::Tensor& ids) const;
   at::Tensor forward(const at::Tensor& ids, const Sharding& to) const;
 
@@ -48,7 +48,7 @@ class VocabParallelEmbedding : public ShardedModule, public Styled {
   Group group_;
   Kernels kernels_;
   std::optional<int64_t> padding_id_;
-  at::Tensor weight_;  // This rank's part of [vocab_size, dim].
+  at::Tensor weight_;  // This rank's shard of [vocab_size, dim].
 };
 
 }  // namespace tessera

@@ -33,7 +33,7 @@ Experts::Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups gr
                       {{groups_.expert, Placement::OwnedBy(groups_.OwnerOf(i, count))},
                        {groups_.tensor, Placement::Split(0)}});
     gates_.push_back(expert->register_module("w1", std::make_shared<Weight>(up, options)));
-    // In this order the two follow each other in a bucket, and are one matmul.
+    // In this order w1 and w3 are adjacent in a data-parallel bucket, and fuse into one matmul.
     ups_.push_back(expert->register_module("w3", std::make_shared<Weight>(up, options)));
     downs_.push_back(
         expert->register_module("w2", std::make_shared<Weight>(up.Transposed(0, 1), options)));
@@ -77,7 +77,7 @@ bool Experts::HasFp8() const {
          std::ranges::any_of(downs_, is_fp8);
 }
 
-// One product, unless only some of the experts are in fp8.
+// One GroupedMatmul, or several if only some of the experts use fp8.
 at::Tensor Experts::Multiply(const at::Tensor& x, const Weights& weights,
                              const std::vector<int64_t>& rows, int64_t out) {
   std::vector<at::Tensor> products;

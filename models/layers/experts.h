@@ -1,6 +1,6 @@
 // SwiGLU experts, each of which lives on some of the ranks. Expert i has the weights "i.w1.weight"
-// for the gate, "i.w3.weight" for the way up and "i.w2.weight" for the way down, as in Mixtral's
-// files. Every rank lists them all, and those of other ranks are empty.
+// (gate), "i.w3.weight" (up) and "i.w2.weight" (down), as in Mixtral's checkpoints. Every rank
+// registers all experts' weights, and the weights of other ranks' experts are empty.
 #pragma once
 
 #include <cstdint>
@@ -15,13 +15,13 @@ namespace tessera {
 
 class Experts : public ShardedModule {
  public:
-  // They have no biases.
+  // Experts have no biases, so `options.bias` must be false.
   Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups groups,
           LinearOptions options = {});
 
-  // This rank's own tokens, [tokens, dim], to the sum of what the experts of `choices` [tokens, k]
-  // make of each, times its `gates` [tokens, k]. A weight's gradient covers the tokens of all of
-  // `groups.both`.
+  // Maps this rank's tokens `x` [tokens, dim] to the sum of the outputs of their experts, `choices`
+  // [tokens, k], weighted by `gates` [tokens, k]. It is a collective of `groups.both`, and a
+  // weight's gradient covers the tokens of that whole group.
   at::Tensor forward(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& gates) const;
 
   std::vector<ops::OpUse> Ops() const override;

@@ -1,5 +1,5 @@
-// The SwiGLU feed-forward network, down(silu(gate(x)) * up(x)), split by hidden features over a
-// group.
+// The SwiGLU feed-forward network, down(silu(gate(x)) * up(x)), with its hidden features sharded
+// over a group.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@ class FeedForward : public ShardedModule {
  public:
   FeedForward(int64_t dim, int64_t hidden_dim, const Group& group, LinearOptions options = {});
 
-  // `x` and the result are [..., dim], held as `stream`, unless `x` is held as `from`.
+  // `x` and the result are [..., dim], sharded as `stream`. In the second overload `x` is sharded
+  // as `from`.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream) const {
     return forward(x, stream, stream);
   }

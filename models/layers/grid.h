@@ -1,9 +1,11 @@
-// What the layers over grids, [batch, rows, columns, channels], have in common.
+// Conventions and helpers for the Evoformer's layers, which work on grids: tensors of shape
+// [batch, rows, columns, channels].
 //
-// Each gets this rank's part of a grid, and the Sharding that says how it is held. That must have
-// an axis for the layer's tensor group, if that has more than one rank. A mask is whole on every
-// rank, [batch, rows, columns], and is 0 or false where the grid is padded; an undefined one hides
-// nothing. Every rank gets the whole gradient of each weight. Modules have OpenFold's names.
+// Each layer takes this rank's shard of a grid and its Sharding, `held`. The Sharding must have an
+// axis for the layer's tensor group, if that group has more than one rank. A mask is
+// [batch, rows, columns], unsharded on every rank, and is 0 or false where the grid is padded; an
+// undefined mask hides nothing. Every rank gets the full gradient of each weight. Modules have
+// OpenFold's names.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,17 +23,17 @@ inline constexpr int64_t kColumnDim = 2;
 
 namespace grid {
 
-// Throws unless `x` is a grid that is held so, and whole along `dim`.
+// Throws unless `x` is a grid that is sharded as `held`, with `dim` unsharded.
 void CheckWholeAlong(int64_t dim, const at::Tensor& x, const Sharding& held, const char* layer);
 
-// This rank's part of a mask, as [batch, rows, columns, 1] with these options.
+// This rank's shard of a mask, as [batch, rows, columns, 1] with these options.
 at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held,
                      const at::TensorOptions& options);
 
-// For a layer with a bias, whose outputs start out as large as its `inputs` inputs.
+// Options for a linear layer with `inputs` input features, initialized to preserve variance.
 LinearOptions ProjectionOptions(int64_t inputs, Kernels kernels, bool bias = true);
-// For the last layer of a residual branch. It starts out small, but not at 0, which would leave the
-// layers before it without a gradient to check.
+// Options for the last layer of a residual branch. Its weights start small, but not at 0, which
+// would leave the layers before it without a gradient to check.
 LinearOptions OutputOptions(int64_t inputs, Kernels kernels);
 
 }  // namespace grid

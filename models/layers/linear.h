@@ -1,10 +1,10 @@
-// Linear layers whose weight is split over a group. A column-parallel layer followed by a
+// Linear layers whose weight is sharded over a tensor group. A column-parallel layer followed by a
 // row-parallel one needs no collective between them.
 //
 //   y = down->forward(at::relu(up->forward(x)));                  // x and y are replicated.
-//   y = down->forward(at::relu(up->forward(x, stream)), stream);  // Both are held as `stream`.
+//   y = down->forward(at::relu(up->forward(x, stream)), stream);  // Both are sharded as `stream`.
 //
-// Other axes of a Sharding may split any dim but the last.
+// A Sharding's other axes may shard any dim but the last.
 #pragma once
 
 #include <cstdint>
@@ -28,10 +28,10 @@ struct LinearOptions {
   Kernels kernels = Kernels::kFast;
 };
 
-// What all linear layers have.
+// The parameters and matmul options that all linear layers share.
 class LinearBase : public ShardedModule {
  public:
-  // See MatmulOptions.
+  // Runs the layer's matmuls in fp8, with scales shared over this group. See MatmulOptions.
   void EnableFp8(const Group& scales) { matmul_.fp8 = scales; }
   const at::Tensor& weight() const { return weight_; }
   std::vector<ops::OpUse> Ops() const override;
@@ -44,25 +44,25 @@ class LinearBase : public ShardedModule {
 
  private:
   MatmulOptions matmul_;
-  at::Tensor weight_;  // This rank's part of [out, in].
-  at::Tensor bias_;    // Of [out].
+  at::Tensor weight_;  // This rank's shard of [out, in].
+  at::Tensor bias_;    // This rank's shard of [out], or undefined.
 };
 
-// Each rank has the whole weight, and gets its whole gradient.
+// A replicated layer: each rank has the whole weight, and gets its full gradient.
 class Linear : public LinearBase {
  public:
   Linear(int64_t in, int64_t out, LinearOptions options = {}) : LinearBase(in, out, options) {}
 
-  // [..., in] to [..., out]. The ranks share the work as they share a tensor that is held as
-  // `held`.
+  // Maps [..., in] to [..., out]. `held` says how the work is sharded over the ranks, and so over
+  // which groups the weight's gradient is summed.
   at::Tensor forward(const at::Tensor& x, const Sharding& held) const;
 
-  // The same for several layers, which is quicker than one by one.
+  // Applies several layers to one input, which is faster than calling them one by one.
   static std::vector<at::Tensor> Together(const std::vector<const Linear*>& layers,
                                           const at::Tensor& x, const Sharding& held);
 };
 
-// A layer in any style. To apply one or several to a tensor that is held in any way, see Project.
+// A linear layer in any Style. To apply one or several to a tensor with any sharding, see Project.
 class ParallelLinear : public LinearBase, public Styled {
  public:
   ParallelLinear(int64_t in, int64_t out, Group group, const Style& style,
@@ -90,27 +90,29 @@ class ParallelLinear : public LinearBase, public Styled {
   bool async_ = false;
 };
 
-// Each rank computes its SplitRange of the outputs.
+// Each rank computes its SplitRange of the output features.
 class ColumnParallelLinear : public ParallelLinear {
  public:
-  // With `own_outputs`, this rank computes those instead. Ranks may then overlap, and each holds
-  // the whole weight.
+  // With `own_outputs`, this rank computes that range of outputs instead. The ranks' ranges may
+  // then overlap, and each rank holds the whole weight.
   ColumnParallelLinear(int64_t in, int64_t out, const Group& group, LinearOptions options = {},
                        std::optional<Range> own_outputs = {})
       : ParallelLinear(in, out, group, {Style::kColumnWise}, options, own_outputs) {}
 
-  // [..., in], replicated or held as `from`, to [..., out / tp].
+  // Maps [..., in], replicated or sharded as `from`, to [..., out / tp].
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
 };
 
-// Each rank has its SplitRange of the inputs. The bias is added once, after the sum over ranks.
+// Each rank has its SplitRange of the input features. The bias is added once, after the sum over
+// ranks.
 class RowParallelLinear : public ParallelLinear {
  public:
   RowParallelLinear(int64_t in, int64_t out, const Group& group, LinearOptions options = {})
       : ParallelLinear(in, out, group, {Style::kRowWise}, options) {}
 
-  // [..., in / tp], or placed as `from` along the group, to [..., out], replicated or held as `to`.
+  // Maps [..., in / tp], or an input placed as `from` along the group, to [..., out], replicated or
+  // sharded as `to`.
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& to,
                      Placement from = Placement::Split(-1)) const;

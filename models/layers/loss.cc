@@ -37,7 +37,7 @@ Entropies EntropiesOf(const at::Tensor& logits, const at::Tensor& targets, int64
   return {(logsumexp - all.select(2, 1).sum(0)).masked_fill(ignored, 0), logsumexp, ignored};
 }
 
-// Gives the losses, and turns the logits into their gradient.
+// Returns the losses, and overwrites the logits with their gradient.
 at::Tensor LossesAndGradient(const at::Tensor& logits, const at::Tensor& targets,
                              int64_t vocab_size, const Group& group, Kernels kernels) {
   if (group.size() == 1) return ops::CrossEntropyInPlace(logits, targets, kernels);
@@ -48,7 +48,7 @@ at::Tensor LossesAndGradient(const at::Tensor& logits, const at::Tensor& targets
   return found.losses;
 }
 
-// What is saved are the gradients of the sum.
+// Forward saved the gradients of the summed loss, so backward only scales them.
 Tensors ScaleGradients(const Backward& in, Kernels kernels) {
   Tensors gradients(2);
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -130,13 +130,13 @@ ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
 }
 
 std::optional<int64_t> LossChunk(int64_t tokens, int64_t dim, int64_t classes, at::Device device) {
-  // Each chunk reads the weight and adds to its float32 gradient, which fewer tokens would not pay
-  // for. A GPU does far more arithmetic in the time of that traffic than a CPU does.
+  // Each chunk reads the weight and adds to its float32 gradient, and a smaller chunk would not
+  // amortize that traffic. A GPU does far more arithmetic in the same time than a CPU does.
   const bool is_gpu = ops::CapabilityOf(device) > 0;
   const int64_t min_tokens = is_gpu ? 4096 : 512;
   const int64_t min_logits = is_gpu ? 1 << 28 : 1 << 22;
   const int64_t most = std::max({min_tokens, dim / 2, min_logits / std::max<int64_t>(classes, 1)});
-  // Whole, the logits and their gradient take 4 bytes or more a token and class.
+  // Unchunked, the logits and their gradient take 4 bytes or more per token and class.
   const bool is_smaller_whole = tokens <= dim + std::min(most, tokens / 2);
   if (is_gpu ? is_smaller_whole && PaddedClasses(classes, device) == classes
              : tokens <= dim + most) {

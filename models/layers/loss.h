@@ -1,4 +1,5 @@
-// Cross-entropy of logits that are split by vocabulary. Only two numbers a token cross the group.
+// Cross-entropy of logits that are sharded by vocabulary. The ranks exchange only two numbers per
+// token.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,29 +15,32 @@ namespace tessera {
 // A target that adds nothing to the loss.
 inline constexpr int64_t kIgnoredTarget = -100;
 
-// Those that are not ignored.
+// The number of targets that are not kIgnoredTarget.
 int64_t CountTargets(const at::Tensor& targets);
 
-// Each token's loss, replicated and in at least float32, from `logits` [..., vocab_size / tp] and
-// replicated `targets` [...]. Any other target outside the vocabulary is an error.
+// Returns each token's loss, replicated and in at least float32, from `logits`
+// [..., vocab_size / tp] and replicated `targets` [...]. It is a collective. A target outside the
+// vocabulary, other than kIgnoredTarget, is an error.
 at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                                      int64_t vocab_size, const Group& group,
                                      Kernels kernels = Kernels::kFast);
 
 struct ChunkedLoss {
-  at::Tensor each;  // As above, but outside autograd.
-  at::Tensor sum;   // Of those.
+  at::Tensor each;  // Each token's loss, with no gradient.
+  at::Tensor sum;   // The sum of `each`, which is differentiable.
 };
 
-// The same for the logits that `x` [..., dim] times `weight` [vocab_size / tp, dim], transposed,
-// would give. It holds those of `chunk` tokens at a time, and so takes the gradients at once, in
-// forward. Each rank has all of `x`, and gets the part of its gradient that is due to its classes.
+// The output layer fused with its cross-entropy. The logits are `x` [..., dim] times `weight`
+// [vocab_size / tp, dim], transposed. Only the logits of `chunk` tokens exist at a time, so the
+// gradients are computed during forward. Each rank has all of `x`, and gets the partial gradient
+// that comes from its shard of the vocabulary.
 ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
                                 const at::Tensor& targets, int64_t vocab_size, const Group& group,
                                 int64_t chunk, Kernels kernels = Kernels::kFast);
 
-// A chunk for that, or none if the tokens are so few that their logits and the gradient of those
-// take less memory than the weight's gradient and a chunk would. `classes` are a rank's.
+// Returns a chunk size for ChunkedCrossEntropy, or nullopt if there are so few tokens that all
+// their logits, with their gradient, take less memory than one chunk and the weight's gradient
+// would. `classes` is the size of one rank's shard of the vocabulary.
 std::optional<int64_t> LossChunk(int64_t tokens, int64_t dim, int64_t classes,
                                  at::Device device = at::kCPU);
 

@@ -10,7 +10,7 @@
 
 namespace tessera {
 
-// It works in at least float32, and never in fp8: coarse logits would tie.
+// The router works in at least float32, and never in fp8, where coarse logits would tie.
 class MixtureOfExperts::Router : public ShardedModule {
  public:
   Router(const MixtureSizes& sizes, const LinearOptions& options)

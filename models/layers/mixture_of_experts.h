@@ -23,17 +23,20 @@ struct MixtureSizes {
   int64_t top_k = 0;
 };
 
-// Scalars, each summed over the sequences. A sequence counts as a whole, so no layout changes them.
+// Load statistics: scalars, each summed over the sequences. Each is computed over a whole sequence,
+// so no layout changes them.
 struct ExpertLoad {
-  // From this rank's part of the router's `probabilities` [batch, sequence, experts] and of its
-  // `choices` [batch, sequence, k]. The two groups split the sequence.
+  // Computes them from this rank's shard of the router's `probabilities` [batch, sequence, experts]
+  // and `choices` [batch, sequence, k]. It is a collective of both groups, which shard the
+  // sequence.
   static ExpertLoad Of(const at::Tensor& probabilities, const at::Tensor& choices,
                        const Group& tensor, const Group& context);
 
-  // The number of experts, times the sum over them of the share of the choices times the mean
-  // probability. It is 1 if the load is even, and it alone has a gradient.
+  // The load-balancing loss: the number of experts, times the sum over experts of their share of
+  // the choices times their mean probability. It is 1 for an even load. Only this field has a
+  // gradient.
   at::Tensor balance;
-  at::Tensor busiest;  // The largest share, over the even one.
+  at::Tensor busiest;  // The busiest expert's share of the choices, relative to an even share.
   at::Tensor idle;     // The fraction of the experts that no token chose.
 };
 
@@ -44,23 +47,25 @@ class MixtureOfExperts : public ShardedModule {
     ExpertLoad load;
   };
 
-  // `tensor` and `context` are those of the residual stream.
+  // `tensor` and `context` are the groups that shard the residual stream.
   MixtureOfExperts(const MixtureSizes& sizes, const ExpertGroups& groups, Group tensor = {},
                    Group context = {}, LinearOptions options = {});
 
-  // [batch, sequence, dim], from `from` to `stream`, which cover this rank's part of the context.
+  // `x` is [batch, sequence, dim], sharded as `from`, and the result is sharded as `stream`. Both
+  // shardings describe this rank's context-parallel part of the sequence.
   Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
 
-  // Lets `verify` send the tokens of two runs to the same experts. The hook gets the router's
-  // choices, [batch, own positions, k], and where this rank's positions begin in the whole
-  // sequence. It returns the choices to use.
+  // Lets the `verify` command send the tokens of two runs to the same experts. The hook gets the
+  // router's choices, [batch, local positions, k], and the offset of this rank's positions in the
+  // whole sequence. It returns the choices to use.
   using RoutingHook = std::function<at::Tensor(const at::Tensor& choices, int64_t first_position)>;
   void SetRoutingHook(RoutingHook hook) { routing_hook_ = std::move(hook); }
 
  private:
   class Router;
 
-  // A collective of the context group, whose part of the sequence on this rank has `length`.
+  // Returns the offset of this rank's first token in the whole sequence. `length` is the size of
+  // this rank's context-parallel part. It is a collective of the context group.
   int64_t FirstPosition(int64_t length) const;
 
   int64_t top_k_;

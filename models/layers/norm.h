@@ -1,11 +1,12 @@
-// Norms over the last dim of a tensor that may be split along others, as in sequence parallelism.
+// RMSNorm and LayerNorm over the last dim of a tensor that may be sharded along other dims, as in
+// sequence parallelism.
 //
 //   const Sharding by_sequence({length, batch, dim}, group, Placement::Split(0));
 //   y = norm->forward(x, by_sequence);  // Still split.
 //   const Sharding gathered = by_sequence.With(group, Placement::Replicated());
 //   y = norm->forward(x, by_sequence, gathered);
 //
-// The result is a plain local tensor. Every rank gets the whole gradient of the weight and bias.
+// The result is a plain local tensor. Every rank gets the full gradient of the weight and bias.
 #pragma once
 
 #include <cstdint>
@@ -22,24 +23,24 @@
 
 namespace tessera {
 
-// Unless it is given a style, it works on its input as that comes.
+// Unless it is given a Style, a norm computes on its input in whatever sharding that arrives.
 class Norm : public ShardedModule, public Styled {
  public:
   absl::Status Restyle(const Style& style, const Group& group) override;
   bool splits_weight() const override { return false; }
   void EnableAsync() override {}
 
-  // How its result is held if no more is asked for.
+  // The sharding that the norm naturally produces for an input sharded as `from`.
   Sharding Gives(const Sharding& from) const;
 
-  // `x` is whole, or held as `from`. The result is held likewise, or as `to`.
+  // `x` is unsharded, or sharded as `from`. The result is sharded likewise, or as `to`.
   at::Tensor forward(const at::Tensor& x) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from) const;
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& to) const;
 
-  // The residual x + branch, held as both are, and its norm, held as `to` or else as Gives says.
-  // `branch` may be undefined. Going on with that residual and not with `x` saves passes over
-  // memory.
+  // A fused add and norm. Returns the residual x + branch, sharded as `from` like both terms, and
+  // its norm, sharded as `to` or else as Gives(from). `branch` may be undefined. Continuing with
+  // the returned residual rather than `x` saves passes over memory.
   std::pair<at::Tensor, at::Tensor> OfSum(const at::Tensor& x, const at::Tensor& branch,
                                           const Sharding& from,
                                           const std::optional<Sharding>& to = {}) const;
@@ -52,7 +53,7 @@ class Norm : public ShardedModule, public Styled {
   Norm(int64_t dim, bool centers, double epsilon, Kernels kernels);
 
  private:
-  // The weight and the bias, for ranks that share the work as they share `sharding`.
+  // The weight and the bias, prepared by AlignWith for an input sharded as `sharding`.
   std::pair<at::Tensor, at::Tensor> ParametersFor(const Sharding& sharding) const;
   at::Tensor Normalize(const at::Tensor& x, const Sharding& sharding) const;
   Sharding In(Style::Layout layout, const Sharding& from) const;

@@ -1,5 +1,5 @@
-// Turns an alignment, [batch, sequences, residues, channels], into an update of its pair grid. See
-// grid.h.
+// AlphaFold2's outer product mean, which turns an MSA, [batch, sequences, residues, channels], into
+// an update of the pair representation. See grid.h.
 #pragma once
 
 #include <cstdint>
@@ -16,13 +16,14 @@ class OuterProductMean : public ShardedModule {
   OuterProductMean(int64_t msa_dim, int64_t hidden_dim, int64_t pair_dim,
                    Kernels kernels = Kernels::kFast);
 
-  // The ranks may split the residues, and then split the rows of the result, [batch, residues,
-  // residues, pair_dim]. As in AlphaFold2's code, though not its paper, the sum over sequences goes
-  // through the output layer, bias and all, before it is divided by their number.
+  // The residues may be sharded, which shards the rows of the result,
+  // [batch, residues, residues, pair_dim]. As in AlphaFold2's code, though not its paper, the sum
+  // over sequences goes through the output layer, including its bias, before it is divided by their
+  // number.
   at::Tensor forward(const at::Tensor& msa, const Sharding& held,
                      const at::Tensor& mask = {}) const;
 
-  // The same in two parts, for a caller that sums its residual inside the norm.
+  // The two halves of forward, for a caller that fuses its residual add into the norm.
   const LayerNorm& norm() const { return *norm_; }
   at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
   std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kTranspose}}; }

@@ -15,7 +15,7 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-// A tensor, and how it is held.
+// A local tensor and its sharding.
 struct Held {
   void MoveTo(const Group& group, Placement placement) {
     const Sharding next = sharding.With(group, placement);
@@ -27,8 +27,8 @@ struct Held {
   Sharding sharding;
 };
 
-// The whole size of the dim that the group splits, if that is not the features and no axis inside
-// splits it again.
+// Returns the size, before `group` shards it, of the dim that `group` shards. Returns nullopt if
+// there is no such dim, if it is the feature dim, or if an inner axis shards it again.
 std::optional<int64_t> SequenceLength(const Sharding& held, const Group& group) {
   const Placement placement = held.Along(group);
   if (group.size() == 1 || !placement.is_split() ||
@@ -53,7 +53,7 @@ bool AreAlike(const Projection& a, const Projection& b) {
          a.matmul.IsLike(b.matmul);
 }
 
-// Projections that are alike, applied to one input.
+// Applies projections that satisfy AreAlike to one input.
 class Application {
  public:
   Application(std::span<const Projection> projections, const at::Tensor& x, const Sharding& from,
@@ -67,7 +67,7 @@ class Application {
 
   Tensors Run() {
     const Style& style = first_.style;
-    // A column-wise layer makes its input whole anyway, and has a cheaper way back.
+    // A column-wise layer gathers its input anyway, with a cheaper backward (a reduce-scatter).
     if (style.input && (style.split != Style::kColumnWise || style.input != Style::kWhole)) {
       input_.MoveTo(group_, PlacementOf(*style.input));
     }
@@ -106,7 +106,7 @@ class Application {
     return input_.sharding.Resized(-1, projection.outputs).With(group_, placement);
   }
 
-  // Where the result goes first, and last.
+  // The result is resharded twice: to the style's output layout, and then as the caller asked.
   Placement FirstStop(const Projection& projection) const {
     return projection.style.output ? PlacementOf(*projection.style.output) : LastStop(projection);
   }
@@ -121,8 +121,7 @@ class Application {
     return result.local.narrow(-1, projection.own_outputs->begin, projection.own_outputs->size());
   }
 
-  // Makes a parameter ready for this rank's share of the work, when the ranks share it as
-  // `sharers`.
+  // Prepares a parameter for this rank's part of the work, which is sharded as `sharers`.
   at::Tensor Prepare(const Projection& projection, at::Tensor parameter,
                      const Sharding& sharers) const {
     TORCH_CHECK(!sharers.Splits(-1), "Only a linear layer's own group may split its features");
@@ -134,7 +133,7 @@ class Application {
     return AlignWith(parameter, sharers);
   }
 
-  // With their biases, of the input placed as `taken`.
+  // Reshards the input to `taken`, and returns the matmuls with their biases added.
   Tensors Products(Placement taken, const Sharding& sharers) {
     const std::optional<int64_t> length = first_.async && taken == Placement::Copied()
                                               ? SequenceLength(input_.sharding, group_)
@@ -200,8 +199,8 @@ Tensors Project(std::vector<Projection> projections, const at::Tensor& x, const 
                 Placement to) {
   const bool by_feature = to == Placement::Split(-1) || to == Placement::Split(x.dim() - 1);
   for (Projection& projection : projections) {
-    // Overlapping outputs cannot be gathered. And each rank has but a part of their gradient, which
-    // fp8 is to round whole.
+    // Overlapping outputs cannot be gathered. Each rank also has only a partial sum of their
+    // gradient, whereas fp8 must quantize the full sum. Both cases run replicated.
     Style& style = projection.style;
     const bool stays_split =
         by_feature && style.output.value_or(Style::kByFeature) == Style::kByFeature;

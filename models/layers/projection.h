@@ -1,4 +1,7 @@
-// The work of a linear layer under any style: its collectives and its product.
+// The forward of a linear layer under any Style: its collectives and its matmul.
+//
+//   // Both layers share one all-gather of x. Each result is [batch, sequence, hidden / tp].
+//   both = Project({gate->AsProjection(), up->AsProjection()}, x, from, Placement::Split(-1));
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,23 +19,24 @@
 namespace tessera {
 
 struct Projection {
-  // The placement along `group` that its result has if no more is asked for.
+  // The placement along `group` that the layer naturally produces for an input sharded as `from`.
   Placement Gives(const Sharding& from) const;
 
-  at::Tensor weight;  // This rank's part of [outputs, inputs], as the style has it.
-  at::Tensor bias;    // It may be undefined.
+  at::Tensor weight;  // This rank's shard of [outputs, inputs], according to `style`.
+  at::Tensor bias;    // May be undefined.
   int64_t outputs = 0;
   Group group;
   Style style;
   MatmulOptions matmul;
   bool async = false;
-  // What a split by feature gives this rank, in place of its SplitRange. A column-wise weight is
-  // then whole.
+  // If set, the output features that this rank gets from a split by feature, in place of its
+  // SplitRange. A column-wise weight is then replicated.
   std::optional<Range> own_outputs;
 };
 
-// Applies each projection to `x`, which is held as `from`, and places the results as `to` along
-// their group. Those that agree in all but their weights share the collectives on `x`.
+// Applies each projection to `x`, which is sharded as `from`, and returns the results placed as
+// `to` along the projections' group. Consecutive projections with the same split, input layout and
+// matmul options share the collectives on `x`.
 std::vector<at::Tensor> Project(std::vector<Projection> projections, const at::Tensor& x,
                                 const Sharding& from, Placement to);
 

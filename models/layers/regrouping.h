@@ -1,13 +1,13 @@
-// Lets a module run on another tensor group than the residual stream: a larger or smaller one, or
-// one that only overlaps it.
+// Lets a module use a different tensor-parallel group from the residual stream's: a larger or
+// smaller group, or one that only overlaps it.
 //
 //   const Regrouping regrouping(stream, tensor_group, mlp_group, capacity);
 //   y = mlp->forward(regrouping.Enter(x, stream), regrouping.Inside(stream));
 //   y = regrouping.Leave(y);
 //
-// Every token has one rank: the one that has it under sequence parallelism. The module sees the
-// tokens of its group's ranks as one sequence that they have split, so its own gather and
-// reduce-scatter do the regrouping. It must treat each token by itself.
+// Each token is owned by the rank that has it under sequence parallelism. The module sees the
+// tokens of all ranks in its group as one sharded sequence, so its own all-gather and
+// reduce-scatter do the regrouping. The module must process each token independently.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,24 +23,25 @@ namespace tessera {
 
 class Regrouping {
  public:
-  // For a module on the stream's own group. It changes nothing.
+  // The identity, for a module on the stream's own group.
   Regrouping() = default;
-  // `stream` is [batch, sequence, dim] over `tensor`. Each rank pads its tokens to `capacity`, on
-  // which the ranks of `module` must agree.
+  // `stream` is the sharding of [batch, sequence, dim] over `tensor`. Each rank pads its tokens to
+  // `capacity`, which must be the same on all ranks of `module`.
   Regrouping(Sharding stream, Group tensor, Group module, int64_t capacity)
       : groups_({std::move(stream), std::move(tensor), std::move(module), capacity}) {}
 
-  // How the module holds what is held as `outside`.
+  // The sharding, inside the module, of a tensor that is sharded as `outside` in the stream.
   Sharding Inside(const Sharding& outside) const;
 
+  // Converts `x` from the sharding `from` to Inside(from).
   at::Tensor Enter(const at::Tensor& x, const Sharding& from) const;
-  // From Inside(stream) to the stream.
+  // Converts `y` from Inside(stream) back to the stream's sharding.
   at::Tensor Leave(const at::Tensor& y) const;
 
-  // Gives each rank the ids of all of the module's tokens, from replicated `ids` [batch, sequence].
+  // All-gathers the ids of all of the module's tokens, from replicated `ids` [batch, sequence].
   at::Tensor Share(const at::Tensor& ids, int64_t padding) const;
-  // The sum over the stream's tokens of replicated `values`, which are shaped like those ids and
-  // are 0 for padding.
+  // Sums per-token `values` over the stream's own tokens. `values` is replicated, is shaped like
+  // the result of Share, and is 0 for padding.
   at::Tensor Sum(const at::Tensor& values) const;
 
  private:

@@ -11,9 +11,10 @@ namespace tessera {
 struct RopeScaling {
   enum class Kind : uint8_t {
     kNone,
-    kLinear,  // For every frequency.
-    // For those that turn fewer than `low_freq_factor` times in `original_length` positions, not
-    // for those that turn more than `high_freq_factor` times, and by degrees in between.
+    kLinear,  // Divides every frequency by `factor`.
+    // Scales the frequencies that turn fewer than `low_freq_factor` times in `original_length`
+    // positions, keeps those that turn more than `high_freq_factor` times, and interpolates in
+    // between.
     kLlama3,
   };
 
@@ -41,14 +42,14 @@ class RotaryEmbedding {
     at::Tensor cos;
     at::Tensor sin;
 
-    // Their rows for `positions` [batch, sequence].
+    // Returns the tables' rows for `positions` [batch, sequence].
     Tables At(const at::Tensor& positions) const;
   };
 
   RotaryEmbedding(int64_t head_dim, double theta, const RopeScaling& scaling = {});
 
-  // The tables for the positions below `length`, for activations with these options. It keeps the
-  // last.
+  // Returns the tables for the positions below `length`, for activations with these options. The
+  // latest tables are cached, and a call with other arguments overwrites them.
   const Tables& For(int64_t length, const at::TensorOptions& options);
 
  private:

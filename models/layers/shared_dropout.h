@@ -10,7 +10,7 @@
 
 namespace tessera {
 
-// As Dropout, but all indices of `dim` share a mask, whichever ranks hold them.
+// Like Dropout, but all indices of `dim` share one mask, whichever ranks hold them.
 at::Tensor SharedDropout(const at::Tensor& x, int64_t dim, double probability, const RandomKey& key,
                          Box box);
 

@@ -1,5 +1,6 @@
-// How a layer's work is split over the tensor group. Under any style it takes and gives what its
-// caller asks for, so a style changes the collectives and never the result.
+// A tensor-parallel style: how a layer's work is sharded over the tensor group. Under any style a
+// layer takes and returns the shardings that its caller asks for, so a style changes the
+// collectives and never the result.
 //
 //   auto up = std::make_shared<ColumnParallelLinear>(in, out, group);
 //   up->Restyle({.split = Style::kReplicated}, group);  // Before it gets its values.
@@ -16,31 +17,33 @@ namespace tessera {
 
 struct Style {
   enum Split : uint8_t { kColumnWise, kRowWise, kSequenceParallel, kReplicated };
-  // The sequence is whichever dim but the last the group splits already, or else dim 1.
+  // An activation's layout. The sequence is whichever dim but the last the group already shards, or
+  // else dim 1.
   enum Layout : uint8_t { kWhole, kBySequence, kByFeature };
 
-  // Of a tensor that is held as `held`.
+  // The placement along `group` that `layout` means for a tensor now sharded as `held`.
   static Placement PlacementOf(Layout layout, const Sharding& held, const Group& group);
 
   bool splits_weight() const { return split == kColumnWise || split == kRowWise; }
   bool operator==(const Style&) const = default;
 
   Split split = kReplicated;
-  // The input is brought into this layout first, and the output into that one.
+  // If set, the input is resharded to `input` before the layer, and the result to `output` after
+  // it.
   std::optional<Layout> input;
   std::optional<Layout> output;
 };
 
-// A layer that a plan can name.
+// A layer whose Style a tensor-parallel plan can set.
 class Styled {
  public:
   virtual ~Styled() = default;
 
-  // `group` is for a layer that was made without one. An error says why the layer cannot have that
-  // style.
+  // Sets the style. `group` is used by a layer that was constructed without one. An error says why
+  // the layer cannot have that style.
   virtual absl::Status Restyle(const Style& style, const Group& group) = 0;
   virtual bool splits_weight() const = 0;
-  // Hides the collectives along the sequence behind the layer's products, if it has any.
+  // Overlaps the sequence-parallel collectives with the layer's matmuls, if it has any.
   virtual void EnableAsync() = 0;
 };
 

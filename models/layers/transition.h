@@ -12,15 +12,15 @@ namespace tessera {
 
 class Transition : public ShardedModule {
  public:
-  // The tensor group splits the hidden features, and need not divide them.
+  // The tensor group shards the hidden features, and need not divide them evenly.
   Transition(int64_t dim, int64_t hidden_dim, const Group& tensor = {},
              Kernels kernels = Kernels::kFast);
 
-  // What to add to `x`, held in the same way. It is 0 where the mask is.
+  // Returns the residual update for `x`. Both are sharded as `held`. It is 0 where the mask is 0.
   at::Tensor forward(const at::Tensor& x, const Sharding& held, const at::Tensor& mask = {}) const;
 
-  // The same in two parts, for a caller that sums its residual inside the norm. `x` is held as the
-  // norm gives it.
+  // The two halves of forward, for a caller that fuses its residual add into the norm. AfterNorm's
+  // `x` is sharded as norm().Gives(held).
   const LayerNorm& norm() const { return *norm_; }
   at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
 

@@ -11,7 +11,7 @@
 namespace tessera {
 namespace {
 
-// [batch, channels, rows, columns]
+// Transposes a grid to [batch, channels, rows, columns].
 at::Tensor ByChannel(const at::Tensor& grid, Kernels kernels) {
   return ops::Transpose(grid.flatten(1, 2), kernels).unflatten(2, grid.sizes().slice(1, 2));
 }
@@ -22,7 +22,7 @@ at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, 
                            const Sharding& held, Kernels kernels) {
   const bool outgoing = through == AxialAttention::kRows;
   grid::CheckWholeAlong(outgoing ? kColumnDim : kRowDim, a, held, "Triangle multiplication");
-  // The ranks transpose their own parts, before the gather.
+  // Each rank transposes its own shard, before the all-gather.
   const Sharding by_channel = held.Transposed(2, 3).Transposed(1, 2);
   const Sharding gathered = by_channel.Unsplit(outgoing ? 2 : 3, Placement::Copied());
   const at::Tensor own = ByChannel(outgoing ? a : b, kernels);
@@ -43,7 +43,8 @@ TriangleMultiplication::TriangleMultiplication(AxialAttention::Within through, i
     return register_module(
         name, std::make_shared<Linear>(dim, out, grid::ProjectionOptions(dim, kernels)));
   };
-  // In the order of their use, so that they follow each other in a bucket and are one matmul.
+  // Registered in order of use, so that they are adjacent in a data-parallel bucket and fuse into
+  // one matmul.
   a_gate_ = project("linear_a_g", hidden_dim);
   a_ = project("linear_a_p", hidden_dim);
   b_gate_ = project("linear_b_g", hidden_dim);
@@ -64,7 +65,8 @@ at::Tensor TriangleMultiplication::AfterNorm(const at::Tensor& x, const Sharding
   const std::vector<at::Tensor> projected =
       Linear::Together({a_gate_.get(), a_.get(), b_gate_.get(), b_.get(), gate_.get()}, x, held);
   const at::Tensor own_mask = grid::LocalMask(mask, held, x.options());
-  const bool by_channel = x.size(0) == 1;  // Or else the channels would enclose the samples.
+  // With more samples, the channels would lie outside the batch dim.
+  const bool by_channel = x.size(0) == 1;
   const at::Tensor a = ops::Gate(projected[0], projected[1], own_mask, kernels_, by_channel);
   const at::Tensor b = ops::Gate(projected[2], projected[3], own_mask, kernels_, by_channel);
   const Sharding hidden = held.Resized(-1, a.size(-1));

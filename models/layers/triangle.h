@@ -1,8 +1,8 @@
 // AlphaFold2's triangle updates of a pair grid, [batch, I, J, channels]. See grid.h.
 //
-// Each normalises its input, and returns what to add to it, held in the same way. Through kRows,
-// edge ij looks at the edges ik that leave i, and the ranks may split the rows. Through kColumns it
-// looks at the edges kj that enter j, and they may split the columns.
+// Each module normalizes its input, and returns a residual update with the same sharding. With
+// `through` set to kRows, edge ij looks at the edges ik that leave i, and the rows may be sharded.
+// With kColumns it looks at the edges kj that enter j, and the columns may be sharded.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,11 @@
 
 namespace tessera {
 
-// The sum over k of a[i, k] * b[j, k] through kRows, and of a[k, i] * b[k, j] through kColumns.
+// The sum over k of a[i, k] * b[j, k] for kRows, and of a[k, i] * b[k, j] for kColumns.
 at::Tensor TriangleProduct(AxialAttention::Within through, const at::Tensor& a, const at::Tensor& b,
                            const Sharding& held, Kernels kernels = Kernels::kFast);
 
-// "Outgoing" through kRows, and "incoming" through kColumns.
+// The triangle multiplicative update: "outgoing" for kRows, and "incoming" for kColumns.
 class TriangleMultiplication : public ShardedModule {
  public:
   TriangleMultiplication(AxialAttention::Within through, int64_t dim, int64_t hidden_dim,
@@ -28,7 +28,7 @@ class TriangleMultiplication : public ShardedModule {
   at::Tensor forward(const at::Tensor& pair, const Sharding& held,
                      const at::Tensor& mask = {}) const;
 
-  // The same in two parts, for a caller that sums its residual inside the norm.
+  // The two halves of forward, for a caller that fuses its residual add into the norm.
   const LayerNorm& norm() const { return *norm_in_; }
   at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
   std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kGate}, {ops::Op::kTranspose}}; }
@@ -46,7 +46,7 @@ class TriangleMultiplication : public ShardedModule {
   std::shared_ptr<Linear> output_;
 };
 
-// Around the "starting" node through kRows, and the "ending" node through kColumns.
+// Triangle attention: around the "starting" node for kRows, and the "ending" node for kColumns.
 class TriangleAttention : public ShardedModule {
  public:
   TriangleAttention(AxialAttention::Within through, AxialAttentionSizes sizes, Group tensor = {},
@@ -55,7 +55,7 @@ class TriangleAttention : public ShardedModule {
   at::Tensor forward(const at::Tensor& pair, const Sharding& held,
                      const at::Tensor& mask = {}) const;
 
-  // The same in two parts, for a caller that sums its residual inside the norm.
+  // The two halves of forward, for a caller that fuses its residual add into the norm.
   const LayerNorm& norm() const { return *norm_; }
   at::Tensor AfterNorm(const at::Tensor& x, const Sharding& held, const at::Tensor& mask) const;
 

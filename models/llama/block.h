@@ -1,4 +1,4 @@
-// One of a Llama's blocks, and the residual stream that runs through them.
+// A Llama decoder block, and the layout of the residual stream that runs through the blocks.
 #pragma once
 
 #include <cstdint>
@@ -17,20 +17,21 @@
 
 namespace tessera {
 
-// How the ranks hold the residual stream of a micro-batch, [batch, sequence, dim]. It refers to
-// both arguments.
+// How the residual stream of a micro-batch, [batch, sequence, dim], is sharded over the ranks. It
+// keeps references to `layout` and `batch`, which must outlive it.
 class ResidualLayout {
  public:
   ResidualLayout(const ModelLayout& layout, const MicroBatch& batch, int64_t dim);
 
-  // Of this rank's part of the context, which is all that layers see.
+  // The sharding of this rank's context-parallel part of the sequence, which is all that layers
+  // see.
   const Sharding& held() const { return held_; }
-  // That part of a tensor of the batch.
+  // This rank's context-parallel part of the named tensor of the batch.
   at::Tensor Part(const std::string& name) const {
     return layout_.context.LocalSlice(batch_.tensors.at(name), 1);
   }
 
-  // For a module that may have a tensor group of its own.
+  // The Regrouping for a module with its own tensor group, or the identity for nullopt.
   Regrouping To(const std::optional<Group>& module) const;
   at::Tensor Dropout(const at::Tensor& x, double probability, const std::string& site) const {
     return batch_.Dropout(x, whole_, probability, site);
@@ -43,7 +44,7 @@ class ResidualLayout {
   Sharding held_;
 };
 
-// Where the tokens of a micro-batch stand, and which of them each may see.
+// The RoPE tables and the attention mask of a micro-batch, which all blocks share.
 struct AttentionInputs {
   RotaryEmbedding::Tables rotary;
   ops::Visibility visibility;
@@ -51,7 +52,7 @@ struct AttentionInputs {
 
 class LlamaBlock : public ShardedModule {
  public:
-  // The terms that a block with experts emits, from ExpertLoad.
+  // The names of the loss terms that a block with experts emits. See ExpertLoad.
   static constexpr const char* kBalance = "expert_balance";
   static constexpr const char* kBusiest = "busiest_expert_load";
   static constexpr const char* kIdle = "idle_experts";
@@ -68,7 +69,7 @@ class LlamaBlock : public ShardedModule {
   ModelLayout layout_;
   std::shared_ptr<Attention> attention_;
   std::shared_ptr<MixtureOfExperts> moe_;  // Null in a dense model.
-  std::shared_ptr<FeedForward> mlp_;       // Beside `moe_` it is the shared experts, if any.
+  std::shared_ptr<FeedForward> mlp_;       // With `moe_`, the shared experts, or null.
   std::shared_ptr<RmsNorm> attention_norm_;
   std::shared_ptr<RmsNorm> mlp_norm_;
 };

@@ -97,14 +97,14 @@ class Llama final : public Model {
     return uses;
   }
 
-  // The launches for packed documents depend on their lengths.
+  // The kernel launches for packed documents depend on the documents' lengths.
   bool IsCapturable(const Batch& batch) const override { return !batch.contains("positions"); }
 
   bool splits_context() const override { return true; }
 
   std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
 
-  // Only the causal half of attention counts, and the experts that a token goes through.
+  // Counts only the causal half of attention, and only the experts that a token goes through.
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
     const int64_t tokens = batch.at("tokens").size(1);
     const int64_t queries = options_.heads * options_.head_dim.value();
@@ -131,8 +131,8 @@ class Llama final : public Model {
         embedding_->forward(table.Share(stream.Part("tokens"), 0), table.Inside(stream.held())));
   }
 
-  // A mask may be as large as the logits of a head, so all blocks share the latest. Unless examples
-  // are packed, it lasts as long as the rotary tables.
+  // A mask may be as large as one head's logits, so the latest is cached for all blocks to share.
+  // Unless examples are packed, it stays valid as long as the rotary tables do.
   AttentionInputs AttentionInputsOf(const MicroBatch& batch, const at::Tensor& x) {
     const int64_t length = batch.tensors.at("tokens").size(1);
     const int64_t window = options_.sliding_window > 0 ? options_.sliding_window : length;
@@ -155,7 +155,7 @@ class Llama final : public Model {
       return (batch.on_host.empty() ? batch.tensors : batch.on_host).at(name).cpu();
     };
     const at::Tensor positions = on_host("positions");
-    // Dropout makes padding tokens differ, and the balancing of experts counts them.
+    // Do not merge padding here: dropout makes its tokens differ, and the balance loss counts them.
     if (options_.dropout > 0 && options_.moe.experts > 0) return {positions};
     return {positions,
             positions.eq(0) & on_host("tokens").eq(0) & on_host("targets").eq(kIgnoredTarget)};
@@ -172,7 +172,7 @@ class Llama final : public Model {
     const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
     const std::optional<int64_t> chunk = LossChunk(
         targets.numel(), options_.dim, CeilDiv(options_.vocab_size, classes.size()), x.device());
-    // One chunk saves less than hiding the gather does.
+    // With a single chunk, chunking gains less than overlapping the all-gather does.
     const bool overlaps = head.async && classes.size() > 1 && chunk == targets.numel();
     if (chunk && !overlaps && layout_.kernels == Kernels::kFast &&
         head.style == Style{by_vocabulary ? Style::kColumnWise : Style::kReplicated}) {
@@ -195,10 +195,11 @@ class Llama final : public Model {
   ModelLayout layout_;
   Group head_group_;
   RotaryEmbedding rotary_;
-  // Each with the tensor that it was made for.
+  // Each cached value is paired with the tensor that it was computed for.
   std::pair<at::Tensor, AttentionInputs> latest_packed_;
   std::pair<at::Tensor, AttentionInputs> latest_unpacked_;
-  AttentionInputs captured_;  // A graph reads it, whatever lengths come between its replays.
+  // Kept alive for a CUDA graph, even if other lengths run between its replays.
+  AttentionInputs captured_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::vector<std::shared_ptr<LlamaBlock>> blocks_;
   std::shared_ptr<RmsNorm> norm_;

@@ -1,5 +1,5 @@
-// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM, or with
-// experts, of its Mixtral's files.
+// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM or, with
+// experts, of Hugging Face's Mixtral checkpoints.
 //
 // A batch holds "tokens" and "targets", both [batch, sequence]. The main loss term,
 // "cross_entropy", is the mean over the targets that are not kIgnoredTarget. A batch of packed
@@ -15,7 +15,8 @@
 
 namespace tessera {
 
-// Its stages are the embedding, each block, and the final norm with the output layer and the loss.
+// Builds the model. Its stages are the embedding, each block, and the final norm with the output
+// layer and the loss.
 absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
                                                  const ModelLayout& layout = {});
 

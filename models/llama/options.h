@@ -26,8 +26,8 @@ struct MoeOptions {
   }
 };
 
-// The fields are those of `Llama` in configs/config.proto, which describes them. Their
-// defaults are here alone.
+// The fields match the `Llama` message in configs/config.proto, which describes them. Their
+// defaults are defined only here.
 struct LlamaOptions {
   int64_t vocab_size = 256;
   int64_t dim = 128;
@@ -72,7 +72,7 @@ struct LlamaOptions {
     visit("moe", moe);
   }
 
-  // The same with every optional field set, or an error that names the field and the fix.
+  // Returns a copy with every optional field set, or an error that names the field and the fix.
   absl::StatusOr<LlamaOptions> Resolve(int tensor_degree, int context_degree = 1) const;
 };
 
