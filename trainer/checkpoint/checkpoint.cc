@@ -20,7 +20,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A failure to read says nothing of the checkpoint, which must not then be passed over.
+// Turns a read error into kUnavailable. An I/O failure does not show that the checkpoint is
+// damaged, so Find must not skip the checkpoint for an older one.
 absl::Status NoDamage(const absl::Status& status) {
   return status.ok() ? status : absl::UnavailableError(status.message());
 }
@@ -51,7 +52,8 @@ absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Ra
   return checksum;
 }
 
-// The files count as one string of bytes, of which each of the first `readers` ranks sums a part.
+// Checks every file against its CRC in the manifest. The files are treated as one concatenated byte
+// string, and each of the first `readers` ranks checksums a slice of it. A collective.
 absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
   int64_t total = 0;
   std::vector<Range> places;
@@ -90,7 +92,7 @@ absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
   return absl::OkStatus();
 }
 
-// The folders to try, in order, each with a NUL after it.
+// Returns the names of the checkpoint folders to try, in order, each followed by a NUL.
 absl::StatusOr<std::string> Candidates(const fs::path& parent, std::optional<int64_t> step) {
   TESSERA_ASSIGN_OR_RETURN(const std::vector<CheckpointEntry> entries, ListCheckpoints(parent));
   std::string names;
@@ -161,7 +163,7 @@ absl::StatusOr<std::optional<Checkpoint>> Checkpoint::Find(const Group& group,
       std::error_code error;
       return std::string(fs::exists(parent / name, error) || error ? "" : "gone");
     };
-    // Its run has pruned it since the listing, so there is a newer one.
+    // The run that owns the checkpoint has pruned it since the listing, so a newer one exists.
     if (!FromFirstRank(group, is_gone).value().empty()) {
       return Find(group, parent, first_rank_reads, step);
     }

@@ -1,10 +1,10 @@
-// A complete checkpoint whose checksums hold. checkpoints.h writes them.
+// Opens a saved checkpoint, verifies its checksums and loads it. checkpoints.h does the saving.
 //
 //   const Checkpoint checkpoint = Checkpoint::Open(world.Everyone(), "run/step-100").value();
 //   absl::Status loaded = checkpoint.Load(model.State());
 //
-// Open, Find and Load are collectives, and give every rank the same outcome. No run deletes a
-// checkpoint that they have opened while the object lives.
+// Open, Find and Load are collectives, and return the same outcome on every rank. While a
+// Checkpoint from Open or Find lives, no run prunes its folder.
 #pragma once
 
 #include <cstdint>
@@ -23,11 +23,11 @@
 
 namespace tessera {
 
-// What a checkpoint holds beside tensors. It is the first rank's that is saved.
+// What a checkpoint stores besides tensors. Only the first rank's notes are saved.
 struct CheckpointNotes {
   int64_t step = 0;
   std::map<std::string, int64_t> counters;
-  std::map<std::string, std::string> files;  // Their contents, by name.
+  std::map<std::string, std::string> files;  // File contents, by name.
 };
 
 struct DamagedCheckpoint {
@@ -37,32 +37,34 @@ struct DamagedCheckpoint {
 
 class Checkpoint {
  public:
-  // The ranks share in checking every byte. With `first_rank_reads`, no other touches a file, here
-  // or in Load.
+  // Verifies every byte, dividing that work among the ranks. With `first_rank_reads`, only the
+  // first rank touches the files, here and in Load.
   static absl::StatusOr<Checkpoint> Open(const Group& group, const std::filesystem::path& folder,
                                          bool first_rank_reads = false);
 
-  // The newest good checkpoint among those in `parent`, or that of `step`. Nothing if there never
-  // was one, and an error if all are damaged or if one cannot be read.
+  // Opens the newest undamaged checkpoint in `parent`, or the checkpoint of `step`. Returns nullopt
+  // if `parent` never had a checkpoint. It is an error if all are damaged, if one cannot be read,
+  // or if `parent` has checkpoints but none of `step`.
   static absl::StatusOr<std::optional<Checkpoint>> Find(const Group& group,
                                                         const std::filesystem::path& parent,
                                                         bool first_rank_reads = false,
                                                         std::optional<int64_t> step = {});
 
-  // It is an error if the state lacks a stored tensor or has another, unless a rule skips that.
+  // Fills the tensors of `state` in place. It is an error if a stored tensor is not in `state`, or
+  // the other way round, unless a rule skips that tensor.
   absl::Status Load(const Shards& state, const TensorRules& rules = {}) const;
 
   const std::filesystem::path& folder() const { return stored_.folder; }
   const CheckpointNotes& notes() const { return notes_; }
   const StoredTensors& stored() const { return stored_; }
-  // Those that Find tried first.
+  // The damaged checkpoints that Find tried, and skipped, before this one.
   const std::vector<DamagedCheckpoint>& passed_over() const { return passed_over_; }
 
  private:
   friend class Checkpoints;
 
   Group group_;
-  Descriptor borrowed_;  // On the first rank.
+  Descriptor borrowed_;  // The first rank's lock against pruning.
   bool first_rank_reads_ = false;
   CheckpointNotes notes_;
   StoredTensors stored_;

@@ -32,7 +32,8 @@ absl::StatusOr<FileSummary> WriteNew(const std::filesystem::path& path, std::str
   return file.Finish();
 }
 
-// On the first rank, once the tensors are written.
+// Checks that the tensor files are visible, then writes the notes and the manifest. Runs on the
+// first rank, once the tensors are written.
 absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
   const std::filesystem::path& folder = manifest.stored.folder;
   for (const auto& [name, written] : manifest.files) {
@@ -52,7 +53,8 @@ absl::Status Complete(Manifest& manifest, const CheckpointNotes& notes) {
   return WriteNew(folder / kManifestFile, manifest.ToText()).status();
 }
 
-// A little more than their file takes, with their entries in its header and in the manifest.
+// Returns a slight overestimate of the pieces' size on disk, including their entries in the
+// safetensors header and in the manifest.
 int64_t CountBytes(const ShardList& pieces) {
   constexpr int64_t kEntryBytes = 400;
   int64_t bytes = 0;
@@ -71,20 +73,21 @@ int64_t CountBytes(const CheckpointNotes& notes) {
 }  // namespace
 
 struct Checkpoints::Writer {
-  // The first rank's shelf, once no other thread is pruning it. Null on other ranks.
+  // Waits for any background pruning, and returns the checkpoint directory. Returns null on all
+  // ranks but the first.
   CheckpointDirectory* IdleDirectory() {
     if (pruning.valid()) pruning.get();
     return directory ? &*directory : nullptr;
   }
 
-  // Runs `action` on the first rank's shelf.
+  // Runs `action` on the first rank's checkpoint directory, and returns its status on every rank.
   template <typename Action>
   absl::Status InDirectory(const Action& action) {
     CheckpointDirectory* const own = IdleDirectory();
     return Agree(group, own ? action(*own) : absl::OkStatus());
   }
 
-  // On the first rank.
+  // The size of the whole checkpoint. Valid on the first rank only.
   int64_t TotalBytes(const CheckpointNotes& notes) const {
     int64_t bytes = CountBytes(notes);
     for (const ShardList& pieces : plan.by_rank) bytes += CountBytes(pieces);
@@ -142,7 +145,7 @@ struct Checkpoints::Writer {
     });
   }
 
-  Group group;  // Its own, as the caller goes on using the others.
+  Group group;  // A dedicated group: training keeps using the others during a background save.
   std::filesystem::path folder;
   CheckpointOptions options;
   std::optional<CheckpointDirectory> directory;  // On the first rank.
@@ -150,11 +153,11 @@ struct Checkpoints::Writer {
 
   std::optional<ShardList> planned_for;
   WritePlan plan;
-  std::vector<at::Tensor> copies;  // Of the plan's own pieces.
+  std::vector<at::Tensor> copies;  // Host copies of the pieces in `plan.own`.
 
   std::atomic<int64_t> good_step = -1;
-  std::set<int64_t> unconfirmed;  // The steps of saves that have not been pruned for.
-  std::future<void> pruning;      // It is the last, as its destructor waits.
+  std::set<int64_t> unconfirmed;  // Steps of saves whose pruning awaits Confirm.
+  std::future<void> pruning;      // Declared last, because its destructor waits.
 };
 
 struct Checkpoints::Background {
@@ -192,7 +195,7 @@ Checkpoints::~Checkpoints() {
   if (!background_) return;
   const int64_t step = background_->step;
   absl::Status status = absl::AbortedError("An exception ended the run first.");
-  // The exception may come from a peer that is stuck, for which the save would then wait too.
+  // The exception may have been caused by a stuck peer, on which the save would block too.
   if (std::uncaught_exceptions() > 0 &&
       background_->outcome.wait_for(std::chrono::seconds(3)) != std::future_status::ready) {
     background_->thread.detach();

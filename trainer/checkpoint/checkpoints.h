@@ -9,8 +9,8 @@
 //   }
 //   TESSERA_RETURN_IF_ERROR(checkpoints.Wait());
 //
-// All methods but Confirm and the const ones are collectives of the whole world, and give every
-// rank the same outcome. Each folder has one save under way at a time.
+// All methods except Confirm and the const ones are collectives over the whole world, and return
+// the same outcome on every rank. Only one save is in flight at a time in each folder.
 #pragma once
 
 #include <cstdint>
@@ -28,26 +28,29 @@
 namespace tessera {
 
 struct CheckpointOptions {
-  // Once a save is complete, deletes all but so many of the newest. 0 keeps all. One that a user
-  // has renamed, linked to, made read-only or added a file to always stays.
+  // After each complete save, deletes all but the newest `keep_last` checkpoints. 0 keeps all. A
+  // checkpoint that a user has renamed, linked to, made read-only or added a file to is always
+  // kept.
   int64_t keep_last = 0;
-  // The multiples of this step are never deleted.
+  // Checkpoints whose step is a multiple of this are never deleted.
   int64_t keep_every_steps = 0;
-  // The first rank writes one file of whole tensors. Otherwise each writes one, and they must share
-  // a file system.
+  // If true, the first rank writes a single file of whole tensors. Otherwise each rank writes its
+  // own file, and the ranks must share a file system.
   bool one_file = false;
-  // The first rank alone reads what Newest finds.
+  // Only the first rank reads the checkpoint that Newest finds, and it sends the others their
+  // shards.
   bool first_rank_reads = false;
-  // For saving, by the names in the state.
+  // Rules to apply when saving. Their patterns match the tensor names in the state.
   TensorRules rules;
   // Keeps a second run out of the folder. It is an error if the file system's locks do not work.
   bool lock = true;
-  // A checkpoint lets older ones be deleted only once Confirm has covered its step.
+  // If true, a new checkpoint causes older ones to be pruned only once Confirm has been called with
+  // its step or a later one.
   bool needs_confirmation = false;
 };
 
-// Timed checkpoints only bound the loss from a crash. The newest two are kept, or one if the disk
-// is short of room, and they do not count for `keep_last`.
+// Timed checkpoints exist only to bound the work that a crash loses. The newest two are kept, or
+// one if the disk is short of space, and they do not count towards `keep_last`.
 enum class SaveKind : uint8_t { kRequested, kTimed };
 
 class Checkpoints {
@@ -58,40 +61,43 @@ class Checkpoints {
 
   Checkpoints(Checkpoints&&) noexcept;
   Checkpoints& operator=(Checkpoints&&) = delete;
-  // It completes a save that is under way, though during an exception it waits only a few seconds.
+  // Waits for a save in flight, though only for a few seconds while an exception unwinds the stack.
   // If that save is lost, the first rank says so on standard error.
   ~Checkpoints();
 
-  // As Checkpoint::Find. The next save renames those that were passed over, to NAME.damaged-N.
+  // Opens the newest undamaged checkpoint, as Checkpoint::Find does. The next save renames any
+  // damaged checkpoints that were skipped to NAME.damaged-N.
   absl::StatusOr<std::optional<Checkpoint>> Newest();
 
-  // Finds early what would stop a save of such a state, a lack of room included. It is never
-  // needed.
+  // Does a dry run, to detect early what would make a save of this state fail, such as a lack of
+  // disk space. Calling it is optional: Save and StartSave do so themselves.
   absl::Status Prepare(const Shards& state, const CheckpointNotes& notes = {});
 
-  // Returns when the checkpoint is on the disk. It takes no copy of the state, and never replaces a
-  // checkpoint. The folder's `name` is by default "step-N".
+  // Saves synchronously: returns when the checkpoint is on disk. It does not copy the state, and
+  // never replaces an existing checkpoint. `name` is the checkpoint's folder, by default "step-N".
   absl::Status Save(const Shards& state, const CheckpointNotes& notes, const std::string& name = "",
                     SaveKind kind = SaveKind::kRequested);
 
-  // The same in the background: it returns once this rank's share is copied, to memory that is kept
-  // for the next. Both first Wait for the save before, and return its error.
+  // Saves in the background: returns once this rank's share is copied to host buffers, which later
+  // saves reuse. Save and StartSave both first Wait for the previous save, and return its error.
   absl::Status StartSave(const Shards& state, CheckpointNotes notes, std::string name = "",
                          SaveKind kind = SaveKind::kRequested);
 
-  // The outcome of the started save, once.
+  // Blocks until the background save ends, and returns its status. An error is returned only once.
   absl::Status Wait();
 
-  // Whether a started save has ended on this rank, and has not been waited for.
+  // Whether a background save has ended on this rank, and Wait has not been called since.
   bool has_outcome() const;
 
-  // What StartSave copies on this rank, once a state is prepared.
+  // About how many bytes StartSave copies on this rank. Valid after Prepare or a save.
   int64_t copied_bytes() const;
 
-  // Tells that the state of `step` has proved good. It deletes in the background what that allows.
+  // Declares that the state of `step` has proved good, and prunes in the background the older
+  // checkpoints that are then no longer needed. See `needs_confirmation`.
   void Confirm(int64_t step);
 
-  // For a checkpoint whose weights have proved broken: as NAME.diverged, no run resumes from it.
+  // Renames a checkpoint whose weights have proved broken to NAME.diverged, so that no run resumes
+  // from it.
   absl::Status SetAsideDiverged(const std::string& name);
 
  private:
@@ -103,7 +109,7 @@ class Checkpoints {
   void StartPruning();
 
   Group everyone_;
-  std::shared_ptr<Writer> writer_;  // The background thread's while there is one.
+  std::shared_ptr<Writer> writer_;  // Shared with the background thread while a save runs.
   std::unique_ptr<Background> background_;
 };
 

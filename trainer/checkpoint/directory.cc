@@ -27,7 +27,8 @@ constexpr const char* kPartial = ".partial";
 constexpr const char* kDamaged = ".damaged-";
 constexpr int64_t kKeptTimed = 2;
 
-// One that cannot be listed may well be a checkpoint. Other programs write manifests and notes too.
+// A folder that cannot be listed may well be a checkpoint, so it counts as one. The file names of
+// manifests and notes prove nothing, because other programs use them too.
 bool HoldsCheckpoint(const fs::path& folder) {
   const absl::StatusOr<FolderEntries> entries = ListFolder(folder);
   const auto has_tensors = [](const fs::path& file) {
@@ -43,7 +44,7 @@ absl::Status Rename(const fs::path& from, const fs::path& to) {
   return SyncToDisk(to.parent_path());
 }
 
-// It leaves alone a folder that has anything in it that is not ours.
+// Deletes a partial checkpoint, but refuses if the folder holds anything that no save wrote.
 absl::Status DeletePartial(const fs::path& folder) {
   TESSERA_ASSIGN_OR_RETURN(const FolderEntries entries, ListFolder(folder));
   std::error_code error;
@@ -97,7 +98,7 @@ bool IsCheckpointName(const std::string& name) {
          !absl::StrContains(name, kDamaged);
 }
 
-// Some file systems report no size at all.
+// Some file systems report a capacity of 0, which means unknown.
 bool LacksRoom(const fs::path& folder, int64_t bytes) {
   std::error_code error;
   const fs::space_info space = fs::space(folder, error);
@@ -130,7 +131,8 @@ absl::Status CheckpointDirectory::Claim() {
   std::error_code error;
   fs::create_directories(folder_, error);
   if (error) return BadInput(FileError("create the folder", folder_, error).message());
-  // Its own name must be on the disk too. A parent that we may not read is none that we made.
+  // Make the folder's own directory entry durable too. Errors are ignored: a parent that we may not
+  // read is not one that we just created.
   std::ignore = SyncToDisk(folder_ / "..");
   std::ignore = SyncToDisk(folder_ / "../..");
   if (!locks_) return absl::OkStatus();
@@ -152,7 +154,8 @@ absl::Status CheckpointDirectory::SetAsideDamaged(const std::string& name) {
 }
 
 absl::Status CheckpointDirectory::SetAsideDiverged(const std::string& name) {
-  // Each restart of a run that diverges again would otherwise leave one more.
+  // If NAME.diverged exists, delete this checkpoint instead. Otherwise each restart of a run that
+  // diverges again would leave one more behind.
   const fs::path aside = folder_ / (name + kDivergedSuffix);
   if (!Exists(folder_ / name) || (Exists(aside) && Remove(name))) return absl::OkStatus();
   Forget(name);
@@ -193,7 +196,7 @@ void CheckpointDirectory::Abandon(const std::string& name) const {
 
 void CheckpointDirectory::Reserve(int64_t bytes) {
   constexpr int64_t kLogBytes = int64_t{1} << 30;  // More than is logged between two saves.
-  constexpr int64_t kSlackBytes = 1 << 16;         // For the ends of blocks.
+  constexpr int64_t kSlackBytes = 1 << 16;         // For files that end within a block.
   if (!LacksRoom(folder_, bytes + kLogBytes) || HasSpare(std::numeric_limits<int64_t>::max()))
     return;
   reserve_ = Descriptor(open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
@@ -228,7 +231,7 @@ std::vector<CheckpointEntry> CheckpointDirectory::UpTo(int64_t step) const {
   return own;
 }
 
-// Oldest first.
+// Returns the names of the spare timed checkpoints (see HasSpare), oldest first.
 std::vector<std::string> CheckpointDirectory::Spares(int64_t good_step) const {
   const std::vector<CheckpointEntry> good = UpTo(good_step);
   std::vector<std::string> spares;

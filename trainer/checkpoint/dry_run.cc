@@ -31,7 +31,7 @@ absl::Status NoRoom(const fs::path& folder, int64_t bytes) {
 }
 
 absl::Status CheckInodes(const fs::path& folder, int ranks) {
-  const uint64_t needed = 2 * ranks + 20;  // With a run's logs and record.
+  const uint64_t needed = 2 * ranks + 20;  // Includes a run's logs and record.
   struct statvfs disk{};
   if (statvfs(folder.c_str(), &disk) != 0 || disk.f_files == 0 || disk.f_favail >= needed) {
     return absl::OkStatus();
@@ -41,7 +41,7 @@ absl::Status CheckInodes(const fs::path& folder, int ranks) {
                    " has only ", disk.f_favail, " free inodes."));
 }
 
-// Only writing shows a quota, or a limit on the size of a file.
+// Creates a trial file, because only writing reveals a quota or a limit on file size.
 absl::Status TryFile(const fs::path& path, int64_t bytes, bool allocate) {
   OutputFile file(path);
   file.Reserve(bytes, allocate);
@@ -78,7 +78,7 @@ absl::Status TryFiles(const DryRun& save, const Group& group, const fs::path& pa
 }  // namespace
 
 absl::Status DryRun::Run(const Group& group, CheckpointDirectory* directory) const {
-  // No earlier job can have left this name on another host's disk.
+  // The name is random, so that no earlier job can have left it on another host's disk.
   TESSERA_ASSIGN_OR_RETURN(
       const std::string name, FromFirstRank(group, [&]() -> absl::StatusOr<std::string> {
         std::string fresh = absl::StrCat("trial-", absl::Hex(std::random_device()()));

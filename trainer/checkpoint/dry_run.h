@@ -1,4 +1,5 @@
-// Goes through the motions of a save without its bytes, to find early what would make one fail.
+// A trial save that writes no tensor data. It detects early what would make a real save fail: too
+// little space or too few inodes, a quota, a folder that is not shared, or broken locks or renames.
 #pragma once
 
 #include <cstdint>
@@ -11,12 +12,12 @@
 namespace tessera {
 
 struct DryRun {
-  // A collective, in which the first rank has the `shelf`. It leaves nothing behind. The error is
+  // A collective. `directory` is non-null on the first rank only. Leaves no files behind. Returns
   // kFailedPrecondition if the ranks must share the folder and do not.
   absl::Status Run(const Group& group, CheckpointDirectory* directory) const;
 
   std::filesystem::path folder;
-  int64_t own_bytes = 0;  // Of this rank's file.
+  int64_t own_bytes = 0;  // The size of this rank's file.
   bool is_shared = true;  // Whether every rank writes.
   bool is_locked = true;
 };

@@ -27,7 +27,7 @@ absl::Status DoesNotWork(const fs::path& folder, const std::string& cause) {
 absl::StatusOr<Descriptor> LockFolder(const fs::path& folder) {
   Descriptor lock(open((folder / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (lock.get() < 0) return BadInput(DescribeFileError("write", folder / kLockFile));
-  // A run that was killed a moment ago may not have let go yet.
+  // A run that was killed a moment ago may not have released the lock yet.
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
   while (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) return DoesNotWork(folder, std::generic_category().message(errno));

@@ -10,12 +10,12 @@ namespace tessera {
 
 inline constexpr const char* kLockFile = ".lock";
 
-// The lock holds while a copy of the result lives, or the process. It is an error if another run
-// has it, or if it would keep none out.
+// Locks `folder` until the last copy of the returned descriptor is destroyed, or the process ends.
+// It is an error if another run holds the lock, or if the file system does not enforce locks.
 absl::StatusOr<Descriptor> LockFolder(const std::filesystem::path& folder);
 
-// For a folder that is locked: it is an error if this process could take the lock too. Some network
-// file systems keep their locks to one host.
+// Checks that a folder that is already locked cannot be locked again by this process. Other ranks
+// call it too, because some network file systems enforce locks only within one host.
 absl::Status CheckLockHolds(const std::filesystem::path& folder);
 
 }  // namespace tessera

@@ -18,7 +18,7 @@
 namespace tessera {
 namespace {
 
-// Their file if there is just one, and otherwise their folder.
+// For error messages: the tensors' file if there is just one, and otherwise their folder.
 std::string PlaceOf(const StoredTensors& stored) {
   std::set<std::string> files;
   for (const auto& [name, tensor] : stored.tensors) {
@@ -28,7 +28,7 @@ std::string PlaceOf(const StoredTensors& stored) {
   return stored.folder.empty() ? "." : stored.folder;
 }
 
-// By name in the state, the stored name.
+// Maps a tensor's name in the state to its stored name.
 using Sources = std::map<std::string, std::string>;
 
 std::string Describe(const std::vector<int64_t>& shape) {
@@ -95,7 +95,8 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Sha
   return BadInput("The tensors in ", PlaceOf(stored), " do not fit.", std::string_view(lists));
 }
 
-// After an error it gives zeros, so that ranks that wait for it stay in step.
+// Reads chunks of stored tensors. After an error it returns zeros, so that ranks that wait to
+// receive those chunks do not hang.
 class Reader {
  public:
   Reader(const StoredTensors& stored, const Sources& sources, const TensorRules& rules)
@@ -130,7 +131,8 @@ void Fill(const Shard& shard, const Chunk& chunk_of) {
   if (!dense.is_same(target)) target.copy_(dense);
 }
 
-// Every rank goes by name, so that none waits for all of another's state.
+// Orders the ranks' shards by tensor name. All ranks then advance together, and none waits while
+// another receives its whole state.
 std::multimap<std::string, std::pair<int, const ShardMetadata*>> InOrder(
     const std::map<int, ShardList>& by_rank, const Sources& sources) {
   std::multimap<std::string, std::pair<int, const ShardMetadata*>> order;

@@ -1,4 +1,4 @@
-// Fills a state from stored tensors, whatever layout stored them.
+// Loads stored tensors into a sharded state, whatever parallel layout they were saved from.
 #pragma once
 
 #include <functional>
@@ -14,17 +14,19 @@
 namespace tessera {
 
 struct LoadOptions {
-  // For the stored names. A tensor of the state whose name a rule skips need not be stored.
+  // Applied to the stored names. If a rule skips a name in the state, that tensor need not be
+  // stored.
   TensorRules rules;
-  // Nor need one for whose name this holds.
+  // Returns true for the names of further tensors in the state that need not be stored.
   std::function<bool(const std::string&)> may_be_missing;
-  // The first rank reads for all, and only it needs the stored tensors.
+  // The first rank reads and sends every rank's shards. Only that rank needs a valid `stored`.
   bool first_rank_reads = false;
 };
 
-// A collective. Each rank reads just its own elements, a chunk at a time, and floating-point values
-// take the dtype of the state. A missing, extra or misshapen tensor is an error, before anything is
-// changed. Returns the names in the state that were left as they were.
+// Fills `state` in place. A collective. Each rank reads only its own elements, a chunk at a time,
+// and floating-point values are cast to the state's dtype. A missing, extra or wrongly shaped
+// tensor is reported as an error before anything is changed. Returns the names of the tensors in
+// `state` that were not loaded.
 absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const StoredTensors& stored,
                                                  const Shards& state,
                                                  const LoadOptions& options = {});

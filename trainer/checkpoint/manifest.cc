@@ -19,8 +19,8 @@ constexpr const char* kFormat = "tessera-checkpoint";
 constexpr int kVersion = 1;
 constexpr int64_t kMaxBytes = 1 << 30;
 
-// The end of the JSON object that begins with `body`. Every version ends so, which tells a later
-// version from damage.
+// Returns the last field of the manifest's JSON object: the checksum of `body`, the text before it.
+// Every format version ends this way, so a newer version can be told from a damaged file.
 std::string Trailer(std::string_view body) {
   return absl::StrFormat(",\"crc32c\":\"%08x\"}\n",
                          static_cast<uint32_t>(absl::ComputeCrc32c(body)));
@@ -30,7 +30,7 @@ void Require(bool condition, const std::string& what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
-// The JSON library would cast any number to an integer, without a word.
+// The JSON library would silently cast any number to an integer.
 bool HasOnlyIntegers(const Json& json) {
   if (json.is_structured()) return std::ranges::all_of(json, HasOnlyIntegers);
   if (json.is_number_unsigned()) return std::in_range<int64_t>(json.get<uint64_t>());

@@ -24,26 +24,27 @@ bool IsCheckpointFile(const std::string& name);
 std::string RankFile(size_t rank);
 
 struct Manifest {
-  // Whether the folder has a file of that name that is, or once was, a manifest of ours.
+  // Whether `folder` has a manifest.json that Tessera wrote, even if it has been damaged since.
   static bool IsIn(const std::filesystem::path& folder);
 
   // The text of a checkpoint's manifest, unchecked.
   static absl::StatusOr<std::string> ReadText(const std::filesystem::path& folder);
 
-  // The error is kUnimplemented for a later version of the format, and otherwise means damage.
+  // Returns kUnimplemented for a newer version of the format. Any other error means damage.
   static absl::StatusOr<Manifest> Parse(std::string_view text, const std::filesystem::path& folder);
 
   std::string ToText() const;
 
-  std::string name;  // Of the folder that it was saved as.
+  std::string name;  // The folder name that the checkpoint was saved under.
   int64_t step = 0;
   std::map<std::string, int64_t> counters;
-  std::map<std::string, FileSummary> files;  // All but itself.
+  std::map<std::string, FileSummary> files;  // Every file except the manifest itself.
   StoredTensors stored;
   bool is_timed = false;
 };
 
-// Without the whole shape. The second throws a Json::exception for anything else.
+// Convert a Region to and from JSON, which omits the whole tensor's shape. RegionFromJson throws a
+// Json::exception for malformed input.
 Json RegionToJson(const Region& region);
 Region RegionFromJson(const Json& json, const std::vector<int64_t>& shape);
 

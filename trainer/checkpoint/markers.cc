@@ -38,7 +38,7 @@ Markers::Markers(const fs::path& folder) {
     }
   }
   for (const fs::directory_entry& entry : ListFolder(folder).value_or(FolderEntries())) {
-    // Neither another checkpoint nor the remains of one is a tag.
+    // Another checkpoint, or what is left of one, does not count as a tag file.
     if (entry.path().extension() == ".partial" || Exists(entry.path() / kManifestFile) ||
         absl::StrContains(entry.path().extension().string(), ".damaged-"))
       continue;
@@ -58,7 +58,7 @@ bool Markers::Has(const fs::path& checkpoint) const {
   const absl::StatusOr<Manifest> manifest =
       Manifest::Parse(Manifest::ReadText(checkpoint).value_or(""), checkpoint);
   const absl::StatusOr<FolderEntries> entries = ListFolder(checkpoint);
-  if (!manifest.ok() || !entries.ok()) return true;  // Someone has been at it.
+  if (!manifest.ok() || !entries.ok()) return true;  // Someone has modified it.
   return std::ranges::any_of(*entries, [&](const fs::path& file) {
     return (file.filename() != kManifestFile && !manifest->files.contains(file.filename())) ||
            IsLinkOrReadOnly(file);

@@ -1,4 +1,5 @@
-// The ways in which users show that they want to keep a checkpoint.
+// Detects the marks by which users show that a checkpoint must not be pruned: symbolic links, tag
+// files, added files and read-only permissions.
 #pragma once
 
 #include <filesystem>
@@ -8,17 +9,18 @@ namespace tessera {
 
 class Markers {
  public:
-  // Looks for symbolic links in the folder of checkpoints, in those beside it, in the two above it,
-  // and in the working folder.
+  // Looks for symbolic links in `folder` (the checkpoint directory), its siblings, its parent and
+  // grandparent, and the working directory. Looks for tag files in `folder`.
   explicit Markers(const std::filesystem::path& folder);
 
-  // Whether such a link leads to or into the checkpoint, or a tag such as NAME.keep stands beside
-  // it, or it holds a file that its manifest does not list, or a link, or is partly read-only.
+  // Whether the checkpoint is marked: a link points to it or to a file in it, a tag file such as
+  // NAME.keep is beside it, it holds a link or a file that its manifest does not list, or it or one
+  // of its files is read-only.
   bool Has(const std::filesystem::path& checkpoint) const;
 
  private:
-  std::set<std::filesystem::path> linked_;  // Where links lead, and the folders around those.
-  std::set<std::filesystem::path> tagged_;  // What the names of the tags begin with.
+  std::set<std::filesystem::path> linked_;  // Link targets, and their parent folders.
+  std::set<std::filesystem::path> tagged_;  // The prefixes of the tag files' names.
 };
 
 }  // namespace tessera

@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxSideFileBytes = 100'000'000;
 
-// Each with whether it makes a tokenizer.
+// Each file's name, and whether its presence means that the model has a tokenizer.
 constexpr auto kSideFiles =
     std::to_array<std::pair<const char*, bool>>({{kModelConfig, false},
                                                  {"generation_config.json", false},

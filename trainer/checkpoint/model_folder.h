@@ -1,4 +1,5 @@
-// A Hugging Face model's folder: its weights, and the small files beside them.
+// Reads and writes a Hugging Face model folder: the weights, and the small "side files" beside
+// them.
 #pragma once
 
 #include <cstdint>
@@ -14,17 +15,19 @@ namespace tessera {
 
 inline constexpr const char* kModelConfig = "config.json";
 
-// The model's config and its tokenizer's files, by name.
+// The contents of the model's config and tokenizer files, by file name.
 using SideFiles = std::map<std::string, std::string>;
 
-// Those that the folder has. It is a collective, in which the first rank reads.
+// Returns the side files that `folder` has. A collective, in which the first rank reads.
 absl::StatusOr<SideFiles> ReadSideFiles(const Group& group, const std::filesystem::path& folder);
+// Returns the entries of `files` whose names are those of side files.
 SideFiles SideFilesAmong(const std::map<std::string, std::string>& files);
 
 bool HasTokenizer(const SideFiles& files);
 
-// The folder must be new or empty. It gets its kModelConfig last, and nothing after an error.
-// Beyond `max_file_bytes`, the weights go into several files with an index.
+// Writes `weights`, cast to `dtype`, and `files` into a new or empty folder. kModelConfig is
+// written last, and after an error everything written is removed. Weights larger than
+// `max_file_bytes` are split into several files with an index.
 absl::Status WriteModelFolder(const std::filesystem::path& folder, const StoredTensors& weights,
                               at::ScalarType dtype, const SideFiles& files,
                               int64_t max_file_bytes = 5'000'000'000);

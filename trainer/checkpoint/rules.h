@@ -15,15 +15,16 @@
 namespace tessera {
 
 struct TensorRule {
-  std::string pattern;  // A * stands for any text, and takes as little as it can.
-  std::string rename;   // Its n-th * stands for what the pattern's n-th took. Empty keeps the name.
+  std::string pattern;  // A * matches any text, as little as possible.
+  // Its n-th * expands to what the pattern's n-th * matched. Empty keeps the name.
+  std::string rename;
   bool skip = false;
   std::optional<at::ScalarType> cast;  // For floating-point tensors.
 
   bool operator==(const TensorRule&) const = default;
 };
 
-// The first that matches a name applies to it.
+// Only the first rule that matches a name applies to it.
 using TensorRules = std::vector<TensorRule>;
 
 struct RuleMatch {
@@ -32,9 +33,10 @@ struct RuleMatch {
   std::optional<at::ScalarType> cast;
 };
 
+// Returns what the rules make of the tensor `name`: its new name, and whether to skip or cast it.
 RuleMatch Apply(const TensorRules& rules, const std::string& name);
 
-// Each rule must do something, and apply to one of `names`.
+// Checks that each rule either skips, or renames or casts, and applies to at least one of `names`.
 absl::Status CheckRules(const TensorRules& rules, const std::set<std::string>& names);
 
 }  // namespace tessera

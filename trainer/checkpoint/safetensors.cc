@@ -59,7 +59,7 @@ absl::StatusOr<std::string> ReadHeader(const InputFile& file, const std::string&
   return header;
 }
 
-// The tensor, and its bytes counted from the end of the header.
+// Returns the tensor, and its byte range relative to the end of the header.
 absl::StatusOr<std::pair<StoredTensor, Range>> ParseEntry(const Json& entry,
                                                           const std::string& where) {
   if (!entry.contains("dtype") || !entry.contains("shape") || !entry.contains("data_offsets")) {

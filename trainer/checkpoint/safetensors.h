@@ -17,14 +17,15 @@ namespace tessera {
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndex = "model.safetensors.index.json";
 
-// Such as "BF16". Both give nothing for a dtype that we do not store.
+// Convert between a dtype and its safetensors name, such as "BF16". Both return nullopt for an
+// unsupported dtype.
 std::optional<std::string_view> SafetensorsName(at::ScalarType dtype);
 std::optional<at::ScalarType> SafetensorsDtype(const Json& name);
 
-// Nothing unless `json` lists at most 16 sizes whose product is below 2^56.
+// Returns nullopt unless `json` lists at most 16 sizes whose product is below 2^56.
 std::optional<std::vector<int64_t>> ParseShape(const Json& json);
 
-// Whether a file of this name would be in the very folder that names it.
+// Whether `name` is a single path component, which cannot lead out of the folder that it is in.
 bool IsPlainFileName(std::string_view name);
 
 // Whether the folder has a kWeightsFile or a kWeightsIndex.
@@ -41,8 +42,8 @@ struct SafetensorsEntry {
   std::vector<int64_t> shape;
 };
 
-// What comes before the bytes of these tensors, in this order. Readers that map the file need the
-// wider dtypes to come first.
+// Returns the bytes that precede the data of `entries`, which must follow in this order. Readers
+// that memory-map the file need the wider dtypes to come first, for alignment.
 std::string SafetensorsHeader(const std::vector<SafetensorsEntry>& entries);
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// Shards without their values: what ranks tell each other before they save or load.
+// Descriptions of shards, without their values, which ranks exchange before they save or load.
 #pragma once
 
 #include <cstddef>
@@ -18,19 +18,21 @@ struct ShardMetadata {
   std::string name;
   Region region;
   at::ScalarType dtype = at::kFloat;
-  size_t shard = 0;  // Its place among its rank's shards.
+  size_t shard = 0;  // The index in its rank's Shards.
 };
 
 using ShardList = std::vector<ShardMetadata>;
 
-// Throws if a shard has not as many values as its region.
+// Throws if a shard's number of values differs from the size of its region.
 ShardList MetadataOf(const Shards& shards);
 
-// Collectives. The first rank gets, or gives, the holdings of each rank.
+// Collectives. GatherMetadata returns every rank's list on the first rank. ScatterMetadata sends
+// each rank its list from the first rank's `by_rank`.
 std::vector<ShardList> GatherMetadata(const Group& group, const ShardList& own);
 ShardList ScatterMetadata(const Group& group, const std::vector<ShardList>& by_rank);
 
-// One holding of each name. It is an error if those of a name differ in whole shape or in dtype.
+// Returns the metadata of one shard of each tensor, by name. It is an error if the shards of a
+// tensor disagree on its whole shape or its dtype.
 absl::StatusOr<std::map<std::string, ShardMetadata>> ByName(const std::vector<ShardList>& by_rank);
 
 }  // namespace tessera

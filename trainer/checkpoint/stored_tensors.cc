@@ -8,7 +8,7 @@
 namespace tessera {
 namespace {
 
-// Elements that follow each other both in a piece and in the wanted region.
+// A run of elements that is contiguous both in a stored piece and in the wanted region.
 struct Stretch {
   int64_t in_piece = 0;
   int64_t in_wanted = 0;

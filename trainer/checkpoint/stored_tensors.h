@@ -1,4 +1,5 @@
-// An index of tensors that lie in files, whole or in pieces, from which any region can be read.
+// An index of tensors that are stored in files, whole or in pieces. Any region of a tensor can be
+// read, however the tensor was split.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,7 +16,7 @@
 
 namespace tessera {
 
-// Tensors go to and from files this many elements at a time, which bounds the memory that it takes.
+// Tensors are read and written in chunks of this many elements, which bounds the memory needed.
 inline constexpr int64_t kChunkElements = 1 << 19;
 
 struct StoredTensor {
@@ -27,19 +28,19 @@ struct StoredTensor {
 
   at::ScalarType dtype = at::kFloat;
   std::vector<int64_t> shape;
-  std::vector<Piece> pieces;  // They tile it.
+  std::vector<Piece> pieces;  // They cover the tensor exactly once.
   std::string renamed_from;   // Its name in the state that was saved, if a rule changed that.
 };
 
 struct StoredTensors {
-  // A flat CPU tensor in the stored dtype. It reads no other bytes than the region's.
+  // Returns the region as a flat CPU tensor in the stored dtype. Reads only the region's bytes.
   absl::StatusOr<at::Tensor> Read(const std::string& name, const Region& region) const;
 
   std::filesystem::path folder;
   std::map<std::string, StoredTensor> tensors;
 };
 
-// Of a contiguous CPU tensor.
+// A view of the bytes of a contiguous CPU tensor.
 inline std::string_view BytesOf(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.data_ptr()), tensor.nbytes()};
 }

@@ -18,7 +18,7 @@ at::Tensor AsStored(const at::Tensor& values, Range part, at::ScalarType dtype) 
   return values.slice(0, part.begin, part.end).to(at::kCPU, dtype).contiguous();
 }
 
-// A whole tensor keeps its name and shape, and a part of one is flat.
+// A whole tensor keeps its name and shape. A part of a tensor is stored flat, as NAME@INDEX.
 std::vector<SafetensorsEntry> EntriesOf(const ShardList& pieces) {
   std::vector<SafetensorsEntry> entries;
   for (const auto& [name, region, dtype, shard] : pieces) {
@@ -44,7 +44,8 @@ absl::StatusOr<FileSummary> WritePieces(const std::filesystem::path& path, const
   return file.Finish();
 }
 
-// The pieces end where the file does.
+// Adds a file and its pieces to the manifest. The pieces are the file's last bytes, so their
+// offsets follow from its size.
 void Record(const std::string& file, FileSummary summary, const ShardList& pieces,
             Manifest& manifest) {
   const std::vector<SafetensorsEntry> entries = EntriesOf(pieces);
@@ -66,19 +67,20 @@ void RecordShapes(const WritePlan& plan, Manifest& manifest) {
   }
 }
 
-// Of a whole tensor, in flat indices.
+// Splits a whole tensor into chunks, as ranges of flat indices.
 std::vector<Range> ChunksOf(const std::vector<int64_t>& shape) {
   return Chunks(Region::Whole(shape).elements, kChunkElements);
 }
 
-// The piece's values in a chunk of the whole tensor, as bytes, which every backend carries.
+// Returns the piece's values that fall in `chunk` of the whole tensor. They are viewed as bytes,
+// which every communication backend can send.
 at::Tensor InChunk(const ShardMetadata& piece, const at::Tensor& values, Range chunk) {
   return AsStored(values, ClipTo(piece.region.Within(chunk).elements, piece.region.elements),
                   piece.dtype)
       .view(at::kByte);
 }
 
-// In the order in which Assemble asks for them.
+// Sends this rank's pieces to the first rank, in the order in which Assemble receives them.
 void SendPieces(const Group& group, const ShardList& pieces,
                 const std::vector<at::Tensor>& values) {
   for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
@@ -93,7 +95,7 @@ void SendPieces(const Group& group, const ShardList& pieces,
   }
 }
 
-// A piece's rank, and its place among that rank's.
+// For each piece of a tensor: its rank, and its index among that rank's pieces.
 using Places = std::vector<std::pair<int, size_t>>;
 
 void Assemble(const Group& group, const WritePlan& plan, const std::vector<at::Tensor>& values,

@@ -1,7 +1,7 @@
 // Writes the safetensors files of a checkpoint, a chunk at a time.
 //
-// Both functions are collectives. `values` has a flat tensor, of any device and dtype, for each of
-// the plan's own pieces. The first rank's `manifest` gets the files and the tensors.
+// Both functions are collectives. `values` has a flat tensor, of any device and dtype, for each
+// piece in `plan.own`. On the first rank, the files and tensors are recorded in `manifest`.
 #pragma once
 
 #include <vector>

@@ -23,7 +23,7 @@ struct Fields {
   int64_t* step = nullptr;
 };
 
-// Of a copy of `known` that shares its tensors, or of a new state.
+// Returns the fields of a copy of `known` that shares its tensors, or of a new state if it is null.
 Fields FieldsOf(const optim::Optimizer& optimizer, const optim::OptimizerParamState* known) {
   Fields fields;
   const auto make = [&]<typename State>(State fresh) -> State& {
@@ -81,7 +81,7 @@ std::string NameOf(std::string_view field, const Shard& parameter) {
 }  // namespace
 
 Shards WithOptimizer(Shards model, const optim::Optimizer& optimizer) {
-  FieldsOf(optimizer, nullptr);  // It throws for an unknown one, even before the first step.
+  FieldsOf(optimizer, nullptr);  // Throws for an unknown optimizer, even before the first step.
   for (const Shard& parameter : UpdatedBy(optimizer, model)) {
     const auto state = optimizer.state().find(parameter.values.unsafeGetTensorImpl());
     if (state == optimizer.state().end()) continue;

@@ -12,7 +12,8 @@
 namespace tessera {
 namespace {
 
-// Replicas share a tensor only in pieces of this many elements, which keeps the manifest short.
+// Replicas split the writing of a tensor only into chunks of at least this many elements, which
+// keeps the manifest short.
 constexpr int64_t kMinElements = 1 << 20;
 
 struct Holder {
@@ -24,7 +25,8 @@ class Divider {
  public:
   explicit Divider(size_t ranks) : by_rank_(ranks), bytes_(ranks) {}
 
-  // Returns whether the holders have all of the tensor.
+  // Assigns each element of `tensor` to one rank that holds it. Returns whether the holders' shards
+  // cover the whole tensor.
   bool Divide(const SafetensorsEntry& tensor, std::vector<Holder> holders) {
     std::vector<Region> pieces;
     while (!holders.empty()) {

@@ -1,6 +1,7 @@
-// Which rank writes which part of a state: each element once, and every rank about as much.
+// Decides which rank writes which part of a state, so that each element is written once and all
+// ranks write about the same number of bytes.
 //
-// It follows from the ranks' shards alone, so it knows nothing of the layout that made them.
+// The plan is computed from the ranks' shards alone, and knows nothing of the parallel layout.
 #pragma once
 
 #include <map>
@@ -15,19 +16,21 @@
 
 namespace tessera {
 
-// Names and dtypes are those to be stored. Each list has the wider dtypes first, and then goes by
-// name.
+// Names and dtypes are as they will be stored, after the rules. Each list is sorted by dtype,
+// widest first, and then by name.
 struct WritePlan {
-  // A collective. It is an error if no rank holds some element.
+  // A collective. `held` describes this rank's shards. It is an error if some element of a tensor
+  // is on no rank.
   static absl::StatusOr<WritePlan> Create(const Group& group, const ShardList& held,
                                           const TensorRules& rules);
 
-  // A flat view of `state` for each of `own`.
+  // Returns the values of each piece in `own`, as a flat view of `state`.
   std::vector<at::Tensor> Select(const Shards& state) const;
 
+  // The pieces that this rank writes.
   ShardList own;
 
-  // On the first rank only.
+  // The remaining fields are set on the first rank only.
   std::vector<ShardList> by_rank;
   std::vector<SafetensorsEntry> tensors;
   std::map<std::string, std::string> renamed_from;

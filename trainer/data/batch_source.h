@@ -1,4 +1,4 @@
-// Where the trainer's samples come from.
+// The interface through which the trainer reads samples.
 #pragma once
 
 #include <cstdint>
@@ -12,33 +12,36 @@
 
 namespace tessera {
 
-// An endless stream of samples, in which one number is the whole position of a job. What is at a
-// position must depend on nothing else, and not on the rank: every layout then sees the same data.
+// An endless stream of samples, indexed by position, so that one integer is a job's whole data
+// state. A sample must depend only on its position, never on the rank or on earlier reads. Every
+// parallel layout then sees the same data.
 class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
-  // The samples in one pass over the data, at least 1. Validation reads the first pass.
+  // The number of samples in one epoch, at least 1. Validation reads the first epoch.
   virtual int64_t size() const = 0;
 
-  // An empty range must give the usual tensors, with no samples in them. The calls come one at a
-  // time, but from any thread, and may be for positions that the run never gets to.
+  // Returns the samples at `positions`. For an empty range it must return the usual tensors, with
+  // zero samples. Calls never overlap, but may come from any thread, and prefetching may ask for
+  // positions that the run never reaches.
   virtual absl::StatusOr<Batch> Read(Range positions) const = 0;
 
-  // For the rates in the metrics.
+  // Used for the throughput metrics.
   virtual int64_t tokens_per_sample() const = 0;
 
-  // For the head of the run's output, such as "2 files".
+  // A description for the start of the run's output, such as "2 files".
   virtual std::string Describe() const = 0;
 
-  // Words that change with the samples, and with nothing else. A run resumes only on the same.
+  // A fingerprint that changes when the samples do, and not otherwise. A run resumes only if it
+  // equals the one in the checkpoint.
   virtual std::string Identity() const { return std::to_string(size()) + " samples"; }
 
-  // The files that it reads, always in one order. The trainer hashes them in the background, and so
-  // notices any change, which an Identity that is quick to compute may miss.
+  // The files that the source reads, always in the same order. The trainer hashes them in the
+  // background, and so notices changes that a cheap Identity may miss.
   virtual std::vector<FileSet> Files() const { return {}; }
 
-  // The sources that it mixes, or itself.
+  // The sources that this one mixes, or just this source if it is not a mixture.
   virtual std::vector<const BatchSource*> Parts() const { return {this}; }
 };
 

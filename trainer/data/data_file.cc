@@ -14,7 +14,7 @@ struct DataFile::State {
   std::string name;
   int64_t size = 0;
   std::atomic<int64_t> time = 0;
-  std::optional<std::string> bytes;  // Of a file in memory.
+  std::optional<std::string> bytes;  // Set only for an in-memory file.
 };
 
 absl::StatusOr<DataFile> DataFile::Open(const std::string& name) {
@@ -40,7 +40,8 @@ absl::StatusOr<std::string> DataFile::Read(Range bytes) const {
   TESSERA_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(name()));
   std::string content(bytes.size(), '\0');
   const absl::Status read = file.Read(bytes.begin, bytes.size(), content.data());
-  // A write sets the time before it changes a byte, so this check must follow the read.
+  // A write updates the modification time before it changes a byte, so this check must follow the
+  // read.
   TESSERA_RETURN_IF_ERROR(file.Refresh());
   if (file.size() != size() || file.time() != time()) return Changed();
   TESSERA_RETURN_IF_ERROR(read);

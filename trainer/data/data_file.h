@@ -18,27 +18,28 @@ namespace tessera {
 
 class DataFile {
  public:
-  // Notes the file's size and its time of modification.
+  // Records the file's size and modification time.
   static absl::StatusOr<DataFile> Open(const std::string& name);
   static DataFile InMemory(std::string name, std::string bytes);
 
   const std::string& name() const;
   int64_t size() const;
-  int64_t time() const;  // In nanoseconds.
+  int64_t time() const;  // The recorded modification time, in nanoseconds.
 
-  // The error is kDataLoss if the file no longer has the noted size and time.
+  // Both return kDataLoss if the file no longer has the recorded size and modification time.
   absl::StatusOr<std::string> Read(Range bytes) const;
   absl::Status CheckUnchanged() const;
 
-  // Its first bytes, or all if it has fewer.
+  // Reads the first `bytes` bytes, or the whole file if it is shorter.
   absl::StatusOr<std::string> ReadHead(int64_t bytes) const;
 
-  // The time that it has now. It is an error if it has gone or has another size.
+  // Returns the modification time on disk now. It is an error if the file is gone or its size
+  // changed.
   absl::StatusOr<int64_t> CurrentTime() const;
-  // Notes a new time, for a caller that checks the content in another way.
+  // Records a new modification time, for a caller that verifies the content in another way.
   void AcceptTime(int64_t time) const;
 
-  // The error that says so.
+  // Returns the kDataLoss error that reports that this file has changed.
   absl::Status Changed() const;
 
  private:
@@ -50,8 +51,9 @@ class DataFile {
 // Files that are read together, such as tokens with their label mask.
 struct FileSet {
   std::vector<DataFile> files;
-  // Reads them through, unless it is stopped. The hash is of what the samples take from them, so
-  // that no format changes it. Checkpoints hold it, so it must never change.
+  // Reads the files in full, unless a stop is requested. It hashes the decoded content that samples
+  // use, so converting to another file format does not change the hash. Checkpoints store the hash,
+  // so its definition must never change.
   std::function<absl::StatusOr<uint32_t>(const std::stop_token&)> hash;
 };
 

@@ -51,7 +51,7 @@ std::vector<Record> ParseRecords(std::string_view text) {
   return records;
 }
 
-// A file may have changed after its part was read.
+// Checks the files again after hashing, because one may have changed after it was read.
 absl::StatusOr<uint32_t> Hash(const FileSet& set, const std::stop_token& stop) {
   TESSERA_ASSIGN_OR_RETURN(const uint32_t hash, Catching([&] { return set.hash(stop); }));
   for (const DataFile& file : set.files) TESSERA_RETURN_IF_ERROR(file.CheckUnchanged());
@@ -77,7 +77,7 @@ struct DataHashes::Shared {
       lock.unlock();
       const absl::StatusOr<uint32_t> hash = Hash(sets[i], stop);
       lock.lock();
-      if (stamp != StampOf(sets[i])) continue;  // Its files have had new times meanwhile.
+      if (stamp != StampOf(sets[i])) continue;  // The files were touched during the hashing.
       if (hash.ok() && *hash == records[i].hash.value_or(*hash)) {
         records[i] = {stamp, *hash};
       } else if (records[i].hash) {
@@ -88,7 +88,8 @@ struct DataHashes::Shared {
     }
   }
 
-  // Returns the place of each file that has a new time, with that time.
+  // Accepts the files' new modification times, and queues their sets for verification. Returns [set
+  // index, file index, time] for each such file.
   absl::StatusOr<Json> AcceptNewTimes() {
     Json accepted = Json::array();
     const std::scoped_lock lock(mutex);
@@ -145,7 +146,7 @@ DataHashes::DataHashes(Group everyone, std::vector<FileSet> training,
   thread_ = std::jthread([shared = shared_](const std::stop_token& stop) { shared->Work(stop); });
 }
 
-// It leaves a read that is stuck behind.
+// If the thread is stuck in a read, it is abandoned after a timeout.
 DataHashes::~DataHashes() {
   if (!thread_.joinable()) return;
   thread_.request_stop();
@@ -170,7 +171,8 @@ absl::Status DataHashes::Recheck(const absl::Status& error) {
                            }));
   const std::vector<std::array<int64_t, 3>> accepted = Json::parse(text);
   if (accepted.empty()) return error;
-  // A rank that sees another time has a copy of its own, which the first rank cannot vouch for.
+  // A rank that sees a different time has its own copy of the file, which the first rank cannot
+  // verify.
   for (const auto& [set, place, time] : accepted) {
     const std::vector<DataFile>& files = shared_->sets.at(set).files;
     if (place < std::ssize(files) && files[place].CurrentTime() == absl::StatusOr<int64_t>(time)) {

@@ -18,7 +18,7 @@ constexpr size_t kBlockBytes = size_t{1} << 16;
 
 absl::Status ForEachBlock(const std::string& file,
                           const std::function<absl::Status(std::string_view)>& visit) {
-  TESSERA_RETURN_IF_ERROR(InputFile::Open(file).status());  // A pipe would not serve all ranks.
+  TESSERA_RETURN_IF_ERROR(InputFile::Open(file).status());  // Not all ranks could read a pipe.
   // zlib passes a file through that is not compressed.
   const std::unique_ptr<gzFile_s, decltype(&zng_gzclose)> stream(zng_gzopen(file.c_str(), "rbe"),
                                                                  zng_gzclose);

@@ -1,4 +1,4 @@
-// Text files that may be gzipped, a line at a time.
+// Reads text files, plain or gzipped, a line at a time.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@
 namespace tessera {
 
 struct Line {
-  // Such as "a.a3m:7: ...".
+  // Returns an error that begins with this line's location, such as "a.a3m:7: ...".
   template <typename... Pieces>
   absl::Status Error(const Pieces&... pieces) const {
     return BadInput(Printable(file), ":", number, ": ", pieces...);
@@ -24,12 +24,13 @@ struct Line {
   std::string_view text;
 };
 
-// Stops at the first error, also of `visit`. A line ends with LF, CRLF or CR, and may have 64 MiB.
-// It comes without a byte order mark, NULs at either end, or trailing spaces.
+// Calls `visit` on each line, and stops at the first error, including one from `visit`. A line ends
+// with LF, CRLF or CR, and may be up to 64 MiB long. It is stripped of a byte order mark, NULs at
+// either end and trailing white space. Its text is valid only during the call.
 absl::Status ForEachLine(const std::string& file,
                          const std::function<absl::Status(const Line&)>& visit);
 
-// The first character that is no space, or NUL if there is none.
+// Returns the file's first character that is not white space, or NUL if there is none.
 absl::StatusOr<char> FirstCharacterOf(const std::string& file);
 
 }  // namespace tessera

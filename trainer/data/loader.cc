@@ -38,7 +38,8 @@ Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {
   std::future<MicroBatches> ahead = std::move(ahead_);
   if (ahead.valid()) ahead.wait();
   MicroBatches batches = ahead.valid() && expected_ == positions ? ahead.get() : MicroBatches();
-  if (!batches.ok()) batches = part_.Read(positions);  // The cause of an error may be gone by now.
+  // Read now if nothing was prefetched, or if the prefetch failed: its cause may be gone by now.
+  if (!batches.ok()) batches = part_.Read(positions);
   TESSERA_RETURN_IF_ERROR(Agree(everyone_, batches.status()));
   if (thread_ && positions.end < end) {
     expected_ = batch_at(positions.end);

@@ -1,4 +1,5 @@
-// Reads this rank's part of each global batch, in micro-batches, and the next one meanwhile.
+// The data loader: reads this rank's part of each global batch as micro-batches, and can prefetch
+// the next batch on a background thread.
 #pragma once
 
 #include <c10/core/thread_pool.h>
@@ -19,12 +20,12 @@
 namespace tessera {
 
 struct BatchOptions {
-  // Of each rank, if the ranks divide a whole batch into so many `parts`.
+  // The number of micro-batches on each rank, if a global batch is split over `parts` ranks.
   int64_t MicroBatches(int parts) const;
 
   int64_t global_size = 1;
   std::optional<int64_t> micro_size;
-  uint64_t seed = 0;  // For the micro-batches.
+  uint64_t seed = 0;  // Copied into each MicroBatch.
   bool prefetch = false;
 };
 
@@ -36,16 +37,16 @@ class Loader {
          BatchOptions options);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
-  // It leaves a read that is stuck behind, so that the rank can still say why it failed.
+  // Abandons a prefetch that is stuck in a read, so that the rank can still report why it failed.
   ~Loader();
 
   const BatchSource& source() const { return *part_.source; }
   int64_t batch_size() const { return part_.options.global_size; }
   int64_t micro_batches() const { return part_.options.MicroBatches(part_.count); }
 
-  // The batch that starts at `position`, and ends at `end` if that comes first. Every rank gets the
-  // same number of micro-batches, so some may be empty. It is a collective, which gives all the
-  // same error.
+  // Reads the global batch that starts at `position`, cut short at `end`, and returns this rank's
+  // micro-batches. Every rank gets the same number of them, so some may be empty. A collective: if
+  // any rank fails, all return the same error.
   MicroBatches Read(int64_t position, int64_t end, int64_t step);
 
  private:
@@ -54,7 +55,7 @@ class Loader {
     MicroBatches Read(Range positions) const;
 
     std::shared_ptr<const BatchSource> source;
-    int count;  // Into so many the ranks divide a batch.
+    int count;  // The number of parts that a batch is split into.
     int index;
     BatchOptions options;
   };

@@ -62,9 +62,10 @@ class Mixture final : public BatchSource {
   }
 
  private:
-  // The source of a position, and the position in it. The first half of the sources gets its share
-  // of the positions so far, rounded, and each half is divided in the same way. The order of
-  // samples is part of a run's result, so this must never change.
+  // Returns the source that `position` falls in, and the position within that source. It bisects:
+  // the first half of the sources gets its weighted share of the positions so far, rounded, and
+  // each half is divided in the same way. The order of samples is part of a run's result, so this
+  // must never change.
   std::pair<size_t, int64_t> Locate(int64_t position) const {
     size_t first = 0;
     for (size_t end = sources_.size(); end - first > 1;) {

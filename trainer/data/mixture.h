@@ -1,7 +1,7 @@
-// Several sources as one, in fixed shares. Each starts over by itself.
+// Mixes several sources into one, in fixed proportions. Each source runs through its own epochs.
 //
-// The sources take turns rather than being drawn, so any stretch of the stream has each one's share
-// to within a few samples, and finding a position takes no memory.
+// The sources are interleaved deterministically rather than sampled. So any range of the stream has
+// each source's share to within a few samples, and locating a position needs no index.
 #pragma once
 
 #include <memory>
@@ -16,8 +16,8 @@ struct WeightedSource {
   double weight = 1;  // Above 0.
 };
 
-// There must be one or more, whose batches have the same tensors. A pass has as many samples as
-// they have together.
+// `sources` must not be empty, and their batches must have the same tensors. The mixture's size()
+// is the sum of their sizes.
 std::unique_ptr<BatchSource> Mix(std::vector<WeightedSource> sources);
 
 }  // namespace tessera

@@ -36,7 +36,7 @@ int64_t ShuffledSample(int64_t position, int64_t size, uint64_t seed) {
   const auto count = static_cast<uint64_t>(size);
   const int half_bits = std::max(kMinHalfBits, (std::bit_width(count - 1) + 1) / 2);
   const uint64_t key = Mix(Mix(seed) ^ static_cast<uint64_t>(position / size));
-  // Following the permutation's cycle until it comes back into range permutes that range.
+  // Cycle walking: reapplying the permutation until the value is in range permutes that range.
   uint64_t sample = Permute(position % size, half_bits, key);
   while (sample >= count) sample = Permute(sample, half_bits, key);
   return static_cast<int64_t>(sample);

@@ -79,7 +79,7 @@ void BackwardPass::Close() {
   }
   units_->Release(done);
   if (units_->options.backward_prefetch_late) Prefetch();
-  MoveScatteredOn();  // So only one unit's whole gradients are ever in flight.
+  MoveScatteredOn();  // Keeps only one unit's unsharded gradients in flight at a time.
   for (const size_t part : PartsOf(call_)) {
     const auto& [bucket, reducer, in_fp8] = units_->parts[part];
     if (!options_.scatter || first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;

@@ -1,10 +1,11 @@
-// The gathers and reductions of one pass's backward.
+// Schedules the all-gathers and gradient reductions during the backward of one pass.
 //
-// Ranks may use different parameters, and so reach different parts of the graph. The collectives
-// therefore follow the calls of the forward pass, in reverse, and autograd only says how far to go:
-// it runs the newest node first, so a node made just before a call and one made just after it
-// enclose the call's backward. Calls that it never reaches are wound up on the way, or when
-// backward ends.
+// Ranks may use different parameters, and so reach different parts of the autograd graph, yet all
+// must issue the same collectives. The collectives therefore follow the forward pass's calls of
+// units, in reverse, and autograd only signals how far to advance. Autograd runs the newest node
+// first, so a node created just before a call and one created just after it bracket the call's
+// backward. Calls that autograd never reaches are processed when it passes them, or when backward
+// ends.
 #pragma once
 
 #include <cstddef>
@@ -23,10 +24,10 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
  public:
   BackwardPass(std::shared_ptr<Units> units, PassOptions options);
 
-  // Records a forward call of `unit`, and returns its number.
+  // Records a forward call of `unit`, and returns the call's index.
   size_t Record(size_t unit);
 
-  // Autograd is about to go back through that call, or has just done so.
+  // Autograd calls Enter just before it runs the backward of `call`, and Leave just after.
   void Enter(size_t call);
   void Leave();
 
@@ -44,14 +45,14 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
 
   std::shared_ptr<Units> units_;
   PassOptions options_;
-  std::vector<size_t> calls_;            // The unit of each.
-  std::map<size_t, size_t> first_call_;  // By part.
+  std::vector<size_t> calls_;            // The unit of each call.
+  std::map<size_t, size_t> first_call_;  // For each part, the first call that used it.
 
   size_t call_ = 0;  // While running, the call that was opened last.
   bool open_ = false;
   std::optional<Span> span_;
-  std::vector<size_t> scattering_;  // Parts.
-  std::vector<size_t> syncing_;
+  std::vector<size_t> scattering_;  // Parts with a reduce-scatter in flight.
+  std::vector<size_t> syncing_;     // Parts with an all-reduce in flight.
 };
 
 }  // namespace tessera

@@ -103,7 +103,7 @@ Shard Bucket::ShardOf(const Slot& slot) const {
           slot.parameter.tensor};
 }
 
-// A parameter has a count of in-place changes apart from that of the tensor that it views.
+// Each parameter has its own version counter, separate from that of the master shard that it views.
 int64_t Bucket::MasterVersion() const {
   int64_t version = master_._version();
   for (const Slot& slot : slots_) version += slot.parameter.tensor._version();

@@ -1,9 +1,11 @@
-// Parameters that travel together, as one flat tensor that is split evenly over the shard group.
+// A bucket of parameters that are all-gathered together, as one flat tensor that is split evenly
+// over the shard group. It corresponds to FSDP's FlatParameter.
 //
-// At rest, a parameter's tensor is a view of this rank's master shard: flat and perhaps empty, or
-// in its own shape when there is one shard. While bound, it is a view of the gathered weights.
-// Those always live in one storage, whose memory is freed and refilled, so that the views that
-// autograd saved in forward are good again in backward.
+// A parameter is either "resting" or "bound". At rest, its tensor is a view of this rank's shard of
+// the master weights: flat and perhaps empty, or in its own shape when there is one shard. While
+// bound, it is a view of the all-gathered weights. The gathered weights always use the same
+// storage, whose memory is freed and reallocated, so that the views that autograd saved in forward
+// are valid again in backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,14 +28,16 @@ class Bucket {
   struct Slot {
     Parameter parameter;
     std::vector<int64_t> shape;
-    // In the flat tensor, where padding may follow it. The matrices come first and the vectors
-    // after them, so that the weights of sibling layers follow each other, and so do their biases.
+    // The parameter's range in the flat tensor, where padding may follow it. All matrices come
+    // before all vectors, so that the weights of sibling layers are adjacent, and so are their
+    // biases.
     Range place;
     at::Tensor resting;
     at::Tensor bound;
   };
 
-  // Takes the parameters over. Those that have values get the first rank's, so it is a collective.
+  // Repoints the parameters' tensors at the bucket's memory. A collective: with
+  // `sync_module_states`, parameters that already have values get the first rank's.
   Bucket(const std::vector<Parameter>& parameters, at::Device device, at::ScalarType master_dtype,
          at::ScalarType compute_dtype, const DataParallelGroups& groups,
          const DataParallelOptions& options);
@@ -41,7 +45,7 @@ class Bucket {
   const std::vector<Slot>& slots() const { return slots_; }
   const at::Tensor& master() const { return master_; }
   const Group& shard() const { return shard_; }
-  at::Device device() const { return gathered_.device(); }  // Where it is computed with.
+  at::Device device() const { return gathered_.device(); }  // The compute device.
   at::ScalarType compute_dtype() const { return gathered_.scalar_type(); }
   int64_t size() const { return gathered_.numel(); }
   bool is_bound() const { return bound_; }
@@ -55,21 +59,23 @@ class Bucket {
   static at::Tensor InWhole(const at::Tensor& flat, const Slot& slot);
   at::Tensor InShard(const at::Tensor& shard, const Slot& slot) const;
 
-  // The slot's parameter at rest, as a part of the whole.
+  // Returns the slot's resting parameter with its region of the whole tensor, for checkpoints.
   Shard ShardOf(const Slot& slot) const;
 
-  // The master shard in the compute dtype, if that is kept. Refreshing makes it so again if the
-  // master has been changed in place, unless that was followed by MarkRoundedCurrent.
+  // The master shard cast to the compute dtype, if `keeps_rounded_weights` applies, and otherwise
+  // undefined. RefreshRounded casts again if the master has been changed in place since the last
+  // refresh or MarkRoundedCurrent.
   const at::Tensor& rounded() const { return rounded_; }
   void RefreshRounded();
   void MarkRoundedCurrent() { rounded_version_ = MasterVersion(); }
 
-  // From now on the weights travel in fp8, under these scales, one for each slot.
+  // Makes later all-gathers send the weights in fp8. `scales` has one scale for each slot.
   void GatherInFp8(at::Tensor scales) { fp8_scales_ = std::move(scales); }
 
-  // A collective, unless the weights are here or on their way.
+  // Starts the all-gather, a collective. Does nothing unless needs_gather().
   void StartGather();
-  // Waits for the weights, and points the parameters at them.
+  // Bind all-gathers the weights or waits for them, and points the parameters at them. Unbind
+  // points the parameters back at the master shard.
   void Bind();
   void Unbind();
   // Frees the gathered weights.
@@ -93,7 +99,7 @@ class Bucket {
   at::Tensor rounded_;
   int64_t rounded_version_ = -1;
   at::Tensor fp8_scales_;
-  at::Tensor quantized_;  // In place of the gathered weights, until they are bound.
+  at::Tensor quantized_;  // The gathered fp8 bytes, until Bind dequantizes them.
   bool resident_ = false;
   bool bound_ = false;
   Work gather_;

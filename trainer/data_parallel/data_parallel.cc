@@ -68,8 +68,8 @@ absl::Status DataParallelBase::Save(const std::filesystem::path& file) const {
     torch::serialize::OutputArchive archive;
     module_->save(archive);
     status = WriteFileWhole(file, [&](std::ostream& stream) {
-      // The stream keeps a failure for the end: libtorch's writer aborts if it sees one as it
-      // closes.
+      // Always report success, because libtorch's writer aborts if it sees a failure as it closes.
+      // The stream remembers the failure, which is checked at the end.
       archive.save_to([&](const void* bytes, size_t size) {
         stream.write(static_cast<const char*>(bytes), static_cast<std::streamsize>(size));
         return size;

@@ -12,13 +12,14 @@
 //   }
 //   absl::Status saved = model.Save("net.pt");  // torch::load reads it into a plain Net.
 //
-// The module is one unit, and a Sequential is one for each child. Gradients are averaged over the
-// ranks, and all ranks start from the first one's weights and keep its buffers.
+// Parameters are all-gathered and reduced in units, as in FSDP. Each child of a Sequential is a
+// unit, and any other module is a single unit. Gradients are averaged over the ranks. All ranks
+// start from the first rank's weights, and their buffers are kept equal to the first rank's.
 //
-// Load the module's weights before wrapping it, and move it or give `options.device`. Afterwards,
-// call it only through the wrapper: when sharded, a parameter is a flat and perhaps empty piece of
-// the whole. So an optimizer that looks across elements, as LBFGS does, needs DDP. All methods but
-// `parameters` are collectives.
+// Load the module's weights before wrapping it, and either move it to its device or set
+// `options.device`. Afterwards, call it only through the wrapper: when sharded, a parameter is a
+// flat and perhaps empty piece of the whole. So an optimizer that is not elementwise, such as
+// LBFGS, needs DDP. All methods except `parameters` are collectives.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -42,11 +43,11 @@ namespace tessera {
 // The part of DataParallel that does not depend on the module's type.
 class DataParallelBase {
  public:
-  // What an optimizer is to update.
+  // The tensors to pass to an optimizer: this rank's shards of the parameters.
   std::vector<at::Tensor> parameters() const;
 
-  // Scales the gradients so that the whole model's have a 2-norm of at most `max_norm`. Returns the
-  // norm before that, as a float64 scalar.
+  // Scales the gradients so that their 2-norm over the whole model is at most `max_norm`. Returns
+  // the norm before clipping, as a float64 scalar.
   at::Tensor ClipGradNorm(double max_norm) const;
 
   // This rank's part of the parameters, and the buffers, to save or load with trainer/checkpoint.
@@ -64,8 +65,8 @@ class DataParallelBase {
   at::Tensor ForwardByChild(torch::nn::SequentialImpl& sequence, at::Tensor x) const;
   void Cast(at::Tensor& input) const;
 
-  // Calls `visit` on a tensor, or on those inside vectors, tuples and optionals. Returns whether
-  // there was nothing else.
+  // Calls `visit` on a tensor, or on the tensors inside vectors, tuples and optionals. Returns
+  // false if `value` contains any other type, apart from numbers, since that could hide tensors.
   template <typename T, typename Visit>
   static bool ForEachTensor(T& value, const Visit& visit) {
     if constexpr (std::is_same_v<T, at::Tensor>) {

@@ -69,7 +69,7 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
   for (size_t i = 1; !last && i <= std::max<size_t>(ahead, 1); ++i) {
     soon.insert(units_->parts_of_unit[unit + i].begin(), units_->parts_of_unit[unit + i].end());
   }
-  // The last unit's backward comes next.
+  // The last unit keeps its gathered weights, because its backward comes next.
   std::vector<size_t> done;
   for (const size_t part : parts) {
     if (!soon.contains(part) && (!goes_back || (!last && !units_->Lingers(part)))) {
@@ -80,7 +80,8 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
   return goes_back ? MarkEnd(unit, start, std::move(outputs)) : outputs;
 }
 
-// Returns an empty tensor whose node tells the backward pass that autograd is through with a call.
+// Returns an empty tensor whose autograd node tells the BackwardPass that a call's backward is
+// done.
 at::Tensor DataParallelEngine::Pass::MarkStart() const {
   const at::Tensor anchor = at::empty({0}, units_->device()).requires_grad_();
   return Differentiable("UnitStart", {anchor}, {anchor}, {}, [pass = backward_](const Backward&) {
@@ -89,8 +90,9 @@ at::Tensor DataParallelEngine::Pass::MarkStart() const {
   })[0];
 }
 
-// Puts a node behind the outputs that tells the backward pass when autograd gets to them. It leads
-// to `start` too, so both nodes run even on a rank that used no parameter.
+// Passes the outputs through an autograd node that tells the BackwardPass when their gradients
+// arrive. The node also has an edge to `start`, so both nodes run even on a rank that used no
+// parameter.
 Tensors DataParallelEngine::Pass::MarkEnd(size_t unit, const at::Tensor& start,
                                           Tensors outputs) const {
   Tensors hooked = FloatingAmong(outputs);
@@ -174,7 +176,7 @@ void DataParallelEngine::UpdateWeights(const std::function<void()>& update) cons
 
 at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   const DataParallelGroups& groups = units_->groups;
-  // The ranks that hold the same part share in counting it.
+  // Each rank that holds a copy of a shard contributes an equal fraction of its sum of squares.
   std::map<double, Tensors> by_share;
   for (const Units::Part& part : units_->parts) {
     const DataParallelGroups& own = part.reducer->groups();

@@ -1,4 +1,5 @@
-// The data-parallel engine: DDP, FSDP and HSDP over any module whose work is cut into units.
+// The data-parallel engine: DDP, FSDP and HSDP over any module whose forward is divided into units.
+// A unit, such as a transformer block, is the granularity of all-gathers and gradient reductions.
 //
 //   DataParallelEngine engine(*model, {first->parameters(), second->parameters()}, groups);
 //   DataParallelEngine::Pass pass = engine.StartPass();
@@ -38,8 +39,8 @@ class DataParallelEngine {
   // One forward pass, and its backward if there is one. Several may be outstanding.
   class Pass {
    public:
-    // Calls `body` while the unit's parameters are whole. It must return every tensor through
-    // which gradients will come back. There is no second derivative.
+    // Calls `body` with the unit's parameters all-gathered. `body` must return every tensor through
+    // which gradients will flow back. Double backward is not supported.
     Tensors Run(size_t unit, const std::function<Tensors(const Tensors&)>& body,
                 const Tensors& inputs);
 
@@ -56,39 +57,42 @@ class DataParallelEngine {
 
   enum class Quantity : uint8_t { kWeights, kGradients };
 
-  // `units` lists the parameters of each unit, in the order in which they mostly run. Each
-  // parameter of the module must be in one, or if it is tied, in several.
+  // `units` lists the parameters of each unit, in the order in which the units usually run, which
+  // prefetching follows. Each parameter of the module must be in one unit, or if it is tied, in
+  // several.
   DataParallelEngine(const torch::nn::Module& module, const std::vector<Tensors>& units,
                      DataParallelGroups groups, const DataParallelOptions& options = {});
 
   Pass StartPass(const PassOptions& options = {}) const;
 
-  // For a pipeline, whose passes each cover only some units, and interleave. Between these two the
-  // weights must not change, and those that would be kept for a backward are kept throughout. No
-  // pass may `sync`, `average` or `skip_unused`, and the last over each unit must `scatter`. The
-  // end then syncs all gradients.
+  // For pipeline parallelism, where each pass covers only some units and the passes interleave.
+  // Between these two calls the weights must not change, and gathered weights that would be kept
+  // from forward to backward are kept throughout. No pass may set `sync`, `average` or
+  // `skip_unused`, and the last pass over each unit must set `scatter`. EndInterleaving then
+  // all-reduces all gradients over the replicas and adds them to `.grad`.
   void BeginInterleaving() const;
   void EndInterleaving() const;
 
-  // Those that this rank's stage holds.
+  // The parameters that this rank's pipeline stage holds.
   std::vector<Parameter> parameters() const;
   const DataParallelGroups& groups() const;
   at::Device device() const;
 
-  // Forgets the parameters' gradients, and whatever a pass that threw has left behind.
+  // Resets the parameters' gradients, and discards any state left by a pass that threw.
   void DropGradients() const;
 
-  // With `keeps_rounded_weights`: for each of parameters(), its values in the compute dtype, or an
-  // undefined tensor. `update` may change the weights, and must then change those alike. Any other
-  // change is noticed, and costs a cast.
+  // With `keeps_rounded_weights`, RoundedWeights returns for each of parameters() its copy in the
+  // compute dtype, or an undefined tensor if it has none. UpdateWeights calls `update`, which may
+  // change the master weights and must then update those copies to match. A change made outside
+  // UpdateWeights is detected, and costs a cast.
   std::vector<at::Tensor> RoundedWeights() const;
   void UpdateWeights(const std::function<void()>& update) const;
 
   // The 2-norm of all gradients of the whole model, as a float64 scalar.
   at::Tensor GradientNorm(Kernels kernels = Kernels::kFast) const;
 
-  // Shows every rank each whole tensor of its stage, a bucket at a time. A missing gradient is
-  // zeros.
+  // All-gathers the weights or gradients of this pipeline stage, a bucket at a time, and calls
+  // `visit` with each whole tensor on every rank. An undefined gradient appears as zeros.
   void VisitWhole(Quantity quantity,
                   const std::function<void(const Parameter&, const at::Tensor&)>& visit) const;
 
@@ -98,7 +102,7 @@ class DataParallelEngine {
   // A line for each set of parameters that is gathered and reduced together.
   std::vector<std::string> DescribeBuckets() const;
 
-  // Gives every rank the first one's buffers, as the end of each synced backward does.
+  // Broadcasts the first rank's buffers, as also happens at the end of each backward with `sync`.
   void SyncBuffers() const;
 
  private:

@@ -43,7 +43,8 @@ class DepositNode final : public torch::autograd::Node, public GradientSink {
   size_t slot_;
 };
 
-// A tensor holds its accumulator weakly, so this keeps it alive until the graph does.
+// Replaces parameters' gradient accumulators while it lives. A tensor holds its accumulator only
+// weakly, so this also keeps the replacements alive until the autograd graph owns them.
 class Interception {
  public:
   Interception() = default;
@@ -91,7 +92,7 @@ Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups
     deposit_dtype_ = bucket_->master().scalar_type();
   } else if (at::promoteTypes(compute, reduce_dtype_) == reduce_dtype_ &&
              ops::IsCpu(bucket_->device())) {
-    // It travels in fewer bytes, and the reduce-scatter widens it. NCCL cannot do that.
+    // Send the narrower dtype, and let the CPU's reduce-scatter widen it. NCCL cannot do that.
     deposit_dtype_ = compute;
   }
 }
@@ -129,7 +130,7 @@ GradientSink::Place Reducer::Open(size_t slot) {
   return {Bucket::InWhole(deposits_, bucket_->slots()[slot]), adds};
 }
 
-// With zeros wherever nothing was deposited.
+// Hands over the flat gradient buffer, with zeros wherever no gradient was written.
 at::Tensor Reducer::TakeDeposits() {
   if (!deposits_.defined()) {
     return at::zeros({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
@@ -189,8 +190,8 @@ void Reducer::StartSync() {
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
   ops::TagMemory(sum, MemoryUse::kGradients);
-  // Each copy was summed by other ranks, perhaps in another order. A last bit would part them for
-  // good.
+  // Each copy was summed by different ranks, perhaps in a different order. Broadcast one copy, as a
+  // difference in the last bit would make the replicated weights diverge for good.
   (mirrored_ ? groups_.model : groups_.axial).Broadcast(sum, 0);
   if (scale != 1) sum.mul_(scale);
   for (size_t i = 0; i < wanted.size(); ++i) {

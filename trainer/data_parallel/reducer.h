@@ -1,13 +1,13 @@
-// Takes one bucket's gradients from autograd to the `.grad` of its resting parameters:
+// Reduces one bucket's gradients, from autograd to the `.grad` of the parameters' shards:
 //
-//   Open          gives backward the place in a flat tensor where it is to deposit each
-//   StartScatter  sums that over the shard group, leaving each rank its shard
-//   EndScatter    adds the shard to those of earlier micro-batches
-//   StartSync     sums the total over the replicas
-//   Deliver       adds that to `.grad`
+//   Open          returns where in a flat buffer backward is to write ("deposit") a gradient
+//   StartScatter  reduce-scatters that buffer over the shard group
+//   EndScatter    adds the resulting shard to those of earlier micro-batches
+//   StartSync     all-reduces the total over the replicas
+//   Deliver       adds the result to `.grad`
 //
-// The two Starts and Deliver are collectives. Gradients of several micro-batches add up where the
-// master is, in the dtype of `.grad`.
+// StartScatter, StartSync and Deliver are collectives. Gradients of several micro-batches
+// accumulate on the device of the master weights, in the dtype of `.grad`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,24 +26,26 @@ namespace tessera {
 
 class Reducer : public std::enable_shared_from_this<Reducer> {
  public:
-  // All ranks of the model group hold the same `mirrored` bucket, and those of the axial group any
-  // bucket.
+  // `mirrored` says that the bucket is replicated over the whole model group. Every bucket is
+  // replicated over the axial group. Deliver keeps the gradients of those copies bitwise equal.
   Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups,
           const DataParallelOptions& options, bool mirrored);
 
   const DataParallelGroups& groups() const { return groups_; }
 
-  // Until the result is dropped, uses of the bound parameters deposit their gradients here. Any
-  // other use, such as a penalty on the resting weights, accumulates as usual.
+  // While the returned handle lives, ops that use the bound parameters are set up to deposit their
+  // gradients here. Any other use, such as a penalty on the resting weights, accumulates into
+  // `.grad` as usual.
   [[nodiscard]] std::shared_ptr<void> Intercept();
   GradientSink::Place Open(size_t slot);
 
-  // Says that a slot may get several deposits before a scatter. All ranks must agree on it.
+  // Declares that a slot may get several deposits before a reduce-scatter, so that they are summed
+  // in at least the reduce dtype. All ranks must make the same calls.
   void ExpectSums();
-  // The same, for so many that they need the precision of `.grad`.
+  // Like ExpectSums, for accumulation over micro-batches, which needs the precision of `.grad`.
   void ExpectMicroBatches();
 
-  // Forgets all that has not been delivered.
+  // Drops all gradients that have not been delivered.
   void Discard();
 
   void StartScatter();
@@ -52,7 +54,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
 
   // For each slot, whether this rank has had a deposit since the last delivery.
   const std::vector<int32_t>& used() const { return used_; }
-  // Leaves `.grad` alone in the slots that are not `wanted`.
+  // Waits for the all-reduce, and adds the result times `scale` to `.grad`. Skips the slots whose
+  // entry in `wanted` is 0.
   void Deliver(double scale, std::span<const int32_t> wanted);
 
  private:
@@ -63,8 +66,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   at::ScalarType reduce_dtype_;
   at::ScalarType deposit_dtype_;
   at::ScalarType gradient_dtype_;
-  // If not, there is one shard that needs no moving or narrowing, and later micro-batches add to
-  // the deposits.
+  // False if there is one shard, which needs no copy to the host and no narrowing cast. The scatter
+  // steps then do nothing, and later micro-batches accumulate in `deposits_`.
   bool scatters_;
   bool mirrored_;
 

@@ -167,7 +167,7 @@ void Units::RefreshFp8Scales() const {
   std::vector<at::Tensor> weights;
   for (const Part& part : parts) {
     if (!part.in_fp8) continue;
-    // Rounding keeps the order, so the largest is rounded and not every weight.
+    // Rounding is monotonic, so it is enough to round the maximum rather than every weight.
     std::vector<at::Tensor> shards;
     for (const Bucket::Slot& slot : part.bucket->slots()) shards.push_back(slot.resting);
     weights.push_back(fp8::AbsMax(shards).to(part.bucket->compute_dtype()).to(at::kFloat));

@@ -1,4 +1,5 @@
-// A module's parameters, sorted into buckets, and the state that all passes over them share.
+// The data-parallel engine's internal state, which all passes share: a module's parameters, grouped
+// into buckets. A "part" is a bucket with its reducer, and each unit uses a list of parts.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -25,40 +26,44 @@ struct Units {
     bool in_fp8 = false;
   };
 
-  // Parameters share a bucket if the same units use them, and they agree in their groups, in dtype,
-  // in device, in how they are gathered, in being frozen and in being whole on every rank of the
-  // model group. It is a collective.
+  // Parameters share a bucket if the same units use them and they agree in their groups, dtype,
+  // device, how they are gathered, whether they are frozen, and whether they are replicated over
+  // the model group. A collective.
   Units(const torch::nn::Module& module, const std::vector<std::vector<at::Tensor>>& units,
         DataParallelGroups groups, DataParallelOptions options);
 
-  // Where the module computes, and small tensors for collectives belong.
+  // The compute device, which is also where small tensors for collectives belong.
   at::Device device() const {
     return parts.empty() ? options.device.value_or(at::kCPU) : parts[0].bucket->device();
   }
 
   // Whether all of the engine's replicas hold the same parts of the parameters.
   bool ReplicasAreAlike() const { return options.groups_of.empty(); }
-  // Over ranks that together hold all of the stage's parameters.
+  // All-reduces `tensor` over ranks that together hold all of this pipeline stage's parameters.
   void ReduceOverModel(const at::Tensor& tensor, ReduceOp op) const;
 
-  // Forgets what earlier passes kept, which may be older than the last update.
+  // Frees gathered weights that earlier passes kept, which may predate the last optimizer step, and
+  // refreshes the fp8 scales.
   void StartAfresh() const;
-  // From the weights as they are now, with one collective on each group for all parts.
+  // Recomputes the fp8 scales from the current weights, with one collective per group for all
+  // parts.
   void RefreshFp8Scales() const;
 
-  // Whether its gathered weights stay from forward to backward. DDP trades memory for speed.
+  // Whether the part's gathered weights are kept from forward to backward. DDP always keeps them,
+  // trading memory for speed, unless it offloads to the CPU.
   bool Lingers(size_t part) const {
     return !options.reshard_after_forward ||
            (parts[part].bucket->shard().size() == 1 && !options.cpu_offload);
   }
 
-  // For the parts of a unit, within `limit_all_gathers`.
+  // All-gather or free the weights of the parts in `some`, observing `limit_all_gathers`.
   void StartGather(const std::vector<size_t>& some);
   void Release(const std::vector<size_t>& some);
 
-  // Ends the syncs of these parts, and with them a step.
+  // Waits for the gradient all-reduces of these parts, adds the results to `.grad`, and syncs the
+  // buffers. This ends a step's backward.
   void Deliver(const std::vector<size_t>& some, const PassOptions& pass) const;
-  // Gives every data-parallel rank the first one's buffers.
+  // Broadcasts the first data-parallel rank's buffers to the others.
   void SyncBuffers() const;
 
   DataParallelGroups groups;
@@ -68,7 +73,7 @@ struct Units {
   Shards buffers;
   bool interleaves = false;
   std::weak_ptr<BackwardPass> running;  // The pass whose weights are bound for backward.
-  std::deque<c10::Event> releases;      // Those that the device may not have reached.
+  std::deque<c10::Event> releases;      // Frees that the device may not have reached yet.
 };
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// Runs one rank's part of any pipeline schedule. It knows no model.
+// Runs one rank's part of any pipeline schedule. The model is reached only through a callback.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,13 +13,15 @@ namespace tessera {
 
 struct ChunkOutput {
   Tensors activations;  // For the next chunk.
-  at::Tensor loss;      // A scalar whose gradient backward adds, or undefined.
+  at::Tensor loss;      // A scalar that backward also starts from, or undefined.
 };
 
-// The first chunk gets no inputs.
+// Runs the forward of one chunk on one micro-batch. `inputs` are the previous chunk's activations,
+// and are empty for the first chunk.
 using ChunkForward = std::function<ChunkOutput(int chunk, int micro_batch, const Tensors& inputs)>;
 
-// A collective of `pipeline`, whose members are the timetable's ranks. Activations are on `device`.
+// A collective of `pipeline`, whose ranks are those of the schedule. Activations must be on
+// `device`.
 void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::Device device,
                  const ChunkForward& forward);
 

@@ -7,8 +7,8 @@
 namespace tessera {
 namespace {
 
-// The number of tensors, and for each its number of dims or -1, its dtype, whether it needs a
-// gradient, and its sizes.
+// The header that describes a list of tensors has this many int64s: the number of tensors, then for
+// each its number of dims (-1 if undefined), its dtype, requires_grad and its sizes.
 constexpr int64_t kHeaderLength = 512;
 
 at::Tensor Describe(const Tensors& tensors) {
@@ -77,7 +77,7 @@ Link::Arrival Link::ReceiveDescribed(int from) {
   return Receive(Allocate(header, device_), from);
 }
 
-// The calls before it are done too by then, and waiting for them frees what they sent.
+// Earlier transfers are done by then too, and waiting for them frees the tensors that they sent.
 Tensors Link::Wait(Arrival arrival) {
   WaitUpTo(arrival.number);
   return std::move(arrival.tensors);

@@ -1,4 +1,4 @@
-// Sends lists of tensors between the ranks of a pipeline, while they compute.
+// Asynchronous sends and receives of lists of tensors between the ranks of a pipeline.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,10 +12,11 @@
 
 namespace tessera {
 
-// All ranks must start their transfers in one order. A tensor in a list may be undefined.
+// All ranks must start their transfers in the same global order. A tensor in a list may be
+// undefined.
 class Link {
  public:
-  // Tensors that are on their way.
+  // A receive in flight. Pass it to Wait before using the tensors.
   struct Arrival {
     Tensors tensors;
     int64_t number = 0;
@@ -23,12 +24,13 @@ class Link {
 
   Link(Group group, at::Device device) : group_(std::move(group)), device_(device) {}
 
-  // For a receiver that knows the shapes, and has `buffers` of them.
+  // For when the receiver knows the shapes, and supplies `buffers` of those shapes.
   void Send(const Tensors& tensors, int to);
   Arrival Receive(Tensors buffers, int from);
 
-  // The shapes and dtypes go ahead, and which tensors need a gradient. They go from host to host,
-  // and the receiver waits for them.
+  // For when the receiver does not know the shapes. A header with each tensor's shape, dtype and
+  // requires_grad is sent first, from host to host. ReceiveDescribed blocks until the header
+  // arrives.
   void SendDescribed(const Tensors& tensors, int to);
   Arrival ReceiveDescribed(int from);
 
@@ -41,7 +43,7 @@ class Link {
 
   Group group_;
   at::Device device_;
-  std::deque<Work> works_;  // The last so many of those started.
+  std::deque<Work> works_;  // The transfers not yet waited for, oldest first.
   int64_t started_ = 0;
 };
 

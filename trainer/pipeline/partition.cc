@@ -13,8 +13,8 @@ namespace {
 
 using Cuts = std::set<std::string>;
 
-// The blocks as evenly as can be, or all stages if the blocks are too few. Any that are left over
-// go to the first chunks, as the last has the loss.
+// Spreads the blocks over the chunks as evenly as possible, or all stages if there are fewer blocks
+// than chunks. The remainder goes to the first chunks, because the last also computes the loss.
 Cuts EvenCuts(const std::vector<Stage>& stages, int64_t chunks) {
   const bool by_block = std::ranges::count_if(stages, &Stage::is_block) >= chunks;
   std::vector<std::string> names;

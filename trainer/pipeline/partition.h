@@ -1,4 +1,6 @@
-// Cuts a model's stages into the chunks of a pipeline.
+// Partitions a model for pipeline parallelism. Here a Stage is one step of the model's forward,
+// such as the embedding or a block. A chunk is a run of consecutive stages, which PyTorch would
+// call a pipeline stage, and chunk c runs on pipeline rank c % ranks.
 #pragma once
 
 #include <cstdint>
@@ -39,9 +41,9 @@ class Partition {
   std::string Describe(int micro_batches) const;
 
  private:
-  PipelineOptions options_;  // With every cut in `split_before`.
+  PipelineOptions options_;  // `split_before` lists every cut, even automatic ones.
   int ranks_ = 1;
-  std::vector<int> chunks_;  // By stage.
+  std::vector<int> chunks_;  // The chunk of each stage.
 };
 
 }  // namespace tessera

@@ -14,9 +14,9 @@
 namespace tessera {
 namespace {
 
-// A rank runs `lead(rank)` forwards, and then one more before each backward. Micro-batches go
-// through its chunks in rounds of as many as there are ranks. The last round is planned as if it
-// were full, and leaving work out cannot cause a deadlock.
+// Builds a schedule in which a rank runs `lead(rank)` warm-up forwards, and then one forward before
+// each backward. Micro-batches go through a rank's chunks in rounds of `ranks` micro-batches. The
+// last round is planned as if it were full; dropping the surplus work cannot cause a deadlock.
 std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<int(int)>& lead) {
   const auto [ranks, own_chunks, micro_batches] = shape;
   const int count = static_cast<int>(RoundUp(micro_batches, ranks)) * own_chunks;
@@ -38,7 +38,7 @@ std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<in
   return work;
 }
 
-// When each piece of work ends, if every rank does it as early as it can.
+// Simulates a schedule, to find when each action ends if every rank runs it as early as possible.
 class DryRun {
  public:
   DryRun(const std::vector<Actions>& work, int chunks) : chunks_(chunks) {
@@ -76,7 +76,8 @@ class DryRun {
   std::map<Action, int64_t> ends_;
 };
 
-// Returns the number of chunks.
+// Checks that each action is on the right rank, and occurs once for every chunk. Returns the number
+// of chunks.
 absl::StatusOr<int> CheckComplete(const std::vector<Actions>& work) {
   const int ranks = static_cast<int>(work.size());
   std::map<Action, int> counts;
@@ -136,8 +137,8 @@ absl::StatusOr<PipelineSchedule> PipelineSchedule::Create(const std::vector<Acti
   TESSERA_ASSIGN_OR_RETURN(const int chunks, CheckComplete(work));
   const DryRun dry_run(work, chunks);
   const int ranks = static_cast<int>(work.size());
-  // By the time at which it starts. At one time the transfers go first, by the rank of their
-  // sender.
+  // Each rank's actions, ordered by start time. At equal times the transfers come first, ordered by
+  // the sender's rank.
   std::vector<std::map<std::pair<int64_t, int>, Action>> timed(ranks);
   int64_t busy = 0;
   int64_t length = 1;

@@ -1,8 +1,8 @@
-// Pipeline schedules, as data: for each rank, a list of actions. It is arithmetic only.
+// Pipeline schedules as data: a list of actions for each rank. Nothing here touches a tensor or
+// communicates; RunSchedule in executor.h executes a schedule.
 //
-//   const auto schedule = OneForwardOneBackward({.ranks = 4, .micro_batches = 8});
-//   const PipelineSchedule timetable = PipelineSchedule::Create(schedule).value();  // For
-//   RunSchedule.
+//   const auto work = OneForwardOneBackward({.ranks = 4, .micro_batches = 8});
+//   const PipelineSchedule schedule = PipelineSchedule::Create(work).value();
 //
 // A model is cut into chunks, and chunk c is on rank c % ranks.
 #pragma once
@@ -16,7 +16,7 @@
 namespace tessera {
 
 struct Action {
-  // A send follows the work of its chunk, and a receive comes before it.
+  // A send follows its chunk's forward or backward, and a receive precedes it.
   enum Kind : uint8_t {
     kForward,
     kBackward,
@@ -41,30 +41,32 @@ struct PipelineShape {
   int chunks() const { return ranks * chunks_per_rank; }
 
   int ranks = 1;
-  int chunks_per_rank = 1;  // 1 if there is one rank.
+  int chunks_per_rank = 1;  // Must be 1 if there is one rank.
   int micro_batches = 1;
 };
 
-// The forwards and backwards of each rank. Each chunk takes the micro-batches in order.
+// These functions return each rank's forwards and backwards, without transfers. Each chunk takes
+// the micro-batches in order.
 
 // All forwards, and then all backwards.
 std::vector<Actions> GPipe(const PipelineShape& shape);
-// Once the pipeline is full, they take turns. With several chunks a rank it is interleaved 1F1B.
+// 1F1B: once the pipeline is full, forwards and backwards alternate. With several chunks per rank,
+// this is interleaved 1F1B.
 std::vector<Actions> OneForwardOneBackward(const PipelineShape& shape);
 std::vector<Actions> ForwardOnly(const PipelineShape& shape);
 
 struct PipelineSchedule {
-  // Plays the lists through, and adds the transfers. It is an error if they are incomplete, or
-  // would deadlock.
+  // Simulates `work`, each rank's forwards and backwards, and inserts the sends and receives. It is
+  // an error if the lists are incomplete, or would deadlock.
   //
-  // All ranks have their transfers in one order, so a single group can carry them, even if a send
-  // waits for its receive.
+  // All ranks have their transfers in the same global order, so a single process group can carry
+  // them, even if a send blocks until its receive is posted.
   static absl::StatusOr<PipelineSchedule> Create(const std::vector<Actions>& work);
 
   std::vector<Actions> actions;  // By rank.
   int chunks = 0;
-  // The share of the time that ranks wait, if the chunks are alike, a backward takes as long as two
-  // forwards, and transfers are free.
+  // The fraction of the time that ranks are idle, assuming that all chunks cost the same, a
+  // backward takes as long as two forwards, and transfers are free.
   double bubble = 0;
 };
 

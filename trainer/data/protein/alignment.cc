@@ -35,7 +35,7 @@ struct GrowingRow {
 
   AlignedRow row;
   int64_t dropped = 0;
-  Line last;  // Without its text.
+  Line last;  // The row's last line, for errors. Its text is not kept.
 };
 
 absl::Status UnknownSymbol(const Line& line, char symbol) {
@@ -69,7 +69,7 @@ class A3mReader {
       } else if (absl::ascii_islower(symbol)) {
         ++record_->dropped;
       } else if (symbol != '.' &&
-                 !absl::ascii_isblank(symbol)) {  // A dot faces another's insertion.
+                 !absl::ascii_isblank(symbol)) {  // A dot pads another row's insertion.
         return UnknownSymbol(line, symbol);
       }
     }
@@ -82,7 +82,7 @@ class A3mReader {
   }
 
  private:
-  // ColabFold begins with the chains' lengths and their copies, as in "#73,50<tab>1,1".
+  // ColabFold begins a complex with the chains' lengths and copy counts, as in "#73,50<tab>1,1".
   static bool IsOfComplex(std::string_view comment) {
     return comment.find_first_not_of("#0123456789,\t") == std::string_view::npos &&
            absl::StrContains(comment, ',') && absl::StrContains(comment, '\t');
@@ -109,7 +109,7 @@ class A3mReader {
   bool in_annotation_ = false;
 };
 
-// It goes block by block, so the columns where the query has a gap are never held.
+// Reads block by block, so the columns where the query has a gap are never kept in memory.
 class StockholmReader {
  public:
   absl::Status Add(const Line& line) {

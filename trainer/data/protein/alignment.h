@@ -1,4 +1,4 @@
-// A multiple sequence alignment, with one column for each residue of its query.
+// Reads multiple sequence alignments (MSAs), keeping one column for each residue of the query.
 #pragma once
 
 #include <cstdint>
@@ -11,21 +11,22 @@
 namespace tessera {
 
 struct AlignedRow {
-  std::string residues;  // Places in kResidueLetters, as bytes.
-  // For each column, the residues that were dropped just before it, up to 255.
+  std::string residues;  // One byte for each column: an index into kResidueLetters.
+  // For each column, how many inserted residues were dropped just before it, capped at 255.
   std::vector<uint8_t> deletions;
 };
 
 using Alignment = std::vector<AlignedRow>;  // The query comes first.
 
-// The place in kResidueLetters of an upper-case letter or '-'. B is D, Z is E, U is C, and J and O
-// are X.
+// Returns the index in kResidueLetters of an upper-case letter or '-', and otherwise nullopt. B is
+// read as D, Z as E, U as C, and J and O as X.
 std::optional<uint8_t> ResidueOf(char letter);
 
-// A3M or Stockholm, which it tells by their content. It has a query of at least one column.
+// Reads an A3M or Stockholm file, detecting the format by content. The result has a query of at
+// least one column.
 absl::StatusOr<Alignment> ReadAlignment(const std::string& file);
 
-// The rows of files that have the same query, each sequence just once.
+// Concatenates the alignments in `files`, which must have the same query, and drops duplicate rows.
 absl::StatusOr<Alignment> ReadMerged(const std::vector<std::string>& files);
 
 }  // namespace tessera

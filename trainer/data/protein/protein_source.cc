@@ -17,8 +17,8 @@
 namespace tessera {
 namespace {
 
-// Proteins are kept until they take this much. As an epoch visits each once, evicting would gain
-// nothing.
+// Proteins are cached until they take this many bytes. An epoch visits each protein once, so
+// eviction would gain nothing.
 constexpr int64_t kCacheBytes = int64_t{256} << 20;
 
 int64_t BytesOf(const Protein& protein) {
@@ -97,7 +97,8 @@ class ProteinSource final : public BatchSource {
     return protein;
   }
 
-  // Place number `place` of an order of `count` things that is this sample's own.
+  // Returns element `place` of a random permutation of [0, count), which is specific to the sample
+  // at `position` and to `purpose`.
   int64_t Draw(int64_t position, int64_t place, int64_t count, uint64_t purpose) const {
     return ShuffledSample(position * count + place, count, options_.seed ^ (purpose << 56));
   }

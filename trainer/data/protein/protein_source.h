@@ -1,7 +1,8 @@
 // Batches for the Evoformer, as models/evoformer/features.h describes them.
 //
-// A sample is the query of one protein and some of its other sequences, cropped, with some residues
-// hidden. All three choices depend only on the seed and the sample's position in the run.
+// A sample is one protein's query and a random subset of its other MSA rows, randomly cropped, with
+// some residues masked ("hidden") for the model to predict. All three choices depend only on the
+// seed and the sample's position in the run.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ struct ProteinSourceOptions {
   int64_t sequences = 1;  // A smaller alignment is padded.
   int64_t residues = 1;
   double hidden_fraction = 0;  // The query is never hidden.
-  int64_t draws = 1;           // Samples of each protein in a pass.
+  int64_t draws = 1;           // Samples of each protein in an epoch.
   uint64_t seed = 0;
   bool shuffle = false;
 };

@@ -39,7 +39,7 @@ struct Entry {
   std::string structure;
   std::string chain;
   bool skip = false;
-  std::string place;  // In its manifest, to begin an error with.
+  std::string place;  // The entry's location in its manifest, as a prefix for errors.
 };
 
 uint32_t HashOf(const Protein& protein) {
@@ -58,7 +58,7 @@ uint32_t HashOf(const Protein& protein) {
   return static_cast<uint32_t>(checksum);
 }
 
-// A file that cannot be opened is left out: it is an error when its turn comes.
+// A file that cannot be opened is left out here, and reported when its protein is read.
 FileSet FilesOf(const Entry& entry) {
   if (entry.skip) return {};
   FileSet set{.hash = [entry](const std::stop_token&) -> absl::StatusOr<uint32_t> {
@@ -72,7 +72,7 @@ FileSet FilesOf(const Entry& entry) {
       set.files.push_back(*file);
     }
   }
-  // Another chain of the same files then has another stamp.
+  // Include the chain's name, so that another chain of the same files has a different stamp.
   if (!entry.chain.empty()) set.files.push_back(DataFile::InMemory("its chain " + entry.chain, ""));
   return set;
 }

@@ -1,4 +1,4 @@
-// The proteins of a data set, each of which is read only when it is wanted.
+// A data set of proteins, each of which is read only on demand.
 #pragma once
 
 #include <cstdint>
@@ -22,17 +22,17 @@ struct Proteins {
   std::vector<std::function<absl::StatusOr<Protein>()>> readers;
   std::string description;
   bool has_structures = false;
-  bool may_have_relatives = false;  // Sequences beside the query.
-  uint32_t checksum =
-      0;  // Of each file's first protein, and of the alignments that manifests list.
-  std::vector<FileSet> files;  // Of each reader, unless they read none.
+  bool may_have_relatives = false;  // Whether an MSA may have rows besides the query.
+  // Covers each file's first protein, and the names of the alignments that manifests list.
+  uint32_t checksum = 0;
+  std::vector<FileSet> files;  // One set for each reader, or empty if the readers use no files.
 };
 
-// Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. To find
-// mistakes early, it reads the first protein of each.
+// Each file is an alignment, or a manifest in JSON Lines as docs/evoformer.md describes. The first
+// protein of each file is read at once, to find mistakes early.
 absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files);
 
-// The alignments that the manifests among these files list, as far as they can be read.
+// Returns the paths of the alignments that the manifests among `files` list. Ignores read errors.
 std::vector<std::string> ListedAlignments(const std::vector<std::string>& files);
 
 }  // namespace tessera

@@ -48,7 +48,7 @@ absl::StatusOr<gemmi::Structure> Parse(const std::string& file) {
                                    ? gemmi::make_structure(gemmi::read_cif_from_memory(
                                          text.data(), text.size(), file.c_str()))
                                    : gemmi::read_pdb_string(text, file);
-  // A TER at a break in the chain would make ligands of all that follows it.
+  // Otherwise a TER record at a chain break would turn all the residues after it into ligands.
   if (!is_cif.value_or(false)) {
     gemmi::add_entity_types(structure, /*overwrite=*/true);
     gemmi::assign_subchains(structure, /*force=*/true);
@@ -76,7 +76,8 @@ absl::StatusOr<gemmi::ConstResidueSpan> FindChain(const gemmi::Structure& struct
                   ". By their authors' names, it has ", absl::StrJoin(names, ", "), ".");
 }
 
-// If the query is a stretch of the whole sequence that the file declares, its numbering is exact.
+// If the query is a substring of the full sequence that the file declares, the file's residue
+// numbers give an exact match. Otherwise returns nullopt.
 std::optional<Matches> MatchByNumber(const gemmi::Entity* entity,
                                      const gemmi::ConstResidueSpan& polymer,
                                      const std::string& query) {
@@ -118,15 +119,15 @@ Matches MatchByAligning(const gemmi::ConstResidueSpan& polymer, const std::strin
   return matches;
 }
 
-// Unrelated residues align too, as those of a tag do. This keeps runs of like ones, and single
-// mutations between them, and returns how many it has kept.
+// Alignment also pairs unrelated residues, such as those of an expression tag. This keeps only runs
+// of identical residues, and single mutations between such runs. Returns how many matches it kept.
 int64_t KeepConvincing(Matches& matches, const std::string& query) {
   constexpr size_t kShortestRun = 4;
   std::vector<size_t> aligned;
   for (size_t column = 0; column < query.size(); ++column) {
     if (matches[column] != nullptr) aligned.push_back(column);
   }
-  // A run goes on over unresolved residues only if the chain's numbers skip as many.
+  // A run continues across unresolved residues only if the chain's numbering skips equally many.
   const auto follows = [&](size_t i) {
     const int skipped = *matches[aligned[i]]->seqid.num - *matches[aligned[i - 1]]->seqid.num;
     return aligned[i] - aligned[i - 1] == 1 || std::cmp_equal(aligned[i] - aligned[i - 1], skipped);

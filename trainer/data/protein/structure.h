@@ -1,4 +1,4 @@
-// Where the residues of an alignment's query lie, from an mmCIF or PDB file.
+// Reads the coordinates of the residues of an alignment's query from an mmCIF or PDB file.
 #pragma once
 
 #include <array>
@@ -10,12 +10,13 @@
 
 namespace tessera {
 
-// For each residue its C-beta, or glycine's C-alpha, in ångströms. Nothing if that is not resolved.
+// For each residue, the position of its C-beta (C-alpha for glycine) in ångströms, or nullopt if
+// that atom is not resolved.
 using Positions = std::vector<std::optional<std::array<double, 3>>>;
 
-// It takes the first model and conformer. `chain` is the author's name, and may be empty if there
-// is one protein chain. `query` is as AlignedRow has it; it is an error if that is not the chain's
-// sequence, give or take ends and a few mutations.
+// Uses the first model and conformer. `chain` is the author's chain name, and may be empty if there
+// is only one protein chain. `query` is encoded like AlignedRow::residues. It is an error if the
+// query is not the chain's sequence, apart from the ends and a few mutations.
 absl::StatusOr<Positions> ReadPositions(const std::string& file, const std::string& chain,
                                         const std::string& query);
 

@@ -12,14 +12,14 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kLength = 32;
-constexpr int64_t kChoices = 3;  // Of residue, in each column.
+constexpr int64_t kChoices = 3;  // Possible residues in each column.
 
-// Draw number `index` of those below `count`.
+// Returns the `index`-th pseudo-random number in [0, count).
 int64_t Draw(int64_t index, int64_t count, uint64_t seed) {
   return ShuffledSample(index * count, count, seed);
 }
 
-// A residue and the one that faces it take the same choice.
+// Residues that face each other across the hairpin make the same choice, so they covary.
 AlignedRow Sequence(int64_t number) {
   AlignedRow row{.deletions = std::vector<uint8_t>(kLength)};
   for (int64_t column = 0; column < kLength; ++column) {

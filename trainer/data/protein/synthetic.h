@@ -1,12 +1,12 @@
-// A protein to train on when no files are named.
+// A synthetic protein to train on when the config names no files.
 #pragma once
 
 #include "trainer/data/protein/proteins.h"
 
 namespace tessera {
 
-// A hairpin of two helices, whose facing residues change together. The held-out one has other
-// sequences.
+// A hairpin of two helices, whose facing residues covary in the MSA. With `held_out`, the query is
+// the same but the other rows differ.
 Proteins SyntheticProtein(bool held_out);
 
 }  // namespace tessera

@@ -21,8 +21,7 @@ std::string InWords(int number) {
   return number % 10 == 0 ? tens : absl::StrCat(tens, "-", kSmall[number % 10]);
 }
 
-// Each pair of numbers below 100 occurs once, as the stride has no factor in common with their
-// count.
+// Visits each pair of numbers below 100 once, because the stride is coprime to the number of pairs.
 std::string Sums() {
   constexpr int kPairs = 100 * 100;
   constexpr int kStride = 6181;

@@ -6,7 +6,7 @@
 
 namespace tessera {
 
-// The first nine tenths, or the held-out rest.
+// Returns the first nine tenths of the text, or with `held_out` the last tenth.
 TokenFile BuiltInText(bool held_out);
 
 }  // namespace tessera

@@ -8,24 +8,25 @@
 
 namespace tessera {
 
-// By a file's first bytes.
+// IsNumpy, IsMegatronIndex and IsLlmC recognize a format by `head`, the file's first bytes.
 bool IsNumpy(std::string_view head);
 
-// An array of several dims is read row after row.
+// A multidimensional array is flattened in row-major order.
 absl::StatusOr<TokenArray> ParseNumpy(const DataFile& file);
 
-// By a file's first bytes.
+// Whether `head` begins a Megatron .idx file.
 bool IsMegatronIndex(std::string_view head);
 
 absl::StatusOr<TokenFile> ParseMegatron(const DataFile& tokens, const DataFile& index);
 
-// By a file's first bytes.
+// Whether `head` has one of llm.c's magic numbers.
 bool IsLlmC(std::string_view head);
 
 absl::StatusOr<TokenFile> ParseLlmC(const DataFile& file);
 
-// Refuses a given width that the content contradicts. Without one, it infers the width only if the
-// name is that of a token file and the content leaves no doubt.
+// Opens a raw array of token ids. It is an error if the content contradicts `options.width`.
+// Without a width, it infers one, but only if the file has a suffix such as .bin and the content
+// leaves no doubt.
 absl::StatusOr<TokenFile> ParseHeaderless(const DataFile& file, const TokenFileOptions& options);
 
 }  // namespace tessera

@@ -44,7 +44,7 @@ bool HasTokenSuffix(const DataFile& file) {
   });
 }
 
-// Stretches that begin where a token of any width does.
+// The byte ranges to sample, aligned so that each begins at a token, whatever the width.
 std::vector<Range> Spots(const DataFile& file) {
   std::vector<Range> spots = SpotChecks(CeilDiv(file.size(), kWidest), kSpotBytes / kWidest);
   for (Range& spot : spots)
@@ -52,7 +52,7 @@ std::vector<Range> Spots(const DataFile& file) {
   return spots;
 }
 
-// The largest values at even and at odd places.
+// Returns the maxima of the values at even and at odd indices.
 std::array<uint64_t, 2> Largest(const Values& values) {
   std::array<uint64_t, 2> largest{};
   for (size_t i = 0; i < values.size(); ++i) {
@@ -61,7 +61,7 @@ std::array<uint64_t, 2> Largest(const Values& values) {
   return largest;
 }
 
-// Some of a file's bytes, and what they tell of its width.
+// A sample of a file's bytes, and the statistics that reveal the width of its tokens.
 class Sample {
  public:
   static absl::StatusOr<Sample> Of(const DataFile& file) {
@@ -93,30 +93,30 @@ class Sample {
   bool HasHalves() const {
     const int64_t highest = static_cast<int64_t>(Largest(As(1))[1]);
     if (highest == 0) return true;
-    // In a vocabulary of a few hundred, the low bytes need not spread, but they do outgrow the
-    // high.
+    // In a vocabulary of a few hundred, the low bytes need not cover their whole range, but they do
+    // take larger values than the high bytes.
     if (highest < 8) return Distinct(/*place=*/0, highest + 1) >= 8;
     return LowBytesSpread() && (Distinct(/*place=*/0, highest + 1) >= 16 || HalvesDiffer());
   }
 
-  // Whether they leave no doubt that they are one-byte values.
+  // Whether the bytes leave no doubt that they are one-byte values.
   bool HasOnlyBytes() const {
     const auto [low, high] = Largest(As(1));
     if (low <= 1 && high == 1) return true;  // Booleans.
     if (bytes_.size() >= 16 && HasNoControls() && std::max(low, high) < 128) return true;
     if (std::ssize(bytes_) < 8 * kMinToJudge || HasHalves()) return false;
     if (HasNoControls()) return true;
-    // Ids that fill so many blocks of 256 would reach into the upper half of some.
+    // 16-bit ids that span this many blocks of 256 would have some low bytes of 128 or more.
     if (low < 128 && Distinct(/*place=*/0) >= 16 && Distinct(/*place=*/1) >= 16) return true;
     return !LowBytesSpread() && !HalvesDiffer();
   }
 
-  // Among wide ids there are small ones, whose high bytes are below any that a text has.
+  // Whether no byte is below '\t', as in text. Wide ids include small ones, whose high bytes are.
   bool HasNoControls() const { return std::ranges::min(As(1)) >= '\t'; }
 
  private:
-  // How much the bytes at even places differ from those at odd ones. If they are of one kind, it is
-  // about the number of distinct bytes.
+  // Measures how much the distribution of bytes at even offsets differs from that at odd offsets.
+  // If the distributions are the same, the result is about the number of distinct bytes.
   double ChiSquared() const {
     double score = 0;
     for (const auto& [even, odd] : counts_) {
@@ -125,7 +125,7 @@ class Sample {
     return score;
   }
 
-  // By 6 standard deviations.
+  // Whether the bytes at even and at odd offsets differ by more than 6 standard deviations.
   bool HalvesDiffer() const {
     const auto distinct = static_cast<double>(
         std::ranges::count_if(counts_, [](const auto& count) { return count[0] + count[1] > 0; }));
@@ -138,7 +138,8 @@ class Sample {
                          [&](const auto& count) { return count[place] > 0; });
   }
 
-  // The low bytes of ids beyond 256 fall into each eighth of a byte's range.
+  // Whether the bytes at even offsets fall into every eighth of a byte's range, as the low bytes of
+  // ids from a vocabulary above 256 do.
   bool LowBytesSpread() const {
     std::set<size_t> eighths;
     for (size_t byte = 0; byte < counts_.size(); ++byte) {
@@ -179,7 +180,7 @@ absl::StatusOr<TokenFile> Check(const DataFile& file, const Sample& sample, int6
     return BadInput(file.name(), " cannot be ", NameOf(width),
                     ", as data.token_dtype says: ", what...);
   };
-  // A note that a pattern has taken in may be too short to judge by its statistics.
+  // A small text file that a glob matched by accident may be too short to judge by statistics.
   const bool is_note = !HasTokenSuffix(file) && sample.HasNoControls();
   if (options.check_content && width > 1 && (is_note || sample.HasOnlyBytes())) {
     return error("it looks like text, booleans or one-byte ids.", kIfText,
@@ -231,7 +232,7 @@ absl::StatusOr<TokenFile> Infer(const DataFile& file, const Sample& sample,
   if (!vocab_size) return error("the model states no vocabulary to judge it by");
   if (options.check_content && sample.HasOnlyBytes())
     return error("it looks like text, booleans or one-byte ids");
-  int64_t width = 2;  // Any file at all would pass for bytes.
+  int64_t width = 2;  // Never infer 1: any file is valid as one-byte ids.
   while (!Holds(width, *vocab_size) || sample.LooksWiderThan(width)) width *= 2;
   const TokenArray tokens = As(file, width);
   if (tokens.size() < kMinToJudge) return error("too few tokens to tell their width by");

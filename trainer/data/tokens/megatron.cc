@@ -27,7 +27,7 @@ std::optional<TokenType> TypeOf(int code) {
 
 // The index lists each document's first sequence, and each sequence's offset in bytes.
 struct DocumentStarts {
-  // A start that the index does not give is -1.
+  // Returns each document's first token offset, or -1 where the index points to no sequence.
   absl::StatusOr<std::vector<int64_t>> operator()(Range documents) const {
     TESSERA_ASSIGN_OR_RETURN(std::vector<int64_t> starts, firsts.Read(documents));
     Range loaded;

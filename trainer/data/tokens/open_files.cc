@@ -73,7 +73,7 @@ absl::StatusOr<TokenFile> Open(const std::string& name, const TokenFileOptions& 
   }
   const bool is_text = absl::EndsWithIgnoreCase(name, ".txt") && !IsNumpy(head) && !IsLlmC(head);
   if (is_text && options.has_tokenizer) return BadInput(name, kNeedsTokens);
-  // Any companions of that stem are those of what tokenize has made of it.
+  // Ignore sidecars with the same stem: they belong to the tokenized version of this text.
   if (is_text) return TokenFile{TokenArray(*file, 0, file->size(), {})};
   TESSERA_ASSIGN_OR_RETURN(TokenFile parsed, Parse(*file, head, options));
   TESSERA_RETURN_IF_ERROR(AddSidecars(parsed, options));

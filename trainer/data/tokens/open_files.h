@@ -10,14 +10,15 @@
 
 namespace tessera {
 
-// The files that the patterns name, in their order and by name within each. A pattern is a file's
-// name or a glob, may begin with ~, and must match something. A glob passes over masks and indices.
+// Expands `patterns` in order, sorting the matches of each by name. A pattern is a file name or a
+// glob, may begin with ~, and must match something. A glob skips sidecars (masks and indices),
+// unless it matches nothing else.
 absl::StatusOr<std::vector<std::string>> FindDataFiles(const std::vector<std::string>& patterns);
 
 absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,
                                                       const TokenFileOptions& options = {});
 
-// Why such a model gets no bytes, after the name of a text.
+// The error for training a model that has a tokenizer on raw bytes. It follows the text's name.
 inline constexpr const char* kNeedsTokens =
     " would be read as bytes, but the model has a tokenizer. Turn your text into tokens with "
     "//tools:tokenize, and list those files.";

@@ -8,7 +8,7 @@
 namespace tessera {
 namespace {
 
-// Follows the filling of rows, an example at a time.
+// Tracks how rows fill up as examples are added in order.
 class RowFiller {
  public:
   explicit RowFiller(int64_t length) : length_(length) {}
@@ -30,7 +30,7 @@ class RowFiller {
   int64_t used_ = 0;
 };
 
-// Checks the list of examples, and gives `visit` the size of each.
+// Validates the file's example offsets, and calls `visit` with each example's number of tokens.
 absl::Status ForEachExample(const TokenFile& file, const std::function<void(int64_t)>& visit) {
   const auto& [source, count, read_starts] = file.examples.value();
   int64_t previous = 0;
@@ -93,7 +93,7 @@ absl::StatusOr<std::vector<Range>> Packing::Row(int64_t row) const {
       examples.push_back({starts[i], starts[i] + std::min(tokens, length_ + 1)});
     }
   }
-  // Every row had one when the list was checked.
+  // Every row had an example when Create checked the offsets, so the file must have changed.
   if (examples.empty()) return examples_.source.Changed();
   return examples;
 }

@@ -19,13 +19,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// These replace the extension of the file that they go with.
+// A sidecar's name is the token file's, with its extension replaced by one of these.
 constexpr const char* kMask = ".mask.npy";
 constexpr const char* kStarts = ".starts.npy";
 constexpr const char* kMegatronIndex = ".idx";
 constexpr const char* kOlmoSpans = ".csv.gz";
 
-// The names of OLMo-core's files begin so.
+// The prefixes of OLMo-core's file names.
 constexpr std::string_view kOlmoTokens = "token_ids";
 constexpr std::string_view kOlmoMask = "labels_mask";
 
@@ -48,7 +48,8 @@ absl::Status Mismatch(const std::string& companion, const TokenFile& file) {
                   file.name(), ". Write both again.");
 }
 
-// The name that a file's companions go by.
+// Returns the path beside which to look for sidecars: `name`, or with `follow_links` its target, if
+// `name` is a symbolic link that has no sidecars of its own.
 std::string HomeOf(const std::string& name, const TokenFileOptions& options) {
   std::error_code error;
   if (!options.follow_links || !fs::is_symlink(name, error) || Beside(name, kMask) ||
@@ -59,7 +60,8 @@ std::string HomeOf(const std::string& name, const TokenFileOptions& options) {
   return error ? name : target.string();
 }
 
-// Labels as transformers has them, with -100 for no target, would all count as true.
+// Rejects values other than 0 and 1. Labels in the style of transformers, with -100 for no target,
+// would otherwise all count as true.
 absl::Status CheckIsMask(const TokenArray& mask) {
   for (const Range spot : SpotChecks(mask.size(), kValuesAtOnce / 16)) {
     TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> values, mask.Read(spot));
@@ -71,7 +73,7 @@ absl::Status CheckIsMask(const TokenArray& mask) {
   return absl::OkStatus();
 }
 
-// OLMo-core's has no header, and a byte for each token.
+// OLMo-core's mask has no header, and one byte for each token.
 absl::Status AddMask(const std::string& name, bool may_lack_header, TokenFile& file) {
   TESSERA_ASSIGN_OR_RETURN(const DataFile opened, DataFile::Open(name));
   TESSERA_ASSIGN_OR_RETURN(const std::string head, opened.ReadHead(kMagicBytes));
@@ -95,7 +97,7 @@ absl::Status AddStarts(const std::string& name, TokenFile& file) {
   return absl::OkStatus();
 }
 
-// Each line begins with an example's first token and its end.
+// Each line of the CSV file begins with an example's start and end, as token offsets.
 absl::Status AddOlmoSpans(const std::string& name, TokenFile& file) {
   TESSERA_ASSIGN_OR_RETURN(const DataFile opened, DataFile::Open(name));
   const auto starts = std::make_shared<std::vector<int64_t>>(1, 0);

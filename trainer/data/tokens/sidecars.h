@@ -1,4 +1,4 @@
-// The files beside a file of tokens that hold its label mask, and where its examples start.
+// Sidecars: the files beside a token file that hold its label mask and its examples' start offsets.
 //
 //   NAME.npy          NAME.mask.npy       NAME.starts.npy       As //tools:tokenize writes them.
 //   token_ids_X.npy   labels_mask_X.npy   token_ids_X.csv.gz    As OLMo-core reads them.
@@ -12,16 +12,17 @@
 
 namespace tessera {
 
-// Whether a file of this name goes with a file of tokens, and holds none itself.
+// Whether `name` is that of a sidecar (or a Megatron index), rather than of a token file.
 bool IsSidecar(const std::string& name);
 
 // The .idx of a .bin, if there is one.
 std::optional<std::string> FindMegatronIndex(const std::string& name,
                                              const TokenFileOptions& options);
 
-// As TokenFile::has_chats, from the names of the files alone.
+// Predicts TokenFile::has_chats for the token file `given`, from file names alone.
 bool HasChatSidecars(const std::string& given, const TokenFileOptions& options);
 
+// Sets `file.mask` and `file.examples` from whichever sidecars exist.
 absl::Status AddSidecars(TokenFile& file, const TokenFileOptions& options);
 
 }  // namespace tessera

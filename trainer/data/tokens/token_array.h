@@ -12,13 +12,13 @@
 
 namespace tessera {
 
-// Whatever reads through a whole array takes so many values at a time.
+// The chunk size, in values, for code that scans a whole array.
 inline constexpr int64_t kValuesAtOnce = 1 << 16;
 
 struct TokenType {
   std::string ToString() const;  // Such as "uint16".
 
-  // The whole values in `bytes`. A uint64 from 2^63 up comes out negative.
+  // Decodes `bytes`, ignoring an incomplete last value. A uint64 from 2^63 up comes out negative.
   std::vector<int64_t> Decode(std::string_view bytes) const;
 
   int64_t width = 1;  // In bytes: 1, 2, 4 or 8.
@@ -48,8 +48,8 @@ class TokenArray {
   TokenType type_;
 };
 
-// The first, middle and last `length` of `size` indices, or all if there are few. They stand for a
-// file wherever reading all of it would make the start slow.
+// Returns the first, middle and last `length` of `size` indices, or one range of all if there are
+// few. These samples stand in for a file wherever reading all of it would slow down startup.
 std::vector<Range> SpotChecks(int64_t size, int64_t length);
 
 }  // namespace tessera

@@ -11,14 +11,16 @@
 
 namespace tessera {
 
-inline constexpr int64_t kMagicBytes = 16;  // Enough to tell each format by.
+inline constexpr int64_t kMagicBytes = 16;  // Enough leading bytes to recognize any format.
 
 struct TokenFile {
-  // Where the examples begin, as another file has it. That is not checked yet.
+  // Where the examples begin, according to a sidecar or index. Packing::Create validates the
+  // offsets.
   struct Examples {
     DataFile source;
     int64_t count = 0;
-    // The first token of each of these examples. That of number `count` is the end of the last.
+    // Returns the token offsets at which a range of examples start. Index `count` is valid too, and
+    // is the end of the last example.
     std::function<absl::StatusOr<std::vector<int64_t>>(Range)> starts;
   };
 
@@ -32,13 +34,13 @@ struct TokenFile {
 };
 
 struct TokenFileOptions {
-  std::optional<int64_t> width;  // Of the tokens of a file that has no header, in bytes.
+  std::optional<int64_t> width;  // Bytes per token, for a file that has no header.
   std::optional<int64_t> vocab_size;
-  bool has_tokenizer = false;  // If the model has one, it has no use for bytes.
+  bool has_tokenizer = false;  // If true, reading a .txt file as bytes is an error.
   bool olmo_label_masks = true;
   bool follow_links = true;
   bool check_content = true;
-  bool may_pack = true;  // If not, a list of examples that takes time to read is left unread.
+  bool may_pack = true;  // If false, example offsets that are slow to read are left unread.
 };
 
 }  // namespace tessera

@@ -27,7 +27,8 @@ absl::crc32c_t Extend(absl::crc32c_t checksum, const Ids& values) {
       checksum, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(int64_t)});
 }
 
-// Complements each id that is no target, which makes it negative. `ids` are those of `indices`.
+// Bitwise-complements each id that is not a target, which makes it negative. `ids` are the file's
+// tokens at `indices`.
 absl::Status ApplyMask(const TokenFile& file, Range indices, Ids& ids) {
   if (!file.mask) return absl::OkStatus();
   TESSERA_ASSIGN_OR_RETURN(const Ids mask, file.mask->Read(indices));
@@ -72,8 +73,8 @@ class TokenSource final : public BatchSource {
     return absl::OkStatus();
   }
 
-  // Checks some tokens of each file, and sums them up. Checkpoints hold that sum, so which tokens
-  // those are must never change.
+  // Validates and checksums a sample of each file's tokens. Checkpoints store that checksum, so the
+  // choice of tokens must never change.
   absl::Status SpotCheck() {
     const int64_t length = std::max<int64_t>(1024, (1 << 18) / std::ssize(*files_));
     for (const TokenFile& file : *files_) {
@@ -181,7 +182,7 @@ class TokenSource final : public BatchSource {
                     file.format.empty() ? " With 256, any byte is a token." : "");
   }
 
-  // As ApplyMask leaves them.
+  // Reads ids and checks them against the vocabulary. Masked ids are complemented, as by ApplyMask.
   absl::StatusOr<Ids> ReadChecked(const TokenFile& file, Range indices) const {
     TESSERA_ASSIGN_OR_RETURN(Ids ids, file.tokens.Read(indices));
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
@@ -211,10 +212,10 @@ class TokenSource final : public BatchSource {
     return absl::OkStatus();
   }
 
-  std::shared_ptr<const std::vector<TokenFile>> files_;  // Shared with whatever hashes them.
+  std::shared_ptr<const std::vector<TokenFile>> files_;  // Shared with the hash callbacks.
   TokenSourceOptions options_;
   std::map<size_t, Packing> packings_;  // By file.
-  std::vector<int64_t> starts_ = {0};   // The first sample of each file, and then their number.
+  std::vector<int64_t> starts_ = {0};   // Each file's first sample, then the total.
   absl::crc32c_t checksum_{0};
 };
 

@@ -1,8 +1,10 @@
-// Samples for a language model: "tokens" and, shifted by one, "targets", both [samples, length].
+// A BatchSource for language models. A batch has "tokens" and, shifted by one, "targets", both
+// [batch, sequence_length].
 //
-// Sample i of a file is its tokens i * length to i * length + length, or if the file is packed, a
-// row of whole examples. None spans two files. If any file is packed, the samples have "positions"
-// too. A target that is masked, or padding, is kIgnoredTarget.
+// Sample i of a file is its tokens from i * sequence_length to (i + 1) * sequence_length inclusive,
+// or if the file is packed, a row of whole examples. No sample spans two files. If any file is
+// packed, batches also have "positions", which restart at 0 with each example. A target that is
+// masked or is padding is kIgnoredTarget.
 #pragma once
 
 #include <cstdint>
@@ -22,12 +24,13 @@ struct TokenSourceOptions {
 
   int64_t sequence_length = 1;
   std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.
-  // A token beyond it is an error: at once if a spot check finds it, and otherwise when it is read.
+  // A token id of this or more is an error: at startup if a spot check finds it, and otherwise when
+  // it is read.
   std::optional<int64_t> vocab_size;
   std::optional<bool> pack;
   bool truncate = false;
-  bool needs_positions = false;  // Even if no file is packed, to mix with a source that has some.
-  std::string remark;            // For the end of its description.
+  bool needs_positions = false;  // Always return "positions", to mix with a packed source.
+  std::string remark;            // Appended to the source's description.
 };
 
 absl::StatusOr<std::unique_ptr<BatchSource>> MakeTokenSource(std::vector<TokenFile> files,
