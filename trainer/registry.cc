@@ -39,7 +39,8 @@ const FieldDescriptor* DefaultModelKind() {
   return config::Model::descriptor()->FindOneofByName("kind")->field(0);
 }
 
-// `chosen` is a message of config.proto, or the Any in the `custom` field of `block`.
+// Finds what is registered for the type of `chosen`, which is a message of config.proto, or the Any
+// in the `custom` field of `block`.
 template <typename Value>
 absl::StatusOr<Registered<Value>> LookUp(const std::map<const Descriptor*, Value>& values,
                                          std::string_view block, const AnyMessage& chosen) {
@@ -95,7 +96,7 @@ absl::StatusOr<Json> MessageToJson(const AnyMessage& message) {
   return json;
 }
 
-// The reverse. It returns false if the JSON is not of the message's type.
+// The inverse of MessageToJson. Returns false if the JSON is not of the message's type.
 absl::StatusOr<bool> MessageFromJson(Json json, const std::string& file, AnyMessage& message) {
   if (json[kTypeKey] != message.GetTypeName()) return false;
   json.erase(kTypeKey);
@@ -142,7 +143,8 @@ absl::StatusOr<config::Model> Registry::ImportConfig(const Json& json, const std
     types.push_back(family.message->GetDescriptor());
   } else {
     for (const auto& [type, family] : models_) types.push_back(type);
-    // The default kind comes last, so that it can refuse by name what no kind has recognised.
+    // The default kind comes last, so that its error can explain a file that no kind has
+    // recognised.
     std::ranges::sort(types, {}, [](const Descriptor* type) {
       return std::pair(type == DefaultModelKind()->message_type(), type->full_name());
     });

@@ -40,10 +40,10 @@ struct SourceRequest {
   uint64_t seed = 0;
   Model::Input input = Model::Input::kTokens;
   std::optional<int64_t> vocab_size;  // The model's.
-  bool has_tokenizer = false;         // Whether one came with the model's weights.
+  bool has_tokenizer = false;         // Whether a tokenizer came with the model's weights.
   // Set by `plan`, which looks at no values. The source should then open no file.
   bool shapes_only = false;
-  bool trains = true;  // If not, the command only evaluates.
+  bool trains = true;  // False if the command only evaluates.
 };
 
 // The tensors of safetensors files that a new run starts from.
@@ -58,28 +58,29 @@ struct ImportedWeights {
 // The folder that `export` is about to write.
 struct ExportedModel {
   StoredTensors weights;  // Under the parameters' names. Rename entries for another library.
-  Json config;            // config.json. At first, the one that the weights came with, or {}.
+  Json config;            // config.json. It starts as the one that the weights came with, or {}.
   at::ScalarType dtype = at::kFloat;
-  int64_t sequence_length = 0;  // That the model was trained on.
+  int64_t sequence_length = 0;  // The length that the model was trained on.
 };
 
-// How a model meets the outside world. Each hook is optional, and gets the model's config message.
+// A model's import, export and data. Each hook is optional, and gets the model's config message.
 template <typename Message>
 struct ModelHooks {
   // Reads the config.json beside stored weights into the message, for `model.pretrained` and
   // `init.from`. It returns false if the file describes another kind of model.
   std::function<absl::StatusOr<bool>(const Json&, const std::string& file, Message&)> import_config;
-  // By default, tensors must have the names of the parameters.
+  // Adapts stored tensors to the model. Without it, they must already have the parameters' names.
   std::function<absl::Status(const Message&, ImportedWeights&)> import_weights;
   // By default, `export` writes the parameters under their own names, and the message as JSON, from
   // which `model.pretrained` and `init.from` read the model back.
   std::function<absl::Status(const Message&, ExportedModel&)> export_model;
-  // Reads the config's `data`, unless that names a custom source. It gives null if there is no
-  // validation data. By default, Model::input chooses one of Tessera's own readers.
+  // Opens the config's `data`, unless that names a custom source. It returns null for a validation
+  // request if there is no validation data. By default, Model::input chooses one of Tessera's own
+  // readers.
   std::function<absl::StatusOr<std::unique_ptr<BatchSource>>(const Message&, const SourceRequest&)>
       open_data;
-  // For defaults that the .proto file does not declare: sets the fields that are left out. A run
-  // stores its config with them, and so resumes as it was trained if a default changes.
+  // Sets the unset fields whose defaults the .proto file does not declare. A run stores its config
+  // with these values, so that it resumes unchanged even if a default changes later.
   std::function<void(Message&)> fill_defaults;
 };
 
@@ -88,7 +89,8 @@ struct ModelHooks {
 // error or throws on any rank, the run saves and stops with that error.
 using StepCallback = std::function<absl::Status(const StepMetrics&, const Group& everyone)>;
 
-// Makers run on every rank. They report a mistake in the config as absl::InvalidArgumentError.
+// The `make` functions run on every rank. They report a mistake in the config as
+// absl::InvalidArgumentError.
 class Registry {
  public:
   using AnyMessage = google::protobuf::Message;
@@ -117,7 +119,7 @@ class Registry {
     }
   }
 
-  // `make` gives null if there is no validation data.
+  // For a validation request, `make` returns null if there is no validation data.
   template <typename Message>
   void AddSource(std::function<SourceOrError(const Message&, const SourceRequest&)> make) {
     sources_[Message::descriptor()] = Erased(std::move(make));
@@ -138,14 +140,14 @@ class Registry {
   OptimizerOrError MakeOptimizer(const config::Optimizer& optimizer, Kernels kernels) const;
   const std::vector<StepCallback>& step_callbacks() const { return callbacks_; }
 
-  // The model that a config.json describes. If `given` names a kind of model, only that kind is
-  // tried. The result names no kind if the file is of none that was tried.
+  // Returns the model that a config.json describes. If `given` names a kind of model, only that
+  // kind is tried. The result has no kind set if none of the kinds tried recognises the file.
   absl::StatusOr<config::Model> ImportConfig(const Json& json, const std::string& file,
                                              const config::Model& given) const;
   absl::Status ImportWeights(const config::Model& model, ImportedWeights& weights) const;
   absl::Status Export(const config::Model& model, ExportedModel& exported) const;
 
-  // With the kind of model, and every field that has a default, written out.
+  // Returns `config` with the kind of model, and every field that has a default, set explicitly.
   config::Config WithDefaults(config::Config config) const;
 
  private:
@@ -159,7 +161,7 @@ class Registry {
     ModelHooks<AnyMessage> hooks;
   };
 
-  // The same function, for a message whose type is known only at run time.
+  // Wraps `function` to take a message whose type is known only at run time.
   template <typename Result, typename Message, typename Argument>
   static Maker<Result, Argument> Erased(std::function<Result(const Message&, Argument)> function) {
     if (!function) return nullptr;

@@ -40,7 +40,7 @@ int Launch(Request& request) {
       request.line.command == Command::kTrain ? CatchStopSignals() : std::vector<int>();
   std::signal(SIGQUIT, SIG_IGN);  // Until a rank has something to print.
   caught.push_back(SIGQUIT);
-  // Or a rank that writes to a peer that has died would die too, and be blamed.
+  // Otherwise a rank that writes to a dead peer would die too, and be blamed.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails, and names its file.
   if (!request.line.ranks) {

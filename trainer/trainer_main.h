@@ -7,7 +7,8 @@
 
 namespace tessera {
 
-// Returns the exit status. Tessera's own models and sources are added to the registry.
+// Runs the command line, and returns the exit status. Tessera's own models, sources and optimizers
+// are added to the registry.
 //
 // It takes the process over: it forks, so no thread may be running yet, and it sets the working
 // folder, signal handlers, the allocator of CPU tensors, the autograd engine, the number of threads

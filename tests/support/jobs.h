@@ -1,4 +1,4 @@
-// Tiny jobs from pieces of config, and what they compute.
+// Builds tiny Jobs from fragments of textproto config, and collects their gradients.
 #pragma once
 
 #include <functional>
@@ -37,10 +37,10 @@ inline constexpr const char* kTinyEvoformer = R"pb(
   }
 )pb";
 
-// The texts merge over a Llama of two blocks, in which few sizes divide.
+// Merges `texts` over the config of a two-block Llama, whose sizes mostly do not divide evenly.
 absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts);
 
-// `add` may replace what is built in.
+// Creates a job from a tiny config. `add` may add to the Registry, or replace its built-in entries.
 absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
                            const std::function<void(Registry&)>& add = nullptr,
                            const InitialState& initial = {});
@@ -48,12 +48,13 @@ absl::StatusOr<Job> TryJob(const MergedConfig& config, World& world,
                            const std::function<void(Registry&)>& add = nullptr,
                            const InitialState& initial = {});
 
-// Put fields into `parallelism`, and into its `fsdp` and `tensor`.
+// Wrap `fields` in `parallelism`, `parallelism.fsdp` and `parallelism.tensor` respectively.
 std::string Parallel(const std::string& fields);
 std::string Fsdp(const std::string& fields);
 std::string Tensor(const std::string& fields);
 
-// Those of the last of so many steps, with its losses and norm, on the CPU.
+// Takes `steps` steps, and returns the last one's unsharded gradients, losses and gradient norm, on
+// the CPU.
 WholeTensors Gradients(Job& job, int steps);
 WholeTensors Gradients(World& world, const Texts& texts, int steps = 2);
 

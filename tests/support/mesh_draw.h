@@ -1,4 +1,4 @@
-// Seeded random models, and layouts for them over all axes.
+// Draws seeded random models, and random layouts over all mesh axes, for the layout sweeps.
 #pragma once
 
 #include <string>
@@ -11,9 +11,9 @@
 namespace tessera {
 
 inline constexpr int kHeads = 12;
-inline constexpr int kStages = 5;  // Of either model.
+inline constexpr int kStages = 5;  // The number of stages of either model.
 
-// All that may change the result.
+// A random model, with every setting that may change the result. A Draw adds a layout to it.
 struct Subject {
   explicit Subject(Rng& rng)
       : is_llama(!rng.OneIn(8)), is_fp8(rng.OneIn(8)), is_tied(rng.OneIn(2)) {

@@ -17,13 +17,13 @@ struct Outcome {
 
 class Process {
  public:
-  // The program gets only `environment`, as NAME=VALUE, and the sanitizers' options. It sees no
-  // GPU, and starts in `folder`.
+  // The program starts in `folder`, and sees no GPU. Its environment is only `environment`, as
+  // NAME=VALUE, and the sanitizers' options.
   Process(std::vector<std::string> command, const std::filesystem::path& folder,
           std::vector<std::string> environment = {});
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
-  ~Process();  // Kills it if it is still running.
+  ~Process();  // Kills the program if it is still running.
 
   pid_t pid() const { return pid_; }
   std::vector<pid_t> Children() const;  // In the order of their ids.
@@ -43,7 +43,7 @@ std::string ReadText(const std::filesystem::path& file);
 // process must have one thread.
 bool MountOwnDisk(const std::filesystem::path& folder, const std::string& options);
 
-// Of the loopback.
+// Returns an unused TCP port on the loopback interface.
 int FreePort();
 
 }  // namespace tessera

@@ -26,20 +26,20 @@ inline constexpr WorldOptions kChecked{.checked = true, .timeout = kTestTimeout}
 
 using RankBody = std::function<void(World&)>;
 
-// An exception on any rank fails the test. `host_of` can put the ranks on make-believe hosts.
+// An exception on any rank fails the test. `host_of` can put the ranks on simulated hosts.
 void RunOnRanks(int ranks, const WorldOptions& options, const RankBody& body,
                 const std::function<Host(int rank)>& host_of = nullptr,
                 const StandIn& stand_in = {});
 
-// On the checked backend.
+// The same with kChecked, which catches missed waits and mismatched collectives.
 void RunOnRanks(int ranks, const RankBody& body);
 
-// One rank's part of the above, on the calling thread.
+// Runs one rank of such a test on the calling thread.
 void RunAsRank(const c10::intrusive_ptr<c10d::Store>& store, int rank, int ranks,
                const WorldOptions& options, const RankBody& body,
                const Host& host = Host::OfThisProcess(), const StandIn& stand_in = {});
 
-// For tensors on the calling rank's device, as those of Values and Distinct are.
+// Options for a tensor on the calling rank's device. Values and Distinct put theirs there too.
 at::TensorOptions Here(at::ScalarType dtype = at::kDouble);
 
 // A float64 vector.
@@ -48,7 +48,7 @@ at::Tensor Values(const std::vector<double>& values);
 // Float64 values of about unit size that depend only on the arguments.
 at::Tensor Distinct(at::IntArrayRef shape, int seed = 0);
 
-// Both want the same shape. Equal wants the same dtype too; Near bounds the absolute difference.
+// Both require equal shapes. Equal also requires equal dtypes; Near bounds the absolute difference.
 testing::AssertionResult Equal(const at::Tensor& actual, const at::Tensor& expected);
 testing::AssertionResult Near(const at::Tensor& actual, const at::Tensor& expected,
                               double tolerance = 1e-12);

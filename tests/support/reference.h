@@ -1,5 +1,5 @@
-// Holds the fast form of an operation to its ATen reference in float64, in its result and
-// gradients.
+// Checks an op's fast implementation against its ATen reference in float64, in both its result and
+// its gradients.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -13,12 +13,13 @@ namespace tessera {
 
 using Operation = std::function<at::Tensor(const Tensors&, Kernels)>;
 
-// Within `precision` times the largest finite value of `exact`, however small that is. Where
-// `exact` is infinite or NaN it must be the same, and nowhere else.
+// Whether the error is within `precision` times the largest finite magnitude in `exact`, however
+// small that is. `actual` must have infinities and NaNs exactly where `exact` has them.
 testing::AssertionResult IsNearReference(const at::Tensor& actual, const at::Tensor& exact,
                                          double precision);
 
-// The bound is so many roundings to bfloat16, or a few in float32, of the largest value.
+// Runs `operation` on `values` in `dtype`, and compares it with the reference. The tolerance,
+// relative to the largest value, is `roundings` roundings in bfloat16, or a few in float32.
 void ExpectReferenceIn(at::ScalarType dtype, const Operation& operation, const Tensors& values,
                        double roundings = 1);
 

@@ -16,7 +16,7 @@ class Rng {
   T OneOf(const std::vector<T>& choices) {
     return choices[random_() % choices.size()];
   }
-  // With a space after it.
+  // Returns one of the choices with a space appended, for building config text.
   std::string Any(const std::vector<std::string>& choices) { return OneOf(choices) + " "; }
 
  private:

@@ -1,4 +1,4 @@
-// The long form of the tests that draw, repeat or train at length, which TESSERA_SOAK=1 asks for.
+// TESSERA_SOAK=1 turns on the long versions of the randomized, repeated and training tests.
 #pragma once
 
 #include <cstdlib>

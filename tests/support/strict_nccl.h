@@ -21,14 +21,15 @@
 
 namespace tessera {
 
-// One for all ranks of a job. It must outlive their groups.
+// All ranks of a job share one StrictNccl. It must outlive their groups.
 class StrictNccl {
  public:
-  // Through the adapter that the real NCCL has.
+  // Returns a backend that wraps the engine in the same adapter as real NCCL.
   std::shared_ptr<Backend> Connect(const c10::intrusive_ptr<c10d::Store>& store,
                                    const Membership& membership, at::Device device);
 
-  // For when the job has ended: what could not be refused on the spot. Empty if all was well.
+  // Call it after the job has ended. Describes the violations that could not be thrown when they
+  // happened, or returns an empty string.
   std::string BrokenRules() const;
   int aborts() const { return aborts_; }
 

@@ -1,4 +1,4 @@
-// A model with the parameters and stages of another, into which a test plants a fault.
+// Wraps a model, with the same parameters and stages, so that a test can inject a fault.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ namespace tessera {
 
 class TamperedModel final : public Model {
  public:
-  // It runs a stage of the inner model in its own way.
+  // Called in place of each stage of the inner model.
   using Run = std::function<Stage::Output(const Stage&, const std::vector<at::Tensor>& inputs,
                                           const MicroBatch&)>;
 

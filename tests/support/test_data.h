@@ -1,4 +1,4 @@
-// Real data, which is no part of the repo.
+// Finds real data sets and models, which are not in the repository, under $TESSERA_TEST_DATA.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -22,7 +22,7 @@ class TrainerFixture : public testing::Test {
 
   TrainerFixture() { std::filesystem::create_directories(folder_); }
 
-  // A file that the build gave to the test.
+  // The absolute path of one of the test's Bazel runfiles.
   static std::string Runfile(const std::string& path) { return std::filesystem::absolute(path); }
 
   static std::vector<std::string> Command(std::vector<std::string> arguments,
@@ -39,7 +39,7 @@ class TrainerFixture : public testing::Test {
     std::ofstream(folder_ / file) << text;
   }
 
-  // Of the checkpoints of a run, complete or not, in order.
+  // The names of a run's checkpoints, complete or not.
   std::set<std::string> CheckpointsOf(const std::filesystem::path& out) const {
     std::set<std::string> names;
     std::error_code error;

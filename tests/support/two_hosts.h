@@ -1,4 +1,4 @@
-// Two hosts and a cable between them, made of network namespaces.
+// Simulates two hosts and a network cable between them, with Linux network namespaces.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,7 @@ class TwoHosts {
   // Null without util-linux, iproute2 or the right to make a user namespace.
   static std::unique_ptr<TwoHosts> Create();
 
-  // The same command, on host 0 or 1. Its process keeps its id.
+  // Wraps `command` so that it runs on host 0 or 1, under the process id of the wrapper.
   std::vector<std::string> On(int host, std::vector<std::string> command) const;
 
   // While the cable is cut, what is sent is lost without an error.

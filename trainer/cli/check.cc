@@ -19,9 +19,10 @@ namespace {
 
 using ops::Op;
 
-// A table, and what has failed in it on any rank.
+// The table that `check` prints, and the checks that have failed on any rank.
 struct Findings {
-  // `measure` gives the rest of the row, and runs only if all ranks have passed.
+  // Adds a row. `measure` returns its remaining cells, and runs only if all ranks have passed. A
+  // collective.
   void Add(std::vector<std::string> row, const absl::Status& own,
            const std::function<std::vector<std::string>()>& measure) {
     const absl::Status agreed =
@@ -72,7 +73,8 @@ void CheckOps(at::Device device, Findings& findings) {
   }
 }
 
-// The values are small integers, whose sums every dtype holds exactly.
+// Checks and times each collective. The values are small integers, whose sums are exact in every
+// dtype.
 void CheckCollectives(World& world, at::ScalarType dtype, Findings& findings) {
   const Group group = world.Everyone();
   const at::Device device = world.device();

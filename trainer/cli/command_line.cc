@@ -16,7 +16,8 @@
 #include "parallel/status.h"
 #include "trainer/config/hints.h"
 
-// A description begins with what follows the flag's name in --help.
+// In --help, a description's text up to its first space, such as "=FILE", is appended to the flag's
+// name.
 DEFINE_string(against, "",
               "='TEXTPROTO' For verify: compares with this change to the config, on the same "
               "ranks.");
@@ -96,7 +97,7 @@ absl::StatusOr<c10::ScalarType> ParseDtype(const std::string& word) {
   return BadInput("--dtype is ", word, ", but must be float32, bfloat16 or float16.");
 }
 
-// Such as "3,10-12".
+// Parses a list of steps, such as "3,10-12".
 absl::StatusOr<std::vector<Range>> ParseSteps(const std::string& text) {
   std::vector<Range> all;
   int64_t count = 0;
@@ -115,7 +116,8 @@ absl::StatusOr<std::vector<Range>> ParseSteps(const std::string& text) {
   return BadInput("--trace names ", count, " steps, but takes ", kMaxTracedSteps, " at most.");
 }
 
-// gflags also knows those of glog and libtorch, which are not ours to take.
+// The flags defined in this file. gflags also knows glog's and libtorch's, which the trainer does
+// not accept.
 std::vector<gflags::CommandLineFlagInfo> OwnFlags() {
   std::vector<gflags::CommandLineFlagInfo> flags;
   gflags::GetAllFlags(&flags);

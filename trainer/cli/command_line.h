@@ -16,14 +16,14 @@ namespace tessera {
 struct CommandLine {
   enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kCheck, kHelp, kVersion };
 
-  // `arguments` come without the program's name. A flag is --name=value or --name value, or a
-  // switch, --name.
+  // `arguments` exclude the program's name. A flag is --name=value, --name value or, for a switch,
+  // --name.
   static absl::StatusOr<CommandLine> Parse(std::span<const std::string> arguments);
   static std::string Usage();          // The text of --help.
-  static std::string DescribeFlags();  // Its lines on the flags.
+  static std::string DescribeFlags();  // The part of --help that lists the flags.
   static std::string NameOf(Command command);
 
-  // With no config and no --ranks, the trainer shows itself on two.
+  // With no config and no --ranks, the trainer runs a demo on two ranks.
   bool is_demo() const {
     return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck;
   }
@@ -34,7 +34,7 @@ struct CommandLine {
   std::vector<std::string> sets;
   std::vector<std::string> againsts;
   std::optional<int> ranks;
-  // For a job of several hosts, each with `ranks`. All four or none are given.
+  // For a job on several hosts, each with `ranks` ranks. All four fields are set, or none.
   std::optional<int> hosts;
   std::optional<int> host_index;
   std::string first_host;
@@ -44,7 +44,7 @@ struct CommandLine {
   std::optional<int64_t> step;
   std::optional<std::string> to;
   std::optional<c10::ScalarType> dtype;
-  std::optional<std::vector<Range>> trace;  // The steps, if it names any.
+  std::optional<std::vector<Range>> trace;  // The steps to trace. Empty for a bare --trace.
 
   // For plan.
   std::vector<std::string> hardware;

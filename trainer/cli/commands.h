@@ -1,4 +1,5 @@
-// The trainer's commands. Each runs on every rank, and all ranks return the same status.
+// The trainer's commands. Except for Plan, each runs on every rank, and all ranks return the same
+// status.
 #pragma once
 
 #include "absl/status/status.h"
@@ -9,26 +10,27 @@
 
 namespace tessera {
 
-// The error is kCancelled if it stopped early, and can be resumed.
+// `train`. Returns kCancelled if the run stopped early and can be resumed.
 absl::Status Train(const Invocation& call);
 
-// The command `eval`. Every rank runs it, and gets the same status.
+// `eval`: prints the validation loss of a checkpoint, or of the config's weights.
 absl::Status Eval(const Invocation& call);
 
-// Every rank runs it, and gets the same status. The first holds both sides' whole gradients.
+// `verify`: compares the gradients of two jobs. The first rank holds both jobs' unsharded
+// gradients.
 absl::Status Verify(const Invocation& call);
 
-// The command `export`. Every rank runs it, and gets the same status.
+// `export`: writes a checkpoint as a folder in the model's own format.
 absl::Status Export(const Invocation& call);
 
-// In this process alone.
+// `plan`: predicts memory, traffic and time. It runs in this process alone, and starts no ranks.
 absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry);
 
-// `plan --calibrate`, on each rank of a job.
+// `plan --calibrate`: measures the machines, and prints a file for --hardware.
 absl::Status PrintCalibration(const Invocation& call);
 
-// The command `check`: holds this machine's kernels and collectives to their references, and
-// measures their rates.
+// `check`: tests this machine's kernels and collectives against their references, and measures
+// their rates.
 absl::Status Check(const Invocation& call);
 
 }  // namespace tessera

@@ -29,7 +29,8 @@ absl::Status Eval(const Invocation& call) {
   }
   TESSERA_ASSIGN_OR_RETURN(
       Job job, CreateJob(config, call.registry, call.world, initial, Job::Purpose::kEvaluate));
-  // Nothing is put into a checkpoint, or among them.
+  // Logs and pictures go only into a run's folder, never into a checkpoint or the checkpoint
+  // directory.
   const std::filesystem::path out = call.line.out.value_or("");
   const bool writes = checkpoint && checkpoint->folder().parent_path() == CheckpointsIn(out);
   if (writes) TESSERA_RETURN_IF_ERROR(call.LogInto(out, "eval"));

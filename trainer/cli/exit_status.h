@@ -1,4 +1,4 @@
-// How the trainer's outcomes become its exit status and its last words.
+// Turns a status or an exception into the trainer's exit status and error message.
 #pragma once
 
 #include <functional>
@@ -14,10 +14,11 @@ inline constexpr int kResumable = 75;  // EX_TEMPFAIL
 
 int ExitStatus(const absl::Status& status);
 
-// The same, after printing an error.
+// Prints the error, if there is one, to stderr, and returns its exit status.
 int PrintError(const absl::Status& status);
 
-// Returns the status of `run`, or logs what it throws and hands that to `report`.
+// Returns the exit status of `run`. If `run` throws, logs the exception, passes its message to
+// `report` and returns kFailed.
 int Guarded(const std::function<int()>& run, const std::function<void(const std::string&)>& report);
 
 }  // namespace tessera

@@ -55,7 +55,7 @@ absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
 
 }  // namespace
 
-// The ranks share in checking the checkpoint, and the first writes.
+// All ranks take part in verifying the checkpoint, and the first rank writes the folder.
 absl::Status Export(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(const Checkpoint checkpoint, call.FindCheckpoint());
   return Agree(call.world.Everyone(),

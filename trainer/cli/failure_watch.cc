@@ -44,7 +44,8 @@ bool Mentions(std::string_view failure, std::initializer_list<const char*> phras
       phrases, [&](const char* phrase) { return absl::StrContainsIgnoreCase(failure, phrase); });
 }
 
-// How shared memory, Gloo and the store say that a peer has gone.
+// Whether a failure only echoes another rank's. These are the phrases with which shared memory,
+// Gloo and the store report that a peer has gone.
 bool IsEcho(std::string_view failure) {
   return Mentions(failure, {"has left the group", "closed by peer", "reset by peer", "Broken pipe",
                             "Connection refused", "Failed to recv"});
@@ -52,8 +53,8 @@ bool IsEcho(std::string_view failure) {
 
 bool IsTimeout(std::string_view failure) { return Mentions(failure, {"timed out", "timeout"}); }
 
-// Nothing if it throws or takes longer. A store that is stopped or cut off would take the job's
-// whole timeout.
+// Returns the result of `ask`, or nullopt if it throws or takes longer than `patience`. A call to a
+// store that is stopped or cut off would otherwise block for the job's whole timeout.
 template <typename Ask>
 auto AskStore(std::chrono::milliseconds patience, Ask ask) -> std::optional<decltype(ask())> {
   auto answer = RunWithTimeout(patience, std::move(ask));
@@ -129,7 +130,8 @@ struct FailureWatch::Shared {
       store.set(AnswerKey(rank), Answer());
       Await(store, {kPrinted}, kPrintPatience);
     } catch (const std::exception&) {
-      // The store also ends when all has gone well. If not, the rank's next collective fails.
+      // The store also goes away after a successful job. After a failed one, the rank's next
+      // collective fails by itself.
       if (!status) return;
     }
     if (!is_first) _exit(*status);
@@ -155,8 +157,9 @@ void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
     shared->Watch(*own, rank);
   }).detach();
   server_ = store;
-  auto own = store->clone();  // A call that has timed out may still hold the job's.
-  // It throws if that store has gone, and the clone may be of the next attempt's.
+  auto own = store->clone();  // A call that has timed out may still block the job's connection.
+  // Throws if the original store has gone, in which case the clone may be connected to the next
+  // attempt's store.
   HasFailed(*store);
   store_ = std::move(own);
 }
@@ -173,7 +176,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
     const std::optional<int64_t> place =
         AskStore(kStorePatience, [store = store_] { return store->add(kFailures, 1); });
     if (place ? *place > 1 : shared_->alarmed.load()) {
-      std::this_thread::sleep_for(kPrintPatience);  // The thread ends the process before.
+      std::this_thread::sleep_for(kPrintPatience);  // The watching thread ends the process sooner.
       End(status);
     }
     shared_->is_first = true;
@@ -195,7 +198,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
   } else {
     absl::FPrintF(stderr, "%s", PrintableLines(report));
   }
-  // It returns once the store has woken the others.
+  // The call returns once the store has woken the other ranks.
   if (store_) AskStore(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });
   End(status);
 }

@@ -1,8 +1,9 @@
-// Ends all ranks of a job when one fails, and has just that one say why.
+// Ends all ranks of a job when one fails, so that only the first failure is printed.
 //
-// Each rank has a thread that waits at the store for an alarm, which the first rank to fail raises.
-// The threads answer with what their ranks are doing, which shows who has kept the others waiting,
-// and then end their processes, however stuck those are.
+// Each rank has a thread that waits for an alarm key in the c10d store, which the first rank to
+// fail sets. In a roll call, each thread then writes what its rank is doing, which shows the rank
+// that kept the others waiting. Finally each thread ends its process, even if the main thread is
+// stuck.
 #pragma once
 
 #include <atomic>
@@ -16,28 +17,30 @@
 
 namespace tessera {
 
-// `history` is null while the rank is joining the job.
+// Describes what a rank is doing, from its collectives. `history` is null while the rank is joining
+// the job.
 std::string AnswerToRollCall(const CallHistory* history);
 
-// A line for each distinct answer, the ranks that wait for others last. `answers` is by rank, and
-// empty for one that gave none.
+// Returns a line for each distinct answer, with the ranks that wait in a collective last. `answers`
+// is indexed by rank, and has an empty string for a rank that did not answer.
 std::string DescribeRollCall(const std::vector<std::string>& answers);
 
 class FailureWatch {
  public:
-  // Of the ranks that share `has_spoken`, one at most prints a failure, even if they cannot reach
+  // At most one of the ranks that share `has_spoken` prints a failure, even if they cannot reach
   // the store.
   FailureWatch(Rendezvous place, std::atomic_flag& has_spoken);
 
   void Start(const c10::intrusive_ptr<c10d::Store>& store);
   void Follow(std::shared_ptr<const CallHistory> history);
 
-  // Prints the failure if it is the job's first, and ends the process with the first's status.
+  // Prints the failure if it is the job's first, and ends the process with the first failure's
+  // status.
   [[noreturn]] void Fail(const std::string& failure, int status);
 
-  // Whether the job of that store has raised its alarm. It throws if the store has gone.
+  // Whether the job that uses `store` has raised its alarm. Throws if the store has gone.
   static bool HasFailed(c10d::Store& store);
-  // Ends the job's ranks without a word, for a process that is none of them.
+  // Ends the job's ranks without printing anything. For a process that is not one of those ranks.
   static void Abandon(c10d::Store& store, int status);
 
  private:
@@ -46,9 +49,9 @@ class FailureWatch {
   Rendezvous place_;
   std::atomic_flag& has_spoken_;
   c10::intrusive_ptr<c10d::Store> store_;
-  // On the rank that serves the store, it keeps that alive.
+  // Keeps the store alive, on the rank that serves it.
   c10::intrusive_ptr<c10d::Store> server_;
-  std::shared_ptr<Shared> shared_;  // With the thread, which outlives this.
+  std::shared_ptr<Shared> shared_;  // Shared with the watching thread, which outlives this object.
 };
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// What a command has to work with on one rank, and the steps with which all commands begin.
+// The context of a command on one rank, and the setup steps that the commands share.
 #pragma once
 
 #include <string>
@@ -21,8 +21,8 @@ struct Invocation : RunContext {
   // Creates the folder, and starts each rank's log in it. A collective.
   absl::Status LogInto(const std::string& folder, const std::string& command = "") const;
 
-  // The checkpoint in --out that --step names, or its newest good one. It is an error if there is
-  // none. A collective.
+  // Returns the checkpoint in --out that --step names, or else the newest undamaged one. It is an
+  // error if there is none. A collective.
   absl::StatusOr<Checkpoint> FindCheckpoint() const;
 
   void ReportPassedOver(const Checkpoint& checkpoint) const;
@@ -31,7 +31,8 @@ struct Invocation : RunContext {
   void Introduce(const Job& job) const;
 };
 
-// Job::Create, with errors that point into the config.
+// Job::Create, with errors that name the config's file and line. It also checks that all ranks see
+// the same data.
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
                               const InitialState& initial,
                               Job::Purpose purpose = Job::Purpose::kTrain);

@@ -1,4 +1,4 @@
-// What a run says of itself, at the head of its output and of its report.
+// The summary of a job that heads a run's output and its report.
 #pragma once
 
 #include <string>
@@ -8,10 +8,10 @@
 
 namespace tessera {
 
-// The layout, the model, its weights and the data.
 // What a rank computes on, such as "2 threads".
 std::string DescribeShare(const World& world);
 
+// Describes the layout, the model, its weights and the data.
 Facts FactsOf(const Job& job, const World& world);
 
 }  // namespace tessera

@@ -27,7 +27,7 @@ void Print(const CommandLine& line, const auto& result, const Hardware& hardware
                line.json ? DumpJson(ToJson(result, hardware)) + "\n" : Describe(result, hardware));
 }
 
-// The names differ from those of a run, whose folder it may be.
+// The files are named differently from a run's, because --out may be a run's folder.
 absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
                         const Hardware& hardware) {
   TESSERA_ASSIGN_OR_RETURN(const std::filesystem::path folder,
@@ -36,7 +36,7 @@ absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
   TESSERA_RETURN_IF_ERROR(PageOf(prediction, hardware).Write(folder / "plan.html"));
   if (line.trace) TESSERA_RETURN_IF_ERROR(TraceOf(prediction).Write(folder / "plan-trace.json"));
   if (!line.json) {
-    // After a search it is a comment in the config.
+    // A search prints a config, so there this line must be a textproto comment.
     absl::PrintF("\n%s%s\n", line.search ? "# Its report: " : "Report:     ",
                  Printable(std::filesystem::absolute(folder / "plan.html").string()));
   }

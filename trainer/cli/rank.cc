@@ -34,8 +34,9 @@ using namespace std::chrono_literals;
 using Command = CommandLine::Command;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
-// The first rank of several hosts serves the store. After a restart, that of the failed attempt may
-// still be there, and its ranks may not even know of the failure.
+// Connects to the store of a job on several hosts, which rank 0 serves. After a restart, the failed
+// attempt's store may still be up, and its ranks may not even know of the failure, so this retries
+// until it reaches a fresh store.
 absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& place,
                                     const Attempt& attempt) {
   const std::string job = absl::StrCat("The job at ", place.host, ":", place.port);
@@ -44,7 +45,7 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
                " already. Give each host its own --host_index, and each job its own port.");
   const absl::Status lingers =
       absl::UnavailableError(job + " has failed, but its rank 0 has not ended.");
-  // Time for the others to miss a rank, and then to end.
+  // Long enough for the other ranks to time out on a missing rank, and then to end.
   const auto deadline = std::chrono::steady_clock::now() + 2 * request.world.timeout + 5s;
   absl::Status obstacle = lingers;
   const std::string launcher = absl::StrCat(attempt.launcher, "/");
@@ -64,12 +65,13 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
         return taken;
       } else if (std::exchange(obstacle, taken) != taken &&
                  place.rank % request.line.RanksToStart() == 0) {
-        // This host may have been started again, or by mistake. A job that is well must go on.
+        // This host may have been restarted, or started by mistake. A healthy job must keep
+        // running.
         absl::FPrintF(stderr, "%s has a rank %d already. Waiting for it to restart.\n", job,
                       place.rank);
       }
     } catch (const c10::Error& error) {
-      // Perhaps it has just ended, and the next attempt's will come.
+      // Perhaps the store has just ended, and the next attempt's will come up.
       obstacle = absl::UnavailableError(
           absl::StrCat("Rank ", place.rank, ": ", error.what_without_backtrace()));
     }
@@ -78,8 +80,9 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
   return obstacle;
 }
 
-// A signal to stop is obeyed between steps. Until `joined`, there is none and nothing to save, so
-// this ends the process. It first leaves time for a job that is about to begin to stop as one.
+// Ends the process on a stop signal that comes before `joined`. A signal is normally obeyed between
+// steps, but there is no step yet and nothing to save. It first waits a few seconds, so that a job
+// that is about to begin can stop on all ranks together.
 void ObeyStopUntil(const absl::Notification& joined, std::atomic_flag& has_spoken) {
   while (PendingStop(std::nullopt) != StopRequest::kSignal) {
     if (joined.WaitForNotificationWithTimeout(absl::Milliseconds(100))) return;
@@ -108,7 +111,7 @@ void SetUpProcess(const Request& request, const World& world) {
   // When NCCL times out, its watchdog's log is the only report.
   if (world.device().is_cuda()) {
     FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
-    // Or NCCL would listen on every network.
+    // Otherwise NCCL would listen on every network interface.
     if (world.num_hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
     PinGpuArithmetic(request.config.config().deterministic());
   }
@@ -140,7 +143,8 @@ absl::Status RunCommand(const Request& request, World& world) {
 
 int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
   FailureWatch watch(place, attempt.has_spoken);
-  std::optional<World> world;  // Peers must not see it end before this rank has said why.
+  // Peers must not see the World end before this rank has reported why.
+  std::optional<World> world;
   bool has_succeeded = false;
   const auto run = [&] {
     absl::StatusOr<World> joined = Join(request, place, attempt, watch);

@@ -1,4 +1,5 @@
-// The life of one rank's process: it joins the job, runs the command, and leaves or fails.
+// Launches a host's ranks, and runs each: a rank joins the job, runs the command, and leaves or
+// fails.
 #pragma once
 
 #include <atomic>
@@ -10,19 +11,20 @@
 
 namespace tessera {
 
-// One start of a host's ranks.
+// One start of a host's ranks, in memory that they share. Each restart is a new attempt.
 struct Attempt {
-  uint64_t launcher = 0;  // Random, and the same for all its attempts.
+  uint64_t launcher = 0;  // A random id of the launcher, the same for all its attempts.
   int number = 0;
-  std::atomic_flag has_spoken;    // Whether one of them has printed a failure.
-  std::atomic_flag has_finished;  // Whether one has failed only after the job's work was done.
+  std::atomic_flag has_spoken;    // Whether a rank has printed a failure.
+  std::atomic_flag has_finished;  // Whether a rank failed only after the job's work was done.
 };
 
-// Returns the exit status, or ends the process if the job breaks.
+// Runs one rank. Returns its exit status, or ends the process if a rank throws or the job breaks.
 int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt);
 
-// Returns the exit status. The `forwarded` signals are passed on to the ranks. If SIGTERM is among
-// them, a first Ctrl-C counts as one.
+// Forks this host's ranks, restarts them up to --max_restarts times, and returns the exit status.
+// The `forwarded` signals are passed on to the ranks. If SIGTERM is among them, the first Ctrl-C
+// counts as a SIGTERM.
 int LaunchRanks(const Request& request, const std::vector<int>& forwarded);
 
 }  // namespace tessera

@@ -1,4 +1,5 @@
-// All that is known before any rank starts.
+// What the user has asked for: the command line and the merged config, loaded before any rank
+// starts.
 #pragma once
 
 #include <map>
@@ -13,10 +14,10 @@
 namespace tessera {
 
 struct Request {
-  // Merges the configs that `line` names, and checks all that needs no rank.
+  // Merges the configs that `line` names, and checks everything that can be checked without ranks.
   static absl::StatusOr<Request> Load(CommandLine line, Registry registry);
 
-  // All that decides which collectives a rank makes, and what it computes.
+  // The settings that all ranks must agree on, as they decide a rank's collectives and results.
   std::map<std::string, std::string> Facts() const;
 
   CommandLine line;

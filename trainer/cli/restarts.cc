@@ -22,7 +22,8 @@ namespace tessera {
 int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
   const CommandLine& line = request.line;
   const int ranks = line.RanksToStart();
-  // The report of the ranks that wait for it says more, and should come first.
+  // The launcher waits longer for a suspended rank than the other ranks do. Their report says more,
+  // and should come first.
   LaunchOptions options{.forwarded = forwarded,
                         .max_suspended = request.world.timeout + std::chrono::seconds(10)};
   if (std::ranges::count(forwarded, SIGTERM) > 0) {

@@ -20,7 +20,8 @@ namespace {
 constexpr int kMaxShownRanks = 8;
 constexpr int64_t kMaxPoints = 2000;
 
-// Of a long run, every so many steps, the validations and the last.
+// Reads metrics.jsonl. A long run is thinned to about kMaxPoints lines, plus the validations and
+// the last line.
 std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) {
   std::vector<Json> lines;
   // A link to a device or a pipe may never end.

@@ -1,4 +1,4 @@
-// The report of a training run, and the trace of the steps that --trace chooses.
+// Writes a training run's report.html, and the Chrome trace of the steps that --trace chooses.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ class RunReport {
   bool Wants(int64_t step) const { return IsTraced(step) || IsShown(step); }
   void Add(int64_t step, const std::vector<Interval>& intervals);
 
-  // The folder must have the metrics. It is a collective.
+  // Writes the report and the trace into `folder`, which must hold metrics.jsonl. A collective.
   absl::Status Write(const std::filesystem::path& folder) const;
 
  private:
@@ -33,7 +33,7 @@ class RunReport {
   Invocation call_;
   const Job& job_;
   int64_t first_step_;
-  int64_t usual_step_;  // The second that is taken, as the first warms up.
+  int64_t usual_step_;  // The step that the report shows: the second, as the first warms up.
   Trace traced_;
   Trace shown_;
 };

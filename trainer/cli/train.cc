@@ -36,12 +36,12 @@ struct Out {
   std::optional<Checkpoint> newest;
 };
 
-// All that a run starts from.
+// Everything that a run starts from.
 struct Start {
   MergedConfig config;
-  std::optional<Out> out;  // A new folder is made only once the job is known to be sound.
+  std::optional<Out> out;  // A new folder is created only once the job has passed its checks.
   std::optional<Checkpoint> resumed;
-  std::vector<std::string> changes;  // To the settings of that checkpoint.
+  std::vector<std::string> changes;  // How the settings differ from those of `resumed`.
   InitialState initial;
 };
 
@@ -62,7 +62,8 @@ absl::StatusOr<Out> TakeOut(const Invocation& call) {
   return Out{folder, std::move(checkpoints), std::move(newest)};
 }
 
-// Empty if no run has used the folder.
+// Returns "used" if a run has used the folder, or else "". It is an error if the folder is a
+// checkpoint or a checkpoint directory.
 absl::StatusOr<std::string> LookAtOut(const std::optional<std::string>& out) {
   if (!out) return "";
   const bool is_checkpoint_directory = Exists(fs::path(*out) / kLockFile) &&
@@ -106,7 +107,8 @@ absl::StatusOr<Start> FindStart(const Invocation& call) {
   return start;
 }
 
-// The ranks wait for the first in a collective, which must not time out.
+// How long to wait for the data's hashes. The other ranks wait for the first in a collective, which
+// must not time out.
 std::chrono::milliseconds PatienceForHashes(const Job& job) {
   return std::min<std::chrono::milliseconds>(std::chrono::seconds(10),
                                              job.settings().world.timeout / 2);
@@ -168,7 +170,7 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
       RunSteps(call, {job, hashes, saver, record, std::bind_front(&RunReport::Wants, &report),
                       std::bind_front(&RunReport::Add, &report)});
   const absl::Duration took = absl::Now() - begin;
-  // A run that has failed needs its report the most, and one that has not is no worse without.
+  // A failed run needs its report the most. A report that cannot be written does not fail a run.
   if (job.steps_done() > first_step) {
     if (const absl::Status written = report.Write(out.folder); !written.ok() && stop.ok()) {
       call.console.Say(absl::StrCat("The report is missing. ", written.message()));

@@ -30,7 +30,8 @@ absl::StatusOr<std::optional<MergedConfig>> OtherSide(const Invocation& call) {
 
 absl::Status Verify(const Invocation& call) {
   const auto make_job = [&](MergedConfig config, World& world) -> absl::StatusOr<Job> {
-    // It steers the experts from the host, and moves the weights between steps.
+    // No CUDA graph: verify overrides expert routing from the host, and changes the weights between
+    // steps.
     TESSERA_RETURN_IF_ERROR(config.MergeText("cuda_graph: false", "verify"));
     TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, call.registry, world.Everyone()));
     TESSERA_ASSIGN_OR_RETURN(const InitialState initial,

@@ -1,4 +1,5 @@
-// Where a textproto names its fields. It is lexical, so it works on a text that does not parse.
+// Finds the line and column of each field in a textproto, for error messages. It only tokenizes, so
+// it works on a text that does not parse.
 #pragma once
 
 #include <string>
@@ -8,7 +9,7 @@
 namespace tessera {
 
 struct FieldLocation {
-  std::string path;  // Such as "model.llama.dim". The type of an Any is no part of it.
+  std::string path;  // Such as "model.llama.dim". It omits the type URL of an Any.
   int line = 0;      // Both from 0, as protobuf counts them.
   int column = 0;
 };

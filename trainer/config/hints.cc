@@ -39,7 +39,7 @@ void AddFields(const Descriptor& message, const std::string& prefix, Schema& sch
   }
 }
 
-// "a.b.c" gives "a.b." and "c".
+// Splits "a.b.c" into "a.b." and "c".
 std::pair<std::string, std::string> SplitLast(const std::string& path) {
   const size_t cut = path.rfind('.') + 1;
   return {path.substr(0, cut), path.substr(cut)};

@@ -1,4 +1,4 @@
-// Guesses at what a user meant to write.
+// "Did you mean" hints for errors in a config or on the command line.
 #pragma once
 
 #include <google/protobuf/descriptor.h>
@@ -19,10 +19,11 @@ std::optional<std::string> NearMiss(std::string_view word,
 using Schema = std::map<std::string, const google::protobuf::FieldDescriptor*>;
 Schema ListFields(const google::protobuf::Descriptor& root);
 
-// For a path that is not in the schema: the field that was meant, or else those that could be.
+// For a path that is not in the schema, suggests the field that was probably meant, or else lists
+// the fields that are valid there.
 std::string HintForUnknownField(const Schema& schema, const std::string& path);
 
-// How a field's value is written.
+// Returns a sentence that shows how to write the field's value.
 std::string HintForValue(const google::protobuf::FieldDescriptor& field);
 
 }  // namespace tessera

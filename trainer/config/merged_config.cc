@@ -28,7 +28,7 @@ const Schema& ConfigSchema() {
   return *schema;
 }
 
-// Gives the line to blame, and what is wrong there.
+// Returns the line to blame for a parse error, and a message that says what is wrong there.
 std::pair<int, std::string> Explain(const ParseError& error,
                                     const std::vector<FieldLocation>& locations) {
   const auto after = std::ranges::find_if(locations, [&](const FieldLocation& location) {
@@ -69,7 +69,7 @@ std::pair<int, std::string> Explain(const ParseError& error,
                        known == ConfigSchema().end() ? "" : " " + HintForValue(*known->second))};
 }
 
-// The one field whose path is `name`, or ends with it.
+// The full path of the field whose path is `name`, or ends with `name`.
 std::optional<std::string> FullPath(const std::string& name) {
   if (ConfigSchema().contains(name)) return name;
   for (const auto& [path, field] : ConfigSchema()) {
@@ -104,7 +104,7 @@ absl::Status MergedConfig::Merge(std::string_view raw, const std::string& origin
   // An empty list leaves no trace in `overlay`, but it replaces a list too.
   for (const FieldLocation& location : locations) ClearList(config_, location.path);
   MergeOver(overlay, config_);
-  // Backwards, so that a list is placed at its first entry.
+  // In reverse, so that a list's location is that of its first entry.
   for (const FieldLocation& location : std::views::reverse(locations)) {
     places_[location.path] = place(location.line);
   }
@@ -137,7 +137,7 @@ std::string MergedConfig::WhereSet(const std::string& path) const {
 
 absl::Status MergedConfig::Locate(const absl::Status& status) const {
   if (status.ok()) return status;
-  // A word at the very start, or words joined by dots.
+  // Matches what may be a field's path: a word at the very start, or words joined by dots.
   const std::regex name(R"(^[a-z_]{1,40}(?= )|\b[a-z_][a-z_0-9]{0,39}(?:\.[a-z_0-9]{1,40}){1,8})");
   const std::string text(status.message());
   const std::map<std::string, std::string> values = Flatten(config_);

@@ -1,4 +1,10 @@
-// A config merged from several textprotos, which remembers where each field was set.
+// A config merged from several textprotos. It remembers where each field was set, so that an error
+// can name the file and line.
+//
+//   MergedConfig config;
+//   TESSERA_RETURN_IF_ERROR(config.MergeFile("run.textproto"));
+//   TESSERA_RETURN_IF_ERROR(config.MergeText("steps: 10", "--set"));
+//   return config.Locate(Settings::From(config.config()).status());
 #pragma once
 
 #include <map>
@@ -12,11 +18,12 @@ namespace tessera {
 
 class MergedConfig {
  public:
-  // `origin` is a flag or the like, for errors. After one, the config is unchanged.
+  // Merge a text or a file over the config. `origin`, such as "--set", names the text in errors.
+  // After an error, the config is unchanged.
   absl::Status MergeText(std::string_view text, const std::string& origin);
   absl::Status MergeFile(const std::string& file);
 
-  // Takes from `base` what nothing has set.
+  // Fills the fields that are still unset from `base`.
   void MergeUnder(config::Config base, const std::string& origin);
 
   // Unsets a field, by its whole path.
@@ -24,11 +31,12 @@ class MergedConfig {
 
   const config::Config& config() const { return config_; }
 
-  // What last set a field: "FILE:LINE", or the origin of a text. Empty if nothing did.
+  // Where a field was last set: "FILE:LINE", or the origin of a text. Empty if it was never set.
   std::string WhereSet(const std::string& path) const;
 
-  // Spells out the fields that an error names by the end of their path, such as "llama.heads", and
-  // puts in front where the first of them that the user set was set.
+  // Rewrites an error for the user. Partial paths in the message, such as "llama.heads", become
+  // full paths. The message is prefixed with the location of the first field in it that the user
+  // set.
   absl::Status Locate(const absl::Status& status) const;
 
  private:

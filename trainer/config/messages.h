@@ -1,4 +1,4 @@
-// What the config needs to do with any protobuf message.
+// Merging, defaults and printing for any protobuf message, through reflection.
 #pragma once
 
 #include <google/protobuf/any.pb.h>
@@ -17,14 +17,15 @@ void MergeOver(const google::protobuf::Message& overlay, google::protobuf::Messa
 // Empties the list at a path such as "data.files", if there is one.
 void ClearList(google::protobuf::Message& message, std::string_view path);
 
-// Sets the unset fields that declare a default, also in unset blocks that are not alternatives.
+// Sets each unset field that declares a default to that default. It also descends into unset
+// submessages, except those in a oneof.
 void WriteOutDefaults(google::protobuf::Message& message);
 
-// Every field that is set or declares a default, as text, by a path such as
+// Returns the text of every field that is set or declares a default, keyed by a path such as
 // "data.sources[0].weight".
 std::map<std::string, std::string> Flatten(const google::protobuf::Message& message);
 
-// As a textproto.
+// Prints the message as a textproto.
 std::string ToText(const google::protobuf::Message& message);
 
 // Null if the Any is empty or damaged, or its type is not in this binary.

@@ -11,7 +11,7 @@ namespace tessera {
 void AddBuiltIns(Registry& registry) {
   AddLlama(registry);
   AddEvoformer(registry);
-  // A `data` or `optimizer` block that names no other kind is itself the message.
+  // If a `data` or `optimizer` block names no other kind, it is looked up by its own message type.
   registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
     return (request.input == Model::Input::kAlignments ? ProteinsFrom : TokensFrom)(data, request);
   });

@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-// Adds them all.
+// Registers all built-in models, data sources and optimizers.
 void AddBuiltIns(Registry& registry);
 
 // Each adds one family of models, with its import and export.

@@ -50,15 +50,16 @@ absl::StatusOr<std::vector<std::string>> FilesOf(const config::Source& source) {
   return FindDataFiles({source.files().begin(), source.files().end()});
 }
 
-// Two manifests may list the same alignment.
+// Adds the alignments that the manifests among `files` list, as two manifests may list the same
+// one.
 std::vector<std::string> WithListed(std::vector<std::string> files, const SourceRequest& request) {
   if (request.input != Model::Input::kAlignments) return files;
   std::ranges::move(ListedAlignments(files), std::back_inserter(files));
   return files;
 }
 
-// A pattern such as "*.txt" easily takes in the held-out file too. Returns a remark if that is
-// allowed.
+// Checks that no validation file is also a training file, as a pattern such as "*.txt" easily
+// matches both. If the overlap is allowed, returns a remark on it.
 absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
                                          const SourceRequest& request) {
   const config::Data& data = *request.data;

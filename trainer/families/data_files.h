@@ -1,5 +1,5 @@
-// Which files a config names for training or validation, and how they are mixed, whatever they
-// hold.
+// Finds the files that a config names for training or validation, and mixes their sources by
+// weight. Tokens and alignments both use it.
 #pragma once
 
 #include <cstdint>
@@ -13,22 +13,22 @@
 
 namespace tessera {
 
-// What is read as one source.
+// The files of one part of a mixture, which are read as one source.
 struct FileLists {
   std::vector<config::Source>
-      lists;           // With their patterns expanded. None stands for the built-in data.
+      lists;  // With their glob patterns expanded. An empty vector stands for the built-in data.
   uint64_t seed = 0;   // Each part of a mixture has its own.
-  std::string remark;  // For the description.
+  std::string remark;  // Appended to the source's description.
 };
 
 using Sources = std::vector<std::unique_ptr<BatchSource>>;
 using OpenParts = std::function<absl::StatusOr<Sources>(const std::vector<FileLists>&)>;
 
-// `open` gets the parts of the mixture, and makes a source of each. The result is null if there is
-// nothing to validate on.
+// Returns the request's mixture. `open` receives its parts, and returns a source for each. The
+// result is null if the request is for validation and there is no validation data.
 Registry::SourceOrError MixSources(const SourceRequest& request, const OpenParts& open);
 
-// The training files that can be found.
+// The training files, without those of any source whose patterns cannot be expanded.
 std::vector<std::string> FindTrainingFiles(const config::Data& data);
 
 }  // namespace tessera

@@ -1,4 +1,5 @@
-// The Evoformer in the trainer: its config, and OpenFold's weights in and out.
+// Registers the Evoformer with the trainer: its config, and the import and export of OpenFold's
+// weights.
 #include "models/evoformer/evoformer.h"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ namespace {
 
 using google::protobuf::FieldDescriptor;
 
-// EvoformerStack's arguments, each with our field.
+// The arguments of OpenFold's EvoformerStack, each with the matching field of config::Evoformer.
 constexpr auto kArguments =
     std::to_array<std::pair<const char*, const char*>>({{"no_blocks", "blocks"},
                                                         {"c_m", "msa_dim"},
@@ -36,7 +37,7 @@ bool IsReal(const FieldDescriptor* field) {
   return field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE;
 }
 
-// Each list is applied to the outcome of the one before.
+// The rules that rename OpenFold's tensors. Each list is applied to the result of the one before.
 std::vector<TensorRules> Passes() {
   TensorRules parts = {{"blocks.*", "evoformer.blocks.*"}, {"linear.*", "evoformer.linear.*"}};
   for (const char* const pattern :
@@ -52,8 +53,8 @@ std::vector<TensorRules> Passes() {
            {"*.core.*", "*.*"}}};
 }
 
-// Takes the names of a whole model or of a bare stack, today's or the older core.* ones, and drops
-// the parts of AlphaFold2 that are not the trunk.
+// Renames the tensors of a whole OpenFold model or of a bare EvoformerStack, under current names or
+// the older core.* ones. Drops the parts of AlphaFold2 that are not the trunk.
 absl::Status AdoptOpenFoldNames(StoredTensors& stored) {
   for (const TensorRules& rules : Passes()) {
     for (auto& [name, tensor] : std::exchange(stored.tensors, {})) {
@@ -66,7 +67,7 @@ absl::Status AdoptOpenFoldNames(StoredTensors& stored) {
   return absl::OkStatus();
 }
 
-// Whether a weight is of the input embedding or the heads.
+// Whether a weight belongs to the input embedding or to the heads.
 bool IsBesideStack(const std::string& name) {
   return name.starts_with("input_embedder.") || name.starts_with("aux_heads.");
 }

@@ -1,5 +1,5 @@
-// The Llama in the trainer: its config, and Hugging Face's folders in and out. The parameters have
-// transformers' names already.
+// Registers the Llama with the trainer: its config, and the import and export of Hugging Face
+// folders. The parameters already have transformers' names.
 #include "models/llama/llama.h"
 
 #include <algorithm>
@@ -41,7 +41,7 @@ absl::StatusOr<bool> ImportLlamaConfig(const Json& json, const std::string& file
   return true;
 }
 
-// Some folders store tensors that are no weights of their own: the RoPE frequencies, and an output
+// Some folders store tensors that are not independent weights: the RoPE frequencies, and an output
 // layer that is tied to the embedding.
 absl::Status DropDerivedTensors(const config::Llama& llama, ImportedWeights& weights) {
   auto& tensors = weights.stored.tensors;
@@ -58,7 +58,8 @@ absl::Status DropDerivedTensors(const config::Llama& llama, ImportedWeights& wei
   return absl::OkStatus();
 }
 
-// transformers would silently compute another function without a field that config.json lacks.
+// Refuses a setting that config.json cannot express, as transformers would silently compute a
+// different function.
 absl::Status CheckExportable(const config::Llama& llama) {
   config::Llama usual;
   FillDefaults<LlamaOptions>(usual);

@@ -48,7 +48,7 @@ class Keys {
     return Find<T>(key).value_or(T());
   }
 
-  // Refuses any other value than the one that we compute with.
+  // Refuses any value but `only`, the one that Tessera implements. An absent key is accepted.
   void Expect(const char* key, const Json& only) const {
     if ((*this)[key].is_null() || (*this)[key] == only) return;
     Refuse(key, only.is_null() ? "that is not supported" : "only " + only.dump() + " is supported");
@@ -117,7 +117,7 @@ void RefuseOtherMaths(const Keys& keys, const std::string& architecture) {
   }
 }
 
-// What differs among the families, with the defaults of transformers.
+// Reads the keys that differ among Llama, Mistral, Mixtral and Qwen2, with transformers' defaults.
 void ReadFamily(const Keys& keys, config::Llama& llama) {
   const Json& type = keys["model_type"];
   llama.set_norm_epsilon(1e-6);
@@ -142,7 +142,7 @@ void ReadFamily(const Keys& keys, config::Llama& llama) {
     moe.set_experts(keys.Find<int64_t>("num_local_experts")
                         .value_or(keys.Find<int64_t>("num_experts").value_or(8)));
     moe.set_top_k(keys.Find<int64_t>("num_experts_per_tok").value_or(2));
-    // For an even load their term is top_k, and ours 1.
+    // For an even load, transformers' balancing loss is top_k, and Tessera's is 1.
     moe.set_balance_weight(keys.Find<double>("router_aux_loss_coef").value_or(0.001) *
                            static_cast<double>(moe.top_k()));
   } else if (type == "qwen2") {
@@ -227,7 +227,8 @@ absl::StatusOr<config::Llama> ReadLlamaConfig(const Json& json, const std::strin
   llama.set_init_std(keys.Find<double>("initializer_range").value_or(0.02));
   llama.set_tie_embeddings(keys.Find<bool>("tie_word_embeddings").value_or(false));
   if (const auto pad = keys.Find<int64_t>("pad_token_id")) {
-    llama.set_pad_token_id(*pad < 0 ? *pad + llama.vocab_size() : *pad);  // As Python counts.
+    // A negative id counts from the end, as in Python.
+    llama.set_pad_token_id(*pad < 0 ? *pad + llama.vocab_size() : *pad);
   }
   ReadRope(keys, llama);
   TESSERA_RETURN_IF_ERROR(error);
@@ -236,7 +237,7 @@ absl::StatusOr<config::Llama> ReadLlamaConfig(const Json& json, const std::strin
 
 absl::StatusOr<Json> WriteLlamaConfig(const LlamaOptions& llama, Json original,
                                       at::ScalarType dtype, int64_t length) {
-  // Without these, transformers would take the ids 1 and 2 for special.
+  // Without these nulls, transformers would treat the ids 1 and 2 as special tokens.
   Json json = {{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
   if (ReadLlamaConfig(original, "").ok()) json = std::move(original);
   TESSERA_ASSIGN_OR_RETURN(const Json family, FamilyJson(llama, json["model_type"] == "mistral"));

@@ -13,13 +13,13 @@
 
 namespace tessera {
 
-// It refuses by name whatever would change the maths and is not supported. Errors begin with
-// `file`.
+// A key that would change the maths and is not supported is an error that names the key. Errors
+// begin with `file`.
 absl::StatusOr<config::Llama> ReadLlamaConfig(const Json& json, const std::string& file);
 
-// `llama` must be resolved. `original` is the config that the model came with, or empty. It gives
-// what is not about the maths, such as the ids of special tokens. `length` is that of the samples
-// trained on.
+// `llama` must be resolved. `original` is the config.json that the model came with, or empty. It
+// supplies the keys that do not affect the maths, such as the ids of special tokens. `length` is
+// the sequence length of training.
 absl::StatusOr<Json> WriteLlamaConfig(const LlamaOptions& llama, Json original,
                                       at::ScalarType dtype, int64_t length);
 

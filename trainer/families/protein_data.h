@@ -1,4 +1,4 @@
-// The source of alignments that a config's `data` describes.
+// Opens the BatchSource of protein alignments that a config's `data` describes.
 #pragma once
 
 #include "configs/config.pb.h"

@@ -41,7 +41,8 @@ absl::StatusOr<TokenFiles> Open(const config::Source& source, const config::Data
   return OpenTokenFiles({source.files().begin(), source.files().end()}, options);
 }
 
-// Where the first examples of the first training file start, cut to the length of a sample.
+// The start offsets of the first examples in the first training file, as if each example were
+// truncated to the length of a sample.
 absl::StatusOr<std::vector<int64_t>> FirstStarts(const config::Data& data,
                                                  const SourceRequest& request) {
   constexpr int64_t kMaxExamples = 256;
@@ -63,8 +64,9 @@ absl::StatusOr<std::vector<int64_t>> FirstStarts(const config::Data& data,
   return starts;
 }
 
-// Zeros. What attention costs on packed examples depends on their lengths, so those are real if
-// they can be read. Otherwise one example fills a sample.
+// A token file filled with zeros, for `plan`. The cost of attention on packed examples depends on
+// their lengths, so real lengths are used if they can be read. Otherwise one example fills a
+// sample.
 TokenFile BlankFile(const config::Data& data, const SourceRequest& request) {
   std::vector<int64_t> all = {0, data.sequence_length() + 1};
   if (data.pack() && !request.validation) {

@@ -1,4 +1,4 @@
-// The source of tokens that a config's `data` describes.
+// Opens the BatchSource of tokens that a config's `data` describes.
 #pragma once
 
 #include "configs/config.pb.h"
@@ -8,7 +8,8 @@ namespace tessera {
 
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request);
 
-// Whether any training file has chats, by the names beside it. It opens no file, so `plan` can ask.
+// Whether any training file holds chats, judged by the names of its sidecar files. It opens no
+// file, so `plan` can call it.
 bool TrainsOnChats(const config::Data& data);
 
 }  // namespace tessera

@@ -17,9 +17,10 @@ namespace tessera {
 struct CheckpointSettings {
   static absl::StatusOr<CheckpointSettings> From(const config::Config& config);
 
-  // Whether a step is saved even though it is not the last.
+  // Whether `every_steps` or `keep_every_steps` asks for a checkpoint after `step`.
   bool IsDue(int64_t step) const;
-  // How old the last save may get, if it held training up for `stall_seconds`. 0 means any age.
+  // The seconds between timed saves, given that the last save stalled training for `stall_seconds`.
+  // 0 means no timed saves.
   double IntervalAfter(double stall_seconds) const;
   std::string NameFor(int64_t epoch, int64_t step) const;
 

@@ -1,4 +1,4 @@
-// Compares the whole tensors of two jobs, parameter by parameter.
+// Compares the unsharded weights or gradients of two jobs, parameter by parameter.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,13 +12,14 @@ namespace tessera {
 
 using WholeTensors = std::map<std::string, at::Tensor>;
 
-// A collective. Ranks that do not `keep` the result get nothing.
+// Gathers every parameter's unsharded weights or gradients to the CPU. A collective. Ranks that
+// pass `keep` as false get an empty map.
 WholeTensors CollectWhole(const DataParallelEngine& engine, DataParallelEngine::Quantity quantity,
                           bool keep = true);
 
-// By name, the 2-norm of the difference over that of the reference. It is infinite for a tensor
-// that only one side has, that differs in shape, or that is not finite. A reference that is next to
-// nothing is all rounding, so each counts as at least a thousandth of the mean of their norms.
+// Returns norm(actual - reference) / norm(reference) for each name. It is infinite for a tensor
+// that only one side has, that differs in shape, or that is not finite. A reference near zero is
+// all rounding noise, so the divisor is at least a thousandth of the references' mean norm.
 std::map<std::string, double> RelativeDifferences(const WholeTensors& actual,
                                                   const WholeTensors& reference);
 

@@ -32,7 +32,8 @@ StoredTensors WithoutOptimizer(StoredTensors stored) {
   return stored;
 }
 
-// The checkpoint at `path`, or the newest of the run there. Nothing if it holds other things.
+// Opens the checkpoint at `path`, or the newest one of the run there. Returns nullopt if `path`
+// holds something else, such as a Hugging Face model.
 absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, const fs::path& path,
                                                            bool first_rank_reads) {
   TESSERA_ASSIGN_OR_RETURN(const std::string kind, FromFirstRank(group, [&]() -> std::string {
@@ -92,7 +93,8 @@ absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
   const config::Model& model = config.config().model();
   const config::Fsdp& fsdp = config.config().parallelism().fsdp();
   if (init.from().empty() && model.pretrained().empty()) {
-    // Beside a save planner, it is there for resuming.
+    // A load_planner with no weights to load is allowed beside a save_planner, as resuming needs
+    // it.
     if (!fsdp.load_planner().rules().empty() && fsdp.save_planner().rules().empty()) {
       return config.Locate(
           BadInput("fsdp.load_planner has rules, but neither init.from nor model.pretrained names "
@@ -144,8 +146,8 @@ absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint
       .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
                                   ", after step ", notes.step),
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};
-  // Rules that the run has applied once would undo its training, or rename what has its name
-  // already.
+  // Drops the rules that the run has already applied. Applying them again would undo its training,
+  // or rename tensors twice.
   const TensorRules applied = RulesFrom(notes.config.parallelism().fsdp().load_planner());
   TensorRules& fresh = initial.options.rules;
   std::ranges::copy_if(rules, std::back_inserter(fresh), [&](const TensorRule& rule) {

@@ -17,11 +17,12 @@
 namespace tessera {
 
 struct InitialState {
-  // From `init` and `model.pretrained`. A collective.
+  // The state that `init` and `model.pretrained` describe. A collective.
   static absl::StatusOr<InitialState> OfNewRun(const MergedConfig& config, const Registry& registry,
                                                const Group& group);
 
-  // Unless it `resumes`, it takes just the weights.
+  // The state in one of the run's own checkpoints. Unless `resumes`, the optimizer's state is left
+  // out.
   static absl::StatusOr<InitialState> OfOwnRun(const Checkpoint& checkpoint,
                                                const config::Config& config, bool resumes);
 
@@ -34,11 +35,12 @@ struct InitialState {
   int64_t skipped_in_a_row = 0;
 
   std::string description;
-  // What goes before and after an error in loading.
+  // The prefix and the suffix of an error in loading.
   std::string field;
   std::string_view hint;
 
-  std::optional<Checkpoint> borrowed;  // Another run's, which does not delete it meanwhile.
+  // Another run's checkpoint. While it is held here, that run does not delete it.
+  std::optional<Checkpoint> borrowed;
 };
 
 }  // namespace tessera

@@ -24,7 +24,7 @@
 namespace tessera {
 namespace {
 
-// Counts each storage once, with its padding.
+// The bytes of the tensors' storages, with their padding. A shared storage counts once.
 int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
   std::set<const c10::StorageImpl*> seen;
   int64_t bytes = 0;
@@ -64,7 +64,7 @@ absl::Status CheckFp8(const Settings& settings, at::Device device) {
       "emulated.");
 }
 
-// Our own layers take no number from libtorch's generators, but plain torch::nn layers do.
+// Tessera's layers do not use libtorch's generators, but plain torch::nn layers do.
 void SeedLibtorch(uint64_t seed, at::Device device) {
   for (const at::Device one : {at::Device(at::kCPU), device}) {
     if (!one.is_cpu() && !one.is_cuda()) continue;
@@ -74,7 +74,8 @@ void SeedLibtorch(uint64_t seed, at::Device device) {
   }
 }
 
-// The CPU's generator takes only the low 32 bits of its seed, so those must depend on all three.
+// The CPU's generator uses only the low 32 bits of its seed, so those must depend on all three
+// arguments.
 uint64_t SeedOfStep(uint64_t seed, int64_t step, int64_t stream) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(absl::StrCat(seed, " ", step, " ", stream)));
 }
@@ -86,7 +87,8 @@ std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& wo
 
 }  // namespace
 
-// All that can fail through the user's doing. Making it allocates no weights.
+// The parts of a job whose creation can fail through a user's mistake. Creating them allocates no
+// weights.
 struct Job::Parts {
   static absl::StatusOr<Parts> Create(const config::Config& config, const Registry& registry,
                                       World& world, Purpose purpose, const InitialState& initial);
@@ -158,7 +160,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
                              LastStep(settings, initial, parts.train->size()));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
     TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
-    // Collectives and copies to the host stay out of graphs. A replay would change buffers twice.
+    // Steps with collectives or copies to the host are not captured as CUDA graphs. Nor are models
+    // with buffers, which the trial replay would update a second time.
     parts.may_capture = config.cuda_graph() && world.size() == 1 &&
                         ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
                         !settings.stages.offload_blocks && parts.model->buffers().empty() &&
@@ -184,7 +187,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
 
 absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& registry,
                                 World& world, Purpose purpose, const InitialState& initial) {
-  const Group everyone = world.Everyone();  // libtorch takes the first NCCL group for the job's.
+  // Must come first: libtorch takes the first NCCL group to span the whole job.
+  const Group everyone = world.Everyone();
   absl::StatusOr<Parts> parts = Parts::Create(config, registry, world, purpose, initial);
   TESSERA_RETURN_IF_ERROR(Agree(everyone, parts.status()));
   TESSERA_ASSIGN_OR_RETURN(parts->kernels,
@@ -192,7 +196,8 @@ absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& re
                                         parts->train.get(), parts->validation.get()));
   Job job(*std::move(parts), world);
   if (initial.stored) TESSERA_RETURN_IF_ERROR(job.Restore(initial, everyone));
-  job.engine().UpdateWeights([] {});  // Rounds them before the first step.
+  // Casts the weights to the compute dtype before the first step.
+  job.engine().UpdateWeights([] {});
   return job;
 }
 

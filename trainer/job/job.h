@@ -1,12 +1,12 @@
-// One config, running on one set of ranks: its model, data and optimizer.
+// One config, running on one set of ranks: its model, data and optimizer. A training step is:
 //
 //   TESSERA_ASSIGN_OR_RETURN(const Job::Step step, job.Backpropagate());
 //   job.Update();
 //   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
 //
-// Unless steps may be skipped, only Read waits for a GPU, so a loop that reads a step late keeps it
-// busy. Create, Backpropagate, RollBack, Validate, Probe and State are collectives. All ranks get
-// the same results and errors.
+// Unless `max_skipped_steps` is above 0, only Read synchronizes with a GPU, so a loop that reads
+// each result one step late keeps the GPU busy. Create, Backpropagate, RollBack, Validate, Probe
+// and State are collectives. All ranks get the same results and errors.
 #pragma once
 
 #include <cstdint>
@@ -39,8 +39,8 @@ class Job {
 
   struct Step {
     int64_t number;
-    int64_t samples_seen;  // With this step's.
-    CopyToHost readings;   // What Runner gives of the loss terms, and then the gradient norm.
+    int64_t samples_seen;  // Including this step's.
+    CopyToHost readings;   // The result of Runner::Backpropagate, followed by the gradient norm.
     bool skipped = false;
   };
 
@@ -49,15 +49,16 @@ class Job {
     double grad_norm = 0;  // Before clipping.
   };
 
-  // Of the memory that this rank holds just now.
+  // The memory that this rank holds at the moment, in bytes.
   struct StateBytes {
     int64_t parameters = 0;
     int64_t gradients = 0;
     int64_t optimizer = 0;
-    int64_t activations = 0;  // As Runner has them.
+    int64_t activations = 0;  // See Runner::activation_bytes.
   };
 
-  // All that a step changes even if it leaves the weights and the optimizer's moments be.
+  // The state that a step changes even if it does not update the weights or the optimizer's
+  // moments.
   struct Snapshot {
     int64_t steps_done;
     int64_t position;
@@ -70,26 +71,30 @@ class Job {
                                     World& world, Purpose purpose = Purpose::kTrain,
                                     const InitialState& initial = {});
 
-  // Computes the gradients of the next step. An error is about its data, and changes nothing.
+  // Runs the next step's forward and backward. An error is about the step's data, and leaves the
+  // job unchanged.
   absl::StatusOr<Step> Backpropagate();
-  // Completes that step. It changes no state if the step is skipped, and no weight from the first
-  // loss or gradient on that is neither finite nor skipped.
+  // Completes that step with the optimizer's update, unless the step is skipped. Once a loss or
+  // gradient is not finite and its step is not skipped, neither that update nor any later one
+  // changes a weight.
   void Update();
-  // It is an error if that step was neither finite nor skipped.
+  // Waits for the step's losses and gradient norm. Returns kAborted if they are not finite and the
+  // step was not skipped.
   absl::StatusOr<Result> Read(const Step& step) const;
 
-  // Going back to a snapshot undoes the steps since, if none of them has updated the weights.
+  // RollBack undoes the steps since the snapshot, provided that none of them has updated the
+  // weights.
   Snapshot TakeSnapshot() const;
   void RollBack(const Snapshot& snapshot);
 
   // As Runner::Evaluate, over the validation data. The error is kAborted if the loss is not finite.
   absl::StatusOr<Losses> Validate(const std::function<bool()>& gives_up = nullptr);
 
-  // What forward and backward now give on the training batch at `position`, finite or not.
-  // It changes nothing.
+  // The losses and gradient norm of the current weights on the training batch at `position`, finite
+  // or not. It leaves the job unchanged.
   absl::StatusOr<Result> Probe(int64_t position);
 
-  // The weights, buffers and optimizer state.
+  // This rank's shards of the weights, buffers and optimizer state, for checkpoints.
   Shards State() const;
 
   int64_t steps_done() const { return steps_done_; }
@@ -104,11 +109,11 @@ class Job {
   // Each is null if the job has no such data.
   const Loader* training() const { return train_.get(); }
   const Loader* validation() const { return validation_.get(); }
-  // Where its weights came from. Empty if they are new.
+  // Where the weights were loaded from. Empty if they were initialized from the seed.
   const std::string& weights_source() const { return weights_source_; }
   const Settings& settings() const { return settings_; }
   const Layout& layout() const { return layout_; }
-  const Facts& kernels() const { return kernels_; }  // On a GPU, those that are in use.
+  const Facts& kernels() const { return kernels_; }  // On a GPU, the kernels that are in use.
   StepGraph& graph() { return graph_; }
   const Runner& runner() const { return runner_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
@@ -118,7 +123,7 @@ class Job {
 
   // Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
   std::string DescribeLayout() const;
-  // What each source says of itself, by its role.
+  // The Identity of the training and validation sources, which all ranks must agree on.
   std::map<std::string, std::string> DataIdentities() const;
 
  private:
@@ -140,7 +145,9 @@ class Job {
   Facts kernels_;
   bool may_capture_;
   StepGraph graph_;
-  int64_t random_stream_;  // Ranks that do the same work on the same samples share one.
+  // Seeds libtorch's generator. Ranks that do the same work on the same samples have the same
+  // value.
+  int64_t random_stream_;
   at::Tensor grad_norm_;
   at::Tensor diverged_;  // Both are scalars on the device.
   int64_t skipped_in_a_row_ = 0;

@@ -1,4 +1,4 @@
-// Gives the layers of any model their styles, and turns on overlap and fp8 in them.
+// Applies `tensor.layer_plan`, `tensor.enable_async` and `fp8` to the layers of any model.
 #pragma once
 
 #include <set>
@@ -19,8 +19,9 @@ struct LayerPlan {
     Style style;
   };
 
-  // To a model that has no values yet. `scales` spans all ranks that run it. Returns the names of
-  // the weights that are now multiplied in fp8.
+  // The model's parameters must not have values yet. `scales` is the group over which fp8 scales
+  // are computed: all ranks of the pipeline stage. Returns the names of the weights whose matmuls
+  // now run in fp8.
   absl::StatusOr<std::set<std::string>> ApplyTo(Model& model, const Group& tensor,
                                                 const Group& scales) const;
 

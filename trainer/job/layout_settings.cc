@@ -53,7 +53,8 @@ absl::StatusOr<DataParallelKind> KindFrom(const config::DataParallel& data, cons
   return DataParallelKind::kHsdp;
 }
 
-// Returns whether the shards are outermost.
+// Takes the degrees from fsdp.process_group. Returns whether the shard axis is outside the replica
+// axis.
 absl::StatusOr<bool> AddProcessGroup(const std::string& group, Agreed<int>& replicas,
                                      Agreed<int>& shards) {
   constexpr const char* kField = "fsdp.process_group";
@@ -83,7 +84,7 @@ ModuleDegrees DegreesOf(const auto& module) {
           module.has_data_degree() ? std::optional(module.data_degree()) : std::nullopt};
 }
 
-// Those that have one field each.
+// Copies the degrees that only one field can set.
 void AddOtherDegrees(const config::Parallelism& parallelism, LayoutOptions& options) {
   options.axial_degree = parallelism.axial().degree();
   options.pipeline_degree = parallelism.pipeline().degree();

@@ -1,4 +1,4 @@
-// Resolves the degrees of `parallelism`, under our names or Composer's, into a layout.
+// Resolves the degrees in `parallelism`, under Tessera's names or Composer's, into a Layout.
 #pragma once
 
 #include <optional>
@@ -16,10 +16,11 @@
 
 namespace tessera {
 
-// A setting that several fields of a config may give.
+// A setting that several fields of a config can specify. It is an error if they disagree.
 template <typename T>
 struct Agreed {
-  // `field` is such as "data.name", and `shown` is its value as the config has it.
+  // Records one field's value. `field` is a path such as "data.name", and `shown` is the value as
+  // the config spells it.
   absl::Status Add(T next, std::string_view field, std::string_view shown) {
     if (value && *value != next) {
       return BadInput(field, " is ", shown, ", but ", said,
@@ -37,7 +38,7 @@ struct Agreed {
 struct LayoutSettings {
   static absl::StatusOr<LayoutSettings> From(const config::Parallelism& parallelism);
 
-  // Its errors name the fields that the config has used.
+  // Errors name the fields as the user's config spells them, with Tessera's names or Composer's.
   absl::StatusOr<Layout> Create(int world_size, int hosts) const;
 
   LayoutOptions options;

@@ -36,7 +36,7 @@ class Stopwatch {
   Clock::time_point last_ = Clock::now();
 };
 
-// What all ranks together could compute in a second, if that is known.
+// The peak FLOP/s of all ranks together, if it is known.
 std::optional<double> PeakFlops(const RunContext& context, const Job& job) {
   std::optional<double> each = job.settings().peak_flops_per_rank;
   if (!each && context.world.device().is_cuda() &&
@@ -46,7 +46,7 @@ std::optional<double> PeakFlops(const RunContext& context, const Job& job) {
   return each ? std::optional(*each * context.world.size()) : each;
 }
 
-// Replaces each number by the largest that any rank has, in one collective.
+// Replaces each number by its maximum over the ranks, in one all-reduce.
 void KeepLargest(const Group& group, const std::vector<int64_t*>& numbers) {
   const at::Tensor packed = at::empty({std::ssize(numbers)}, at::kLong);
   auto* const values = packed.data_ptr<int64_t>();
@@ -69,7 +69,8 @@ class Loop {
         progress_(job_.last_step()) {}
 
   absl::StatusOr<StopRequest> Run() {
-    // A GPU works on a step while the host reports the one before. Checked runs do as a GPU does.
+    // A GPU works on a step while the host reports the one before. `parallelism.checked` runs do
+    // the same, to exercise that path.
     const bool reports_late = !context_.world.device().is_cpu() || job_.settings().world.checked;
     IsSignalled();
     while (GoesOn()) {
@@ -105,7 +106,8 @@ class Loop {
     return step == job_.last_step() || (period > 0 && step % period == 0);
   }
 
-  // All ranks have the same errors. The first decides the status, and the others add to its text.
+  // Records an error. All ranks have the same errors. The first decides the status code, and later
+  // ones are appended to its message.
   void Fail(const absl::Status& status) {
     if (status.ok() || absl::StrContains(error_.message(), status.message())) return;
     error_ = error_.ok() ? status
@@ -113,8 +115,9 @@ class Loop {
                                         absl::StrCat(error_.message(), "\n", status.message()));
   }
 
-  // For what reads data and runs the model, but updates no weight. It is tried again if the files
-  // were only touched. A single rank need agree with no other, so it can save after an exception.
+  // Runs an action that reads data and runs the model, but updates no weight. It is retried if the
+  // data files seemed to have changed but have the same content. A job of one rank has no peers to
+  // stay in step with, so it catches an exception in order to save before rethrowing it.
   template <typename Action>
   auto Attempt(const Action& action) -> decltype(action()) {
     try {
@@ -160,8 +163,8 @@ class Loop {
     }
   }
 
-  // One collective finds the largest rank's memory, and all that any rank knows of stopping and
-  // saving.
+  // One all-reduce finds the maximum memory over the ranks, and whether any rank wants to stop or
+  // save, has finished a save, or has seen the data change.
   void SyncMetrics(const Job::StateBytes& state, StepMetrics& metrics) {
     const at::Device device = context_.world.device();
     metrics.peak_rss_bytes = PeakRssBytes();
@@ -245,7 +248,8 @@ class Loop {
                               /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
   }
 
-  // Returns whether it has added to the metrics. A warning from a scheduler leaves no time for it.
+  // Returns whether it has added validation losses to `metrics`. A stop signal cuts validation
+  // short, as a scheduler's warning leaves no time for it.
   bool Validate(StepMetrics& metrics) {
     if (!error_.ok()) return false;
     absl::StatusOr<Losses> losses =
@@ -279,7 +283,8 @@ class Loop {
     });
   }
 
-  // Or a crash of the host could leave a checkpoint without the metrics that lead up to it.
+  // Flushes the metrics to disk. Otherwise a crash of the host could leave a checkpoint without the
+  // metrics that lead up to it.
   void SyncRecord() const {
     if (record_ && job_.settings().checkpoint.enabled) record_->Sync();
   }
@@ -291,9 +296,10 @@ class Loop {
     Fail(saver_.Save());
   }
 
-  // No later step will show whether the last update was good, so a batch that was finite before it
-  // is tried again. That tells broken weights from a sample that overflows. It takes a backward, as
-  // weights that overflow a norm can give a harmless loss.
+  // Checks that the last update did not break the weights, which no later step will show. It reruns
+  // a batch that was finite before the update, which tells broken weights from a sample that
+  // overflows. Backward runs too, as weights that overflow a norm can still produce a harmless
+  // loss.
   void JudgeLastUpdate() {
     if (!finite_batch_) return Fail(has_diverged_ ? saver_.DoubtResumed() : absl::OkStatus());
     if (!saver_.has_unconfirmed()) return;
@@ -335,8 +341,8 @@ class Loop {
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;
-  std::deque<Launched> launched_;  // Those that are not reported yet.
-  Pictures pictures_;              // Of a validation that is not recorded yet.
+  std::deque<Launched> launched_;  // The steps that are not reported yet.
+  Pictures pictures_;              // From a validation that is not recorded yet.
 
   std::optional<int64_t> finite_batch_;  // The position of the latest step that was not skipped.
   bool has_diverged_ = false;

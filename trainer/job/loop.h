@@ -1,4 +1,4 @@
-// The loop of `train`: it takes the steps, and reports, validates and saves on the way.
+// The training loop: it takes the steps, and reports, validates and saves along the way.
 #pragma once
 
 #include <functional>
@@ -18,15 +18,15 @@ struct Training {
   Job& job;
   DataHashes& hashes;
   Saver& saver;
-  std::optional<RunRecord>& record;  // On the first rank.
-  // Whether to record the timeline of a step, and what takes that timeline.
+  std::optional<RunRecord>& record;  // Set only on the first rank.
+  // Whether to record the timeline of a step, and the callback that receives that timeline.
   std::function<bool(int64_t step)> wants_timeline;
   std::function<void(int64_t step, const std::vector<Interval>&)> add_timeline;
 };
 
-// Runs to the job's last step, or until any rank is asked to stop or has an error. Whichever it is,
-// it saves the last good step. Only an exception in a job of several ranks ends it without that. A
-// collective.
+// Runs to the job's last step, or until any rank is asked to stop or has an error. In each case it
+// saves the last good step, except after an exception in a job of several ranks. Returns the reason
+// for an early stop, or kNone. A collective.
 absl::StatusOr<StopRequest> RunSteps(const RunContext& context, const Training& training);
 
 }  // namespace tessera

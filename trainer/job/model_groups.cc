@@ -111,7 +111,8 @@ DataParallelOptions PlaceParameters(DataParallelOptions options, const Model& mo
           DataParallelGroups::Of(world, layout, module, tied));
     };
     if (stages.size() > 1) {
-      // Alone in its bucket, which is then laid out alike in each stage.
+      // A parameter that pipeline stages share gets its own bucket, so that it is sharded
+      // identically in each stage.
       options.groups_of[parameter.name] = connect(stages);
     } else if (module) {
       if (!of_module.contains(*module)) of_module[*module] = connect({});

@@ -1,7 +1,8 @@
-// Connects a model with the meshes of a layout: the groups that it computes with, and those that
-// hold its parameters.
+// Connects a model with the meshes of a Layout: the process groups that it computes with, and those
+// over which its parameters are sharded and replicated.
 //
-// A parameter belongs to a module's mesh if its Sharding has that module's tensor group.
+// A module with its own tensor-parallel degree has its own mesh. A parameter belongs to that mesh
+// if its Sharding has the module's tensor group.
 #pragma once
 
 #include "absl/status/status.h"
@@ -13,13 +14,15 @@
 
 namespace tessera {
 
-// Its other fields are the defaults. It is a collective.
+// Creates the groups that a model is constructed with. The result's other fields keep their
+// defaults. A collective.
 ModelLayout ModelGroupsOf(World& world, const Layout& layout);
 
-// It is an error if the model made no use of a degree.
+// It is an error if the layout has a context, module or expert degree that the model does not use.
 absl::Status CheckUsesLayout(const Model& model, const Layout& layout);
 
-// Adds `groups_of` and `elsewhere` to the options. It is a collective.
+// Returns `options` with `groups_of` (the parameters that need their own data-parallel groups) and
+// `elsewhere` (the tensors of other pipeline stages) filled in. A collective.
 DataParallelOptions PlaceParameters(DataParallelOptions options, const Model& model,
                                     const StagePlan& plan, World& world, const Layout& layout);
 

@@ -19,7 +19,7 @@ namespace {
 
 using ops::Op;
 
-// A size of the small case, or of the large one.
+// Chooses each size for the small case or for the large one.
 struct Sizes {
   int64_t Pick(int64_t small, int64_t large) const { return tokens == 0 ? small : large; }
   int64_t Rows() const { return Pick(72, tokens); }
@@ -77,7 +77,7 @@ OpCase LineAttentionCase(Sizes s) {
           .flops = Product({14, shape[1], length, length, shape[3], s.width})};
 }
 
-// As a weight's gradient is summed.
+// Accumulates matmuls into a wider sum, as for a weight's gradient.
 OpCase MatmulCase(Sizes s) {
   const int64_t width = s.Pick(40, s.tokens / 4);
   const auto run = [](const Tensors& x, Kernels kernels) -> Tensors {

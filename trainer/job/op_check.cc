@@ -27,7 +27,8 @@ namespace {
 using ops::Form;
 using ops::Op;
 
-// The results, and then the inputs' gradients. `seed_of` gives the gradient of a result.
+// Returns the op's results, followed by the inputs' gradients. `seed_of` returns the gradient to
+// backpropagate from a result.
 Tensors Evaluate(const OpCase& test, Tensors inputs, Kernels kernels,
                  const std::function<at::Tensor(const at::Tensor&)>& seed_of) {
   const BackwardOnThisThread here;
@@ -51,7 +52,8 @@ at::Tensor Normal(at::IntArrayRef shape, at::ScalarType dtype, uint64_t seed) {
   return at::randn(shape, at::detail::createCPUGenerator(seed), at::kFloat).to(dtype);
 }
 
-// In the norm or in the worst element, whichever is larger. NaN counts as infinite.
+// The relative error of the 2-norm or of the worst element, whichever is larger. NaN counts as
+// infinite.
 double RelativeError(const at::Tensor& actual, const at::Tensor& expected) {
   if (actual.sizes() != expected.sizes()) return INFINITY;
   const at::Tensor exact = expected.to(at::kDouble);
@@ -113,7 +115,8 @@ class Passed {
 
 using Failures = std::map<std::pair<Op, Form>, std::string>;
 
-// The first form that passes on all ranks. Those that fail are withdrawn, and added to `failures`.
+// Returns the first form that passes on all ranks. Those that fail are disabled, and added to
+// `failures`.
 std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, const Trial& trial,
                            Failures& failures) {
   const std::vector<Form> forms = trial.Forms();
@@ -136,7 +139,7 @@ std::optional<Form> Settle(const Group& everyone, const KernelNeeds& needs, cons
   return std::nullopt;
 }
 
-// Of the trial's forms, in their order.
+// Lists the failures of the trial's forms, in their order of preference.
 std::string Describe(const Failures& failures, const Trial& trial) {
   std::vector<std::string> own;
   for (const Form form : trial.Forms()) {
@@ -213,12 +216,13 @@ absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& need
   Failures failures;
   std::map<Form, std::set<Op>> in_use;
   std::set<std::string> fallbacks;
-  // A form that fails at one width is withdrawn at the others too, which may have been settled.
+  // A form that fails at one width is disabled at all widths, including those already checked, so
+  // this repeats until there is no new failure.
   for (std::optional<size_t> known; known != failures.size();) {
     known = failures.size();
     in_use.clear();
     fallbacks.clear();
-    // The later ops are parts of the earlier ones' cases, and so go first.
+    // The cases of earlier ops call later ops, so the later ones are checked first.
     for (const ops::OpUse& use : distinct | std::views::reverse) {
       const Trial trial{use, needs.device, DtypeFor(use.op, needs.dtype)};
       const std::optional<Form> form = Settle(everyone, needs, trial, failures);

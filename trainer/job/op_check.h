@@ -1,4 +1,5 @@
-// Holds the forms of ops to their references, which run on the CPU in float64.
+// Checks the implementations of ops against their references, which run on the CPU in float64, and
+// turns off those that fail. A form (ops::Form) is one implementation of an op, such as cuDNN's.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,17 +15,18 @@
 
 namespace tessera {
 
-// One form of an op, on one device and in the dtype that the op gets.
+// An op on one device and in one dtype, whose forms can be checked and timed.
 struct Trial {
   std::vector<ops::Form> Forms() const { return ops::FormsOf(use.op, {device, dtype, use.width}); }
 
-  // The largest relative error in its small case's results and gradients. It is an error if the
-  // form throws, or differs by more than rounding explains.
+  // The largest relative error in the results and gradients of the op's small case. Returns an
+  // error if the form throws, or differs by more than rounding explains.
   absl::StatusOr<double> Error(ops::Form form) const;
 
-  // What it does in a second on a large case. The bytes are those of its inputs and results.
+  // FLOPs and bytes per second on the op's large case. The bytes are those of its inputs and
+  // results.
   struct Rate {
-    double flops;  // 0 if memory bounds it.
+    double flops;  // 0 if the op is memory-bound.
     double bytes;
   };
   Rate Measure(ops::Form form) const;
@@ -36,7 +38,7 @@ struct Trial {
 
 // What a job is about to run on a GPU.
 struct KernelNeeds {
-  std::vector<ops::OpUse> uses;  // By the module, so an op is there once for each layer.
+  std::vector<ops::OpUse> uses;  // Listed by module, so an op appears once for each layer.
   at::Device device;
   at::ScalarType dtype;
   int64_t samples;  // Of a micro-batch.
@@ -44,13 +46,14 @@ struct KernelNeeds {
   bool recomputes;
 };
 
-// Withdraws from the whole process each form that fails on any of the ranks, until one passes that
-// also fits in memory. It gives lines on the forms in use, and on those that gave way. It is an
-// error if an op has none left. It is a collective, in which all ranks must have the same needs.
+// Chooses a form for each op: the first that passes on all ranks and, if it is a fallback, fits in
+// memory. The forms that fail are disabled for the whole process. Returns lines that describe the
+// forms in use and the fallbacks. It is an error if an op has no form left. A collective: all ranks
+// must pass the same `needs`.
 absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs);
 
-// A form that has passed is not tried again in the process. This forgets that, and puts all
-// withdrawn forms back.
+// A form that has passed is not checked again in the same process. This clears that cache, and
+// re-enables all disabled forms.
 void ForgetTrials();
 
 }  // namespace tessera

@@ -15,7 +15,7 @@ namespace {
 
 using config::Fsdp;
 
-// To compute in, and to reduce in.
+// Returns the compute dtype, and the dtype in which gradients are reduced.
 absl::StatusOr<std::pair<at::ScalarType, at::ScalarType>> DtypesFrom(
     const config::Parallelism& parallelism) {
   const config::DataParallel& data = parallelism.data();

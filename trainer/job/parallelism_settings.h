@@ -1,5 +1,5 @@
-// Resolves `parallelism`, `recompute` and `fp8` into how the engine, the layers and the stages run
-// on a layout. Composer's `parallelism.fsdp` overlaps with all of them.
+// Converts `parallelism`, `recompute` and `fp8` into the options of the data-parallel engine, the
+// layers and the stages. Composer's fields in `parallelism.fsdp` feed into all three.
 #pragma once
 
 #include "absl/status/statusor.h"

@@ -36,7 +36,7 @@ absl::Status CheckFits(double bytes, const World& world, std::string_view what,
                   " GiB a host, and this one has ", FormatBytes(memory), ". ", fix);
 }
 
-// The number after the word `key` in a file of the kernel's.
+// The number after the word `key` in a file under /proc or /sys.
 std::optional<int64_t> NumberAfter(const std::filesystem::path& file, std::string_view key) {
   std::ifstream stream(file);
   for (std::string word; stream >> word;) {
@@ -45,7 +45,7 @@ std::optional<int64_t> NumberAfter(const std::filesystem::path& file, std::strin
   return std::nullopt;
 }
 
-// Reads until it finds a target, which is at once unless the data is at fault.
+// Reads samples until it finds a target. Unless the data is faulty, the first sample has one.
 bool HasTargets(const Model& model, const BatchSource& source, Range positions) {
   constexpr int64_t kMaxAtOnce = 16;
   const std::vector<LossTerm> terms = model.LossTerms();
@@ -137,7 +137,8 @@ absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const Worl
 
 absl::Status CheckTargets(const Model& model, const BatchSource* train,
                           const BatchSource* validation) {
-  // A source may draw its targets anew in each pass, so one short pass does not tell.
+  // A source may draw its targets anew in each epoch, so one short epoch without any proves
+  // nothing.
   constexpr int64_t kMinSamples = 1000;
   constexpr const char* kCause =
       " has no target: its label mask hides all, or data.truncate has cut them off, or their terms "

@@ -16,13 +16,14 @@
 
 namespace tessera {
 
-// `optimizer` is null in a job that only evaluates.
+// On a CPU, it is an error if the weights and optimizer state exceed the hosts' memory. `optimizer`
+// is null in a job that only evaluates.
 absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer, const World& world);
 
-// `shapes` is a batch of no samples.
+// It is an error if a global batch exceeds the hosts' memory. `shapes` is a batch of no samples.
 absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const World& world);
 
-// Whether this host could give so many more bytes, within the limits of this process's cgroups.
+// Whether this host has `bytes` more memory available, within the limits of this process's cgroups.
 bool HasFreeMemory(int64_t bytes);
 
 // It is an error if a source, or a part of a mixture, has no target for any primary term of the
@@ -30,8 +31,9 @@ bool HasFreeMemory(int64_t bytes);
 absl::Status CheckTargets(const Model& model, const BatchSource* train,
                           const BatchSource* validation);
 
-// On a GPU, holds each fast op that the model will use on this data to its reference, and gives
-// lines on the outcome: see SettleForms. Either source may be null. It is a collective.
+// On a GPU, checks each fast op that the model will use on this data against its reference, and
+// returns lines that describe the outcome: see SettleForms. Either source may be null. A
+// collective.
 absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const Layout& layout,
                                    const Model& model, const BatchSource* train,
                                    const BatchSource* validation);

@@ -74,7 +74,7 @@ RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm
   const double noise = std::sqrt(sums.jitter_squares / draws_per_step);
   const double error = std::sqrt(sums.error_squares);
   const double unit = std::max(norm, 1e-3 * mean_norm);
-  // As the noise nears the norm, the model is no longer linear in it, and the tails grow.
+  // As the noise nears the norm, the model no longer responds linearly to it, and the tails grow.
   const double growth = noise < unit ? 1 + noise / unit : 2;
   const double bound = 8 * growth * noise + roundoff_ * (2 * norm + mean_norm / 20);
   if (std::isnan(error) || error > bound) {
@@ -84,8 +84,8 @@ RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm
   if (norm < unit) return {};
   if (noise > norm / 10) return {.is_unclear = true};
 
-  // A lost or doubled share of a sum changes its scale. Rounding errors point every way, so they
-  // change that far less than their norm would allow.
+  // Dropping or doubling part of a sum changes the tensor's scale. Rounding errors point in all
+  // directions, so they change the scale far less than their norm would allow.
   const double scale_error = sums.projection / sums.exact_squares;
   const double scale_noise =
       std::sqrt(sums.jitter_projection_squares / draws_per_step) / sums.exact_squares;
@@ -100,7 +100,7 @@ RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm
   return {};
 }
 
-// Of the gradients. The loss is a scalar of another unit.
+// The mean norm of the gradients. The loss is left out, as it is a scalar in another unit.
 double RoundingErrors::MeanNorm() const {
   double total = 0;
   double count = 0;

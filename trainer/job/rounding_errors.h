@@ -1,9 +1,9 @@
-// Tells a fault from rounding, in tensors that were computed in a low precision.
+// Tells a bug from rounding error, in tensors that were computed in a low precision.
 //
 // How far rounding moves a gradient depends on the model, its weights and the batch, so it is
-// measured: by float64 steps whose weights are jittered by as much as one rounding would move them.
-// That yardstick runs none of the code under test. Errors are summed over all steps before they are
-// judged, as rounding averages out and a fault does not.
+// measured, with float64 steps whose weights are randomly perturbed (jittered) by as much as one
+// rounding. That baseline runs none of the code under test. Errors are summed over all steps before
+// they are judged, as rounding averages out and a bug does not.
 #pragma once
 
 #include <cstdint>
@@ -21,27 +21,29 @@ class RoundingErrors {
 
   double roundoff() const { return roundoff_; }
 
-  // Each step gives its float64 result, then any number of jittered ones, and then the actual one.
+  // For each step, call StartStep with its float64 result, AddJittered with any number of jittered
+  // results, and then AddActual with the low-precision result.
   void StartStep(WholeTensors exact);
   void AddJittered(const WholeTensors& jittered);
   void AddActual(const WholeTensors& actual);
 
   const WholeTensors& exact() const { return exact_; }
 
-  // By name, how each tensor is wrong whose error rounding does not explain.
+  // For each tensor whose error rounding does not explain, a description of that error, by name.
   std::map<std::string, std::string> FindFaults() const;
 
-  // The tensors that rounding alone moves so far that only a gross fault would show in them.
+  // Counts the tensors that rounding alone moves so far that only a gross bug would show in them.
   int64_t CountUnclear() const;
 
  private:
-  // Over the steps. An error's projection is its dot product with the exact tensor.
+  // One tensor's sums over the steps. An error's projection is its dot product with the exact
+  // tensor.
   struct Sums {
     int64_t elements = 0;
     double exact_squares = 0;
     double error_squares = 0;
     double projection = 0;
-    // Over the jittered results too, of which each step has `draws_` / `steps_`.
+    // These also sum over the jittered results, of which each step has `draws_` / `steps_`.
     double jitter_squares = 0;
     double jitter_projection_squares = 0;
   };

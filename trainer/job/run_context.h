@@ -1,4 +1,5 @@
-// What the parts of a run share on one rank.
+// References to the config, registry, ranks and console, which the parts of a run share on one
+// rank.
 #pragma once
 
 #include "parallel/world.h"

@@ -38,7 +38,8 @@ constexpr const char* kFormerDefaults = R"pb(
   optimizer { schedule { final_learning_rate: 0 } }
 )pb";
 
-// With all that is inside them. The training files count by their content, and not by these fields.
+// The fields, with their subfields, that a resumed run may change. The training files are compared
+// by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.alignments.validation_draws",
                                                              "data.check_content",
@@ -76,7 +77,7 @@ std::string ConfigFileOf(const Checkpoint& checkpoint) {
   return checkpoint.folder() / absl::StrCat(kNotesPrefix, kConfigNote);
 }
 
-// Where the run got its first weights may be left out, or spelt otherwise.
+// The path of the run's initial weights may be left out on resuming, or spelt differently.
 void ForgiveSpelling(const std::string& before, std::string& now) {
   std::error_code error;
   if (now.empty() || std::filesystem::equivalent(WithHome(before), WithHome(now), error)) {
@@ -84,7 +85,7 @@ void ForgiveSpelling(const std::string& before, std::string& now) {
   }
 }
 
-// A line for each field that `counts` and differs.
+// Returns a line for each field that differs, and whose path `counts` accepts.
 std::vector<std::string> ListDifferences(config::Config before, config::Config now,
                                          const std::function<bool(const std::string&)>& counts) {
   ForgiveSpelling(*before.mutable_model()->mutable_pretrained(),

@@ -1,4 +1,5 @@
-// What the trainer keeps in a checkpoint beside the tensors, and what a later start may change.
+// The metadata that the trainer saves in a checkpoint beside the tensors, and the checks on which
+// settings a resumed run may change.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,8 @@
 namespace tessera {
 
 struct RunNotes {
-  // Its config says outright what a default of its day has meant, if that has changed since.
+  // Reads a checkpoint's notes. Where a default has changed since the checkpoint was written, the
+  // returned config states the old value explicitly.
   static absl::StatusOr<RunNotes> Of(const Checkpoint& checkpoint);
   CheckpointNotes ToNotes() const;
 
@@ -31,18 +33,19 @@ struct RunNotes {
 
 inline constexpr const char* kConfigNote = "config.textproto";
 
-// Gives `config` what it leaves out and the checkpoint's run must keep: settings whose default has
+// Fills the unset fields of `config` that a resumed run must keep: settings whose default has
 // changed, and the model that the run took from init.from.
 absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint);
 
-// A line for each setting that differs from the checkpoint's. It is an error if one may not.
+// Returns a line for each setting that differs from the checkpoint's. It is an error if a setting
+// differs that a resumed run may not change.
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
                                                      const MergedConfig& config,
                                                      const Registry& registry);
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity);
 
-// For a command that only uses the checkpoint: `config` over the model and data of its run. It is
-// an error if that changes the model.
+// For `eval` and `export`: returns `config` merged over the model and data of the checkpoint's run.
+// It is an error if `config` changes the model.
 absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config,
                                           const Registry& registry);
 

@@ -34,7 +34,7 @@ std::vector<Tensors> UnitsOf(const StagePlan& plan, const std::vector<size_t>& s
   return units;
 }
 
-// Runs a stage so that its activations are kept as planned.
+// Runs a stage, with recomputation or activation offload if its plan says so.
 Tensors RunAsPlanned(const StagePlan::Entry& entry,
                      const std::function<Tensors(const Tensors&)>& stage, const Tensors& inputs) {
   const auto run = [&](const Tensors& x) {
@@ -68,7 +68,8 @@ struct StageCall {
   Pictures pictures;
 };
 
-// The most that the forwards have left at once, from what each has.
+// The peak of the activation memory over a schedule. `bytes` is what each forward saves, by chunk
+// and micro-batch.
 int64_t MostAtOnce(const Actions& actions, const std::map<std::pair<int, int>, int64_t>& bytes) {
   int64_t now = 0;
   int64_t most = 0;
@@ -168,7 +169,7 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
   return losses;
 }
 
-// [terms], in float64 on the CPU, where the batches still are.
+// Each term's count in the batches: [terms], in float64 on the CPU, where the batches still are.
 at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
   std::vector<int64_t> counts(terms_.size());
   for (const MicroBatch& batch : batches) {
@@ -177,7 +178,8 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
   return at::tensor(counts).to(at::kDouble);
 }
 
-// Takes `activations` through a chunk. Returns its sum of each term: [terms], in float64.
+// Runs one pipeline chunk, and replaces `activations` with its outputs. Returns the chunk's sum of
+// each loss term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
                            Tensors& activations, Pictures* pictures) const {
   if (batch.on_host.empty()) batch.on_host = batch.tensors;

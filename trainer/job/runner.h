@@ -24,21 +24,23 @@
 
 namespace tessera {
 
-// A term with nothing to count in the samples is absent.
+// The losses of a batch or of an evaluation. A term whose count is 0 in those samples is absent.
 struct Losses {
-  double total = 0;                     // What training minimizes.
-  std::optional<double> primary;        // The same without auxiliary terms, if any other is there.
-  std::map<std::string, double> terms;  // Their means, before their weights.
+  double total = 0;  // What training minimizes.
+  // The total without auxiliary terms. Unset if no primary term is present.
+  std::optional<double> primary;
+  std::map<std::string, double> terms;  // Each term's mean, before its weight is applied.
   Pictures pictures;                    // Of an evaluation's first sample, on the first rank.
 };
 
-// Whether a term is what the model is trained for, and no statistic or auxiliary term.
+// Whether a term is what the model is trained for, rather than a statistic or an auxiliary loss.
 inline bool IsPrimary(const LossTerm& term) { return term.weight != 0 && !term.is_auxiliary; }
 
-// The methods are collectives, and give every rank the same result.
+// The methods are collectives, and return the same result on every rank.
 class Runner {
  public:
-  // The model goes to the world's device. The plan must be of it, and is by default the plain one.
+  // Moves the model to the world's device. `plan` must have been created for this model. By default
+  // it is the plan of default StageOptions.
   Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
          const DataParallelOptions& options, std::optional<StagePlan> plan = {});
 
@@ -50,28 +52,31 @@ class Runner {
   // This rank's share of one global batch.
   struct Inputs {
     std::vector<MicroBatch> batches;
-    // [terms], on the device: what each term's sum is multiplied by, and its count in the batch.
+    // Both are [terms], on the device. A term's count is over the global batch, and its factor is
+    // its weight divided by that count.
     at::Tensor factors;
     at::Tensor counts;
   };
   Inputs Prepare(std::vector<MicroBatch> batches) const;
 
-  // Adds the gradients of one global batch to the parameters'. Returns the mean of each term and
-  // then its count, in float64 on the device, and waits for the device only if the model does.
+  // Accumulates the gradients of one global batch into the parameters. Returns [2 * terms], in
+  // float64 on the device: the terms' means, and then their counts. It synchronizes with the device
+  // only if the model does.
   at::Tensor Backpropagate(const Inputs& inputs);
 
-  // The most memory that forward passes of the last such call have left for their backwards at
-  // once.
+  // The peak memory that forward passes held for their backward passes in the last Backpropagate.
   int64_t activation_bytes() const { return activation_bytes_; }
 
-  // Of the micro-batch whose stage is running, or being recomputed, within its global batch.
+  // The index, in the global batch, of the first sample of the micro-batch that is running or being
+  // recomputed.
   int64_t first_running_sample() const { return *first_running_sample_; }
 
-  // Over all samples of the source, with no dropout. Before each batch it asks `gives_up`, if there
-  // is one, and is cancelled if that holds. It must answer alike on all ranks.
+  // Computes the losses over all samples of the loader's source, with no dropout. Before each batch
+  // it calls `gives_up`, if set, and returns kCancelled if that returns true. `gives_up` must
+  // return the same on all ranks.
   absl::StatusOr<Losses> Evaluate(Loader& loader, const std::function<bool()>& gives_up = nullptr);
 
-  // Names and weighs such means, once they are on the CPU. It is no collective.
+  // Converts the result of Backpropagate, once copied to the CPU, to Losses. Not a collective.
   Losses Interpret(const at::Tensor& means) const;
 
  private:
@@ -83,9 +88,10 @@ class Runner {
 
   std::shared_ptr<Model> model_;
   StagePlan plan_;
-  std::vector<size_t> stages_;  // Of the plan, for each of this rank's units.
+  // For each of this rank's FSDP units, its stage's index in the plan.
+  std::vector<size_t> stages_;
   std::vector<LossTerm> terms_;
-  Group data_;  // The ranks that see other samples than this one.
+  Group data_;  // This rank, and the ranks that do the same work on other samples.
   DataParallelEngine engine_;
   int64_t activation_bytes_ = 0;
   std::shared_ptr<int64_t> first_running_sample_ = std::make_shared<int64_t>();

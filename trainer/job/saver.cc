@@ -174,7 +174,8 @@ absl::Status Saver::DoubtResumed() const {
                    kDivergedSuffix, " to its name, and a restart takes the checkpoint before."));
 }
 
-// The kernel would end the run for a copy that does not fit. The copy's memory is then kept.
+// Whether every host has memory for a background save's copy of the state. The OOM killer would
+// otherwise end the run. It is checked once, as the copy's memory is kept between saves.
 bool Saver::CopyFits() {
   if (!copy_fits_) {
     const int64_t local_ranks = CeilDiv(context_.world.size(), context_.world.num_hosts());

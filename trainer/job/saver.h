@@ -1,6 +1,7 @@
-// When a training run saves, and what becomes of each checkpoint.
+// Decides when a training run saves, and which checkpoints to keep or set aside if the run
+// diverges.
 //
-// Its methods are collectives, but for Confirm and the const ones.
+// The methods are collectives, except for Confirm and the const ones.
 #pragma once
 
 #include <cstdint>
@@ -21,42 +22,45 @@ namespace tessera {
 
 class Saver {
  public:
-  // `notes` are those of the job as it starts, and `resumed` is the checkpoint that it starts from.
+  // `notes` describe the job as it starts, and `resumed` is the checkpoint that it starts from.
   Saver(const RunContext& context, const Job& job, const DataHashes& hashes,
         Checkpoints checkpoints, std::filesystem::path folder, RunNotes notes,
         const std::optional<Checkpoint>& resumed);
 
-  // Finds what would make the first save fail.
+  // Reports, before training starts, the errors that would make the first save fail.
   absl::Status Prepare();
 
   // Such as "every 10 minutes, on a stop and at the end".
   std::string Describe() const;
 
-  // As this rank's clock has it.
+  // Whether a timed save is due, by this rank's clock.
   bool IsTimeToSave() const;
 
-  // Both save the job as it is, unless that step is saved or checkpoints are off. StartSave goes on
-  // in the background if the settings and the memory allow it.
+  // Both save the job's current state, unless that step is already saved or checkpoints are off.
+  // StartSave continues in the background if the settings and the free memory allow it.
   absl::Status StartSave(SaveKind kind);
   absl::Status Save();
 
-  // The outcome of a save in the background, once.
+  // Waits for the background save, if there is one, and returns its status. Each status is returned
+  // only once.
   absl::Status Wait();
   bool has_outcome() const { return checkpoints_.has_outcome(); }
 
-  // Tells that the weights after `step` have given this loss, and finite gradients. Only then are
-  // older checkpoints deleted. If the loss explodes, the last checkpoint from before is marked to
-  // be kept, until the loss is back where it was: a model can die and still give finite numbers.
+  // Reports that the weights after `step` have produced `loss` and finite gradients. Only then are
+  // older checkpoints deleted. A model can diverge and still produce finite numbers, so if the loss
+  // explodes, the last checkpoint from before the explosion is kept until the loss recovers.
   void Confirm(int64_t step, double loss);
   bool has_unconfirmed() const { return settings_.enabled && notes_.step > good_step_; }
   bool IsExplosion(double loss) const;
 
-  // For weights that are broken after `step`: keeps a restart from taking this start's checkpoints
-  // from then on, or from an explosion that led to it.
+  // Call it if the weights after `step` are broken. Renames the checkpoints from that step on, or
+  // from the loss explosion that led to it, so that a restart skips them. It affects only the
+  // resumed checkpoint and those saved since.
   absl::Status SetAsideFrom(int64_t step);
 
-  // For a run that diverges at once: an error that tells how to go back further, if it has resumed.
-  // The fault may as well lie in a new setting or in the hardware, so that is the user's choice.
+  // For a resumed run that diverges at once, returns an error that explains how to go back one more
+  // checkpoint. The cause may also be a new setting or the hardware, so the user decides. Returns
+  // OK if the run has not resumed.
   absl::Status DoubtResumed() const;
 
  private:
@@ -71,21 +75,23 @@ class Saver {
   const CheckpointSettings& settings_;
   const DataHashes& hashes_;
   Checkpoints checkpoints_;
-  std::filesystem::path folder_;  // Of the checkpoints.
+  std::filesystem::path folder_;  // The checkpoint directory.
   std::filesystem::path resumed_;
   RunNotes notes_;  // Of the latest save.
 
-  std::string saving_;                    // The name of the checkpoint that is under way.
+  std::string saving_;                    // The name of the checkpoint being written.
   std::map<int64_t, std::string> names_;  // By step: the one resumed, and those started since.
   int64_t good_step_ = -1;
-  std::optional<double> usual_loss_;  // A running mean, which stands still after an explosion.
+  std::optional<double> usual_loss_;  // A running mean of the loss, frozen during an explosion.
   std::optional<int64_t> exploded_step_;
-  std::filesystem::path mark_;  // For that explosion, on the first rank.
+  // On the first rank, the marker file that keeps the checkpoint from before the explosion.
+  std::filesystem::path mark_;
   std::optional<bool> copy_fits_;
   absl::Time last_save_ = absl::Now();
   double stall_seconds_ = 0;
 
-  // While changed files are being verified, the newest checkpoint from before is kept.
+  // While changed data files are being verified, the newest checkpoint from before the change is
+  // kept.
   std::filesystem::path before_change_;
   std::optional<Descriptor> borrowed_;
 };

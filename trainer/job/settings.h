@@ -1,4 +1,4 @@
-// A config as the plain structs that the libraries take.
+// Validates a config, and converts it to the plain options structs that the libraries take.
 #pragma once
 
 #include <optional>
@@ -21,7 +21,7 @@ namespace tessera {
 inline constexpr int64_t kMaxSteps = 1'000'000'000;
 
 struct Settings {
-  // Checks all that depends on neither the model, the data nor the number of ranks.
+  // Checks everything that does not depend on the model, the data or the number of ranks.
   static absl::StatusOr<Settings> From(const config::Config& config);
 
   WorldOptions world;

@@ -48,7 +48,7 @@ at::Tensor SharedRouting::Route(const std::string& layer, const at::Tensor& own,
                   .slice(0, first_sample, first_sample + own.size(0))
                   .slice(1, first_position, first_position + own.size(1));
   }
-  // A user's model may give a layer other dims than samples and positions.
+  // A user's model may pass the layer an input whose leading dims are not [batch, sequence].
   return choices.defined() && choices.sizes() == own.sizes() ? choices.to(own.device()).contiguous()
                                                              : own;
 }

@@ -17,10 +17,12 @@ namespace tessera {
 
 class SharedRouting {
  public:
-  // Neither this object nor the runner may move afterwards.
+  // Hooks into the MoE layers of the runner's model. Neither this object nor the runner may move
+  // afterwards.
   void Attach(const Runner& runner);
 
-  // Starts a step. Choices are recorded from here until Share, a collective, and then repeated.
+  // Clear starts a step. The routing choices are recorded from then until Share, a collective, and
+  // are replayed after it.
   void Clear();
   void Share(const Group& everyone);
 

@@ -16,11 +16,12 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kEagerSteps = 2;
-// A graph keeps its memory to itself, and validation or a traced step needs as much again. Launches
-// seldom bound a step that is larger.
+// A graph has a private memory pool, and validation or a traced step needs as much memory again. A
+// step that uses more than this share is seldom bound by kernel launches.
 constexpr double kMaxMemoryShare = 0.4;
 
-// Of all micro-batches. A graph takes its steps from the device.
+// The input tensors of all micro-batches, with their step numbers, which a graph reads from the
+// device.
 Tensors TensorsOf(const Runner::Inputs& inputs) {
   Tensors all = {inputs.factors, inputs.counts};
   for (const MicroBatch& batch : inputs.batches) {
@@ -63,7 +64,7 @@ at::Tensor GradientNorms(const DataParallelEngine& engine) {
 
 at::Tensor StepGraph::Run(const Runner::Inputs& inputs, const DataParallelEngine& engine,
                           const Compute& compute) {
-  // A timeline is to show the step's parts.
+  // A traced step runs eagerly, so that its timeline shows the step's parts.
   if (steps_ >= kEagerSteps && (Timeline::IsRecording() || !HaveOneShape(inputs, inputs_))) {
     return compute(inputs);
   }
@@ -101,7 +102,8 @@ absl::Status StepGraph::Capture(const Runner::Inputs& inputs, const DataParallel
       gradients_.emplace_back(parameter.tensor, parameter.tensor.grad());
     }
     const at::Tensor replayed = Replay(inputs, engine).cpu();
-    // Forward is repeatable. Attention's backward sums in no fixed order, which flips roundings.
+    // Forward is deterministic. Attention's backward sums in no fixed order, so the gradients need
+    // a looser tolerance.
     const int64_t terms = inputs.counts.numel();
     const double noise = 1e-4 * eager_norms.norm().item<double>();
     if (!at::allclose(replayed.narrow(0, 0, terms), eager.narrow(0, 0, terms), 1e-6, 0)) {
@@ -119,7 +121,9 @@ at::Tensor StepGraph::Replay(const Runner::Inputs& inputs, const DataParallelEng
   for (size_t i = 0; const at::Tensor& source : TensorsOf(inputs)) {
     targets[i++].copy_(CopyToDevice(source, engine.device()));
   }
-  engine.UpdateWeights([] {});  // In case something other than the optimizer has changed them.
+  // Refreshes the compute-dtype weights, in case something other than the optimizer has changed the
+  // master weights.
+  engine.UpdateWeights([] {});
   replay_();
   for (const auto& [parameter, gradient] : gradients_) parameter.mutable_grad() = gradient;
   return readings_;

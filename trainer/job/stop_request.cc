@@ -10,7 +10,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 std::atomic<bool> signalled = false;
-std::atomic<Clock::rep> interrupted = 0;  // When, in ticks of the clock.
+std::atomic<Clock::rep> interrupted = 0;  // The time of the first SIGINT, in clock ticks.
 std::optional<Clock::time_point> start;
 
 void Catch(int signal, void (*handler)(int)) {
@@ -40,7 +40,8 @@ std::vector<int> CatchStopSignals() {
 }
 
 bool TakeInterrupt() {
-  // A wrapper such as timeout sends one to its child, and at once another to its whole group.
+  // A wrapper such as timeout sends SIGINT to its child, and at once again to its whole process
+  // group. The two count as one.
   constexpr std::chrono::milliseconds kEcho(25);
   signalled = true;
   const Clock::rep now = Clock::now().time_since_epoch().count();

@@ -1,4 +1,5 @@
-// Reasons to end a run early, at a step from which it can be resumed.
+// Requests to stop a run early, by a signal or a time limit, at a step from which it can be
+// resumed.
 #pragma once
 
 #include <cstdint>
@@ -9,15 +10,16 @@ namespace tessera {
 
 enum class StopRequest : uint8_t { kNone, kTime, kSignal };
 
-// From now on the signals that terminals and schedulers end a job with only ask for a stop, in this
-// process and its forks, and the time runs. Returns those signals but SIGINT, of which only the
-// first asks.
+// Installs handlers, in this process and its forks, that turn termination signals into stop
+// requests, and starts the clock of `max_seconds`. Returns the signals that it handles, except
+// SIGINT: only the first SIGINT is a request, and a second one ends the process.
 std::vector<int> CatchStopSignals();
 
-// Counts a SIGINT, and returns whether it only asks for a stop. A signal handler may call it.
+// Counts a SIGINT, and returns whether it is the first, which only requests a stop. A signal
+// handler may call it.
 bool TakeInterrupt();
 
-// As this process sees it.
+// Whether this process has been signalled or has run out of time. Other ranks may not agree yet.
 StopRequest PendingStop(std::optional<double> max_seconds);
 
 }  // namespace tessera

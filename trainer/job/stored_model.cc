@@ -23,7 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A model of no kind stands for none.
+// A model's config, and the file that it came from. If `model` has no kind set, none was found.
 struct StoredModel {
   config::Model model;
   std::string file;
@@ -75,7 +75,8 @@ absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) 
     const FileSummary& summary = manifest->files.at(note);
     const std::string text = ReadFileWhole(folder / note, summary.bytes).value_or("");
     if (absl::ComputeCrc32c(text) != summary.crc32c) continue;
-    // The model comes first. This binary need not know the type of another's data, or model.
+    // Parses only `model`, which comes first, as this binary may not know the custom types in
+    // another binary's config.
     MergedConfig config;
     const absl::Status parsed =
         config.MergeText(text.substr(0, text.find("\n}\n") + 2), folder / note);
@@ -92,7 +93,8 @@ absl::StatusOr<StoredModel> OfWeights(const fs::path& path, const config::Model&
                                       const Registry& registry) {
   if (std::error_code error; !fs::is_directory(path, error)) {
     if (Manifest::IsIn(path.parent_path())) return OfCheckpoints({path.parent_path()});
-    // Beside a file of another name than transformers gives, a config.json may be anyone's.
+    // Beside a weights file that is not named as transformers names them, a config.json may be
+    // unrelated.
     const absl::StatusOr<StoredModel> stored = OfPublished(path.parent_path(), given, registry);
     return stored.ok() || Matches("model*.safetensors", path.filename().string()) ? stored
                                                                                   : StoredModel();

@@ -1,5 +1,5 @@
-// Finds stored weights by a path, and the settings of the model that they belong to. The functions
-// are collectives.
+// Finds the stored weights at a path, and the config of the model that they belong to. Both
+// functions are collectives.
 #pragma once
 
 #include <cstdint>
@@ -14,15 +14,16 @@
 
 namespace tessera {
 
-// `path` may be a checkpoint, the folder of a run, or its folder of checkpoints. Of several, it
-// takes the newest good one, or that of `step`. Nothing if there is none.
+// `path` may be a checkpoint, a run's folder, or its checkpoint directory. Among several
+// checkpoints it takes that of `step`, or else the newest undamaged one. Returns nullopt if there
+// is none.
 absl::StatusOr<std::optional<Checkpoint>> FindCheckpointAt(const Group& group,
                                                            const std::filesystem::path& path,
                                                            bool first_rank_reads,
                                                            std::optional<int64_t> step = {});
 
-// Gives `model` the fields that it leaves out: those stored with the weights of `init.from`, or
-// else those of `model.pretrained`. It reads no weights.
+// Fills the unset fields of the config's `model` from the config stored with the weights of
+// `init.from`, or else of `model.pretrained`. It reads no weights.
 absl::Status AddStoredModelFields(MergedConfig& config, const Registry& registry,
                                   const Group& group);
 

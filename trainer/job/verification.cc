@@ -63,7 +63,7 @@ bool RoundToFp8Alike(const config::Config& a, const config::Config& b) {
          !a.data().has_micro_batch_size() && !b.data().has_micro_batch_size();
 }
 
-// Takes a step, and gives its gradients and its loss to the ranks that `keep` them.
+// Takes a step, and returns its loss and, on the ranks that `keep` them, its gradients.
 absl::StatusOr<WholeTensors> TakeStep(Job& job, bool keep) {
   TESSERA_ASSIGN_OR_RETURN(const Job::Step step, job.Backpropagate());
   TESSERA_ASSIGN_OR_RETURN(const Job::Result result, job.Read(step));
@@ -73,7 +73,8 @@ absl::StatusOr<WholeTensors> TakeStep(Job& job, bool keep) {
   return tensors;
 }
 
-// Of a float64 job on one rank. Each weight is first moved at random by up to `jitter` of itself.
+// Takes a step of a one-rank float64 job from `weights`, each perturbed at random by a relative
+// amount of up to `jitter`.
 absl::StatusOr<WholeTensors> TakeStepFrom(const WholeTensors& weights, double jitter,
                                           at::Generator& random, Job& job) {
   for (const auto& [name, region, values] : job.engine().State()) {
@@ -105,8 +106,9 @@ absl::Status JudgeLayout(int64_t step, const std::map<std::string, double>& diff
                                              kLayoutTolerance, list));
 }
 
-// The largest relative error of one rounding to bfloat16. It serves fp8 too, whose values any small
-// difference flips. In float32 the errors of long sums count, which are far above one rounding.
+// The relative size of the jitter. For bfloat16 it is the largest error of one rounding. That
+// serves fp8 too, where any small difference flips quantized values. In float32 the errors of long
+// sums dominate, and they are far above one rounding.
 double Roundoff(const Settings& settings) {
   const bool is_coarse = settings.layers.fp8 || settings.engine.param_dtype == at::kBFloat16 ||
                          settings.engine.reduce_dtype == at::kBFloat16;
@@ -126,8 +128,9 @@ struct PrecisionCheck {
     const bool judges = reference.has_value();
     WholeTensors weights =
         CollectWhole(job.engine(), DataParallelEngine::Quantity::kWeights, judges);
-    // The model computes with these. Small updates, which only the master weights hold, all point
-    // downhill, and would change the gradients far more than jitter of their size does.
+    // The reference starts from the rounded weights that the model computes with. The small updates
+    // that only the master weights hold all point downhill, and would change the gradients far more
+    // than jitter of their size does.
     for (auto& [name, weight] : weights)
       weight = weight.to(job.settings().engine.param_dtype.value());
     routing.Clear();

@@ -24,14 +24,14 @@
 
 namespace tessera {
 
-// What is the same for all parameters of one call.
+// The arguments that all parameters of one Step call share.
 struct OptimizerStep {
   int64_t number = 1;  // Counts the updates, from 1.
   double learning_rate = 0;
   double weight_decay = 0;
 
   // Only for a fused optimizer. Both are scalars on the weights' device: the float64 factor that
-  // clips the gradients, and a bool that says to change nothing.
+  // clips the gradients, and a bool that, if true, means that the step must change nothing.
   at::Tensor gradient_scale;
   at::Tensor skip;
 };
@@ -42,7 +42,8 @@ struct ParameterUpdate {
   at::Tensor gradient;  // Summed over all ranks, and clipped.
   std::vector<at::Tensor> state;  // One for each of StateNames, zero before the first step.
 
-  // Only for a fused optimizer: undefined, or a copy of `weight` in the compute dtype to refresh.
+  // Only for a fused optimizer: a copy of `weight` in the compute dtype, which the step must
+  // refresh if it is defined.
   at::Tensor rounded;
 };
 
@@ -50,7 +51,7 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
-  // The tensors that it keeps for each parameter. A checkpoint stores each as
+  // The names of the state tensors that each parameter has. A checkpoint stores each as
   // "optimizer/NAME/PARAMETER". Whatever else the object holds is not saved.
   virtual std::vector<std::string> StateNames() const = 0;
 
@@ -59,8 +60,9 @@ class Optimizer {
   // without storage, so it must not read values on the host.
   virtual void Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) = 0;
 
-  // A fused optimizer gets unclipped gradients in any dtype, and applies `gradient_scale`, `skip`
-  // and `rounded` itself. For any other, those cost two passes and a wait for the GPU each step.
+  // A fused optimizer gets unclipped gradients in any dtype, and handles `gradient_scale`, `skip`
+  // and `rounded` itself. For any other optimizer the trainer does, at the cost of two more passes
+  // over memory and one GPU synchronization each step.
   virtual bool is_fused() const { return false; }
 };
 

@@ -13,7 +13,8 @@ struct Schedule {
   int64_t warmup_steps = 0;
   Decay decay = Decay::kConstant;
   int64_t last_step = 0;
-  // The rate of a decay's last step. Without one, the decay would reach 0 a step later.
+  // The learning rate at `last_step`, if there is a decay. If unset, the decay would reach 0 one
+  // step later.
   std::optional<double> last;
 
   // Steps count from 1.

@@ -1,5 +1,5 @@
-// Runs any Optimizer over this rank's shards of a model's parameters. It sorts them into groups,
-// clips, and owns the optimizer's state.
+// Runs any Optimizer over this rank's shards of a model's parameters. It sorts them into parameter
+// groups, clips the gradients, and owns the optimizer's state.
 #pragma once
 
 #include <cstdint>
@@ -43,17 +43,18 @@ class ShardedOptimizer {
   ShardedOptimizer(std::shared_ptr<Optimizer> optimizer, const std::vector<Parameter>& parameters,
                    const UpdateOptions& options, const std::vector<at::Tensor>& rounded = {});
 
-  // Clips, updates, and drops the gradients. Both tensors are scalars: the norm of the whole
-  // model's gradient in float64, and a bool that says to leave the weights and the state as they
-  // are.
+  // Clips the gradients, updates the weights, and frees the gradients. Both tensors are scalars:
+  // the norm of the whole model's gradient in float64, and a bool that, if true, leaves the weights
+  // and the state unchanged.
   void Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip);
 
   std::vector<at::Tensor> StateTensors() const;
-  // Counts the calls of Step, also those that were told to `skip`.
+  // The number of calls of Step, including the skipped ones.
   int64_t steps() const { return *steps_.data_ptr<int64_t>(); }
   void set_steps(int64_t steps) { steps_.fill_(steps); }
 
-  // For checkpoints: the count of steps, and the state of each of `weights`, sharded as it is.
+  // For checkpoints: the step count, and the optimizer state of each of `weights`, sharded like
+  // that weight.
   Shards StateFor(const Shards& weights) const;
 
  private:

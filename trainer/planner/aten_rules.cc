@@ -58,14 +58,14 @@ Tensors Pointwise(Arguments in) {
       at::empty(BroadcastShape(in), at::device(at::kMeta).dtype(at::native::result_type(type)))};
 }
 
-// One whose last argument takes the result.
+// A pointwise op whose last argument is `out`.
 Tensors PointwiseInto(Arguments in) {
   return {in.back().toTensor().resize_(BroadcastShape(in.slice(0, in.size() - 1)))};
 }
 
 Tensors InPlace(Arguments in) { return {in[0].toTensor()}; }
 
-// A copy to the host gives zeros.
+// A copy from the meta device to the host yields zeros.
 Tensors Copy(Arguments in) {
   if (in[0].toTensor().is_cpu()) in[0].toTensor().zero_();
   return InPlace(in);
@@ -75,7 +75,7 @@ Tensors Indices(Arguments in, at::IntArrayRef shape) {
   return {at::empty(shape, in[0].toTensor().options().dtype(at::kLong))};
 }
 
-// By the name of the operation. Where values decide a size, it is the largest that it can be.
+// The shape rules, by op name. A size that depends on values is taken at its maximum.
 const std::map<std::string, Rule>& Rules() {
   static const auto* const rules = new std::map<std::string, Rule>{
       {"aten::_grouped_mm",
@@ -118,7 +118,7 @@ const std::map<std::string, Rule>& Rules() {
   return *rules;
 }
 
-// libtorch's answer for all others is a kernel that throws.
+// For an op without one of these kernels, libtorch dispatches to a kernel that throws.
 bool HasMetaKernel(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   return std::ranges::any_of(
@@ -127,13 +127,13 @@ bool HasMetaKernel(const c10::OperatorHandle& op) {
       [&](c10::DispatchKey key) { return op.hasKernelForDispatchKey(key); });
 }
 
-// Null if libtorch's own kernel is to serve, or nothing can.
+// Null if libtorch's own meta kernel should run, or if the op has neither a kernel nor a rule.
 Rule RuleFor(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.returns().empty()) return [](Arguments) { return Tensors(); };
   if (schema.name() == "aten::copy_") return Copy;
   if (schema.is_mutable() && schema.name().ends_with('_')) return InPlace;
-  // Those of the matmuls into a given tensor that only CUDA has.
+  // The `out` variants of matmuls that only CUDA implements.
   if (schema.is_mutable() && schema.name().ends_with("mm") && !HasMetaKernel(op)) {
     return [](Arguments in) { return Tensors{in.back().toTensor()}; };
   }
@@ -147,7 +147,7 @@ Rule RuleFor(const c10::OperatorHandle& op) {
   return schema.is_mutable() ? PointwiseInto : Pointwise;
 }
 
-// What is to be done with one operation.
+// How to run and charge one op, worked out once from its schema.
 struct Treatment {
   explicit Treatment(const c10::OperatorHandle& op)
       : rule(RuleFor(op)), has_kernel(HasMetaKernel(op)) {
@@ -176,8 +176,9 @@ struct Treatment {
   bool needs_value;
   bool is_grouped;
   bool reads_inputs;
-  bool counts_results;  // If not, they are only written, and count among the arguments.
-  int factor = -1;      // For a matrix product, the argument that is its first factor.
+  // If false, the results are only written, and are counted among the arguments.
+  bool counts_results;
+  int factor = -1;  // For a matmul, the index of its left operand among the arguments.
 };
 
 void Run(const c10::OperatorHandle& op, const Treatment& treatment, c10::DispatchKeySet keys,
@@ -193,7 +194,7 @@ void Run(const c10::OperatorHandle& op, const Treatment& treatment, c10::Dispatc
 }
 
 void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  // An operation that is made of others is paid for once.
+  // An op that calls other ops is charged only once.
   thread_local bool is_inside = false;
   const Treatment& treatment = Treatment::Of(op);
   const Arguments in = torch::jit::last(*stack, op.schema().arguments().size());
@@ -243,7 +244,7 @@ c10::DispatchKey Register() {
     return &all->emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
   };
   library("_", kKey)->fallback(torch::CppFunction::makeFromBoxedFunction<&Intercept>());
-  // Most calls are of these, which cost nothing.
+  // These views and allocations are most of the calls and cost nothing, so they bypass Intercept.
   torch::Library* const frequent = library("aten", kKey);
   for (const char* name :
        {"alias", "as_strided", "detach", "empty.memory_format", "empty_strided", "expand",

@@ -23,7 +23,7 @@
 namespace tessera {
 namespace {
 
-// The benchmarks take turns, so that a machine's drift hits all alike.
+// Runs benchmarks in interleaved rounds, so that drift in a machine's speed affects all equally.
 class Bench {
  public:
   explicit Bench(World& world) : everyone_(world.Everyone()), device_(world.device()) {}
@@ -44,7 +44,7 @@ class Bench {
     }
   }
 
-  // The median, of the slowest rank.
+  // The median over the rounds of the slowest rank's time.
   double Seconds(const std::string& name) const {
     return at::tensor(entries_.at(name).seconds).median().item<double>();
   }
@@ -57,7 +57,7 @@ class Bench {
   };
 
   std::chrono::steady_clock::time_point Settle() const {
-    at::zeros({}, device_).item();  // It waits for a GPU.
+    at::zeros({}, device_).item();  // Synchronizes with a GPU.
     everyone_.Barrier();
     return std::chrono::steady_clock::now();
   }
@@ -78,12 +78,12 @@ constexpr Sizes kCpuSizes{512, 1024, 4, 32 << 20, 8 << 20};
 constexpr Sizes kGpuSizes{8192, 8192, 32, 1 << 30, 256 << 20};
 constexpr int64_t kHeadDim = 64;
 
-// To three digits.
+// Rounds to three significant digits.
 double Rounded(double value) {
   return absl::SimpleAtod(absl::StrFormat("%.3g", value), &value) ? value : 0;
 }
 
-// The forward and backward of a function.
+// Returns a benchmark of the forward and backward of `function` on random inputs.
 std::function<void()> BothWays(
     const std::vector<std::vector<int64_t>>& shapes, const at::TensorOptions& options,
     const std::function<at::Tensor(const std::vector<at::Tensor>&)>& function) {
@@ -113,7 +113,7 @@ config::Arithmetic ArithmeticOf(const Bench& bench, const std::string& name, con
   const auto tokens = static_cast<double>(sizes.tokens);
   const double product =
       6 * tokens * static_cast<double>(sizes.width * sizes.width) / bench.Seconds(name);
-  // Seven products by the causal half of the logits, for two samples.
+  // Forward and backward are seven matmuls over the causal half of the logits, for two samples.
   const double attention = 7 * 2 * tokens * tokens * static_cast<double>(sizes.heads * kHeadDim) /
                            bench.Seconds(name + " attention");
   config::Arithmetic arithmetic;
@@ -122,7 +122,8 @@ config::Arithmetic ArithmeticOf(const Bench& bench, const std::string& name, con
   return arithmetic;
 }
 
-// Each of a GPU's back ends has its own share of the matmul's rate.
+// Measures the fraction of the matmul rate that each GPU backend of attention, and the grouped
+// matmul, reaches.
 void MeasureBackEnds(at::Device device, config::Arithmetic& arithmetic) {
   using enum ops::Form;
   using enum ops::Op;
@@ -149,7 +150,7 @@ void AddLink(Bench& bench, const std::string& name, const Group& group, const Si
   bench.Add(name, 2, [=] { group.AllGather(group.ReduceScatter(large, 0), 0, large.numel()); });
 }
 
-// The inverse of Network's model.
+// Solves Network's cost model for a link's latency and bandwidth.
 config::Link LinkOf(const Bench& bench, const std::string& name, double members,
                     const Sizes& sizes) {
   config::Link link;
@@ -160,7 +161,7 @@ config::Link LinkOf(const Bench& bench, const std::string& name, double members,
   return link;
 }
 
-// The ranks of this one's host, and those that have its place on every host.
+// Returns the ranks on this rank's host, and the ranks with the same local rank on every host.
 std::pair<Group, Group> GroupsByHost(World& world) {
   const std::vector<int> hosts = world.HostNumbers();
   std::vector<int> places;

@@ -6,8 +6,8 @@
 
 namespace tessera {
 
-// All ranks work at once, as they would in training. It is a collective, of about ten seconds. Only
-// the first rank's result is whole.
+// All ranks run the benchmarks at once, as they would in training. A collective, which takes about
+// ten seconds. Only the first rank's result is complete.
 config::Hardware Calibrate(World& world);
 
 }  // namespace tessera

@@ -11,7 +11,8 @@ const char* DataParallelName(const Candidate& candidate) {
   return candidate.replicas == candidate.DataRanks() ? "DDP" : "HSDP";
 }
 
-// Experts factor a stage's ranks anew, and so take none from the data.
+// The ranks that work on the same samples. The expert degree does not count, as experts reuse a
+// pipeline stage's ranks in a mesh of their own.
 int64_t ModelRanks(const Candidate& candidate) {
   int64_t ranks = 1;
   for (int axis = 0; axis < Candidate::kExpert; ++axis) ranks *= candidate.degrees[axis];

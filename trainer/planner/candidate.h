@@ -1,4 +1,4 @@
-// The fields of a config that a search sets.
+// One point of `plan --search`: the mesh degrees, the micro-batch size and the recomputation.
 #pragma once
 
 #include <array>
@@ -10,15 +10,15 @@ namespace tessera {
 struct Candidate {
   enum Axis : uint8_t { kPipeline, kContext, kAxial, kTensor, kExpert };
   static constexpr std::array kAxisNames = {"pipeline", "context", "axial", "tensor", "expert"};
-  // By the time that they take.
+  // Ordered from the fastest to the slowest.
   enum Recomputation : uint8_t { kNone, kSelective, kEverySecond, kEvery };
 
   Candidate With(Axis axis, int degree) const;
-  // Whether the degrees divide the ranks.
+  // Whether the number of ranks is a multiple of the degrees.
   bool IsWhole() const;
   int DataRanks() const;
 
-  // A config, to merge over the one that was searched.
+  // A textproto, to merge over the config that was searched.
   std::string ToText() const;
   std::string DescribeMesh() const;  // Such as "HSDP 4 x 8, pipeline 2, tensor 8".
   std::string DescribeRecomputation() const;

@@ -133,7 +133,7 @@ double Hardware::PeakFlops(at::ScalarType dtype) const {
   return ArithmeticOf(dtype).flops_per_second() / (dtype == at::kDouble ? 2 : 1);
 }
 
-// The slower of the arithmetic and the memory decides.
+// A roofline model: the slower of arithmetic and memory traffic decides.
 double Hardware::Seconds(const Cost& cost) const {
   const double share = ShareOf(ArithmeticOf(cost.dtype), cost.kind);
   return fields_.operation_seconds() +

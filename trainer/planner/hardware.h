@@ -15,7 +15,8 @@ namespace tessera {
 
 class Hardware {
  public:
-  // Each is a file, or the name of one in configs/hardware. Later ones merge over earlier ones.
+  // Each source is a file, or the name of one in configs/hardware. Later ones merge over earlier
+  // ones.
   static absl::StatusOr<Hardware> Load(const std::vector<std::string>& sources);
   static absl::StatusOr<Hardware> From(config::Hardware fields);
 
@@ -31,7 +32,7 @@ class Hardware {
   double PeakFlops(at::ScalarType dtype) const;
   double Seconds(const Cost& cost) const;
 
-  // It is an error if a job of so many ranks needs a link that is not described.
+  // It is an error if a job of `ranks` ranks needs a link that is not described.
   absl::StatusOr<Network> NetworkFor(int ranks) const;
 
  private:

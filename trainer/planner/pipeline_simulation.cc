@@ -13,7 +13,7 @@ bool IsTransfer(const Action* action) {
   return action != nullptr && action->kind != Action::kForward && action->kind != Action::kBackward;
 }
 
-// The send that brings what an action works on.
+// The send that delivers an action's input, if it has one.
 std::optional<Action> SourceOf(const Action& action, int chunks) {
   const auto [kind, chunk, micro_batch] = action;
   if (kind == Action::kForward && chunk > 0) {

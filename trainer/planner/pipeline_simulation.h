@@ -1,4 +1,5 @@
-// Puts the solos of a pipeline's stages together into a whole step.
+// Simulates a whole pipelined step. It takes the trace of one rank of each pipeline stage, and
+// replays the traces' actions in the order of the pipeline schedule.
 #pragma once
 
 #include <cstdint>
@@ -12,26 +13,26 @@
 
 namespace tessera {
 
-// Of one rank on one group, in a step.
+// The collectives of one rank on one group, in one step.
 struct Traffic {
   int ranks = 0;
   int hosts = 0;
   int64_t calls = 0;
-  int64_t bytes = 0;  // Of the calls' whole tensors.
+  int64_t bytes = 0;  // The full size of the collectives' tensors.
   double seconds = 0;
-  double exposed_seconds = 0;  // The rank waits so long for them.
+  double exposed_seconds = 0;  // The time for which the rank waits for them.
 };
 
 class PipelineSimulation {
  public:
   struct Member {
     int rank;
-    // It may be that of another stage with like work, and have only three micro-batches: the first,
-    // the last, and one for all between.
+    // Not owned. It may be the trace of another stage that does the same work. It may also have
+    // only three micro-batches: the first, the last, and one that stands for all between.
     const RankTrace* trace;
   };
 
-  // `members` is by stage.
+  // `members` is indexed by pipeline stage.
   PipelineSimulation(std::vector<Member> members, PipelineSchedule schedule,
                      const Network& network);
 
@@ -41,18 +42,20 @@ class PipelineSimulation {
 
   Memory PeakOf(int stage) const;
   std::map<std::string, Traffic> TrafficOf(int stage) const;
-  // Once there are more than `most`, an action has none within it.
+  // A stage's timeline. After `most` intervals, each further action appears without the intervals
+  // nested in it.
   std::vector<Interval> IntervalsOf(int stage, size_t most) const;
 
  private:
   struct Entry {
     const Stretch* stretch;
-    const Action* action;  // Null before and after the timetable.
+    const Action* action;  // Null for the work before and after the pipeline schedule.
     double begin;
   };
 
   const Stretch& StretchOf(int stage, Action action) const;
-  // Takes the stage's next action, unless it has to wait for one that is not taken yet.
+  // Runs the stage's next action. Returns false if none is left, or if its input has not been sent
+  // yet.
   bool Advance(int stage, std::map<Action, double>& arrivals);
   double EndOf(int stage) const;
   double TransferSeconds(int stage, const Entry& entry, int64_t bytes) const;

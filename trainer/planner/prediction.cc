@@ -29,7 +29,7 @@ absl::Status CheckPlayable(const Settings& settings, const Hardware& hardware) {
   return absl::OkStatus();
 }
 
-// What the first rank's job says of the whole.
+// Facts about the whole job, taken from the first rank that is simulated.
 struct Outline {
   explicit Outline(const Job& job)
       : partition(job.runner().partition()),
@@ -51,14 +51,15 @@ struct Outline {
   }
 
   Partition partition;
-  std::vector<std::string> work;  // By stage. It is equal for those that need play only once.
+  // By pipeline stage, a summary of its work. Stages with equal summaries share one trace.
+  std::vector<std::string> work;
   std::string description;
   int64_t parameters;
   double tokens_per_sample;
   std::optional<double> flops_per_sample;
 };
 
-// The solos of one rank's pipeline.
+// Simulates the stages of one pipeline, and owns their rank traces.
 struct Troupe {
   absl::Status Play(const config::Config& config, const Registry& registry, const Cluster& cluster,
                     const std::vector<int>& ranks, std::optional<int> chosen) {
@@ -133,7 +134,7 @@ std::set<std::string> AssumptionsOf(const Settings& settings, const Hardware& ha
   return sentences;
 }
 
-// As if all pipelines were like that of the request's rank.
+// Predicts as if every pipeline were like the one that contains the requested rank.
 absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& registry,
                                          const Hardware& hardware, const PlanRequest& request) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
@@ -159,7 +160,7 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
   }
   config::Data& data = *config.mutable_data();
   data.set_prefetch(false);
-  // In a smaller batch, other ranks would go short of samples.
+  // The batch shrinks only if this rank has a full share, as it would otherwise run out of samples.
   const bool has_full_share =
       data.global_batch_size() % parts == 0 ||
       mesh.IndexInGroup(request.as_rank.value_or(0), Layout::DataAxes()) == 0;
@@ -198,7 +199,8 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
 
 }  // namespace
 
-// The first rank's pipeline has the largest part of whatever does not divide, and so sets the pace.
+// Rank 0's pipeline has the largest share of whatever does not divide evenly, and so sets the step
+// time.
 absl::StatusOr<Prediction> Prediction::Of(const config::Config& config, const Registry& registry,
                                           const Hardware& hardware, const PlanRequest& request) {
   TESSERA_ASSIGN_OR_RETURN(Prediction own, OfOnePipeline(config, registry, hardware, request));

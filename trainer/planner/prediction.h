@@ -1,4 +1,6 @@
-// What a config would take on a cluster, from one process with no device and no data.
+// Predicts the memory, traffic and step time of a config on a cluster, from one process with no GPU
+// and no data. It simulates one rank of each pipeline stage (rank_trace.h), and then replays their
+// traces in the order of the pipeline schedule (pipeline_simulation.h).
 #pragma once
 
 #include <cstdint>
@@ -20,13 +22,14 @@ namespace tessera {
 
 struct PlanRequest {
   int ranks = 1;
-  // Whose view to give. By default, the first rank of the stage that needs the most memory.
+  // The rank to report on. By default, the first rank of the pipeline stage that needs the most
+  // memory.
   std::optional<int> as_rank;
-  // Of a step with more micro-batches, three are played, and the second stands for all but the
-  // first and last.
+  // If a step has more micro-batches than this, only three are simulated, and the second stands for
+  // all but the first and the last.
   int64_t max_micro_batches = 16;
-  // If it is set, there are no intervals, and the answer is absl::ResourceExhaustedError as soon as
-  // a rank needs more.
+  // If set, the prediction has no intervals, and fails with absl::ResourceExhaustedError as soon as
+  // a rank needs more bytes than this.
   std::optional<int64_t> memory_limit;
 };
 
@@ -45,19 +48,20 @@ struct Prediction {
   int64_t bytes_for_tensors = 0;
   int64_t peak_bytes = 0;  // Of the rank that needs the most.
 
-  // The view of one rank.
+  // The rank that is reported on, and its figures.
   int rank = 0;
   int stage = 0;
   std::vector<Memory> peaks;               // By stage of its pipeline.
   std::map<std::string, Traffic> traffic;  // By group.
-  std::optional<Launches> launches;        // Of a step, if all its micro-batches were played.
+  std::optional<Launches> launches;  // In one step. Set only if all micro-batches were simulated.
 
   double step_seconds = 0;
   double bubble = 0;
   double tokens_per_second = 0;  // Of the whole job.
   std::optional<double> mfu;
 
-  // By rank, for one of each stage. Only that of `rank` has more than the actions.
+  // The timelines, by rank, of one rank of each pipeline stage. Only that of `rank` has the
+  // intervals nested in the actions.
   std::map<int, std::vector<Interval>> intervals;
   std::set<std::string> assumptions;
 };

@@ -15,13 +15,14 @@
 namespace tessera {
 namespace {
 
-// The micro-batches of the descriptions that are still to be sent and received.
+// The micro-batches, in order, whose activations' shapes are still to be sent and received.
 struct Agenda {
   std::deque<int> sends;
   std::deque<int> receives;
 };
 
-// Stands in for the other stages. Transfers hold nobody up here, and keep no tensor.
+// A backend that stands in for the other pipeline stages. Its transfers take no time, and keep no
+// device tensor alive.
 class Neighbours final : public Backend {
  public:
   Neighbours(std::shared_ptr<Backend> inner, Agenda& agenda, Handovers& handovers)
@@ -103,7 +104,8 @@ absl::StatusOr<RankTrace> PlayStep(Job& job, SimulatedDevice& device, Agenda& ag
     if (kind == Action::kReceiveInputs) agenda.receives.push_back(micro_batch);
   }
 
-  // Each reading takes a moment, so that it is clear what came before it and what after.
+  // Each reading advances the clock minimally, so that it is ordered against the allocations around
+  // it.
   const auto read_clock = [&now = *device.clock()] {
     return now = std::nextafter(now, std::numeric_limits<double>::infinity());
   };

@@ -1,4 +1,5 @@
-// Plays one training step of one rank alone: the real Job, on a simulated device and backend.
+// Simulates one training step of a single rank, by running the real Job on a simulated device and
+// backend, and records its times and memory.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +22,7 @@
 
 namespace tessera {
 
-// A part of a step. Times and bytes count from its start.
+// A segment of a step, such as one pipeline action. Times and memory are relative to its start.
 struct Stretch {
   double seconds = 0;
   std::vector<Interval> intervals;
@@ -29,7 +30,8 @@ struct Stretch {
   Memory at_end;
 };
 
-// The other stages of a pipeline never keep this rank waiting.
+// One rank's step, cut at its pipeline actions. It is recorded as if the other pipeline stages
+// never kept the rank waiting: PipelineSimulation adds those waits.
 struct RankTrace {
   Memory at_rest;
   Stretch before;
@@ -47,15 +49,17 @@ struct Cluster {
   const Hardware& hardware;
   Network network;
   int ranks;
-  // If a rank needs more, it stops there with TooLarge.
+  // If a rank needs more bytes than this, its simulation stops with TooLarge.
   std::optional<int64_t> memory_limit;
 };
 
-// By micro-batch, the description of the activations that a stage last sent on. A stage is taken to
-// get such ones, so the first must play first.
+// By micro-batch, the shapes and dtypes of the activations that a pipeline stage last sent. The
+// next stage to be simulated is assumed to receive the same, so the first stage must be simulated
+// first.
 using Handovers = std::map<int, at::Tensor>;
 
-// `look` gets the job before its step.
+// Simulates `rank`. `look` is called with the job before its step. Returns kUnimplemented if the
+// model has an op that cannot be simulated.
 absl::StatusOr<RankTrace> SimulateRank(const config::Config& config, const Registry& registry,
                                        const Cluster& cluster, int rank, Handovers& handovers,
                                        const std::function<void(const Job&)>& look);

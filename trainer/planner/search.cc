@@ -37,7 +37,8 @@ std::string FirstLine(const absl::Status& status) {
   return std::string(status.message().substr(0, status.message().find('\n')));
 }
 
-// These would contradict the config that the search prints, which cannot unset them.
+// Refuses the fields that would contradict the config that the search prints, which cannot unset
+// them.
 absl::Status CheckIsOpen(const config::Parallelism& parallelism) {
   const config::Fsdp& fsdp = parallelism.fsdp();
   const bool only_shards = fsdp.sharding_strategy() == config::Fsdp::FULL_SHARD ||
@@ -95,13 +96,14 @@ class Searcher {
         {.ranks = plain_.ranks, .max_micro_batches = 0, .memory_limit = memory_limit});
   }
 
-  // A job is checked before it takes any memory.
+  // Validates a candidate cheaply. A job is checked before it allocates, so a negative memory limit
+  // stops the simulation right after the checks.
   absl::Status Check(const Candidate& candidate) const {
     const absl::Status status = Predict(candidate, /*memory_limit=*/-1).status();
     return absl::IsResourceExhausted(status) ? absl::OkStatus() : status;
   }
 
-  // Finds those that the model takes on each axis alone. Returns the error of plain FSDP.
+  // Finds the degrees that the model accepts on each axis alone. Returns the status of plain FSDP.
   absl::Status FindDegrees() {
     const absl::Status plain = Check(plain_);
     for (size_t axis = 0; axis < degrees_.size(); ++axis) {
@@ -138,7 +140,8 @@ class Searcher {
     return widened;
   }
 
-  // A step at a time, for as long as a mesh is a finalist, has too few samples, or nothing fits.
+  // Raises the context or axial degree a step at a time, for as long as a mesh is a finalist or has
+  // more data-parallel ranks than samples, or nothing fits.
   void SplitSequences() {
     std::set<decltype(plain_.degrees)> seen;
     for (bool goes_on = true; goes_on;) {
@@ -159,8 +162,8 @@ class Searcher {
     }
   }
 
-  // Whether its bubble leaves it less time to compute than the fastest so far spends, even if a
-  // quarter of that were recomputation.
+  // Whether the mesh's pipeline bubble leaves it a smaller share of the step for compute than the
+  // best candidate so far has, even if a quarter of the best's compute were recomputation.
   bool IsOutrun(const Candidate& mesh) const {
     if (result_.found.empty()) return false;
     const Prediction& best = std::ranges::min_element(result_.found, {}, SecondsOf)->prediction;
@@ -186,8 +189,9 @@ class Searcher {
     InParallel(hopeful, [this](const Candidate& mesh, Search& into) { Tune(mesh, into); });
   }
 
-  // Micro-batches double while they fit and help. Recomputation grows until one fits, and further
-  // while larger ones would hide much of FSDP's traffic.
+  // Doubles the micro-batch size while it fits and helps. Adds recomputation until a micro-batch
+  // fits, and then more while FSDP's exposed traffic, which larger micro-batches hide, is a tenth
+  // of the step or more.
   void Tune(Candidate candidate, Search& into) const {
     const int64_t most = CeilDiv(samples_, candidate.DataRanks());
     for (const auto recomputation :
@@ -218,7 +222,7 @@ class Searcher {
     return prediction.status();
   }
 
-  // The fastest choice of each.
+  // The fastest candidate of each of the kFinalists best meshes, ranked without FSDP's waits.
   Choices Finalists() const {
     std::map<decltype(plain_.degrees), const Found*> fastest;
     for (const Found& found : result_.found) {

@@ -1,8 +1,8 @@
-// Looks for the fastest layout, micro-batch and recomputation that fit.
+// `plan --search`: finds the fastest layout, micro-batch size and recomputation that fit in memory.
 //
 // Every mesh of pipeline, tensor and expert degrees is tried with FSDP, which takes the least
-// memory. The finalists are those that would be the fastest if FSDP cost no time. They are then
-// tried with their sequences split, and with replicas.
+// memory. The finalists are the meshes that would be the fastest if FSDP's collectives cost no
+// time. They are then tried with context or axial parallelism, and with replicas.
 #pragma once
 
 #include <map>
@@ -29,7 +29,7 @@ struct Search {
   };
 
   std::vector<Found> found;                                 // The fastest first.
-  std::map<std::string, std::vector<std::string>> dropped;  // By the reason.
+  std::map<std::string, std::vector<std::string>> dropped;  // The rejected candidates, by reason.
 };
 
 }  // namespace tessera

@@ -22,7 +22,7 @@ struct SimulatedDevice::Ledger {
 
   std::shared_ptr<const double> clock;
   std::vector<Entry> entries;
-  std::vector<MemoryUse> uses;  // By block. A later mark holds for all of a block's life.
+  std::vector<MemoryUse> uses;  // By block. The last label applies to a block's whole lifetime.
   int64_t in_use = 0;
 };
 

@@ -33,26 +33,27 @@ struct Memory {
   std::array<int64_t, kNames.size()> bytes{};
 };
 
-// A pass is a launch that is neither a matmul nor attention.
+// Counts kernel launches. A pass is a launch that is neither a matmul nor attention.
 struct Launches {
   int64_t all = 0;
   int64_t passes = 0;
   double pass_bytes = 0;
 };
 
-// It serves the thread that makes it. The first replaces the process's allocator for meta tensors.
+// Simulates the device of the thread that constructs it. The first instance permanently replaces
+// the process's allocator for meta tensors.
 class SimulatedDevice final : public Simulation {
  public:
   struct Ledger;
 
-  // An allocation, or with fewer than 0 bytes the end of one.
+  // An allocation or, if `bytes` is negative, a free.
   struct Change {
     double time;
     int64_t bytes;
     MemoryUse use;
   };
 
-  // Once more than `limit` bytes are in use, the next operation throws.
+  // Once more than `limit` bytes are in use, the next operation throws std::bad_alloc.
   SimulatedDevice(const Hardware& hardware, std::optional<int64_t> limit);
 
   const std::shared_ptr<double>& clock() const { return clock_; }

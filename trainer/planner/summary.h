@@ -1,4 +1,4 @@
-// A prediction or a search, for people and for scripts.
+// Formats a prediction or a search as text, JSON, a Chrome trace or an HTML page.
 #pragma once
 
 #include <nlohmann/json.hpp>

@@ -21,13 +21,13 @@ constexpr double kRow = 16;
 constexpr const char* kGrid = "#ddd";
 constexpr const char* kAlarm = "#e45756";
 
-// Takes values from `least` to `most` to pixels from `from` to `to`.
+// Maps values in [least, most] to pixels in [from, to].
 struct Scale {
   double operator()(double value) const {
     return most > least ? from + (value - least) / (most - least) * (to - from) : (from + to) / 2;
   }
 
-  // A few round values within it.
+  // A few round values in [least, most].
   std::vector<double> Ticks(double smallest_step = 0) const {
     if (most <= least) return {least};
     const double rough = (most - least) / 4;
@@ -55,7 +55,7 @@ struct Scale {
   double most = -std::numeric_limits<double>::infinity();
 };
 
-// Hosts are columns.
+// Draws the groups of one mesh axis, with a column for each host.
 Figure DrawAxis(const WideAxis& wide, const std::vector<int>& hosts, int shown_hosts) {
   constexpr double kCell = 10;
   std::vector<size_t> group_of(hosts.size());
@@ -85,7 +85,8 @@ Figure DrawAxis(const WideAxis& wide, const std::vector<int>& hosts, int shown_h
 // The events of one row of a timeline.
 using Lane = std::vector<const Trace::Event*>;
 
-// By their place and name. The spans just inside the actions are the stages of the model.
+// Sorts events into lanes, keyed by display order and label. The spans nested directly in the
+// pipeline actions are the stages of the model.
 std::map<std::pair<int, std::string>, Lane> LanesOf(const std::vector<Trace::Event>& events) {
   std::map<std::pair<int, std::string>, Lane> lanes;
   for (const Trace::Event& event : events) {

@@ -1,4 +1,4 @@
-// The pictures of a plan or a run. One that would show nothing is empty.
+// The SVG charts in the report of a plan or a run. A chart with nothing to show is an empty Figure.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +19,11 @@ struct WideAxis {
   std::string axis;
 };
 
-// Those of more than one rank, with those of the modules that have their own.
+// The mesh axes with more than one rank, including those of modules that have their own degrees.
 std::vector<WideAxis> WideAxes(const Layout& layout);
 
-// For each of them, the ranks by host, coloured by their group. `hosts` is by rank.
+// For each of the WideAxes, draws the ranks by host, coloured by their group. `hosts` is indexed by
+// rank.
 Figure DrawMesh(const Layout& layout, const std::vector<int>& hosts);
 
 struct Bar {

@@ -25,7 +25,7 @@ bool IsTerminal() {
   return isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
-// A line that wraps cannot be rewritten.
+// Cuts a line to the terminal's width, as a line that wraps cannot be rewritten.
 std::string_view Fitted(std::string_view line) {
   winsize size{};
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0

@@ -1,5 +1,6 @@
-// What a run prints. Only the first rank prints, but every rank logs. A reader that has stalled
-// holds nothing up: the text waits until it reads on, or the Console ends.
+// A run's output on stdout. Only the first rank prints, but every rank logs. A stalled reader of
+// stdout does not block training: the text is buffered until the reader continues, and the
+// destructor waits for that.
 #pragma once
 
 #include <chrono>
@@ -17,13 +18,14 @@ class Console {
   Console& operator=(const Console&) = delete;
   ~Console();
 
-  // Each line is made Printable, so that no name in it can break it or command the terminal.
+  // Each line goes through Printable, so that a name in it cannot add line breaks or terminal
+  // escape codes.
   void Say(std::string_view line, std::source_location where = std::source_location::current());
   void SayLines(std::string_view text,
                 std::source_location where = std::source_location::current());
 
-  // On a terminal, one line that is rewritten. Elsewhere, a plain line every few seconds. With
-  // `keep`, this line is shown for certain, and stays.
+  // On a terminal, rewrites one line in place. Elsewhere, prints a plain line every few seconds.
+  // With `keep`, this line is always shown, and is not overwritten.
   void Progress(std::string_view line, bool keep);
 
  private:

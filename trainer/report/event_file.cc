@@ -43,7 +43,8 @@ std::vector<std::string> EventFile::NamesIn(const std::filesystem::path& folder)
 
 absl::StatusOr<EventFile> EventFile::Create(const std::filesystem::path& folder,
                                             int64_t first_step) {
-  // Readers go by name, so ours must be the last even if another host's clock was ahead.
+  // TensorBoard orders files by name, so the new one must sort last even if another host's clock
+  // was ahead.
   int64_t seconds = absl::ToUnixSeconds(absl::Now());
   for (const std::string& name : NamesIn(folder)) {
     if (int64_t earlier = 0; absl::SimpleAtoi(name.substr(kPrefix.size(), 10), &earlier)) {

@@ -17,7 +17,8 @@ class Event;
 
 class EventFile {
  public:
-  // From `first_step` on, it overrules the files that are in the folder already.
+  // From `first_step` on, TensorBoard shows this file's values in place of those of the folder's
+  // older files.
   static absl::StatusOr<EventFile> Create(const std::filesystem::path& folder, int64_t first_step);
 
   static std::vector<std::string> NamesIn(const std::filesystem::path& folder);

@@ -21,7 +21,7 @@ struct Entry {
 
 struct State {
   std::string tag;           // Such as "[rank 3] ", and empty while there is no log.
-  std::vector<Entry> early;  // From before then.
+  std::vector<Entry> early;  // What was logged before StartLog.
 };
 
 State& TheLog() {

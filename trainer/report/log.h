@@ -7,10 +7,10 @@
 
 namespace tessera {
 
-// Adds to this file what has been logged so far, and all that will be.
+// Appends to `file` everything logged so far, and everything logged from now on.
 void StartLog(const std::filesystem::path& file, int rank);
 
-// Each line of the text is made Printable.
+// Each line of the text goes through Printable, which escapes control characters.
 void Log(std::string_view text, std::source_location where = std::source_location::current());
 void LogError(std::string_view text, std::source_location where = std::source_location::current());
 

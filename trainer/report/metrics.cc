@@ -63,7 +63,7 @@ std::string ProgressLine::Next(const StepMetrics& metrics) {
 }
 
 int64_t PeakRssBytes() {
-  // getrusage would also count whatever started this program, so it is the second choice.
+  // getrusage also counts the process that started this program, so it is only the fallback.
   std::ifstream status("/proc/self/status");
   for (std::string word; status >> word;) {
     if (int64_t kibibytes = 0; word == "VmHWM:" && status >> kibibytes) return kibibytes << 10;

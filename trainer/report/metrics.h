@@ -1,5 +1,5 @@
-// What is reported of each step. Counts and rates are the whole job's, and bytes the largest
-// rank's.
+// The metrics of each training step. Counts and rates are the whole job's, and memory figures are
+// the maximum over the ranks.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace tessera {
 struct StepMetrics {
   int64_t step = 0;
   bool skipped = false;
-  std::optional<double> loss;  // Unless the step had no target.
+  std::optional<double> loss;  // Unset if the step had no target.
   std::map<std::string, double> terms;
   double grad_norm = 0;
   double learning_rate = 0;
@@ -34,7 +34,7 @@ struct StepMetrics {
   std::optional<double> validation_loss;
   std::map<std::string, double> validation_terms;
 
-  // A line of metrics.jsonl, and just its part on validation.
+  // ToJson is a line of metrics.jsonl. ValidationToJson has only its validation fields.
   nlohmann::ordered_json ToJson() const;
   nlohmann::ordered_json ValidationToJson() const;
 };
@@ -55,7 +55,7 @@ class ProgressLine {
 // The most memory that this process has had resident.
 int64_t PeakRssBytes();
 
-// Dense bfloat16 FLOPs a second of a GPU, by the name that its driver gives.
+// A GPU's peak dense bfloat16 FLOP/s, by the name that its driver reports, if it is known.
 std::optional<double> PeakBFloat16Flops(std::string_view gpu);
 
 }  // namespace tessera

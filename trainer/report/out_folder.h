@@ -15,12 +15,13 @@ inline constexpr const char* kMetrics = "metrics.jsonl";
 inline constexpr const char* kReport = "report.html";
 inline constexpr const char* kTrace = "trace.json";
 
-// Such as "runs/20260131-235959", and no other run's.
+// Creates a folder that no other run has, such as "runs/20260131-235959", and returns its path.
 absl::StatusOr<std::string> NewOutFolder();
 
 absl::Status CreateFolder(const std::filesystem::path& folder);
 
-// Creates the first of name(1), name(2) and so on that does not exist.
+// Creates the first of the folders name(1), name(2) and so on that does not exist, and returns its
+// path.
 absl::StatusOr<std::string> CreateFirstFree(const std::function<std::string(int)>& name);
 
 std::filesystem::path CheckpointsIn(const std::filesystem::path& folder);

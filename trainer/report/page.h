@@ -12,25 +12,25 @@
 
 namespace tessera {
 
-// What shows `text` as it is, in HTML or SVG.
+// Escapes `text` for HTML or SVG.
 std::string EscapeMarkup(std::string_view text);
 
-// Any text in it is escaped already.
+// A piece of HTML or SVG, in which all text is already escaped.
 struct Figure {
   std::string markup;
 };
 
-// All strings are plain text.
+// All string arguments are plain text, which the page escapes.
 class Page {
  public:
   explicit Page(std::string title) : title_(std::move(title)) {}
 
   void AddFacts(const Facts& facts);
   void AddTable(const std::string& heading, const Table& table);
-  // An empty one is left out.
+  // An empty figure is left out, with its heading.
   void AddFigure(const std::string& heading, const Figure& figure);
 
-  // It replaces no file but another such page.
+  // Whether Write wrote `file`. Write refuses to replace any other file.
   static bool IsPage(const std::filesystem::path& file);
   absl::Status Write(const std::filesystem::path& file) const;
 

@@ -16,7 +16,7 @@ namespace tessera {
 namespace {
 
 constexpr int64_t kMinHeight = 384;
-// A text chunk, as its key and its value.
+// The key and value of a PNG text chunk that marks the file as Tessera's.
 constexpr std::string_view kPngSignature("Software\0Tessera", 16);
 
 void WriteGreyPng(const at::Tensor& picture, std::ostream& stream) {

@@ -9,8 +9,8 @@
 
 namespace tessera {
 
-// Each becomes NAME-STEP.png in the folder, and a small one is enlarged by a whole factor. It
-// replaces no file but another such picture, and the error for one in the way is kAlreadyExists.
+// Writes each picture as NAME-STEP.png in `folder`, and enlarges a small one by an integer factor.
+// It replaces only its own pictures, and returns kAlreadyExists if another file is in the way.
 absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
                            const Pictures& pictures);
 

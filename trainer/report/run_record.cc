@@ -37,7 +37,8 @@ bool IsOwnMetrics(const fs::path& file) {
          (absl::StrContains(*start, R"("step_seconds":)") || !absl::StrContains(*start, '\n'));
 }
 
-// It also drops a line that a kill has cut short.
+// Truncates metrics.jsonl after the step `last_kept`. It also drops a line that a kill has cut
+// short.
 absl::Status DropLaterSteps(const fs::path& file, int64_t last_kept) {
   std::ifstream lines(file, std::ios::binary);
   if (!lines) return absl::OkStatus();

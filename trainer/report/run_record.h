@@ -1,5 +1,5 @@
-// The files that the first rank writes as a run goes: its settings, metrics.jsonl, TensorBoard's
-// events and pictures. It moves and replaces only files that it can tell for the trainer's own.
+// The files that the first rank writes during a run: its settings, metrics.jsonl, TensorBoard's
+// events and pictures. It moves and replaces only files that it recognises as the trainer's own.
 #pragma once
 
 #include <filesystem>
@@ -16,18 +16,18 @@ namespace tessera {
 
 class RunRecord {
  public:
-  // It changes nothing until the first step is added. It is an error if the folder has a
-  // metrics.jsonl of another program's.
+  // Nothing on disk changes until the first step is added. It is an error if the folder has a
+  // metrics.jsonl that another program wrote.
   static absl::StatusOr<RunRecord> Open(SettingsRecord settings, std::string config);
 
-  // The first call drops what is recorded of the steps after the one that the run starts from. If
-  // that is 0, it moves an earlier run's files to a folder earlier-N.
+  // Records a step. The first call drops the records of steps after the one that the run resumes
+  // from or, for a new run, moves an earlier run's files to a folder earlier-N.
   absl::Status Add(const StepMetrics& metrics);
-  // For the step that was added last, once it has been validated too.
+  // Adds the validation losses to the step that was added last.
   absl::Status AddValidation(const StepMetrics& metrics);
   absl::Status AddPictures(int64_t step, const Pictures& pictures) const;
 
-  // Waits until the metrics so far are on the disk, as far as that can be had.
+  // Flushes the metrics so far to disk. Errors are ignored.
   void Sync() const;
 
  private:

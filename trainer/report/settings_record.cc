@@ -64,7 +64,8 @@ std::vector<fs::path> SettingsRecord::Files() const {
   return files;
 }
 
-// The order keeps config.textproto a copy of a recorded config, wherever a kill falls.
+// The order of the writes keeps config.textproto a copy of a recorded config, whenever the process
+// is killed.
 absl::Status SettingsRecord::Write(const std::string& config) const {
   const bool writes_config = !HasUsersConfig();
   std::error_code error;
@@ -74,7 +75,8 @@ absl::Status SettingsRecord::Write(const std::string& config) const {
        texts.erase(std::prev(texts.end()))) {
     fs::remove(folder / FileOf(texts.rbegin()->first), error);
   }
-  // Of a run that comes without its record, only the checkpoint's own step is known.
+  // If a run is resumed without its settings folder, only the config of the checkpoint's step is
+  // known.
   if (texts.empty() && !resumed_config.empty()) {
     texts[steps_done] = resumed_config;
     TESSERA_RETURN_IF_ERROR(WriteText(folder / FileOf(steps_done), resumed_config));

@@ -22,12 +22,13 @@ struct SettingsRecord {
   // The trainer's own files, relative to the folder.
   std::vector<std::filesystem::path> Files() const;
 
-  // `config` holds from the step after `steps_done`, in place of what was recorded for later steps.
+  // Records that `config` applies from the step after `steps_done`, and deletes the records of
+  // later steps.
   absl::Status Write(const std::string& config) const;
 
   std::filesystem::path folder;
   int64_t steps_done = 0;
-  std::string resumed_config;  // The text in the checkpoint of that step, if there is one.
+  std::string resumed_config;  // The config in the checkpoint of `steps_done`, if there is one.
 };
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// A drawing, in pixels from its top left. All strings are plain text.
+// Builds an SVG drawing. Coordinates are pixels from the top left. Text is escaped here.
 #pragma once
 
 #include <cstddef>
@@ -23,10 +23,11 @@ class Svg {
   };
   using Points = std::vector<std::pair<double, double>>;
 
-  // Neighbours differ clearly, and the first few are the most pleasant.
+  // The colour at `number` in a palette. Consecutive colours differ clearly, and the first few look
+  // best.
   static std::string Colour(size_t number);
 
-  // The `hint` shows under the pointer.
+  // `hint` is the tooltip.
   void Rectangle(const Box& box, std::string_view colour, std::string_view hint = "");
   void Line(const Points& points, std::string_view colour);
   void Text(double x, double y, std::string_view text, Anchor anchor = kStart);

@@ -14,7 +14,7 @@ namespace tessera {
 
 class Trace {
  public:
-  // An Interval that needs nothing of its process.
+  // A copy of an Interval without its pointers, so that it can be sent to another process.
   struct Event {
     Interval::Kind kind;
     std::string name;
@@ -22,22 +22,23 @@ class Trace {
     double end;
     int depth;
     std::string group;
-    std::string ranks;  // By DescribeRanks.
+    std::string ranks;  // As DescribeRanks formats them.
     int64_t bytes;
     std::string dtype;
   };
 
   void Add(int rank, const std::vector<Interval>& intervals);
 
-  // To take it to another rank.
+  // Pack serializes the trace for another rank, where AddPacked merges it in.
   std::string Pack() const;
   void AddPacked(const std::string& packed);
 
   const std::map<int, std::vector<Event>>& by_rank() const { return by_rank_; }
   double begin() const;
 
-  // A rank is a process. Its first thread has the work and the waits, and each group another. It
-  // replaces no file but another such trace.
+  // Write writes a Chrome trace in which each rank is a process, with one thread for compute and
+  // waits, and one for each group's collectives. It replaces only a file that it wrote itself,
+  // which IsTrace detects.
   static bool IsTrace(const std::filesystem::path& file);
   absl::Status Write(const std::filesystem::path& file) const;
 

@@ -1,6 +1,7 @@
-// What kernels/cuda/device.h and CUDA's headers give a kernel, for a CPU. Each thread of a block is
-// a fiber, so barriers, shuffles and tensor-core instructions work as on a GPU. It checks a
-// kernel's logic and alignment, and says nothing of its speed or of races between blocks.
+// CPU versions of what kernels/cuda/device.h and CUDA's headers provide, so that a kernel's source
+// runs without a GPU. Each thread of a block is a fiber, so barriers, shuffles and tensor-core
+// instructions work as on a GPU. The emulator checks a kernel's logic and alignment, and says
+// nothing of its speed or of races between blocks.
 #pragma once
 
 #define TESSERA_GPU_TARGET emulated
@@ -52,14 +53,14 @@ struct alignas(16) uint4 {
 
 extern thread_local constinit Index threadIdx, blockIdx, blockDim, gridDim;
 
-// Throws if a thread breaks a rule.
+// Runs `thread` once for each thread of each block. Throws if a thread faults.
 void RunGrid(dim3 blocks, int threads, const std::function<void()>& thread);
-// Ends the kernel. RunGrid then throws.
+// Aborts the kernel. RunGrid then throws.
 void Fault(const char* what);
 
 void __syncthreads();
 
-// Every lane's words. All 32 lanes of the warp must call it.
+// Exchanges values within a warp, and returns every lane's. All 32 lanes must call FromAllLanes.
 using Words = std::array<uint32_t, 6>;
 const std::array<Words, 32>& FromAllLanes(const Words& own);
 

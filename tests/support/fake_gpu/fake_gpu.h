@@ -1,7 +1,7 @@
-// A GPU on a machine that has none. Tessera takes the branches for it that it takes for a real one.
-// Our kernels' own source runs on it under an emulator, the libtorch calls that only CUDA has go to
-// stand-ins that enforce their rules, and all else to the CPU's kernels. Like a GPU it refuses to
-// mix its tensors with the CPU's, it can tell when the host would wait, and it captures graphs.
+// A fake GPU, for testing the GPU's code paths on a machine that has none. Tessera's CUDA kernels
+// run from their own source under an emulator. CUDA-only libtorch calls go to stand-ins that
+// enforce libtorch's rules, and all other calls go to the CPU's kernels. Like a real GPU it refuses
+// to mix its tensors with the CPU's and captures graphs. It can also detect host synchronization.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -14,12 +14,14 @@ namespace tessera::fake_gpu {
 
 c10::Device Device();
 
-// While one lives, the whole process has this card in place of an H100.
+// The GPU to imitate. While a UsingCard lives, its Card replaces the default H100 in the whole
+// process.
 struct Card {
   int capability = 90;
   int64_t memory_bytes = int64_t{80} << 30;
-  // Is told of each of our kernels, such as "Norm", and of each stand-in, such as "_grouped_mm". It
-  // may throw. If it returns false, a kernel is left out, and a stand-in's first result is zeros.
+  // Called with the name of each kernel, such as "Norm", and of each stand-in, such as
+  // "_grouped_mm", to inject faults. It may throw. If it returns false, a kernel is skipped, and a
+  // stand-in's first result is zeros.
   std::function<bool(const std::string& call)> on_call;
 };
 
@@ -34,10 +36,10 @@ class UsingCard {
   Card outer_;
 };
 
-// While it is on, the calling thread throws where it would wait for the device.
+// While `on`, the calling thread throws wherever it would synchronize with the device.
 void ForbidWaits(bool on);
 
-// Marks work that the device does by itself, and that may therefore read its memory.
+// A scope for code that plays the device's part, and may therefore read device memory.
 class OnDevice {
  public:
   OnDevice();

@@ -1,4 +1,4 @@
-// What does a GPU's own work on the fake one.
+// The fake GPU's replacements for CUDA kernels and CUDA-only libtorch calls.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -10,9 +10,9 @@ namespace tessera::fake_gpu {
 // Runs the kernel's own source, under emulator.h.
 void Emulate(const gpu::Kernel& kernel);
 
-// For one of the libtorch calls that only CUDA has, or for which it has rules of its own, a
-// function that enforces the rules of libtorch's source and computes on the CPU. Null for any
-// other.
+// For a libtorch op that only CUDA has, or that has stricter rules on CUDA, StandInFor returns a
+// function that enforces the checks in libtorch's source and computes on the CPU. It returns null
+// for any other op.
 using StandIn = void (*)(const c10::OperatorHandle&, torch::jit::Stack*);
 StandIn StandInFor(const c10::OperatorHandle& op);
 
