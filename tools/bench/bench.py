@@ -1,7 +1,7 @@
 """Times Tessera beside PyTorch, by default on 2 ranks of one core each, and prints a table.
 
 Each round runs every cell in Tessera, eager PyTorch and compiled PyTorch in turn. A figure is the
-median step of all rounds, and the tuned peer is the faster of the PyTorch runs.
+median step of all rounds, and a speed-up is over the faster of the two PyTorch runs.
 """
 
 import argparse
@@ -55,10 +55,15 @@ def use_cores(count: int) -> None:
         os.sched_setaffinity(0, list(cores.values())[:count])
 
 
+def has_bfloat16_instructions() -> bool:
+    facts = Path("/proc/cpuinfo").read_text()
+    return "avx512_bf16" in facts or "amx_bf16" in facts
+
+
 def describe_machine() -> str:
     facts = Path("/proc/cpuinfo").read_text()
     name = next(line for line in facts.splitlines() if line.startswith("model name"))
-    native = "avx512_bf16" in facts or "amx_bf16" in facts
+    native = has_bfloat16_instructions()
     return f"{name.partition(': ')[2]}, {'with' if native else 'without'} bfloat16 instructions"
 
 
@@ -87,7 +92,7 @@ def report_speed(runs: dict[Cell, Sides]) -> None:
         ratios = [describe_speed_up(sides, ours) for ours in ("tessera", GLOO)]
         print(row(cell.title, *times, *ratios))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
-    print(f"\nGeometric mean: {mean:.2f} times the tuned peer.")
+    print(f"\nGeometric mean: {mean:.2f} times as fast as the faster PyTorch run.")
 
 
 def report_memory(trainer: Path, dtype: str) -> None:
@@ -96,7 +101,7 @@ def report_memory(trainer: Path, dtype: str) -> None:
     for ranks in (1, 2, 4):
         run = run_tessera(trainer, Cell("medium", "fsdp", dtype, ranks))
         print(row(ranks, *[f"{run.bytes[key] / 2**20:,.0f}" for key in keys]))
-    print("\n" + heading("Cell", "Tessera's peak RSS, MiB", "The default peer's", "Share"))
+    print("\n" + heading("Cell", "Tessera's peak RSS, MiB", "Eager PyTorch's", "Share"))
     for layout in LAYOUTS:
         cell = Cell("medium", layout, dtype)
         ours, theirs = (
@@ -123,7 +128,13 @@ def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parser.add_argument("trainer", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        default="bfloat16" if has_bfloat16_instructions() else "float32",
+        help="by default bfloat16 if the processor has instructions for it, and otherwise float32, "
+        "as PyTorch would only emulate bfloat16 (here: %(default)s)",
+    )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "medium"])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
