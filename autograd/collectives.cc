@@ -36,7 +36,7 @@ at::Tensor Apply(const char* name, const at::Tensor& x, const Group& group, cons
 
 at::Tensor Unchanged(const at::Tensor& x) { return x; }
 
-Move Summing(const Group& group) {
+Move AllReducing(const Group& group) {
   if (group.size() == 1) return Unchanged;
   return [group](const at::Tensor& x) {
     at::Tensor sum = x.clone(at::MemoryFormat::Contiguous);
@@ -114,11 +114,11 @@ std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x
 }  // namespace
 
 at::Tensor Copy(const at::Tensor& x, const Group& group) {
-  return Apply("Copy", x, group, Unchanged, Summing(group), Traffic::kBackwardOnly);
+  return Apply("Copy", x, group, Unchanged, AllReducing(group), Traffic::kBackwardOnly);
 }
 
 at::Tensor Reduce(const at::Tensor& x, const Group& group) {
-  return Apply("Reduce", x, group, Summing(group), Unchanged);
+  return Apply("Reduce", x, group, AllReducing(group), Unchanged);
 }
 
 at::Tensor Scatter(const at::Tensor& x, int64_t dim, const Group& group) {
@@ -188,7 +188,7 @@ at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {
     return result;
   };
   return Apply("Broadcast", x, group, forward, [=](const at::Tensor& grad) {
-    const at::Tensor sum = Summing(group)(grad);
+    const at::Tensor sum = AllReducing(group)(grad);
     return group.rank() == root ? sum : sum.zero_();
   });
 }

@@ -158,7 +158,7 @@ void Refill(const Runs& runs, const Tensors& kept, const Slots& slots) {
 // Non-reentrant recomputation. The second run has its own autograd node, which runs before all of
 // the function's nodes. If it were triggered by the first node that unpacks a tensor, ranks could
 // run its collectives at different points.
-Tensors ByHooks(Runs runs, const Tensors& inputs) {
+Tensors NonReentrant(Runs runs, const Tensors& inputs) {
   Slots slots;
   Tensors kept;
   Tensors outputs;
@@ -193,7 +193,7 @@ Tensors Recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   }
   Runs runs(std::move(function), mode);
   return mode.reentrant ? Reentrant(std::move(runs), inputs, parameters)
-                        : ByHooks(std::move(runs), inputs);
+                        : NonReentrant(std::move(runs), inputs);
 }
 
 }  // namespace tessera

@@ -29,8 +29,9 @@ constexpr auto kTick = std::chrono::milliseconds(100);
 
 // Runs one rank in a forked child. Never returns, because the caller's stack and exit handlers
 // belong to the launcher.
-[[noreturn]] void BeRank(const Rendezvous& place, pid_t launcher, const sigset_t& signal_mask,
-                         const std::function<int(const Rendezvous&)>& rank_main) {
+[[noreturn]] void RunAsChildRank(const Rendezvous& place, pid_t launcher,
+                                 const sigset_t& signal_mask,
+                                 const std::function<int(const Rendezvous&)>& rank_main) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != launcher) _exit(1);
   std::signal(SIGINT, SIG_IGN);  // Ctrl-C reaches every process, and is the launcher's to handle.
@@ -171,7 +172,7 @@ LaunchResult LaunchLocalRanks(int ranks, const std::function<int(const Rendezvou
     if (pid == 0) {
       if (listener) close(listener->fd);
       first->rank = rank;
-      BeRank(*first, launcher, old_mask, rank_main);
+      RunAsChildRank(*first, launcher, old_mask, rank_main);
     }
     if (pid < 0) {
       supervisor.Stop({1, absl::StrCat("Could not start rank ", rank, ": ", std::strerror(errno))});

@@ -31,17 +31,16 @@ class AwakeTime {
 };
 
 // Runs `call` on a new thread, and returns a future with its result or its exception. If `call`
-// takes longer than `patience`, the future is not valid() and the thread keeps running, detached.
+// takes longer than `timeout`, the future is not valid() and the thread keeps running, detached.
 // So `call` must own everything that it uses.
 template <typename Call>
-auto RunWithTimeout(std::chrono::milliseconds patience, Call call)
-    -> std::future<decltype(call())> {
+auto RunWithTimeout(std::chrono::milliseconds timeout, Call call) -> std::future<decltype(call())> {
   std::packaged_task<decltype(call())()> task(std::move(call));
   auto result = task.get_future();
   std::thread thread(std::move(task));
   AwakeTime waited;
-  for (AwakeTime::Clock::duration left = patience; left.count() > 0;
-       left = patience - waited.Read()) {
+  for (AwakeTime::Clock::duration left = timeout; left.count() > 0;
+       left = timeout - waited.Read()) {
     if (result.wait_for(std::min<AwakeTime::Clock::duration>(left, AwakeTime::kReadEvery)) ==
         std::future_status::ready) {
       thread.join();

@@ -31,8 +31,9 @@ std::vector<std::string> KeyForEachRank(std::string_view stem, int size) {
 using Values = std::vector<std::vector<uint8_t>>;
 
 // Sets this rank's key, waits for all other ranks to set theirs, and returns every rank's value.
-absl::StatusOr<Values> Meet(c10d::Store& store, const std::vector<std::string>& keys, int rank,
-                            const std::string& value) {
+absl::StatusOr<Values> AllGatherThroughStore(c10d::Store& store,
+                                             const std::vector<std::string>& keys, int rank,
+                                             const std::string& value) {
   try {
     store.set(keys[rank], value);
     try {
@@ -77,7 +78,8 @@ absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int ran
   store->setTimeout(options.timeout);
   const std::vector<std::string> keys = KeyForEachRank("host", size);
   if (options.device != DeviceKind::kCpu) host.cuda = cuda::Probe();
-  TESSERA_ASSIGN_OR_RETURN(const Values values, Meet(*store, keys, rank, host.ToString()));
+  TESSERA_ASSIGN_OR_RETURN(const Values values,
+                           AllGatherThroughStore(*store, keys, rank, host.ToString()));
 
   World world;
   world.hosts_.clear();

@@ -21,7 +21,7 @@ at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
 }
 
 // The unfused reference, which materializes all the logits.
-Attended Unfused(const AttentionArguments& in) {
+AttentionResult Unfused(const AttentionArguments& in) {
   const int64_t shares = in.query.size(2) / in.key.size(2);
   const auto heads = [&](const at::Tensor& x) {
     return SwapHeadsAndSequence(Widened(x).repeat_interleave(shares, 2));
@@ -38,7 +38,7 @@ Attended Unfused(const AttentionArguments& in) {
           in.wants_logsumexp ? logits.detach().logsumexp(-1) : at::Tensor()};
 }
 
-Attended ByAten(const AttentionArguments& in) {
+AttentionResult ByAten(const AttentionArguments& in) {
   const at::Tensor& mask = in.visibility.mask;
   return {SwapHeadsAndSequence(at::scaled_dot_product_attention(
       SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
@@ -48,7 +48,7 @@ Attended ByAten(const AttentionArguments& in) {
 
 // Attention by our CPU kernel. If `is_ours` is false, the kernel only stands in for libtorch's
 // fused attention in the planner's simulation.
-Attended ByCpuKernel(const AttentionArguments& in, bool is_ours) {
+AttentionResult ByCpuKernel(const AttentionArguments& in, bool is_ours) {
   const at::Tensor& query = in.query;
   const at::Tensor& mask = in.visibility.mask;
   TORCH_CHECK(!is_ours || !mask.defined() ||
@@ -82,9 +82,9 @@ Form FormFor(const at::Tensor& query, int64_t width, const Visibility& visibilit
 
 }  // namespace
 
-Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         Kernels kernels, const Visibility& visibility,
-                         const AttentionOptions& options) {
+AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, Kernels kernels,
+                                const Visibility& visibility, const AttentionOptions& options) {
   TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4 &&
                   key.sizes().slice(0, 3) == value.sizes().slice(0, 3) &&
                   key.size(0) == query.size(0) && key.size(1) == query.size(1) &&
@@ -111,7 +111,7 @@ Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const a
       visibility,
       options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
       options.wants_logsumexp};
-  Attended result;
+  AttentionResult result;
   if (form == Form::kCpuKernel) {
     result = ByCpuKernel(in, /*is_ours=*/true);
   } else if (form != Form::kReference) {

@@ -14,8 +14,8 @@ namespace tessera::ops {
 namespace {
 
 // The properties of an operand and of its real or simulated device.
-struct Facts {
-  explicit Facts(const Operand& operand)
+struct OperandTraits {
+  explicit OperandTraits(const Operand& operand)
       : is_cpu(IsCpu(operand.device)),
         capability(CapabilityOf(operand.device)),
         is_bfloat16(operand.dtype == at::kBFloat16),
@@ -31,27 +31,27 @@ struct Facts {
   int64_t width;
 };
 
-bool Anywhere(const Facts& /*x*/) { return true; }
-bool OnCpu(const Facts& x) { return x.is_cpu && (x.is_float || x.is_bfloat16); }
+bool Anywhere(const OperandTraits& /*x*/) { return true; }
+bool OnCpu(const OperandTraits& x) { return x.is_cpu && (x.is_float || x.is_bfloat16); }
 // Our kernels are compiled for sm_80 and later.
-bool OnGpu(const Facts& x) { return x.capability >= 80 && (x.is_float || x.is_bfloat16); }
-bool OnTensorCores(const Facts& x) { return OnGpu(x) && x.is_bfloat16; }
-bool HasWholePacks(const Facts& x) { return x.width % gpu::kPackSize == 0; }
+bool OnGpu(const OperandTraits& x) { return x.capability >= 80 && (x.is_float || x.is_bfloat16); }
+bool OnTensorCores(const OperandTraits& x) { return OnGpu(x) && x.is_bfloat16; }
+bool HasWholePacks(const OperandTraits& x) { return x.width % gpu::kPackSize == 0; }
 
 // On other GPUs FlashAttention-2 is as fast. cuDNN's backward has no deterministic mode.
-bool FitsCudnn(const Facts& x) {
+bool FitsCudnn(const OperandTraits& x) {
   return OnTensorCores(x) && (x.capability / 10 == 9 || x.capability / 10 == 10) &&
          x.width <= 128 && !at::globalContext().deterministicAlgorithms();
 }
-bool FitsFlash(const Facts& x) { return OnTensorCores(x) && x.width <= 256; }
-bool FitsMemoryEfficient(const Facts& x) {
+bool FitsFlash(const OperandTraits& x) { return OnTensorCores(x) && x.width <= 256; }
+bool FitsMemoryEfficient(const OperandTraits& x) {
   return OnTensorCores(x) || (x.capability > 0 && x.is_float);
 }
 
 struct Entry {
   Op op;
   Form form;
-  bool (*serves)(const Facts&);
+  bool (*serves)(const OperandTraits&);
 };
 
 using enum Op;
@@ -67,25 +67,29 @@ constexpr auto kTable = std::to_array<Entry>({
     {kLocalAttention, kMemoryEfficient, FitsMemoryEfficient},
     {kLineAttention, kCpuKernel, OnCpu},
     {kLineAttention, kGpuKernel,
-     [](const Facts& x) { return OnTensorCores(x) && HasWholePacks(x) && x.width <= gpu::kTile; }},
+     [](const OperandTraits& x) {
+       return OnTensorCores(x) && HasWholePacks(x) && x.width <= gpu::kTile;
+     }},
     {kLineAttention, kChunked, Anywhere},
     // Our kernel computes in float32, so bfloat16 goes to ATen on a CPU with bfloat16 instructions.
     {kMatmul, kCpuKernel,
-     [](const Facts& x) {
+     [](const OperandTraits& x) {
        return OnCpu(x) && (x.is_float || !kernels::HasBFloat16Instructions());
      }},
     {kMatmul, kCublas, OnTensorCores},
     // On other GPUs libtorch's grouped matmul syncs with the host and loops over the groups.
     {kGroupedMatmul, kCutlass,
-     [](const Facts& x) {
+     [](const OperandTraits& x) {
        return OnTensorCores(x) && HasWholePacks(x) && (x.capability == 90 || x.capability == 100);
      }},
-    {kFp8Matmul, kCublas, [](const Facts& x) { return OnGpu(x) && x.capability >= 89; }},
+    {kFp8Matmul, kCublas, [](const OperandTraits& x) { return OnGpu(x) && x.capability >= 89; }},
     {kFp8Matmul, kScaledMm, OnCpu},
     {kFp8Cast, kGpuKernel, OnGpu},
     {kNorm, kCpuKernel, OnCpu},
     {kNorm, kGpuKernel,
-     [](const Facts& x) { return OnGpu(x) && HasWholePacks(x) && x.width <= gpu::kMaxNormWidth; }},
+     [](const OperandTraits& x) {
+       return OnGpu(x) && HasWholePacks(x) && x.width <= gpu::kMaxNormWidth;
+     }},
     {kGate, kCpuKernel, OnCpu},
     {kGate, kGpuKernel, OnGpu},
     {kRope, kCpuKernel, OnCpu},
@@ -97,12 +101,12 @@ constexpr auto kTable = std::to_array<Entry>({
     {kGradientSum, kGpuKernel, OnGpu},
     {kTranspose, kCpuKernel, OnCpu},
     {kTranspose, kGpuKernel,
-     [](const Facts& x) { return OnGpu(x) || (x.capability >= 80 && x.is_byte); }},
+     [](const OperandTraits& x) { return OnGpu(x) || (x.capability >= 80 && x.is_byte); }},
     {kRouting, kGpuKernel, OnGpu},
     {kPermutation, kGpuKernel, OnGpu},
-    {kAdamW, kCpuKernel, [](const Facts& x) { return OnCpu(x) && x.is_float; }},
-    {kAdamW, kGpuKernel, [](const Facts& x) { return OnGpu(x) && x.is_float; }},
-    {kRandom, kGpuKernel, [](const Facts& x) { return OnGpu(x) && x.is_float; }},
+    {kAdamW, kCpuKernel, [](const OperandTraits& x) { return OnCpu(x) && x.is_float; }},
+    {kAdamW, kGpuKernel, [](const OperandTraits& x) { return OnGpu(x) && x.is_float; }},
+    {kRandom, kGpuKernel, [](const OperandTraits& x) { return OnGpu(x) && x.is_float; }},
 });
 
 std::array<std::atomic<uint32_t>, kOpCount> withdrawn;  // A bit for each form.
@@ -143,10 +147,10 @@ std::string_view NameOf(Form form) {
 }
 
 std::vector<Form> FormsOf(Op op, const Operand& operand) {
-  const Facts facts(operand);
+  const OperandTraits traits(operand);
   std::vector<Form> forms;
   for (const Entry& entry : kTable) {
-    if (entry.op == op && entry.serves(facts)) forms.push_back(entry.form);
+    if (entry.op == op && entry.serves(traits)) forms.push_back(entry.form);
   }
   forms.push_back(kReference);
   return forms;
@@ -154,11 +158,11 @@ std::vector<Form> FormsOf(Op op, const Operand& operand) {
 
 Form Choose(Op op, Kernels kernels, const Operand& operand, Form unfit) {
   if (kernels == Kernels::kAten) return kReference;
-  const Facts facts(operand);
+  const OperandTraits traits(operand);
   const std::optional<Form> only = forced[IndexOf(op)];
   const uint32_t barred = (only ? ~BitOf(*only) : withdrawn[IndexOf(op)].load()) | BitOf(unfit);
   for (const Entry& entry : kTable) {
-    if (entry.op == op && (barred & BitOf(entry.form)) == 0 && entry.serves(facts)) {
+    if (entry.op == op && (barred & BitOf(entry.form)) == 0 && entry.serves(traits)) {
       return entry.form;
     }
   }

@@ -19,7 +19,7 @@ at::Tensor Aligned(const at::Tensor& x) {
                                                   : x.clone(at::MemoryFormat::Contiguous);
 }
 
-Attended ByCudnn(const AttentionArguments& in) {
+AttentionResult ByCudnn(const AttentionArguments& in) {
   const auto results = at::_scaled_dot_product_cudnn_attention(
       SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
       /*attn_bias=*/{},
@@ -33,7 +33,7 @@ Attended ByCudnn(const AttentionArguments& in) {
           std::get<1>(results).reshape(y.sizes().slice(0, 3))};
 }
 
-Attended ByFlash(const AttentionArguments& in) {
+AttentionResult ByFlash(const AttentionArguments& in) {
   const Visibility& seen = in.visibility;
   const bool is_packed = seen.offsets.defined();
   const auto rows = [&](const at::Tensor& x) { return is_packed ? x.flatten(0, 1) : x; };
@@ -52,7 +52,7 @@ Attended ByFlash(const AttentionArguments& in) {
       is_packed ? logsumexp.unflatten(1, in.query.sizes().slice(0, 2)).transpose(0, 1) : logsumexp};
 }
 
-Attended ByMemoryEfficient(const AttentionArguments& in) {
+AttentionResult ByMemoryEfficient(const AttentionArguments& in) {
   const at::Tensor& mask = in.visibility.mask;
   const auto results = at::_scaled_dot_product_efficient_attention(
       SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
@@ -80,7 +80,7 @@ Cost::Kind RateOf(Form form) {
 // The planner's model of the backends: it allocates, saves and costs what they do. Each backend
 // accumulates the queries' gradient in float32, and computes key and value gradients per query head
 // before summing them into the KV heads.
-Attended Simulated(Form form, const AttentionArguments& in) {
+AttentionResult Simulated(Form form, const AttentionArguments& in) {
   const at::Tensor& query = in.query;
   const Visibility& seen = in.visibility;
   const double flops = 2 * static_cast<double>(query.numel()) * KeysComputed(seen, query.size(1));
@@ -110,7 +110,7 @@ Attended Simulated(Form form, const AttentionArguments& in) {
 
 }  // namespace
 
-Attended GpuAttention(Form form, const AttentionArguments& in) {
+AttentionResult GpuAttention(Form form, const AttentionArguments& in) {
   CheckDevices({in.query, in.key, in.value, in.visibility.mask, in.visibility.offsets});
   // cuDNN and FlashAttention support grouped-query attention natively.
   const int64_t copies = form == Form::kMemoryEfficient ? in.query.size(2) / in.key.size(2) : 1;

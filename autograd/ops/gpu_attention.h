@@ -19,7 +19,7 @@ struct AttentionArguments {
 
 // Causal attention by cuDNN, FlashAttention-2 or libtorch's memory-efficient backend, as `form`
 // says. The head width must be a multiple of 8.
-Attended GpuAttention(Form form, const AttentionArguments& in);
+AttentionResult GpuAttention(Form form, const AttentionArguments& in);
 
 // LineAttention (see ops.h) by our CUDA kernel.
 at::Tensor GpuLineAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -50,8 +50,8 @@ std::vector<Run> RunsOf(std::span<const at::Tensor> weights, Kernels kernels,
   return runs;
 }
 
-Tensors Products(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
-                 at::ScalarType dtype, Kernels kernels) {
+Tensors Matmuls(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
+                at::ScalarType dtype, Kernels kernels) {
   const at::NoGradGuard no_grad;
   const at::Tensor rows = AsRows(x);
   const auto joins = [&](size_t i) {
@@ -107,7 +107,7 @@ Tensors LinearsInto(at::ScalarType dtype, const at::Tensor& x, const Tensors& we
   const Tensors saved = Joined({x}, weights);
   return Differentiable(
       "Linear", Joined(saved, biases),
-      Replay::Costly(weights.size(), [&] { return Products(x, weights, biases, dtype, kernels); }),
+      Replay::Costly(weights.size(), [&] { return Matmuls(x, weights, biases, dtype, kernels); }),
       saved, [kernels](const Backward& in) { return LinearsBackward(in, kernels); });
 }
 

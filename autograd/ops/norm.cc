@@ -93,10 +93,10 @@ Tensors NormBackwardOnGpu(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), dx};
 }
 
-// Returns the norm of x + branch and, if `gives_sum`, that sum too. `bias` and `branch` may be
+// Returns the norm of x + branch and, if `returns_sum`, that sum too. `bias` and `branch` may be
 // undefined.
 Tensors Normalize(Form form, const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                  const at::Tensor& branch, bool gives_sum, double epsilon) {
+                  const at::Tensor& branch, bool returns_sum, double epsilon) {
   CheckDevices({x, weight, bias, branch});
   const bool centers = bias.defined();
   const auto dense = [&](const at::Tensor& t) {
@@ -127,7 +127,7 @@ Tensors Normalize(Form form, const at::Tensor& x, const at::Tensor& weight, cons
   }
   auto* const backward = form == Form::kGpuKernel ? NormBackwardOnGpu : NormBackwardOnCpu;
   return Differentiable(centers ? "LayerNorm" : "RmsNorm", {x, weight, bias, branch},
-                        gives_sum ? Tensors{y, sum} : Tensors{y}, saved,
+                        returns_sum ? Tensors{y, sum} : Tensors{y}, saved,
                         [=](const Backward& in) { return backward(in, centers); });
 }
 
@@ -157,7 +157,7 @@ at::Tensor Norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor&
                 double epsilon, Kernels kernels) {
   if (const Form form = FormFor(x, weight, bias, kernels);
       form != Form::kReference || StandsIn(x)) {
-    return Normalize(form, x, weight, bias, {}, /*gives_sum=*/false, epsilon)[0];
+    return Normalize(form, x, weight, bias, {}, /*returns_sum=*/false, epsilon)[0];
   }
   if (!bias.defined()) return at::rms_norm(x, {x.size(-1)}, weight, epsilon);
   if (IsOnGpu(x) || !at::isReducedFloatingType(x.scalar_type())) {
@@ -178,7 +178,7 @@ std::pair<at::Tensor, at::Tensor> AddNorm(const at::Tensor& x, const at::Tensor&
     const at::Tensor sum = branch.defined() ? x + branch : x;
     return {sum, Norm(sum, weight, bias, epsilon, kernels)};
   }
-  const Tensors results = Normalize(form, x, weight, bias, branch, /*gives_sum=*/true, epsilon);
+  const Tensors results = Normalize(form, x, weight, bias, branch, /*returns_sum=*/true, epsilon);
   return {results[1], results[0]};
 }
 

@@ -77,7 +77,7 @@ struct AttentionOptions {
   bool wants_logsumexp = false;
 };
 
-struct Attended {
+struct AttentionResult {
   at::Tensor output;     // [batch, sequence, heads, the values' width]
   at::Tensor logsumexp;  // If requested: [batch, heads, sequence], with no gradient.
 };
@@ -85,9 +85,10 @@ struct Attended {
 // Causal attention. `query` is [batch, sequence, heads, head_dim]. `key` and `value` may have fewer
 // heads, each shared by consecutive query heads (grouped-query attention), and `value` may have a
 // different head width.
-Attended CausalAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         Kernels kernels, const Visibility& visibility = {},
-                         const AttentionOptions& options = {});
+AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
+                                const at::Tensor& value, Kernels kernels,
+                                const Visibility& visibility = {},
+                                const AttentionOptions& options = {});
 
 // Axial attention: non-causal attention within each line (a row or a column of a grid) of
 // [batch, lines, length, heads, head_dim], which may have any strides. Two optional biases are

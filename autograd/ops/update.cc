@@ -42,7 +42,9 @@ at::Tensor SumOfSquaresOnCpu(const at::Tensor& x) {
   return total;
 }
 
-double Shrink(const AdamWStep& step) { return 1 - step.learning_rate * step.weight_decay; }
+double WeightDecayFactor(const AdamWStep& step) {
+  return 1 - step.learning_rate * step.weight_decay;
+}
 double StepSize(const AdamWStep& step) {
   return step.learning_rate / (1 - std::pow(step.beta1, step.number));
 }
@@ -60,7 +62,7 @@ void ReferenceAdamW(const AdamWStep& step, const AdamWTensors& tensors, size_t i
     old.copy_(at::where(step.skip, old, next));
   };
   commit(tensors.weights[i],
-         (tensors.weights[i] * Shrink(step)).addcdiv_(mean, divisor, -StepSize(step)));
+         (tensors.weights[i] * WeightDecayFactor(step)).addcdiv_(mean, divisor, -StepSize(step)));
   commit(tensors.means[i], mean);
   commit(tensors.mean_squares[i], mean_square);
 }
@@ -70,7 +72,7 @@ kernels::AdamWFactors FactorsOf(const AdamWStep& step) {
           .square_rate = static_cast<float>(1 - step.beta2),
           .root_correction = static_cast<float>(RootCorrection(step)),
           .epsilon = static_cast<float>(step.epsilon),
-          .shrink = static_cast<float>(Shrink(step)),
+          .shrink = static_cast<float>(WeightDecayFactor(step)),
           .step_size = static_cast<float>(StepSize(step))};
 }
 

@@ -44,7 +44,7 @@ enum Form : uint8_t { kSets, kAddsTransposed };
 
 // Sets `c` to `a` times `b`, or adds the transpose of `a` times `b`.
 template <Form kForm>
-HWY_NOINLINE void Product(Buffer a, Panels b, Buffer c, Sizes sizes) {
+HWY_NOINLINE void Matmul(Buffer a, Panels b, Buffer c, Sizes sizes) {
   const int64_t row_step = kForm == kSets ? a.stride : 1;
   const int64_t depth_step = kForm == kSets ? 1 : a.stride;
   for (int64_t column = 0; column < sizes.columns; column += kPanel, b.data += b.panel_stride) {
@@ -105,14 +105,14 @@ class Workspace {
 
   void Forward(const Matrix& query, const Matrix& output, float* logsumexp) const {
     for (const Range queries : Chunks({0, length_}, block_)) {
-      MixRows(weights_, queries, Weigh(query, queries, logsumexp), 1, output);
+      MixRows(weights_, queries, ComputeProbabilities(query, queries, logsumexp), 1, output);
     }
   }
 
   void Backward(const Matrix& query, const Matrix& doutput, const Matrix& dquery,
                 float* dbias) const {
     for (const Range queries : Chunks({0, length_}, block_)) {
-      const Range keys = Weigh(query, queries);
+      const Range keys = ComputeProbabilities(query, queries);
       CopyRows(doutput.Rows(queries), doutput_.data, doutput_.stride);
       Across(doutput_, values_across_, queries, keys, dlogits_);
       for (int64_t i = 0; i < queries.size(); ++i) {
@@ -126,8 +126,8 @@ class Workspace {
       }
       MixRows(dlogits_, queries, keys, scale_, dquery);
       const Sizes by_key{keys.size(), queries.size(), width_};
-      Product<kAddsTransposed>(dlogits_, PanelsOf(query_), dkey_.From(keys.begin, 0), by_key);
-      Product<kAddsTransposed>(weights_, PanelsOf(doutput_), dvalue_.From(keys.begin, 0), by_key);
+      Matmul<kAddsTransposed>(dlogits_, PanelsOf(query_), dkey_.From(keys.begin, 0), by_key);
+      Matmul<kAddsTransposed>(weights_, PanelsOf(doutput_), dvalue_.From(keys.begin, 0), by_key);
     }
   }
 
@@ -148,21 +148,21 @@ class Workspace {
   // Computes `rows` (one for each query) times the transpose of a range of the packed keys or
   // values. The result is [queries, keys].
   void Across(Buffer rows, Buffer packed, Range queries, Range keys, Buffer products) const {
-    Product<kSets>(rows, {packed.data + keys.begin * width_, kPanel, width_ * kPanel}, products,
-                   {queries.size(), width_, keys.size()});
+    Matmul<kSets>(rows, {packed.data + keys.begin * width_, kPanel, width_ * kPanel}, products,
+                  {queries.size(), width_, keys.size()});
   }
 
   // Computes `weights` [queries, keys] times a range of the values, or in backward of the keys, and
   // stores it times `scale` in the queries' rows of `target`.
   void MixRows(Buffer weights, Range queries, Range keys, float scale, const Matrix& target) const {
-    Product<kSets>(weights, PanelsOf(rows_.From(keys.begin, 0)), result_,
-                   {queries.size(), keys.size(), width_});
+    Matmul<kSets>(weights, PanelsOf(rows_.From(keys.begin, 0)), result_,
+                  {queries.size(), keys.size(), width_});
     StoreRows(result_.data, result_.stride, scale, {}, target.Rows(queries));
   }
 
   // Fills `weights_` with the attention probabilities of `queries`, and returns the range of keys
   // that it covers: whole panels that include every key that these queries attend to.
-  Range Weigh(const Matrix& query, Range queries, float* logsumexp = nullptr) const {
+  Range ComputeProbabilities(const Matrix& query, Range queries, float* logsumexp = nullptr) const {
     Range keys = SeenBy(queries.end - 1);
     for (int64_t i = queries.begin; i < queries.end; ++i) {
       keys.begin = std::min(keys.begin, SeenBy(i).begin);

@@ -34,7 +34,7 @@ constexpr int64_t kStrips = 4;
 // are kept for about this many rows at a time.
 constexpr int64_t kMaxSummedRows = 1024;
 
-int64_t MostColumns() {
+int64_t MaxColumns() {
   static const int64_t cache =
       std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20);
   return RoundUp(cache / 2 / (kDepth * int64_t{sizeof(float)}) - kLine, kPanel);
@@ -169,7 +169,7 @@ void MultiplyBlock(const Matrix& a, const Matrix& b, const Matrix& addend, const
 
 void Multiply(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& c) {
   const int64_t depth = EvenBlock(a.columns, kDepth, kLine);
-  const int64_t width = EvenBlock(c.columns, MostColumns() * (kDepth / depth), kPanel);
+  const int64_t width = EvenBlock(c.columns, MaxColumns() * (kDepth / depth), kPanel);
   const bool sums_apart = c.is_bfloat16 && a.columns > depth;
   const int64_t height = sums_apart ? EvenBlock(c.rows, kMaxSummedRows, kRows) : c.rows;
   const int64_t packed = kStrips * kStripSize + depth * width;

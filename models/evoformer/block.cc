@@ -63,7 +63,7 @@ class EvoformerBlock::Residual {
   Sharding held_;
 };
 
-Sharding HeldByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels) {
+Sharding ShardedByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels) {
   return layout.axial.ByRows({mask.size(0), mask.size(1), mask.size(2), channels})
       .WithAxis(layout.tensor,
                 layout.sequence_parallel ? Placement::Split(kRowDim) : Placement::Replicated());
@@ -106,10 +106,10 @@ EvoformerBlock::EvoformerBlock(std::string path, const EvoformerOptions& options
 
 MsaAndPair EvoformerBlock::forward(MsaAndPair x, const MsaAndPair& masks,
                                    const MicroBatch& batch) const {
-  const Sharding rows = HeldByRows(layout_, masks.msa, options_.msa_dim);
+  const Sharding rows = ShardedByRows(layout_, masks.msa, options_.msa_dim);
   const Sharding columns = ByColumns(rows);
   Residual msa(std::move(x.msa), rows);
-  Residual pair(std::move(x.pair), HeldByRows(layout_, masks.pair, options_.pair_dim));
+  Residual pair(std::move(x.pair), ShardedByRows(layout_, masks.pair, options_.pair_dim));
 
   const PairBias bias{row_bias_->forward(pair.Normed(*row_bias_norm_), pair.held()),
                       pair.held().Resized(-1, options_.msa_heads)};

@@ -24,7 +24,7 @@ struct MsaAndPair {
 
 // The sharding, between blocks, of a grid with this mask: the axial group shards its rows, and with
 // sequence parallelism the tensor group shards them again.
-Sharding HeldByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels);
+Sharding ShardedByRows(const ModelLayout& layout, const at::Tensor& mask, int64_t channels);
 
 class EvoformerBlock : public ShardedModule {
  public:
@@ -33,7 +33,7 @@ class EvoformerBlock : public ShardedModule {
 
   const std::string& path() const { return path_; }
 
-  // The activations are sharded as HeldByRows says, and the masks are unsharded. `batch` is used
+  // The activations are sharded as ShardedByRows says, and the masks are unsharded. `batch` is used
   // only for dropout.
   MsaAndPair forward(MsaAndPair x, const MsaAndPair& masks, const MicroBatch& batch) const;
 

@@ -45,8 +45,8 @@ class Evoformer final : public Model {
     std::vector<Stage> stages;
     stages.push_back({"input_embedder", embedder_->parameters(),
                       [this](const Tensors&, const MicroBatch& batch) {
-                        const auto [msa, pair] =
-                            embedder_->forward(batch.tensors, MsaHeld(batch), PairHeld(batch));
+                        const auto [msa, pair] = embedder_->forward(
+                            batch.tensors, MsaSharding(batch), PairSharding(batch));
                         return Stage::Output{{msa, pair}};
                       }});
     for (const auto& block : stack_->blocks()) {
@@ -63,8 +63,8 @@ class Evoformer final : public Model {
       last.push_back(parameter);
     }
     stages.push_back({"aux_heads", last, [this](const Tensors& x, const MicroBatch& batch) {
-                        return heads_->forward({x[0], x[1]}, MsaHeld(batch), PairHeld(batch),
-                                               batch);
+                        return heads_->forward({x[0], x[1]}, MsaSharding(batch),
+                                               PairSharding(batch), batch);
                       }});
     return stages;
   }
@@ -101,11 +101,11 @@ class Evoformer final : public Model {
   }
 
  private:
-  Sharding MsaHeld(const MicroBatch& batch) const {
-    return HeldByRows(layout_, batch.tensors.at("msa_mask"), options_.msa_dim);
+  Sharding MsaSharding(const MicroBatch& batch) const {
+    return ShardedByRows(layout_, batch.tensors.at("msa_mask"), options_.msa_dim);
   }
-  Sharding PairHeld(const MicroBatch& batch) const {
-    return HeldByRows(layout_, batch.tensors.at("distance_bins"), options_.pair_dim);
+  Sharding PairSharding(const MicroBatch& batch) const {
+    return ShardedByRows(layout_, batch.tensors.at("distance_bins"), options_.pair_dim);
   }
 
   EvoformerOptions options_;

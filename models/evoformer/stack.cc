@@ -30,8 +30,8 @@ EvoformerStack::EvoformerStack(const EvoformerOptions& options, const ModelLayou
 
 EvoformerStack::Output EvoformerStack::forward(const MsaAndPair& inputs, const MsaAndPair& masks,
                                                const MicroBatch& batch) const {
-  const Sharding msa = HeldByRows(layout_, masks.msa, inputs.msa.size(-1));
-  const Sharding pair = HeldByRows(layout_, masks.pair, inputs.pair.size(-1));
+  const Sharding msa = ShardedByRows(layout_, masks.msa, inputs.msa.size(-1));
+  const Sharding pair = ShardedByRows(layout_, masks.pair, inputs.pair.size(-1));
   MsaAndPair x{Redistribute(inputs.msa, Replicated(msa), msa),
                Redistribute(inputs.pair, Replicated(pair), pair)};
   for (const auto& block : blocks_) x = block->forward(x, masks, batch);

@@ -16,7 +16,7 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 
 // A local tensor and its sharding.
-struct Held {
+struct ShardedTensor {
   void MoveTo(const Group& group, Placement placement) {
     const Sharding next = sharding.With(group, placement);
     local = Redistribute(local, sharding, next);
@@ -83,7 +83,7 @@ class Application {
     const Placement shared =
         PlacementOf(style.split == Style::kSequenceParallel ? Style::kBySequence : Style::kWhole);
     results =
-        Products(by_column ? Placement::Copied() : shared, input_.sharding.With(group_, shared));
+        Matmuls(by_column ? Placement::Copied() : shared, input_.sharding.With(group_, shared));
     for (size_t i = 0; i < results.size(); ++i) {
       const Projection& projection = projections_[i];
       if (by_column && projection.own_outputs) continue;
@@ -107,16 +107,17 @@ class Application {
   }
 
   // The result is resharded twice: to the style's output layout, and then as the caller asked.
-  Placement FirstStop(const Projection& projection) const {
-    return projection.style.output ? PlacementOf(*projection.style.output) : LastStop(projection);
+  Placement StyleOutputPlacement(const Projection& projection) const {
+    return projection.style.output ? PlacementOf(*projection.style.output)
+                                   : FinalPlacement(projection);
   }
-  Placement LastStop(const Projection& projection) const {
+  Placement FinalPlacement(const Projection& projection) const {
     return projection.own_outputs && to_ == features_ ? Placement::Copied() : to_;
   }
 
-  at::Tensor Deliver(const Projection& projection, Held result) const {
-    result.MoveTo(group_, FirstStop(projection));
-    result.MoveTo(group_, LastStop(projection));
+  at::Tensor Deliver(const Projection& projection, ShardedTensor result) const {
+    result.MoveTo(group_, StyleOutputPlacement(projection));
+    result.MoveTo(group_, FinalPlacement(projection));
     if (!projection.own_outputs || to_ != features_) return result.local;
     return result.local.narrow(-1, projection.own_outputs->begin, projection.own_outputs->size());
   }
@@ -134,7 +135,7 @@ class Application {
   }
 
   // Reshards the input to `taken`, and returns the matmuls with their biases added.
-  Tensors Products(Placement taken, const Sharding& sharers) {
+  Tensors Matmuls(Placement taken, const Sharding& sharers) {
     const std::optional<int64_t> length = first_.async && taken == Placement::Copied()
                                               ? SequenceLength(input_.sharding, group_)
                                               : std::nullopt;
@@ -157,10 +158,10 @@ class Application {
   }
 
   // The bias is added once, after the sum over ranks.
-  Held RowWise(const Projection& projection) const {
+  ShardedTensor RowWise(const Projection& projection) const {
     const at::Tensor weight = Prepare(projection, projection.weight,
                                       input_.sharding.With(group_, Placement::Replicated()));
-    const Placement stop = FirstStop(projection);
+    const Placement stop = StyleOutputPlacement(projection);
     const Sharding summed = Output(projection, stop);
     if (group_.size() == 1 && projection.bias.defined()) {
       return {Multiply({weight}, {AlignWith(projection.bias, summed)})[0], summed};
@@ -176,7 +177,7 @@ class Application {
   std::span<const Projection> projections_;
   const Projection& first_;
   const Group& group_;
-  Held input_;
+  ShardedTensor input_;
   Placement features_;
   Placement to_;
 };

@@ -23,7 +23,7 @@ class ComparingTransport final : public Transport {
   }
 
  private:
-  struct Note {
+  struct CallSignature {
     std::array<char, 120> call;
     int64_t elements_for_you;  // In an all-to-all.
   };
@@ -31,20 +31,20 @@ class ComparingTransport final : public Transport {
   void Compare(const Call& call) {
     const int size = membership_.size();
     const bool all_to_all = call.kind == Call::Kind::kAllToAll;
-    std::vector<Note> sent(size);
-    std::vector<Note> received(size);
+    std::vector<CallSignature> sent(size);
+    std::vector<CallSignature> received(size);
     for (int member = 0; member < size; ++member) {
       call.ToString().copy(sent[member].call.data(), sent[member].call.size() - 1);
       if (all_to_all) sent[member].elements_for_you = call.input_blocks[member];
     }
-    const std::vector<int64_t> blocks(size, sizeof(Note));
+    const std::vector<int64_t> blocks(size, sizeof(CallSignature));
     inner_->Execute({.kind = Call::Kind::kAllToAll,
                      .input = at::from_blob(sent.data(), {size * blocks[0]}, at::kByte),
                      .output = at::from_blob(received.data(), {size * blocks[0]}, at::kByte),
                      .input_blocks = blocks,
                      .output_blocks = blocks});
     for (int member = 0; member < size; ++member) {
-      const Note& note = received[member];
+      const CallSignature& note = received[member];
       TORCH_CHECK(note.call == sent[member].call, "rank ", membership_.ranks[member],
                   " made a different call: ", note.call.data(), ".");
       TORCH_CHECK(!all_to_all || note.elements_for_you == call.output_blocks[member], "rank ",

@@ -62,7 +62,7 @@ bool ReadProcess(int pid, const std::byte* address, std::span<std::byte> target)
 
 }  // namespace
 
-struct alignas(64) Segment::Bell {
+struct alignas(64) Segment::Futex {
   std::atomic<uint32_t> rings;  // A futex.
   std::atomic<uint32_t> sleepers;
 };
@@ -72,7 +72,7 @@ Segment::Segment(Membership membership, bool spin)
       spin_(spin),
       slot_bytes_(std::max(kSlotBytes, membership_.size() * kPage)) {
   const size_t size = membership_.size();
-  slots_offset_ = sizeof(Bell) + size * sizeof(Seat);
+  slots_offset_ = sizeof(Futex) + size * sizeof(MemberState);
   mailboxes_offset_ = slots_offset_ + size * 2 * slot_bytes_;
   bytes_ = mailboxes_offset_ + size * size * sizeof(Mailbox);  // Unused pages cost nothing.
 }
@@ -150,10 +150,10 @@ Segment::~Segment() {
   Wake();
 }
 
-Segment::Bell& Segment::bell() const { return *reinterpret_cast<Bell*>(memory_.get()); }
+Segment::Futex& Segment::bell() const { return *reinterpret_cast<Futex*>(memory_.get()); }
 
-Segment::Seat& Segment::seat(int member) const {
-  return reinterpret_cast<Seat*>(memory_.get() + sizeof(Bell))[member];
+Segment::MemberState& Segment::seat(int member) const {
+  return reinterpret_cast<MemberState*>(memory_.get() + sizeof(Futex))[member];
 }
 
 std::byte* Segment::slot(int member, uint64_t round) const {

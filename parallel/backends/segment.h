@@ -28,17 +28,17 @@ class Segment {
   // and headings are double-buffered by round. A member that has seen all members finish writing
   // round n knows that they have finished reading round n - 1, and may overwrite that round's
   // buffers.
-  struct alignas(64) Seat {
+  struct alignas(64) MemberState {
     std::atomic<uint64_t> rounds_written;
     std::atomic<bool> left;
     int pid;
     const std::byte* mapped_at;  // The segment's address in the member's own process.
     bool reads_peers;            // Whether Linux lets the member use ReadFrom.
-    struct Heading {
+    struct CallHeader {
       int64_t rounds;
       std::array<char, 120> call;
     };
-    alignas(64) std::array<Heading, 2> headings;
+    alignas(64) std::array<CallHeader, 2> headings;
   };
 
   // Carries messages from one member to another, a piece at a time.
@@ -61,7 +61,7 @@ class Segment {
 
   const std::shared_ptr<Window>& window() const { return window_; }
 
-  Seat& seat(int member) const;
+  MemberState& seat(int member) const;
   std::byte* slot(int member, uint64_t round) const;
   Mailbox& mailbox(int from, int to) const;
 
@@ -77,13 +77,13 @@ class Segment {
   void Wake() const;
 
  private:
-  struct Bell;
+  struct Futex;
 
   Segment(Membership membership, bool spin);
 
   absl::Status Map(int fd);
   bool CanReadPeers() const;
-  Bell& bell() const;
+  Futex& bell() const;
 
   Membership membership_;
   bool spin_;

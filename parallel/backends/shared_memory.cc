@@ -53,7 +53,7 @@ Bytes Piece(Bytes bytes, int64_t index, int64_t piece_bytes) {
   return bytes.subspan(range.begin, range.size());
 }
 
-int64_t MostPieces(const std::vector<Bytes>& blocks, int64_t piece_bytes) {
+int64_t MaxPieces(const std::vector<Bytes>& blocks, int64_t piece_bytes) {
   return CeilDiv(std::ssize(std::ranges::max(blocks, {}, &Bytes::size)), piece_bytes);
 }
 
@@ -125,19 +125,19 @@ class SharedMemoryTransport final : public Transport {
   // member, and at least one.
   template <typename WriteRound, typename ReadRound>
   void InRounds(int64_t rounds, WriteRound write, ReadRound read) {
-    Segment::Seat::Heading& heading = segment_->seat(self_).headings[round_ % 2];
+    Segment::MemberState::CallHeader& heading = segment_->seat(self_).headings[round_ % 2];
     heading = {.rounds = rounds};
     call_.copy(heading.call.data(), heading.call.size() - 1);
     for (int64_t i = 0; i == 0 || i < rounds; ++i) {
       write(i);
-      Meet();
+      RoundBarrier();
       if (i == 0) rounds = AgreeOnRounds();
       read(i);
       ++round_;
     }
   }
 
-  void Meet() const {
+  void RoundBarrier() const {
     const auto late = [this] {
       std::vector<int> members;
       for (int member = 0; member < size_; ++member) {
@@ -177,7 +177,7 @@ class SharedMemoryTransport final : public Transport {
   // and returns true. Otherwise returns false, and the caller must use the slots.
   template <typename ReadPeers>
   bool InPlace(Bytes own, const std::vector<Bytes>& blocks, ReadPeers read) {
-    if (!in_place_ || MostPieces(blocks, kLargeBlockBytes) < 2) return false;
+    if (!in_place_ || MaxPieces(blocks, kLargeBlockBytes) < 2) return false;
     std::vector<const std::byte*> places(size_);
     InRounds(
         1, [&](int64_t) { *reinterpret_cast<const std::byte**>(Slot(self_)) = own.data(); },
@@ -206,7 +206,7 @@ class SharedMemoryTransport final : public Transport {
     };
     if (InPlace(own, blocks, read_peers)) return;
     InRounds(
-        MostPieces(blocks, slot_bytes_),
+        MaxPieces(blocks, slot_bytes_),
         [&](int64_t i) {
           const Bytes piece = Piece(own, i, slot_bytes_);
           Write(Slot(self_), piece);
@@ -233,7 +233,7 @@ class SharedMemoryTransport final : public Transport {
 
   void AllToAll(const std::vector<Bytes>& inputs, const std::vector<Bytes>& outputs) {
     InRounds(
-        MostPieces(inputs, lane_bytes_), [&](int64_t i) { WriteLanes(inputs, i); },
+        MaxPieces(inputs, lane_bytes_), [&](int64_t i) { WriteLanes(inputs, i); },
         [&](int64_t i) {
           for (int member = 0; member < size_; ++member) {
             CheckSize(member, Table(member)[self_], outputs[member]);
@@ -268,7 +268,7 @@ class SharedMemoryTransport final : public Transport {
     };
     if (InPlace(BytesOf(input), blocks, read_peers)) return;
     InRounds(
-        MostPieces(blocks, lane_bytes_), [&](int64_t i) { WriteLanes(blocks, i); },
+        MaxPieces(blocks, lane_bytes_), [&](int64_t i) { WriteLanes(blocks, i); },
         [&](int64_t i) {
           for (int member = 0; member < size_; ++member) {
             sources[member] = Incoming(member, blocks[self_], i);
@@ -288,7 +288,7 @@ class SharedMemoryTransport final : public Transport {
     }
     std::vector<const void*> sources(size_);
     InRounds(
-        MostPieces({bytes}, slot_bytes_),
+        MaxPieces({bytes}, slot_bytes_),
         [&](int64_t i) { Write(Slot(self_), Piece(bytes, i, slot_bytes_)); },
         [&](int64_t i) {
           const Bytes target = Piece(bytes, i, slot_bytes_);

@@ -104,7 +104,8 @@ TEST_F(EvoformerTrainTest, WhatDoesNotApplyIsRefused) {
       Run("out", 3, {}),
       FailsWith(2, "parallelism.axial.degree is 2, which does not divide the job's 3 ranks"));
   EXPECT_THAT(Run("out", 2, {"data { pack: true }"}), FailsWith(2, "data.pack is for tokens"));
-  EXPECT_THAT(Run("out", 2, {"model { pretrained: 'x' }"}), FailsWith(2, "use init.from"));
+  Write("config.json", R"({"model_type": "llama"})");
+  EXPECT_THAT(Run("out", 2, {"model { pretrained: '.' }"}), FailsWith(2, "use init.from"));
   EXPECT_THAT(Run("out", 2, {"recompute { stages: 'blocks.*' }"}),
               FailsWith(2, "matches none of the stages: input_embedder, evoformer.blocks.0"));
   EXPECT_THAT(Trainer({"--set=" + Degree(2)}), FailsWith(2, "a Llama has no grid to split"));

@@ -51,7 +51,9 @@ TEST_F(RegistryTest, AUsersOptimizerResumesInAnotherLayoutAsOneRankTrains) {
       Toy({kTiny, kMomentum, "--set=parallelism { tensor { degree: 2 } }", "--ranks=2", "--out=a"}),
       Succeeds());
   EXPECT_THAT(Column("a", "grad_norm"), Pointwise(DoubleNear(1e-10), Column("one", "grad_norm")));
-  EXPECT_EQ(Column("one", "optimizer_bytes"), Column("one", "gradient_bytes"));
+  // One tensor of state. The gradients have some padding besides.
+  EXPECT_NEAR(Column("one", "optimizer_bytes").at(0) / Column("one", "gradient_bytes").at(0), 1,
+              0.01);
   EXPECT_THAT(Toy({"plan", kTiny, kMomentum, "--json"}), Succeeds());
 
   EXPECT_THAT(Toy({kTiny, "--set=steps: 9", "--out=a"}), FailsWith(2, "optimizer.custom.type was"));

@@ -352,6 +352,7 @@ TEST_F(ResumeTest, ABadTokenFarIntoAFileSavesWhatWasLearnt) {
 TEST_F(ResumeTest, ACheckpointOfEveryFormatVersionResumes) {
   int versions = 0;
   for (const fs::path& version : fs::directory_iterator(Runfile("tests/checkpoints"))) {
+    if (!version.filename().string().starts_with("v")) continue;
     ++versions;
     for (const fs::path& checkpoint : fs::directory_iterator(version / "checkpoints")) {
       fs::remove_all(folder() / "out");

@@ -153,7 +153,7 @@ TEST_P(FastPath, OneRankNeverWaitsAndItsGraphTakesTheEagerSteps) {
     EXPECT_TRUE(
         Near(at::tensor(TakeSteps(job, 4)), at::tensor(expected), Where().is_fake ? 0 : 2e-3));
     EXPECT_EQ(job.graph().is_replaying(), What().name.find("Packed") == std::string::npos)
-        << job.graph().TakeNews();
+        << job.graph().TakeMessage();
     EXPECT_FALSE(eager.graph().is_replaying());
 
     Where().forbid_waits(true);
@@ -194,7 +194,8 @@ TEST_P(FastPath, AStepThatCannotBeCapturedGoesOnEagerly) {
     World cpu;
     Job exact = TryAlignedJob(cpu, model).value();
     EXPECT_TRUE(Near(at::tensor(TakeSteps(job, 5)), at::tensor(TakeSteps(exact, 5)), 1e-4));
-    EXPECT_THAT(job.graph().TakeNews(), HasSubstr("without a CUDA graph: the host needs values"));
+    EXPECT_THAT(job.graph().TakeMessage(),
+                HasSubstr("without a CUDA graph: the host needs values"));
   });
 }
 

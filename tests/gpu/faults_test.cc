@@ -162,7 +162,7 @@ TEST_F(GpuFaultsTest, AGraphThatDiffersOrWaitsIsDroppedAndNoStepIsLost) {
       before_third();
       EXPECT_EQ(TakeSteps(job, 2), expected);
       EXPECT_FALSE(job.graph().is_replaying());
-      EXPECT_THAT(job.graph().TakeNews(), HasSubstr(reason));
+      EXPECT_THAT(job.graph().TakeMessage(), HasSubstr(reason));
     });
   };
   // The step's third such launch is the replay's.

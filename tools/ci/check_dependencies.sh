@@ -20,19 +20,26 @@ never() {
 
 code() { echo "attr(testonly, 0, $1)"; }
 
-never "$(code //parallel/...)" '//autograd/... + //models/... + //trainer/... + //configs/...'
-never "$(code //kernels/...)" '//autograd/... + //models/... + //trainer/... + //configs/...'
-never "$(code //autograd/...)" '//models/... + //trainer/... + //configs/...'
-never "$(code //models/...)" '//trainer/... + //configs/...'
-never '//trainer/job + //trainer:registry' '//models/llama + //models/evoformer'
-# The trainer's folders, each before those that it may use.
-folders=(launch commands plan report job check sources hugging_face config placement checkpoint optimizer
-  data_parallel pipeline data base)
-above=//trainer:trainer_main
-for folder in "${folders[@]}"; do
-  never "$(code "//trainer/$folder/...")" "$above"
-  above+=" + //trainer/$folder/..."
-done
+# Usage: in_order TARGETS... Each may use only later ones.
+in_order() {
+  local above=$1 targets
+  for targets in "${@:2}"; do
+    never "$(code "$targets")" "$above"
+    above+=" + $targets"
+  done
+}
+
+in_order '//trainer/... + //configs/...' //models/... //autograd/... //kernels/... //base/... //parallel/...
+in_order //trainer:trainer_main //trainer/{cli,planner,families,job}/... //trainer:registry \
+  //trainer/{report,config,checkpoint,optimizer,data_parallel,pipeline,data}/...
+# In the trainer, only the families and the protein readers know a particular model.
+known='//models/llama:all + //models/evoformer:all'
+knowing=$(query "$(code "rdeps(//trainer/..., $known, 1)") intersect //trainer/... -
+  //trainer/families/... - //trainer/data/protein/...") || status=1
+if [[ -n $knowing ]]; then
+  printf 'These may not depend on a particular model:\n%s\n' "$knowing"
+  status=1
+fi
 never '//parallel:mesh + //parallel:layout' '@tessera_choices//:libtorch'
 
 public='attr(visibility, "//visibility:public", kind("cc_library|cc_binary|alias", //...))'

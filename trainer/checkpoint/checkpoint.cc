@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 
 // Turns a read error into kUnavailable. An I/O failure does not show that the checkpoint is
 // damaged, so Find must not skip the checkpoint for an older one.
-absl::Status NoDamage(const absl::Status& status) {
+absl::Status AsUnavailable(const absl::Status& status) {
   return status.ok() ? status : absl::UnavailableError(status.message());
 }
 
@@ -36,7 +36,7 @@ absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Ra
                                           bool is_first_rank) {
   const absl::StatusOr<InputFile> opened = InputFile::Open(path);
   if (!opened.ok()) {
-    return is_first_rank && IsMissing(path) ? opened.status() : NoDamage(opened.status());
+    return is_first_rank && IsMissing(path) ? opened.status() : AsUnavailable(opened.status());
   }
   const InputFile& file = *opened;
   if (file.size() != size) {
@@ -46,7 +46,7 @@ absl::StatusOr<absl::crc32c_t> ChecksumOf(const fs::path& path, int64_t size, Ra
   std::string block;
   for (const Range chunk : Chunks(part, kChunkElements)) {
     block.resize(chunk.size());
-    TESSERA_RETURN_IF_ERROR(NoDamage(file.Read(chunk.begin, chunk.size(), block.data())));
+    TESSERA_RETURN_IF_ERROR(AsUnavailable(file.Read(chunk.begin, chunk.size(), block.data())));
     checksum = absl::ExtendCrc32c(checksum, block);
   }
   return checksum;
@@ -116,11 +116,14 @@ absl::StatusOr<std::string> Candidates(const fs::path& parent, std::optional<int
 absl::StatusOr<Checkpoint> Checkpoint::Open(const Group& group, const fs::path& folder,
                                             bool first_rank_reads) {
   Checkpoint checkpoint;
-  if (group.rank() == 0) checkpoint.borrowed_ = Borrow(folder);
+  if (group.rank() == 0) checkpoint.borrowed_ = LockAgainstPruning(folder);
   const auto read = [&]() -> absl::StatusOr<std::string> {
-    const absl::Status readable = InputFile::Open(folder / kManifestFile).status();
-    if (!readable.ok() && !IsMissing(folder / kManifestFile)) return NoDamage(readable);
-    return Manifest::ReadText(folder);
+    const absl::StatusOr<std::string> text = Manifest::ReadText(folder);
+    std::error_code error;
+    const bool is_damage =
+        IsMissing(folder / kManifestFile) ||
+        (fs::file_size(folder / kManifestFile, error) > Manifest::kMaxBytes && !error);
+    return text.ok() || is_damage ? text : AsUnavailable(text.status());
   };
   TESSERA_ASSIGN_OR_RETURN(const std::string text, FromFirstRank(group, read));
   TESSERA_ASSIGN_OR_RETURN(Manifest manifest, Manifest::Parse(text, folder));
@@ -131,9 +134,10 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const Group& group, const fs::path& 
   checkpoint.stored_ = std::move(manifest.stored);
   for (const auto& [name, file] : manifest.files) {
     if (!name.starts_with(kNotesPrefix)) continue;
-    TESSERA_ASSIGN_OR_RETURN(
-        checkpoint.notes_.files[name.substr(kNotesPrefix.size())],
-        FromFirstRank(group, [&] { return ReadFileWhole(folder / name, file.bytes); }));
+    const absl::StatusOr<std::string> note =
+        FromFirstRank(group, [&] { return ReadFileWhole(folder / name, file.bytes); });
+    if (!note.ok()) return AsUnavailable(note.status());  // Its checksum has just been verified.
+    checkpoint.notes_.files[name.substr(kNotesPrefix.size())] = *note;
   }
   return checkpoint;
 }

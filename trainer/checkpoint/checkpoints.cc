@@ -97,7 +97,7 @@ struct Checkpoints::Writer {
   absl::Status TryToWrite(const std::vector<at::Tensor>& values, const CheckpointNotes& notes,
                           const CheckpointEntry& entry) {
     TESSERA_RETURN_IF_ERROR(InDirectory([&](CheckpointDirectory& own) {
-      if (LacksRoom(folder, TotalBytes(notes))) own.DropSpare(good_step);
+      if (LacksDiskSpace(folder, TotalBytes(notes))) own.DropSpare(good_step);
       return own.Begin(entry.name);
     }));
     Manifest manifest{.name = entry.name,

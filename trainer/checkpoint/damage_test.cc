@@ -213,6 +213,10 @@ TEST_F(DamageTest, AFileThatCannotBeReadIsNoReasonToGoBack) {
     fs::create_symlink(file.filename(), file);  // A loop, which stops even root.
     EXPECT_THAT(Checkpoint::Find({}, "run"), IsBadInput("move run/step-4 away"));
   }
+  // This one opens, and then gives EIO.
+  fs::remove("run/step-4/manifest.json");
+  fs::create_symlink("/proc/self/mem", "run/step-4/manifest.json");
+  EXPECT_THAT(Checkpoint::Find({}, "run"), IsBadInput("move run/step-4 away"));
 }
 
 TEST_F(DamageTest, TheUserMayClearADamagedOneAway) {

@@ -99,7 +99,7 @@ bool IsCheckpointName(const std::string& name) {
 }
 
 // Some file systems report a capacity of 0, which means unknown.
-bool LacksRoom(const fs::path& folder, int64_t bytes) {
+bool LacksDiskSpace(const fs::path& folder, int64_t bytes) {
   std::error_code error;
   const fs::space_info space = fs::space(folder, error);
   return !error && space.capacity > 0 && std::cmp_less(space.available, bytes);
@@ -111,7 +111,7 @@ bool IsInTheWay(const fs::path& path) {
   return !fs::is_empty(path, error) && !HoldsCheckpoint(path);
 }
 
-Descriptor Borrow(const fs::path& checkpoint) {
+Descriptor LockAgainstPruning(const fs::path& checkpoint) {
   Descriptor manifest(
       open((checkpoint / kManifestFile).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   flock(manifest.get(), LOCK_SH);
@@ -123,7 +123,7 @@ absl::StatusOr<CheckpointDirectory> CheckpointDirectory::Take(const fs::path& fo
   directory.folder_ = folder;
   directory.locks_ = locks;
   TESSERA_RETURN_IF_ERROR(directory.Claim());
-  TESSERA_ASSIGN_OR_RETURN(directory.shelved_, ListCheckpoints(folder));
+  TESSERA_ASSIGN_OR_RETURN(directory.checkpoints_, ListCheckpoints(folder));
   return directory;
 }
 
@@ -185,8 +185,8 @@ absl::Status CheckpointDirectory::Commit(const CheckpointEntry& checkpoint) {
   TESSERA_RETURN_IF_ERROR(SyncToDisk(Partial(folder)));
   TESSERA_RETURN_IF_ERROR(Rename(Partial(folder), folder));
   Forget(checkpoint.name);
-  shelved_.push_back(checkpoint);
-  Sort(shelved_);
+  checkpoints_.push_back(checkpoint);
+  Sort(checkpoints_);
   return absl::OkStatus();
 }
 
@@ -197,7 +197,7 @@ void CheckpointDirectory::Abandon(const std::string& name) const {
 void CheckpointDirectory::Reserve(int64_t bytes) {
   constexpr int64_t kLogBytes = int64_t{1} << 30;  // More than is logged between two saves.
   constexpr int64_t kSlackBytes = 1 << 16;         // For files that end within a block.
-  if (!LacksRoom(folder_, bytes + kLogBytes) || HasSpare(std::numeric_limits<int64_t>::max()))
+  if (!LacksDiskSpace(folder_, bytes + kLogBytes) || HasSpare(std::numeric_limits<int64_t>::max()))
     return;
   reserve_ = Descriptor(open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600));
   if (fallocate(reserve_.get(), 0, 0, bytes + kSlackBytes) != 0) reserve_ = Descriptor();
@@ -224,7 +224,7 @@ bool CheckpointDirectory::DropSpare(int64_t good_step) {
 }
 
 std::vector<CheckpointEntry> CheckpointDirectory::UpTo(int64_t step) const {
-  std::vector<CheckpointEntry> own = shelved_;
+  std::vector<CheckpointEntry> own = checkpoints_;
   std::erase_if(own, [&](const CheckpointEntry& entry) {
     return !entry.step || entry.renamed || *entry.step > step || !Exists(folder_ / entry.name);
   });
@@ -253,7 +253,7 @@ bool CheckpointDirectory::Remove(const std::string& name) {
 }
 
 void CheckpointDirectory::Forget(const std::string& name) {
-  std::erase_if(shelved_, [&](const CheckpointEntry& entry) { return entry.name == name; });
+  std::erase_if(checkpoints_, [&](const CheckpointEntry& entry) { return entry.name == name; });
 }
 
 }  // namespace tessera

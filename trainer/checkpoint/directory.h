@@ -36,14 +36,14 @@ absl::StatusOr<std::vector<CheckpointEntry>> ListCheckpoints(const std::filesyst
 bool IsCheckpointName(const std::string& name);
 
 // Whether the disk of `folder` is known to have less than `bytes` free.
-bool LacksRoom(const std::filesystem::path& folder, int64_t bytes);
+bool LacksDiskSpace(const std::filesystem::path& folder, int64_t bytes);
 
 // Whether a path is taken by anything but a checkpoint or an empty folder.
 bool IsInTheWay(const std::filesystem::path& path);
 
 // Takes a shared lock on the checkpoint's manifest. While a copy of the returned descriptor lives,
 // no run prunes the checkpoint.
-Descriptor Borrow(const std::filesystem::path& checkpoint);
+Descriptor LockAgainstPruning(const std::filesystem::path& checkpoint);
 
 class CheckpointDirectory {
  public:
@@ -93,7 +93,7 @@ class CheckpointDirectory {
   bool locks_ = true;
   Descriptor lock_;
   Descriptor reserve_;
-  std::vector<CheckpointEntry> shelved_;
+  std::vector<CheckpointEntry> checkpoints_;
 };
 
 }  // namespace tessera

@@ -68,7 +68,7 @@ absl::Status TryFiles(const DryRun& save, const Group& group, const fs::path& pa
   group.AllReduce(sums);
   const auto bytes = sums[0].item<int64_t>();
   const bool needs_room = sums[1].item<int64_t>() == 0;
-  const bool is_full = group.rank() == 0 && needs_room && LacksRoom(save.folder, bytes);
+  const bool is_full = group.rank() == 0 && needs_room && LacksDiskSpace(save.folder, bytes);
   TESSERA_RETURN_IF_ERROR(Agree(group, is_full ? NoRoom(save.folder, bytes) : absl::OkStatus()));
   return Agree(group, save.own_bytes > 0
                           ? TryFile(partial / RankFile(group.rank()), save.own_bytes, needs_room)

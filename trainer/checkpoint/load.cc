@@ -45,7 +45,8 @@ std::string Listed(std::string_view heading, std::span<const std::string> items)
       items.size() > kMaxShown ? absl::StrCat("\n  and ", items.size() - kMaxShown, " more") : "");
 }
 
-std::optional<std::string> Misfit(const StoredTensor& stored, const ShardMetadata& wanted) {
+std::optional<std::string> DescribeMismatch(const StoredTensor& stored,
+                                            const ShardMetadata& wanted) {
   if (stored.shape != wanted.region.whole_shape()) {
     return absl::StrCat(" is ", Describe(stored.shape), ", and should be ",
                         Describe(wanted.region.whole_shape()));
@@ -79,7 +80,7 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Sha
   std::vector<std::string> misfits;
   for (const auto& [name, metadata] : wanted) {
     if (sources.contains(name)) {
-      if (const auto misfit = Misfit(stored.tensors.at(sources[name]), metadata)) {
+      if (const auto misfit = DescribeMismatch(stored.tensors.at(sources[name]), metadata)) {
         misfits.push_back(name + *misfit);
       }
     } else if (Apply(options.rules, name).skip) {

@@ -17,7 +17,6 @@ namespace {
 
 constexpr const char* kFormat = "tessera-checkpoint";
 constexpr int kVersion = 1;
-constexpr int64_t kMaxBytes = 1 << 30;
 
 // Returns the last field of the manifest's JSON object: the checksum of `body`, the text before it.
 // Every format version ends this way, so a newer version can be told from a damaged file.

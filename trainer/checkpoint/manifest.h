@@ -24,6 +24,8 @@ bool IsCheckpointFile(const std::string& name);
 std::string RankFile(size_t rank);
 
 struct Manifest {
+  static constexpr int64_t kMaxBytes = 1 << 30;
+
   // Whether `folder` has a manifest.json that Tessera wrote, even if it has been damaged since.
   static bool IsIn(const std::filesystem::path& folder);
 

@@ -9,15 +9,15 @@ namespace tessera {
 namespace {
 
 // A run of elements that is contiguous both in a stored piece and in the wanted region.
-struct Stretch {
+struct ContiguousRun {
   int64_t in_piece = 0;
   int64_t in_wanted = 0;
   int64_t length = 0;
 };
 
-std::vector<Stretch> Shared(const Region& piece, const Region& wanted) {
-  std::vector<Stretch> stretches;
-  const auto add = [&](const Stretch& next) {
+std::vector<ContiguousRun> Shared(const Region& piece, const Region& wanted) {
+  std::vector<ContiguousRun> stretches;
+  const auto add = [&](const ContiguousRun& next) {
     if (!stretches.empty() &&
         stretches.back().in_piece + stretches.back().length == next.in_piece &&
         stretches.back().in_wanted + stretches.back().length == next.in_wanted) {
@@ -48,7 +48,7 @@ absl::StatusOr<at::Tensor> StoredTensors::Read(const std::string& name,
   at::Tensor values = at::empty({region.size()}, tensor.dtype);
   const int64_t width = values.element_size();
   for (const StoredTensor::Piece& piece : tensor.pieces) {
-    const std::vector<Stretch> stretches = Shared(piece.region, region);
+    const std::vector<ContiguousRun> stretches = Shared(piece.region, region);
     if (stretches.empty()) continue;
     TESSERA_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(folder / piece.file));
     for (const auto& [in_piece, in_wanted, length] : stretches) {

@@ -148,8 +148,8 @@ struct FailureWatch::Shared {
   std::atomic<bool> is_first = false;
 };
 
-FailureWatch::FailureWatch(Rendezvous place, std::atomic_flag& has_spoken)
-    : place_(std::move(place)), has_spoken_(has_spoken), shared_(std::make_shared<Shared>()) {}
+FailureWatch::FailureWatch(Rendezvous place, std::atomic_flag& has_reported)
+    : place_(std::move(place)), has_reported_(has_reported), shared_(std::make_shared<Shared>()) {}
 
 void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
   // A connection serves one call at a time.
@@ -193,7 +193,7 @@ void FailureWatch::Fail(const std::string& failure, int status) {
                      " has ended, is stopped or is cut off.\n"));
     if (!roll) store_.reset();
   }
-  if (has_spoken_.test_and_set()) {
+  if (has_reported_.test_and_set()) {
     std::this_thread::sleep_for(300ms);  // A launcher stops all ranks as soon as one has ended.
   } else {
     absl::FPrintF(stderr, "%s", PrintableLines(report));

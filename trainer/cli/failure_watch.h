@@ -27,9 +27,9 @@ std::string DescribeRollCall(const std::vector<std::string>& answers);
 
 class FailureWatch {
  public:
-  // At most one of the ranks that share `has_spoken` prints a failure, even if they cannot reach
+  // At most one of the ranks that share `has_reported` prints a failure, even if they cannot reach
   // the store.
-  FailureWatch(Rendezvous place, std::atomic_flag& has_spoken);
+  FailureWatch(Rendezvous place, std::atomic_flag& has_reported);
 
   void Start(const c10::intrusive_ptr<c10d::Store>& store);
   void Follow(std::shared_ptr<const CallHistory> history);
@@ -47,7 +47,7 @@ class FailureWatch {
   struct Shared;
 
   Rendezvous place_;
-  std::atomic_flag& has_spoken_;
+  std::atomic_flag& has_reported_;
   c10::intrusive_ptr<c10d::Store> store_;
   // Keeps the store alive, on the rank that serves it.
   c10::intrusive_ptr<c10d::Store> server_;

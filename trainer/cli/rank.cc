@@ -83,12 +83,12 @@ absl::StatusOr<Store> ConnectAfresh(const Request& request, const Rendezvous& pl
 // Ends the process on a stop signal that comes before `joined`. A signal is normally obeyed between
 // steps, but there is no step yet and nothing to save. It first waits a few seconds, so that a job
 // that is about to begin can stop on all ranks together.
-void ObeyStopUntil(const absl::Notification& joined, std::atomic_flag& has_spoken) {
+void ObeyStopUntil(const absl::Notification& joined, std::atomic_flag& has_reported) {
   while (PendingStop(std::nullopt) != StopRequest::kSignal) {
     if (joined.WaitForNotificationWithTimeout(absl::Milliseconds(100))) return;
   }
   if (joined.WaitForNotificationWithTimeout(absl::Seconds(5))) return;
-  if (!has_spoken.test_and_set()) {
+  if (!has_reported.test_and_set()) {
     absl::FPrintF(stderr, "Stopped by a signal before all ranks had joined.\n");
   }
   _exit(kResumable);
@@ -98,7 +98,7 @@ absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, Atte
                            FailureWatch& watch) {
   if (place.world_size == 1) return World::Join(place, request.world);
   absl::Notification joined;
-  const std::jthread listener([&] { ObeyStopUntil(joined, attempt.has_spoken); });
+  const std::jthread listener([&] { ObeyStopUntil(joined, attempt.has_reported); });
   const absl::Cleanup dismiss = [&] { joined.Notify(); };
   TESSERA_ASSIGN_OR_RETURN(const Store store, request.line.hosts
                                                   ? ConnectAfresh(request, place, attempt)
@@ -142,7 +142,7 @@ absl::Status RunCommand(const Request& request, World& world) {
 }  // namespace
 
 int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
-  FailureWatch watch(place, attempt.has_spoken);
+  FailureWatch watch(place, attempt.has_reported);
   // Peers must not see the World end before this rank has reported why.
   std::optional<World> world;
   bool has_succeeded = false;
@@ -159,7 +159,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0 && !status.ok()) {
       PrintError(status);
-      if (!absl::IsCancelled(status)) attempt.has_spoken.test_and_set();
+      if (!absl::IsCancelled(status)) attempt.has_reported.test_and_set();
     }
     world->Leave();
     has_succeeded = status.ok();

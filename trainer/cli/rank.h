@@ -15,7 +15,7 @@ namespace tessera {
 struct Attempt {
   uint64_t launcher = 0;  // A random id of the launcher, the same for all its attempts.
   int number = 0;
-  std::atomic_flag has_spoken;    // Whether a rank has printed a failure.
+  std::atomic_flag has_reported;  // Whether a rank has printed a failure.
   std::atomic_flag has_finished;  // Whether a rank failed only after the job's work was done.
 };
 

@@ -55,7 +55,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
                            : PrintError(absl::AbortedError(absl::StrCat(
                                  isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
     if (attempt->has_finished.test()) return status;
-    if (status == kFailed && result.rank_exited && line.hosts && !attempt->has_spoken.test()) {
+    if (status == kFailed && result.rank_exited && line.hosts && !attempt->has_reported.test()) {
       absl::FPrintF(stderr, "%s The cause is printed on another host.\n", result.failure);
     }
     if (status != kFailed || result.signalled || restarts == line.max_restarts.value_or(0)) {

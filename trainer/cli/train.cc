@@ -45,7 +45,7 @@ struct Start {
   InitialState initial;
 };
 
-absl::StatusOr<Out> TakeOut(const Invocation& call) {
+absl::StatusOr<Out> OpenOutFolder(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(const CheckpointSettings settings,
                            CheckpointSettings::From(call.config.config()));
   TESSERA_ASSIGN_OR_RETURN(
@@ -83,7 +83,7 @@ absl::StatusOr<Start> FindStart(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(const std::string used,
                            FromFirstRank(everyone, [&] { return LookAtOut(call.line.out); }));
   if (!used.empty()) {
-    TESSERA_ASSIGN_OR_RETURN(Out out, TakeOut(call));
+    TESSERA_ASSIGN_OR_RETURN(Out out, OpenOutFolder(call));
     start.resumed = start.out.emplace(std::move(out)).newest;
   }
   if (!start.resumed) {
@@ -209,7 +209,7 @@ absl::Status Train(const Invocation& call) {
                     stored_hashes, PatienceForHashes(job));
   TESSERA_RETURN_IF_ERROR(hashes.Verify());
   if (!start.out) {
-    TESSERA_ASSIGN_OR_RETURN(Out out, TakeOut(call));
+    TESSERA_ASSIGN_OR_RETURN(Out out, OpenOutFolder(call));
     if (start.out.emplace(std::move(out)).newest) {
       return BadInput("Another run has used ", start.out->folder,
                       " while this one was starting. To resume it, start again.");

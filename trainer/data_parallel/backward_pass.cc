@@ -79,7 +79,7 @@ void BackwardPass::Close() {
   }
   units_->Release(done);
   if (units_->options.backward_prefetch_late) Prefetch();
-  MoveScatteredOn();  // Keeps only one unit's unsharded gradients in flight at a time.
+  FinishReduceScatters();  // Keeps only one unit's unsharded gradients in flight at a time.
   for (const size_t part : PartsOf(call_)) {
     const auto& [bucket, reducer, in_fp8] = units_->parts[part];
     if (!options_.scatter || first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
@@ -89,11 +89,11 @@ void BackwardPass::Close() {
   const auto is_whole = [this](size_t part) {
     return units_->parts[part].bucket->shard().size() == 1;
   };
-  if (std::ranges::all_of(scattering_, is_whole)) MoveScatteredOn();
+  if (std::ranges::all_of(scattering_, is_whole)) FinishReduceScatters();
   span_.reset();
 }
 
-void BackwardPass::MoveScatteredOn() {
+void BackwardPass::FinishReduceScatters() {
   for (const size_t part : std::exchange(scattering_, {})) {
     units_->parts[part].reducer->EndScatter();
     if (!options_.sync) continue;
@@ -107,7 +107,7 @@ void BackwardPass::Complete() {
   units_->running.reset();
   StepBackTo(0);
   Close();
-  MoveScatteredOn();
+  FinishReduceScatters();
   if (options_.sync) units_->Deliver(std::exchange(syncing_, {}), options_);
 }
 

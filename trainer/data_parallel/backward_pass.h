@@ -40,7 +40,7 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   bool IsNeededSoon(size_t part) const;
   void Open();
   void Close();
-  void MoveScatteredOn();
+  void FinishReduceScatters();
   void Complete();
 
   std::shared_ptr<Units> units_;

@@ -72,7 +72,7 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
   // The last unit keeps its gathered weights, because its backward comes next.
   std::vector<size_t> done;
   for (const size_t part : parts) {
-    if (!soon.contains(part) && (!goes_back || (!last && !units_->Lingers(part)))) {
+    if (!soon.contains(part) && (!goes_back || (!last && !units_->KeepsGathered(part)))) {
       done.push_back(part);
     }
   }
@@ -112,12 +112,12 @@ DataParallelEngine::DataParallelEngine(const torch::nn::Module& module,
     : units_(std::make_shared<Units>(module, units, std::move(groups), options)) {}
 
 DataParallelEngine::Pass DataParallelEngine::StartPass(const PassOptions& options) const {
-  if (!units_->interleaves) units_->StartAfresh();
+  if (!units_->interleaves) units_->ResetGatheredWeights();
   return {units_, options};
 }
 
 void DataParallelEngine::BeginInterleaving() const {
-  units_->StartAfresh();
+  units_->ResetGatheredWeights();
   units_->interleaves = true;
 }
 

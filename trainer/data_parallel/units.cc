@@ -155,7 +155,7 @@ void Units::ReduceOverModel(const at::Tensor& tensor, ReduceOp op) const {
   if (!ReplicasAreAlike()) groups.replicate.AllReduce(tensor, op);
 }
 
-void Units::StartAfresh() const {
+void Units::ResetGatheredWeights() const {
   for (const Part& part : parts) {
     part.bucket->Unbind();
     part.bucket->Release();
@@ -194,7 +194,7 @@ void Units::StartGather(const std::vector<size_t>& some) {
 void Units::Release(const std::vector<size_t>& some) {
   bool frees = false;
   for (const size_t part : some) {
-    if (interleaves && Lingers(part)) continue;
+    if (interleaves && KeepsGathered(part)) continue;
     frees |= parts[part].bucket->is_resident();
     parts[part].bucket->Release();
   }

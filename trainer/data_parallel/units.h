@@ -44,14 +44,14 @@ struct Units {
 
   // Frees gathered weights that earlier passes kept, which may predate the last optimizer step, and
   // refreshes the fp8 scales.
-  void StartAfresh() const;
+  void ResetGatheredWeights() const;
   // Recomputes the fp8 scales from the current weights, with one collective per group for all
   // parts.
   void RefreshFp8Scales() const;
 
   // Whether the part's gathered weights are kept from forward to backward. DDP always keeps them,
   // trading memory for speed, unless it offloads to the CPU.
-  bool Lingers(size_t part) const {
+  bool KeepsGathered(size_t part) const {
     return !options.reshard_after_forward ||
            (parts[part].bucket->shard().size() == 1 && !options.cpu_offload);
   }

@@ -338,9 +338,9 @@ absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
   return result;
 }
 
-absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& gives_up) {
+absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& should_cancel) {
   SeedLibtorch(SeedOfStep(settings_.batch.seed, /*step=*/0, random_stream_), engine().device());
-  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, gives_up));
+  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, should_cancel));
   const double loss = losses.total;
   if (std::isfinite(loss)) return losses;
   return absl::AbortedError(

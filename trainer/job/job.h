@@ -88,7 +88,7 @@ class Job {
   void RollBack(const Snapshot& snapshot);
 
   // As Runner::Evaluate, over the validation data. The error is kAborted if the loss is not finite.
-  absl::StatusOr<Losses> Validate(const std::function<bool()>& gives_up = nullptr);
+  absl::StatusOr<Losses> Validate(const std::function<bool()>& should_cancel = nullptr);
 
   // The losses and gradient norm of the current weights on the training batch at `position`, finite
   // or not. It leaves the job unchanged.

@@ -47,7 +47,7 @@ std::optional<double> PeakFlops(const RunContext& context, const Job& job) {
 }
 
 // Replaces each number by its maximum over the ranks, in one all-reduce.
-void KeepLargest(const Group& group, const std::vector<int64_t*>& numbers) {
+void AllReduceMax(const Group& group, const std::vector<int64_t*>& numbers) {
   const at::Tensor packed = at::empty({std::ssize(numbers)}, at::kLong);
   auto* const values = packed.data_ptr<int64_t>();
   for (size_t i = 0; i < numbers.size(); ++i) values[i] = *numbers[i];
@@ -143,7 +143,8 @@ class Loop {
     TESSERA_RETURN_IF_ERROR(step.status());
     launched_.push_back({std::move(before), *std::move(step), job_.MeasureState()});
     job_.Update();
-    if (const std::string news = job_.graph().TakeNews(); !news.empty()) context_.console.Say(news);
+    if (const std::string news = job_.graph().TakeMessage(); !news.empty())
+      context_.console.Say(news);
     if (timeline) add_timeline_(job_.steps_done(), timeline->intervals());
     return absl::OkStatus();
   }
@@ -177,10 +178,10 @@ class Loop {
     auto has_outcome = static_cast<int64_t>(saver_.has_outcome());
     auto is_time = static_cast<int64_t>(saver_.IsTimeToSave());
     auto has_changed = static_cast<int64_t>(hashes_.has_found_change());
-    KeepLargest(context_.world.Everyone(),
-                {&metrics.peak_rss_bytes, &metrics.peak_tensor_bytes, &metrics.parameter_bytes,
-                 &metrics.gradient_bytes, &metrics.optimizer_bytes, &metrics.activation_bytes,
-                 &stop, &has_outcome, &is_time, &has_changed});
+    AllReduceMax(context_.world.Everyone(),
+                 {&metrics.peak_rss_bytes, &metrics.peak_tensor_bytes, &metrics.parameter_bytes,
+                  &metrics.gradient_bytes, &metrics.optimizer_bytes, &metrics.activation_bytes,
+                  &stop, &has_outcome, &is_time, &has_changed});
     if (device.is_cuda()) metrics.peak_device_bytes = metrics.peak_tensor_bytes;
     stop_ = static_cast<StopRequest>(stop);
     is_time_to_save_ = is_time != 0;
@@ -190,7 +191,7 @@ class Loop {
 
   bool IsSignalled() {
     int64_t signalled = PendingStop(std::nullopt) == StopRequest::kSignal ? 1 : 0;
-    KeepLargest(context_.world.Everyone(), {&signalled});
+    AllReduceMax(context_.world.Everyone(), {&signalled});
     if (signalled == 0) return false;
     stop_ = StopRequest::kSignal;
     return true;

@@ -211,7 +211,7 @@ Trial::Rate Trial::Measure(Form form) const {
   return {test.flops / seconds, bytes / seconds};
 }
 
-absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs) {
+absl::StatusOr<Facts> SelectForms(const Group& everyone, const KernelNeeds& needs) {
   const std::set<ops::OpUse> distinct(needs.uses.begin(), needs.uses.end());
   Failures failures;
   std::map<Form, std::set<Op>> in_use;

@@ -50,7 +50,7 @@ struct KernelNeeds {
 // memory. The forms that fail are disabled for the whole process. Returns lines that describe the
 // forms in use and the fallbacks. It is an error if an op has no form left. A collective: all ranks
 // must pass the same `needs`.
-absl::StatusOr<Facts> SettleForms(const Group& everyone, const KernelNeeds& needs);
+absl::StatusOr<Facts> SelectForms(const Group& everyone, const KernelNeeds& needs);
 
 // A form that has passed is not checked again in the same process. This clears that cache, and
 // re-enables all disabled forms.

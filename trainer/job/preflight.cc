@@ -177,7 +177,7 @@ absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const
   } else if (settings.layers.fp8) {
     add({{ops::Op::kFp8Cast}});
   }
-  return SettleForms(world.Everyone(), needs);
+  return SelectForms(world.Everyone(), needs);
 }
 
 }  // namespace tessera

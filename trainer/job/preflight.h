@@ -32,7 +32,7 @@ absl::Status CheckTargets(const Model& model, const BatchSource* train,
                           const BatchSource* validation);
 
 // On a GPU, checks each fast op that the model will use on this data against its reference, and
-// returns lines that describe the outcome: see SettleForms. Either source may be null. A
+// returns lines that describe the outcome: see SelectForms. Either source may be null. A
 // collective.
 absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const Layout& layout,
                                    const Model& model, const BatchSource* train,

@@ -70,7 +70,8 @@ struct StageCall {
 
 // The peak of the activation memory over a schedule. `bytes` is what each forward saves, by chunk
 // and micro-batch.
-int64_t MostAtOnce(const Actions& actions, const std::map<std::pair<int, int>, int64_t>& bytes) {
+int64_t PeakActivationBytes(const Actions& actions,
+                            const std::map<std::pair<int, int>, int64_t>& bytes) {
   int64_t now = 0;
   int64_t most = 0;
   for (const auto& [kind, chunk, micro_batch] : actions) {
@@ -138,11 +139,12 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   if (interleaves) engine_.BeginInterleaving();
   RunSchedule(schedule, pipeline, engine_.device(), forward);
   if (interleaves) engine_.EndInterleaving();
-  activation_bytes_ = MostAtOnce(schedule.actions[pipeline.rank()], bytes);
+  activation_bytes_ = PeakActivationBytes(schedule.actions[pipeline.rank()], bytes);
   return Means(sums, counts);
 }
 
-absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool()>& gives_up) {
+absl::StatusOr<Losses> Runner::Evaluate(Loader& loader,
+                                        const std::function<bool()>& should_cancel) {
   const at::NoGradGuard no_grad;
   model_->eval();
   const at::Tensor counts = Count({});
@@ -150,7 +152,7 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader, const std::function<bool
   Pictures pictures;
   const int64_t size = loader.source().size();
   for (int64_t position = 0; position < size; position += loader.batch_size()) {
-    if (gives_up && gives_up()) return absl::CancelledError();
+    if (should_cancel && should_cancel()) return absl::CancelledError();
     TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
                              loader.Read(position, size, /*step=*/0));
     counts.add_(Count(batches));

@@ -72,9 +72,10 @@ class Runner {
   int64_t first_running_sample() const { return *first_running_sample_; }
 
   // Computes the losses over all samples of the loader's source, with no dropout. Before each batch
-  // it calls `gives_up`, if set, and returns kCancelled if that returns true. `gives_up` must
-  // return the same on all ranks.
-  absl::StatusOr<Losses> Evaluate(Loader& loader, const std::function<bool()>& gives_up = nullptr);
+  // it calls `should_cancel`, if set, and returns kCancelled if that returns true. `should_cancel`
+  // must return the same on all ranks.
+  absl::StatusOr<Losses> Evaluate(Loader& loader,
+                                  const std::function<bool()>& should_cancel = nullptr);
 
   // Converts the result of Backpropagate, once copied to the CPU, to Losses. Not a collective.
   Losses Interpret(const at::Tensor& means) const;

@@ -87,7 +87,7 @@ absl::Status Saver::Save(SaveKind kind, bool background) {
   TESSERA_ASSIGN_OR_RETURN(saving_, NextName());
   names_[notes_.step] = saving_;
   if (hashes_.is_verifying()) {
-    borrowed_ = Borrow(before_change_);
+    borrowed_ = LockAgainstPruning(before_change_);
   } else {
     before_change_ = folder_ / saving_;
     borrowed_.reset();

@@ -34,7 +34,7 @@ class StepGraph {
   bool is_replaying() const { return replay_ != nullptr; }
   // After the third step, returns a message on whether the graph is used. It does so only once, and
   // otherwise returns an empty string.
-  std::string TakeNews() { return std::exchange(news_, {}); }
+  std::string TakeMessage() { return std::exchange(news_, {}); }
 
  private:
   absl::Status Capture(const Runner::Inputs& inputs, const DataParallelEngine& engine,

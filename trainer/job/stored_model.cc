@@ -134,7 +134,7 @@ absl::StatusOr<std::optional<Checkpoint>> FindCheckpointAt(const Group& group, c
                                                            std::optional<int64_t> step) {
   TESSERA_ASSIGN_OR_RETURN(const std::string kind, FromFirstRank(group, [&]() -> std::string {
                              if (Manifest::IsIn(path)) return "checkpoint";
-                             return Exists(CheckpointsIn(path)) ? "run" : "shelf";
+                             return Exists(CheckpointsIn(path)) ? "run" : "directory";
                            }));
   if (kind != "checkpoint") {
     return Checkpoint::Find(group, kind == "run" ? CheckpointsIn(path) : path, first_rank_reads,

@@ -23,7 +23,7 @@ struct Visit {
     if (is_last) output.activations.clear();
   }
 
-  Tensors RoomForGradients() const {
+  Tensors AllocateGradientBuffers() const {
     Tensors buffers;
     for (const at::Tensor& x : output.activations) {
       if (NeedsGradient(x)) buffers.push_back(at::empty(x.sizes(), x.options()));
@@ -59,7 +59,7 @@ struct Visit {
 
 void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::Device device,
                  const ChunkForward& forward) {
-  TORCH_CHECK(std::ssize(schedule.actions) == pipeline.size(), "The timetable is for ",
+  TORCH_CHECK(std::ssize(schedule.actions) == pipeline.size(), "The schedule is for ",
               schedule.actions.size(), " ranks, and not ", pipeline.size());
   const int next = (pipeline.rank() + 1) % pipeline.size();
   const int previous = (pipeline.rank() + pipeline.size() - 1) % pipeline.size();
@@ -84,7 +84,7 @@ void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::De
         is_over = !at::GradMode::is_enabled();
         break;
       case Action::kReceiveGradients:
-        visit.arrival = link.Receive(visit.RoomForGradients(), next);
+        visit.arrival = link.Receive(visit.AllocateGradientBuffers(), next);
         break;
       case Action::kBackward:
         visit.Backward(link);

@@ -84,7 +84,7 @@ double Rounded(double value) {
 }
 
 // Returns a benchmark of the forward and backward of `function` on random inputs.
-std::function<void()> BothWays(
+std::function<void()> ForwardAndBackward(
     const std::vector<std::vector<int64_t>>& shapes, const at::TensorOptions& options,
     const std::function<at::Tensor(const std::vector<at::Tensor>&)>& function) {
   std::vector<at::Tensor> inputs;
@@ -102,9 +102,11 @@ at::Tensor Linear(const std::vector<at::Tensor>& in) {
 void AddArithmetic(Bench& bench, const std::string& name, const Sizes& sizes,
                    const at::TensorOptions& options) {
   bench.Add(name, 2,
-            BothWays({{sizes.tokens, sizes.width}, {sizes.width, sizes.width}}, options, Linear));
+            ForwardAndBackward({{sizes.tokens, sizes.width}, {sizes.width, sizes.width}}, options,
+                               Linear));
   const std::vector<int64_t> heads = {2, sizes.tokens, sizes.heads, kHeadDim};
-  bench.Add(name + " attention", 1, BothWays({heads, heads, heads}, options, [](const auto& in) {
+  bench.Add(name + " attention", 1,
+            ForwardAndBackward({heads, heads, heads}, options, [](const auto& in) {
               return ops::CausalAttention(in[0], in[1], in[2], Kernels::kFast).output;
             }));
 }
@@ -189,7 +191,7 @@ config::Hardware Calibrate(World& world) {
   bench.Add("pass", 2,
             [x = at::zeros({sizes.pass_bytes / 4}, device),
              y = at::zeros({sizes.pass_bytes / 4}, device)] { x.add_(y); });
-  bench.Add("three operations", 100, BothWays({{8, 8}, {8, 8}}, device, Linear));
+  bench.Add("three operations", 100, ForwardAndBackward({{8, 8}, {8, 8}}, device, Linear));
   AddLink(bench, "inside", inside, sizes, device);
   AddLink(bench, "between", between, sizes, device);
   bench.Run();

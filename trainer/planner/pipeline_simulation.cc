@@ -45,8 +45,8 @@ PipelineSimulation::PipelineSimulation(std::vector<Member> members, PipelineSche
   }
 }
 
-const Stretch& PipelineSimulation::StretchOf(int stage, Action action) const {
-  const std::map<Action, Stretch>& played = members_[stage].trace->actions;
+const TraceSegment& PipelineSimulation::StretchOf(int stage, Action action) const {
+  const std::map<Action, TraceSegment>& played = members_[stage].trace->actions;
   const int stages = static_cast<int>(members_.size());
   const Action& last = played.rbegin()->first;
   action.chunk += last.chunk % stages - stage;
@@ -57,7 +57,7 @@ const Stretch& PipelineSimulation::StretchOf(int stage, Action action) const {
 }
 
 double PipelineSimulation::EndOf(int stage) const {
-  return entries_[stage].back().begin + entries_[stage].back().stretch->seconds;
+  return entries_[stage].back().begin + entries_[stage].back().segment->seconds;
 }
 
 double PipelineSimulation::TransferSeconds(int stage, const Entry& entry, int64_t bytes) const {
@@ -81,7 +81,7 @@ bool PipelineSimulation::Advance(int stage, std::map<Action, double>& arrivals) 
   const Entry& entry = entries_[stage].emplace_back(&StretchOf(stage, action), &action, begin);
   if (action.kind != Action::kSendOutputs && action.kind != Action::kSendGradients) return true;
   double& arrival = arrivals[action] = EndOf(stage);
-  for (const Interval& call : entry.stretch->intervals) {
+  for (const Interval& call : entry.segment->intervals) {
     if (call.kind == Kind::kCollective) arrival += TransferSeconds(stage, entry, call.bytes);
   }
   return true;
@@ -91,7 +91,7 @@ double PipelineSimulation::bubble() const {
   if (members_.size() == 1) return 0;
   double busy = 0;
   for (const std::vector<Entry>& own : entries_) {
-    for (const Entry& entry : own) busy += entry.stretch->seconds;
+    for (const Entry& entry : own) busy += entry.segment->seconds;
   }
   return 1 - busy / seconds_ / static_cast<double>(members_.size());
 }
@@ -100,8 +100,8 @@ Memory PipelineSimulation::PeakOf(int stage) const {
   Memory now = members_[stage].trace->at_rest;
   Memory peak = now;
   for (const Entry& entry : entries_[stage]) {
-    peak = std::ranges::max(peak, now + entry.stretch->at_peak, {}, &Memory::total);
-    now = now + entry.stretch->at_end;
+    peak = std::ranges::max(peak, now + entry.segment->at_peak, {}, &Memory::total);
+    now = now + entry.segment->at_end;
   }
   return peak;
 }
@@ -109,7 +109,7 @@ Memory PipelineSimulation::PeakOf(int stage) const {
 std::map<std::string, Traffic> PipelineSimulation::TrafficOf(int stage) const {
   std::map<std::string, Traffic> groups;
   for (const Entry& entry : entries_[stage]) {
-    for (const Interval& interval : entry.stretch->intervals) {
+    for (const Interval& interval : entry.segment->intervals) {
       if (interval.kind == Kind::kCompute) continue;
       Traffic& traffic = groups[interval.group->name];
       if (traffic.ranks == 0) {
@@ -133,7 +133,7 @@ std::vector<Interval> PipelineSimulation::IntervalsOf(int stage, size_t most) co
   std::vector<Interval> intervals;
   for (const Entry& entry : entries_[stage]) {
     const bool is_brief = entry.action != nullptr && intervals.size() > most;
-    for (Interval interval : entry.stretch->intervals) {
+    for (Interval interval : entry.segment->intervals) {
       if (is_brief && interval.depth > 0) break;
       if (entry.action != nullptr && interval.depth == 0) interval.name = entry.action->Describe();
       if (IsTransfer(entry.action) && interval.kind == Kind::kCollective) {

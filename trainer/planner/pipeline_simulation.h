@@ -48,12 +48,12 @@ class PipelineSimulation {
 
  private:
   struct Entry {
-    const Stretch* stretch;
+    const TraceSegment* segment;
     const Action* action;  // Null for the work before and after the pipeline schedule.
     double begin;
   };
 
-  const Stretch& StretchOf(int stage, Action action) const;
+  const TraceSegment& StretchOf(int stage, Action action) const;
   // Runs the stage's next action. Returns false if none is left, or if its input has not been sent
   // yet.
   bool Advance(int stage, std::map<Action, double>& arrivals);

@@ -14,7 +14,7 @@ constexpr int64_t kMinSimulated = 3;
 constexpr int64_t kMaxActions = 1 << 20;
 constexpr size_t kMaxIntervals = 40'000;
 
-absl::Status CheckPlayable(const Settings& settings, const Hardware& hardware) {
+absl::Status CheckCanSimulate(const Settings& settings, const Hardware& hardware) {
   const WorldOptions& world = settings.world;
   const bool wants_gpu = world.device == DeviceKind::kCuda || world.backend == BackendKind::kNccl;
   if (hardware.is_gpu() ? world.device == DeviceKind::kCpu : wants_gpu) {
@@ -60,10 +60,10 @@ struct Outline {
 };
 
 // Simulates the stages of one pipeline, and owns their rank traces.
-struct Troupe {
+struct StageTraces {
   absl::Status Play(const config::Config& config, const Registry& registry, const Cluster& cluster,
                     const std::vector<int>& ranks, std::optional<int> chosen) {
-    Handovers handovers;
+    ActivationShapes handovers;
     const auto look = [&](const Job& job) {
       if (!outline) outline.emplace(job);
     };
@@ -103,7 +103,7 @@ void AddView(const PipelineSimulation& simulation, const std::vector<int>& line,
   }
 }
 
-bool LieAlike(const Mesh& mesh, const Network& network) {
+bool GroupsSpanEqualHosts(const Mesh& mesh, const Network& network) {
   for (const Mesh::Axis& axis : mesh.axes()) {
     if (axis.size == 1) continue;
     std::set<int> counts;
@@ -126,7 +126,7 @@ std::set<std::string> AssumptionsOf(const Settings& settings, const Hardware& ha
     sentences.insert(
         "The hardware has no rate for fp8, which a GPU below compute capability 8.9 refuses.");
   }
-  if (!LieAlike(mesh, network)) {
+  if (!GroupsSpanEqualHosts(mesh, network)) {
     sentences.insert(
         "Some groups span more hosts than others of their axis. The times are of the first "
         "rank's.");
@@ -138,7 +138,7 @@ std::set<std::string> AssumptionsOf(const Settings& settings, const Hardware& ha
 absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& registry,
                                          const Hardware& hardware, const PlanRequest& request) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
-  TESSERA_RETURN_IF_ERROR(CheckPlayable(settings, hardware));
+  TESSERA_RETURN_IF_ERROR(CheckCanSimulate(settings, hardware));
   Cluster cluster{
       .hardware = hardware, .ranks = request.ranks, .memory_limit = request.memory_limit};
   TESSERA_ASSIGN_OR_RETURN(cluster.network, hardware.NetworkFor(request.ranks));
@@ -169,16 +169,17 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
                                (count - kMinSimulated) * data.micro_batch_size() * parts);
   }
   const std::vector<int> line = mesh.GroupOf(request.as_rank.value_or(0), {Layout::kPipeline});
-  Troupe troupe;
-  TESSERA_RETURN_IF_ERROR(troupe.Play(config, registry, cluster, line, request.as_rank));
-  for (auto& [stage, trace] : troupe.traces) prediction.assumptions.merge(trace.assumptions);
+  StageTraces stage_traces;
+  TESSERA_RETURN_IF_ERROR(stage_traces.Play(config, registry, cluster, line, request.as_rank));
+  for (auto& [stage, trace] : stage_traces.traces) prediction.assumptions.merge(trace.assumptions);
 
-  const Outline& outline = troupe.outline.value();
-  const PipelineSimulation simulation(
-      troupe.members, outline.partition.ForTraining(static_cast<int>(count)), cluster.network);
+  const Outline& outline = stage_traces.outline.value();
+  const PipelineSimulation simulation(stage_traces.members,
+                                      outline.partition.ForTraining(static_cast<int>(count)),
+                                      cluster.network);
   AddView(simulation, line, request, prediction);
   if (data.global_batch_size() == settings.batch.global_size) {
-    prediction.launches = troupe.members[prediction.stage].trace->launches;
+    prediction.launches = stage_traces.members[prediction.stage].trace->launches;
   }
   prediction.description = outline.description;
   prediction.parameters = outline.parameters;

@@ -16,7 +16,7 @@ namespace tessera {
 namespace {
 
 // The micro-batches, in order, whose activations' shapes are still to be sent and received.
-struct Agenda {
+struct PendingTransfers {
   std::deque<int> sends;
   std::deque<int> receives;
 };
@@ -25,7 +25,7 @@ struct Agenda {
 // device tensor alive.
 class Neighbours final : public Backend {
  public:
-  Neighbours(std::shared_ptr<Backend> inner, Agenda& agenda, Handovers& handovers)
+  Neighbours(std::shared_ptr<Backend> inner, PendingTransfers& agenda, ActivationShapes& handovers)
       : inner_(std::move(inner)), agenda_(agenda), handovers_(handovers) {}
 
   Waiter Start(Call call) override {
@@ -41,15 +41,15 @@ class Neighbours final : public Backend {
 
  private:
   static int Take(std::deque<int>& queue) {
-    TORCH_CHECK(!queue.empty(), "The timetable has no such transfer");
+    TORCH_CHECK(!queue.empty(), "The schedule has no such transfer");
     const int first = queue.front();
     queue.pop_front();
     return first;
   }
 
   std::shared_ptr<Backend> inner_;
-  Agenda& agenda_;
-  Handovers& handovers_;
+  PendingTransfers& agenda_;
+  ActivationShapes& handovers_;
 };
 
 // Cuts a step at the starts of its actions, and at the end of the last.
@@ -57,38 +57,39 @@ RankTrace Cut(const Actions& actions, double start, double end,
               const std::vector<Interval>& intervals,
               const std::vector<SimulatedDevice::Change>& changes) {
   RankTrace trace;
-  std::vector<std::pair<double, Stretch*>> stretches = {{start, &trace.before}};
+  std::vector<std::pair<double, TraceSegment*>> segments = {{start, &trace.before}};
   double actions_end = start;
   auto next = actions.begin();
   for (Interval interval : intervals) {
     if (interval.depth == 0 && next != actions.end() && interval.name == next->Describe()) {
-      stretches.emplace_back(interval.begin, &trace.actions[*next++]);
+      segments.emplace_back(interval.begin, &trace.actions[*next++]);
       actions_end = interval.end;
     } else if (interval.depth == 0 && next == actions.end() &&
-               stretches.back().second != &trace.after) {
-      stretches.emplace_back(actions_end, &trace.after);
+               segments.back().second != &trace.after) {
+      segments.emplace_back(actions_end, &trace.after);
     }
-    interval.begin -= stretches.back().first;
-    interval.end -= stretches.back().first;
-    stretches.back().second->intervals.push_back(std::move(interval));
+    interval.begin -= segments.back().first;
+    interval.end -= segments.back().first;
+    segments.back().second->intervals.push_back(std::move(interval));
   }
   auto change = changes.begin();
   for (; change != changes.end() && change->time < start; ++change) {
     trace.at_rest.Of(change->use) += change->bytes;
   }
-  for (size_t i = 0; i < stretches.size(); ++i) {
-    const double until = i + 1 < stretches.size() ? stretches[i + 1].first : end;
-    Stretch& stretch = *stretches[i].second;
-    stretch.seconds = until - stretches[i].first;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const double until = i + 1 < segments.size() ? segments[i + 1].first : end;
+    TraceSegment& segment = *segments[i].second;
+    segment.seconds = until - segments[i].first;
     for (; change != changes.end() && change->time < until; ++change) {
-      stretch.at_end.Of(change->use) += change->bytes;
-      if (stretch.at_end.total() > stretch.at_peak.total()) stretch.at_peak = stretch.at_end;
+      segment.at_end.Of(change->use) += change->bytes;
+      if (segment.at_end.total() > segment.at_peak.total()) segment.at_peak = segment.at_end;
     }
   }
   return trace;
 }
 
-absl::StatusOr<RankTrace> PlayStep(Job& job, SimulatedDevice& device, Agenda& agenda) {
+absl::StatusOr<RankTrace> SimulateStep(Job& job, SimulatedDevice& device,
+                                       PendingTransfers& agenda) {
   for (const auto& [name, region, values] : job.State()) {
     ops::TagMemory(
         values, name.starts_with(kOptimizerPrefix) ? MemoryUse::kOptimizer : MemoryUse::kWeights);
@@ -123,10 +124,11 @@ absl::StatusOr<RankTrace> PlayStep(Job& job, SimulatedDevice& device, Agenda& ag
 }  // namespace
 
 absl::StatusOr<RankTrace> SimulateRank(const config::Config& config, const Registry& registry,
-                                       const Cluster& cluster, int rank, Handovers& handovers,
+                                       const Cluster& cluster, int rank,
+                                       ActivationShapes& handovers,
                                        const std::function<void(const Job&)>& look) {
   SimulatedDevice device(cluster.hardware, cluster.memory_limit);
-  Agenda agenda;
+  PendingTransfers agenda;
   World world = World::Simulated(
       rank, cluster.ranks, cluster.network.ranks_per_host,
       [&](const Membership& membership) -> std::shared_ptr<Backend> {
@@ -137,7 +139,7 @@ absl::StatusOr<RankTrace> SimulateRank(const config::Config& config, const Regis
   try {
     TESSERA_ASSIGN_OR_RETURN(Job job, Job::Create(config, registry, world));
     look(job);
-    return PlayStep(job, device, agenda);
+    return SimulateStep(job, device, agenda);
   } catch (const c10::NotImplementedError& error) {
     return absl::UnimplementedError(
         absl::StrCat("plan cannot play this model: ", error.what_without_backtrace(), "."));

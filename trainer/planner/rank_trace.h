@@ -23,7 +23,7 @@
 namespace tessera {
 
 // A segment of a step, such as one pipeline action. Times and memory are relative to its start.
-struct Stretch {
+struct TraceSegment {
   double seconds = 0;
   std::vector<Interval> intervals;
   Memory at_peak;
@@ -34,9 +34,9 @@ struct Stretch {
 // never kept the rank waiting: PipelineSimulation adds those waits.
 struct RankTrace {
   Memory at_rest;
-  Stretch before;
-  std::map<Action, Stretch> actions;
-  Stretch after;
+  TraceSegment before;
+  std::map<Action, TraceSegment> actions;
+  TraceSegment after;
   Launches launches;
   std::set<std::string> assumptions;
 };
@@ -56,12 +56,13 @@ struct Cluster {
 // By micro-batch, the shapes and dtypes of the activations that a pipeline stage last sent. The
 // next stage to be simulated is assumed to receive the same, so the first stage must be simulated
 // first.
-using Handovers = std::map<int, at::Tensor>;
+using ActivationShapes = std::map<int, at::Tensor>;
 
 // Simulates `rank`. `look` is called with the job before its step. Returns kUnimplemented if the
 // model has an op that cannot be simulated.
 absl::StatusOr<RankTrace> SimulateRank(const config::Config& config, const Registry& registry,
-                                       const Cluster& cluster, int rank, Handovers& handovers,
+                                       const Cluster& cluster, int rank,
+                                       ActivationShapes& handovers,
                                        const std::function<void(const Job&)>& look);
 
 }  // namespace tessera

@@ -40,7 +40,7 @@ struct DocumentStarts {
         continue;
       }
       if (sequence < loaded.begin || sequence >= loaded.end) {
-        loaded = {sequence, std::min(sequence + kValuesAtOnce, end)};
+        loaded = {sequence, std::min(sequence + kChunkValues, end)};
         TESSERA_ASSIGN_OR_RETURN(bytes, offsets.Read(loaded));
       }
       start = bytes[sequence - loaded.begin] / tokens.type().width;

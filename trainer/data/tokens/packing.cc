@@ -34,7 +34,7 @@ class RowFiller {
 absl::Status ForEachExample(const TokenFile& file, const std::function<void(int64_t)>& visit) {
   const auto& [source, count, read_starts] = file.examples.value();
   int64_t previous = 0;
-  for (const Range some : Chunks({0, count + 1}, kValuesAtOnce)) {
+  for (const Range some : Chunks({0, count + 1}, kChunkValues)) {
     TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> starts, read_starts(some));
     for (int64_t example = some.begin; const int64_t start : starts) {
       if (start < previous || (example == 0 && start != 0)) {
@@ -68,7 +68,7 @@ absl::StatusOr<Packing> Packing::Create(const TokenFile& file, int64_t length, b
     longest = std::max(longest, tokens);
     if (tokens - 1 > length) ++packing.truncated_;
     const bool starts_row = filler.Add(tokens) == packing.rows_;
-    if (starts_row && packing.rows_++ % kRowsAMark == 0) packing.marks_.push_back(count);
+    if (starts_row && packing.rows_++ % kRowsPerIndexEntry == 0) packing.marks_.push_back(count);
     ++count;
   }));
   if (packing.truncated_ > 0 && !truncate) {
@@ -82,14 +82,14 @@ absl::StatusOr<Packing> Packing::Create(const TokenFile& file, int64_t length, b
 }
 
 absl::StatusOr<std::vector<Range>> Packing::Row(int64_t row) const {
-  const int64_t mark = row / kRowsAMark;
+  const int64_t mark = row / kRowsPerIndexEntry;
   TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> starts,
                            examples_.starts({marks_[mark], marks_[mark + 1] + 1}));
   RowFiller filler(length_);
   std::vector<Range> examples;
   for (size_t i = 0; i + 1 < starts.size(); ++i) {
     const int64_t tokens = starts[i + 1] - starts[i];
-    if (filler.Add(tokens) == row % kRowsAMark && tokens > 1) {
+    if (filler.Add(tokens) == row % kRowsPerIndexEntry && tokens > 1) {
       examples.push_back({starts[i], starts[i] + std::min(tokens, length_ + 1)});
     }
   }

@@ -27,7 +27,7 @@ class Packing {
 
  private:
   // To save memory, only the first example of every 64th row is stored. Row recomputes the rest.
-  static constexpr int64_t kRowsAMark = 64;
+  static constexpr int64_t kRowsPerIndexEntry = 64;
 
   TokenFile::Examples examples_;
   int64_t length_ = 0;

@@ -50,7 +50,7 @@ absl::Status Mismatch(const std::string& companion, const TokenFile& file) {
 
 // Returns the path beside which to look for sidecars: `name`, or with `follow_links` its target, if
 // `name` is a symbolic link that has no sidecars of its own.
-std::string HomeOf(const std::string& name, const TokenFileOptions& options) {
+std::string SidecarBase(const std::string& name, const TokenFileOptions& options) {
   std::error_code error;
   if (!options.follow_links || !fs::is_symlink(name, error) || Beside(name, kMask) ||
       Beside(name, kStarts) || Beside(name, kMegatronIndex) || FindOlmoMask(name, options)) {
@@ -63,7 +63,7 @@ std::string HomeOf(const std::string& name, const TokenFileOptions& options) {
 // Rejects values other than 0 and 1. Labels in the style of transformers, with -100 for no target,
 // would otherwise all count as true.
 absl::Status CheckIsMask(const TokenArray& mask) {
-  for (const Range spot : SpotChecks(mask.size(), kValuesAtOnce / 16)) {
+  for (const Range spot : SpotChecks(mask.size(), kChunkValues / 16)) {
     TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> values, mask.Read(spot));
     const auto other = std::ranges::find_if(values, [](int64_t x) { return x != 0 && x != 1; });
     if (other == values.end()) continue;
@@ -134,12 +134,12 @@ bool IsSidecar(const std::string& name) {
 
 std::optional<std::string> FindMegatronIndex(const std::string& name,
                                              const TokenFileOptions& options) {
-  return name.ends_with(".bin") ? Beside(HomeOf(name, options), kMegatronIndex) : std::nullopt;
+  return name.ends_with(".bin") ? Beside(SidecarBase(name, options), kMegatronIndex) : std::nullopt;
 }
 
 bool HasChatSidecars(const std::string& given, const TokenFileOptions& options) {
   if (absl::EndsWithIgnoreCase(given, ".txt")) return false;
-  const std::string name = HomeOf(given, options);
+  const std::string name = SidecarBase(given, options);
   const bool is_olmo = FindOlmoMask(name, options).has_value();
   return (is_olmo || Beside(name, kMask)) &&
          (Beside(name, kStarts) || FindMegatronIndex(name, options) ||
@@ -147,7 +147,7 @@ bool HasChatSidecars(const std::string& given, const TokenFileOptions& options) 
 }
 
 absl::Status AddSidecars(TokenFile& file, const TokenFileOptions& options) {
-  const std::string home = HomeOf(file.name(), options);
+  const std::string home = SidecarBase(file.name(), options);
   const std::optional<std::string> own_mask = Beside(home, kMask);
   const std::optional<std::string> olmo_mask = FindOlmoMask(home, options);
   if (const std::optional<std::string>& mask = own_mask ? own_mask : olmo_mask) {

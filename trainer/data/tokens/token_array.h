@@ -13,7 +13,7 @@
 namespace tessera {
 
 // The chunk size, in values, for code that scans a whole array.
-inline constexpr int64_t kValuesAtOnce = 1 << 16;
+inline constexpr int64_t kChunkValues = 1 << 16;
 
 struct TokenType {
   std::string ToString() const;  // Such as "uint16".

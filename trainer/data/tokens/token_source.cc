@@ -40,13 +40,13 @@ absl::Status ApplyMask(const TokenFile& file, Range indices, Ids& ids) {
 
 absl::StatusOr<uint32_t> Hash(const TokenFile& file, bool is_packed, const std::stop_token& stop) {
   absl::crc32c_t checksum{0};
-  for (const Range some : Chunks({0, file.tokens.size()}, kValuesAtOnce)) {
+  for (const Range some : Chunks({0, file.tokens.size()}, kChunkValues)) {
     if (stop.stop_requested()) return absl::CancelledError();
     TESSERA_ASSIGN_OR_RETURN(Ids ids, file.tokens.Read(some));
     TESSERA_RETURN_IF_ERROR(ApplyMask(file, some, ids));
     checksum = Extend(checksum, ids);
   }
-  for (const Range some : Chunks({0, is_packed ? file.examples.value().count : 0}, kValuesAtOnce)) {
+  for (const Range some : Chunks({0, is_packed ? file.examples.value().count : 0}, kChunkValues)) {
     TESSERA_ASSIGN_OR_RETURN(const Ids starts, file.examples.value().starts(some));
     checksum = Extend(checksum, starts);
   }
