@@ -53,6 +53,18 @@ fetch_micromamba() {
   echo "$binary"
 }
 
+# A package given by its URL skips the solver, and cannot share a command with the others.
+install_packages() {
+  local package pins=() urls=()
+  local options=(--yes --quiet --prefix "$prefix" --override-channels --channel conda-forge)
+  for package in "${packages[@]}"; do
+    if [[ $package == https://* ]]; then urls+=("$package"); else pins+=("$package"); fi
+  done
+  export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba}
+  "$installer" create "${options[@]}" "${pins[@]}" || return
+  ((${#urls[@]} == 0)) || "$installer" install "${options[@]}" "${urls[@]}"
+}
+
 [[ $# == 1 && -f $1 ]] || die "usage: install_env.sh LOCK_FILE"
 [[ $(uname -sm) == "Linux x86_64" ]] || die "the pinned packages are for Linux on x86-64."
 
@@ -73,9 +85,7 @@ if [[ ! -e $prefix/.complete ]]; then
     # The machine that builds need not have a driver.
     CONDA_OVERRIDE_CUDA=$(sed -n 's/^cuda-version=\([0-9.]*\)=.*/\1/p' "$1")
     export CONDA_OVERRIDE_CUDA
-    if ! MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba} "$installer" create --yes --quiet \
-      --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}" \
-      >"$prefix.log" 2>&1; then
+    if ! install_packages >"$prefix.log" 2>&1; then
       tail -n 30 "$prefix.log" >&2
       die "$installer could not install $1. Its whole output is in $prefix.log."
     fi

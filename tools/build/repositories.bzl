@@ -91,7 +91,25 @@ _gemmi_repository = repository_rule(
     },
 )
 
+# Bazel 7 has the shell rules built in, and under WORKSPACE no @rules_shell to load them from.
+_BUILT_IN_SHELL_RULES = """\
+def sh_binary(**kwargs):
+    native.sh_binary(**kwargs)
+
+def sh_test(**kwargs):
+    native.sh_test(**kwargs)
+"""
+
+_RULES_SHELL = """\
+load("@rules_shell//shell:sh_binary.bzl", _sh_binary = "sh_binary")
+load("@rules_shell//shell:sh_test.bzl", _sh_test = "sh_test")
+
+sh_binary = _sh_binary
+sh_test = _sh_test
+"""
+
 def _choices(ctx):
+    ctx.file("shell.bzl", _BUILT_IN_SHELL_RULES if native.bazel_version.startswith("7.") else _RULES_SHELL)
     ctx.file("variant.bzl", "CUDA = {}\n".format(bool(_cuda_version(ctx))))
     ctx.file("BUILD.bazel", "".join([
         'alias(name = "{}", actual = "{}", visibility = ["//visibility:public"])\n'.format(name, given or "@tessera_deps//:" + name)

@@ -22,6 +22,18 @@ BINUTILS = [
     "strip",
 ]
 
+config_setting(
+    name = "force_pic",
+    values = {"force_pic": "true"},
+)
+
+# The precompiled header is position-independent, and clang refuses it for code that is not. That is
+# how Bazel compiles with `-c opt`, unless it is given --force_pic.
+ALWAYS_PIC = select({
+    ":force_pic": [],
+    "//conditions:default": ["-fPIC"],
+})
+
 cc_toolchain_config(
     name = "config",
     abi_libc_version = "2.28",
@@ -34,7 +46,7 @@ cc_toolchain_config(
         "-Wextra",
         "-Wno-missing-field-initializers",
         "-Wno-unused-command-line-argument",
-    ] + ["-isystem" + folder for folder in INCLUDES],
+    ] + ["-isystem" + folder for folder in INCLUDES] + ALWAYS_PIC,
     compiler = COMPILER,
     cpu = "k8",
     cxx_builtin_include_directories = [

@@ -3,6 +3,7 @@
 #
 #   tools/build/update_lock.sh tools/build/locks/cpu.lock
 #
+# A "# Unsolved:" line gives the URL of a package to install without solving for its dependencies.
 # Needs micromamba and python3 on PATH.
 set -euo pipefail
 
@@ -15,6 +16,6 @@ export CONDA_OVERRIDE_CUDA
 pins=$(micromamba create --yes --quiet --dry-run --json --prefix "$(mktemp -u)" \
   --override-channels --channel conda-forge "${wants[@]}" |
   python3 -c 'import json, sys
-for p in json.load(sys.stdin)["actions"]["LINK"]: print(p["name"], p["version"], p["build"], sep="=")' |
-  LC_ALL=C sort)
+for p in json.load(sys.stdin)["actions"]["LINK"]: print(p["name"], p["version"], p["build"], sep="=")')
+pins=$({ echo "$pins" && sed -n 's/^# Unsolved: //p' "$lock"; } | LC_ALL=C sort)
 printf '%s\n%s\n' "$header" "$pins" >"$lock"

@@ -19,7 +19,7 @@ on() {
 }
 
 readonly cpp='*.cc *.cu *.h *.proto' starlark='*.bazel *.bzl *.BUILD *WORKSPACE'
-# Bazel 7 has these rules built in, and the build fetches no rule set.
+# These warnings ask for rules_cc's newer files and for rules_shell, which Bazel 7 does not supply.
 native=(cc-{binary,common,info,library,test,toolchain} py sh-{binary,test})
 warnings=$(printf -- '-native-%s,' "${native[@]}")
 readonly buildifier=(buildifier "-warnings=${warnings%,}")
