@@ -18,22 +18,20 @@ on() {
   "${@:2}" "${files[@]}" || status=1
 }
 
+# Where buildifier asks for a load, use @rules_cc//cc:defs.bzl or //tools/build:shell.bzl. Under
+# WORKSPACE, Bazel 7 does not have the files that it suggests.
 readonly cpp='*.cc *.cu *.h *.proto' starlark='*.bazel *.bzl *.BUILD *WORKSPACE'
-# These warnings ask for rules_cc's newer files and for rules_shell, which Bazel 7 does not supply.
-native=(cc-{binary,common,info,library,test,toolchain} py sh-{binary,test})
-warnings=$(printf -- '-native-%s,' "${native[@]}")
-readonly buildifier=(buildifier "-warnings=${warnings%,}")
 
 case "$*" in
   --fix)
     on "$cpp" clang-format -i
-    on "$starlark" "${buildifier[@]}" -lint=fix
+    on "$starlark" buildifier -lint=fix
     on '*.py' ruff format --quiet
     on '*.py' ruff check --quiet --fix
     ;;
   "")
     on "$cpp" clang-format --dry-run --Werror
-    on "$starlark" "${buildifier[@]}" -mode=check -lint=warn
+    on "$starlark" buildifier -mode=check -lint=warn
     on '*.py' ruff format --quiet --check
     on '*.py' ruff check --quiet
     ;;
