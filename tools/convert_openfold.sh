@@ -4,7 +4,7 @@
 #   tools/bazel run //tools:convert_openfold -- finetuning_ptm_2.pt openfold.safetensors
 set -euo pipefail
 
-prefix=$(tools/build/install_env.sh tools/build/locks/peer.lock)
-script=$PWD/tools/convert_openfold.py
+tools=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+prefix=$("$tools/build/install_env.sh" "$tools/build/locks/peer.lock")
 cd "${BUILD_WORKING_DIRECTORY:-.}"
-exec "$prefix/bin/python" -I -B "$script" "$@"
+exec "$prefix/bin/python" -I -B "$tools/convert_openfold.py" "$@"

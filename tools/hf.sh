@@ -4,6 +4,7 @@
 #   tools/bazel run //tools:hf -- download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir=smollm
 set -euo pipefail
 
-prefix=$(tools/build/install_env.sh tools/build/locks/tokenize.lock)
+tools=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+prefix=$("$tools/build/install_env.sh" "$tools/build/locks/tokenize.lock")
 cd "${BUILD_WORKING_DIRECTORY:-.}"
 exec "$prefix/bin/python" -I -B -m huggingface_hub.cli.hf "$@"
