@@ -16,13 +16,15 @@ namespace {
 // The properties of an operand and of its real or simulated device.
 struct OperandTraits {
   explicit OperandTraits(const Operand& operand)
-      : is_cpu(IsCpu(operand.device)),
+      : gpu(Gpu::Of(operand.device)),
+        is_cpu(IsCpu(operand.device)),
         capability(CapabilityOf(operand.device)),
         is_bfloat16(operand.dtype == at::kBFloat16),
         is_float(operand.dtype == at::kFloat),
         is_byte(operand.dtype == at::kByte),
         width(operand.width) {}
 
+  const Gpu* gpu;  // Null for a CPU, and in a simulation.
   bool is_cpu;
   int capability;
   bool is_bfloat16;
@@ -38,10 +40,12 @@ bool OnGpu(const OperandTraits& x) { return x.capability >= 80 && (x.is_float ||
 bool OnTensorCores(const OperandTraits& x) { return OnGpu(x) && x.is_bfloat16; }
 bool HasWholePacks(const OperandTraits& x) { return x.width % gpu::kPackSize == 0; }
 
-// On other GPUs FlashAttention-2 is as fast. cuDNN's backward has no deterministic mode.
+// On other GPUs FlashAttention-2 is as fast. cuDNN's backward has no deterministic mode. Before
+// 9.15.1 it reads out of bounds at lengths that are not multiples of 128, so PyTorch avoids it too.
 bool FitsCudnn(const OperandTraits& x) {
   return OnTensorCores(x) && (x.capability / 10 == 9 || x.capability / 10 == 10) &&
-         x.width <= 128 && !at::globalContext().deterministicAlgorithms();
+         x.width <= 128 && !at::globalContext().deterministicAlgorithms() &&
+         (x.gpu == nullptr || x.gpu->CudnnVersion() >= 91501);
 }
 bool FitsFlash(const OperandTraits& x) { return OnTensorCores(x) && x.width <= 256; }
 bool FitsMemoryEfficient(const OperandTraits& x) {

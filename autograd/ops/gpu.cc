@@ -1,5 +1,6 @@
 #include "autograd/ops/gpu.h"
 
+#include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
@@ -14,6 +15,9 @@ class CudaGpu final : public Gpu {
  public:
   int Capability(at::Device device) const override { return cuda::CapabilityOf(device); }
   int64_t MemoryBytes(at::Device device) const override { return cuda::MemoryBytes(device); }
+  int64_t CudnnVersion() const override {
+    return at::Context::hasCuDNN() ? at::Context::versionRuntimeCuDNN() : 0;
+  }
 
   void Launch(const gpu::Kernel& kernel, at::Device device) const override {
     const c10::DeviceGuard guard(device);

@@ -25,6 +25,8 @@ class Gpu {
   // The compute capability, such as 90 for Hopper.
   virtual int Capability(at::Device device) const = 0;
   virtual int64_t MemoryBytes(at::Device device) const = 0;
+  // The version of the loaded cuDNN, such as 91501 for 9.15.1, or 0 if there is none.
+  virtual int64_t CudnnVersion() const = 0;
 
   // Queues the kernel on the device's current stream.
   virtual void Launch(const gpu::Kernel& kernel, at::Device device) const = 0;

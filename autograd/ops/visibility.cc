@@ -18,8 +18,9 @@ namespace {
 // grouped into documents of this length rather than of one token.
 constexpr int64_t kFlashBlock = 128;
 
-// Returns the documents' offsets, or nullopt unless every row starts at position 0 and every later
-// position is 0 or one more than the last.
+// Returns the documents' offsets. Returns nullopt unless every row starts at position 0 and every
+// later position is 0 or one more than the last, or if a mask takes less memory than so many tiny
+// documents would.
 std::optional<std::vector<int32_t>> OffsetsOf(const Documents& documents) {
   const at::Tensor dense = documents.positions.to(at::kLong).contiguous();
   const at::Tensor padding = documents.is_padding.defined() ? documents.is_padding.contiguous()
@@ -39,6 +40,7 @@ std::optional<std::vector<int32_t>> OffsetsOf(const Documents& documents) {
     }
     offsets.push_back(static_cast<int32_t>(i));
   }
+  if (std::ssize(offsets) > std::max<int64_t>(1024, dense.numel() / 8)) return std::nullopt;
   offsets.push_back(static_cast<int32_t>(dense.numel()));
   return offsets;
 }

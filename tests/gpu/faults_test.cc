@@ -67,6 +67,11 @@ TEST_F(GpuFaultsTest, StartUpNamesTheBackEndOfEachCard) {
   EXPECT_THAT(kernels, HasSubstr("plain ATen for grouped matmuls"));
 }
 
+TEST_F(GpuFaultsTest, AnOldCudnnIsNeverCalled) {
+  const UsingCard card({.cudnn_version = 91002});
+  EXPECT_THAT(Train({}), HasSubstr("FlashAttention-2 for causal attention"));
+}
+
 TEST_F(GpuFaultsTest, ACardBelowSm80TrainsWithoutOurKernels) {
   const UsingCard volta({.capability = 70});
   for (const Texts& texts : {Texts{kExperts, kPacked}, Texts{kAlignedEvoformer}}) {

@@ -227,6 +227,9 @@ TEST(GpuOps, PaddingIsFewDocuments) {
     EXPECT_TRUE(Equal(
         ops::Visibility::Of({positions, positions.eq(0)}, 7, 7, like, 64, Kernels::kFast).offsets,
         at::tensor({0, 2, 4, 6, 7}, at::kInt)));
+    // Padding that may not be merged would take gigabytes as documents.
+    const at::Tensor zeros = at::zeros({32, 64}, at::kLong);
+    EXPECT_TRUE(ops::Visibility::Of({zeros}, 64, 64, like, 64, Kernels::kFast).mask.defined());
   });
 }
 

@@ -223,6 +223,7 @@ class FakeGpu final : public ops::Gpu {
  public:
   int Capability(at::Device /*device*/) const override { return TheCard().capability; }
   int64_t MemoryBytes(at::Device /*device*/) const override { return TheCard().memory_bytes; }
+  int64_t CudnnVersion() const override { return TheCard().cudnn_version; }
 
   void Launch(const gpu::Kernel& kernel, at::Device /*device*/) const override {
     TORCH_CHECK(TheCard().capability >= 80,

@@ -19,6 +19,7 @@ c10::Device Device();
 struct Card {
   int capability = 90;
   int64_t memory_bytes = int64_t{80} << 30;
+  int64_t cudnn_version = 91900;
   // Called with the name of each kernel, such as "Norm", and of each stand-in, such as
   // "_grouped_mm", to inject faults. It may throw. If it returns false, a kernel is skipped, and a
   // stand-in's first result is zeros.
