@@ -95,6 +95,9 @@ struct Stage {
     // Grayscale images, if the micro-batch wants them: [height, width], from 0 (black) to 1
     // (white).
     Pictures pictures;
+    // For `update_buffers`. It has no gradient, and is the same on all ranks that have this
+    // micro-batch.
+    at::Tensor tally;
   };
 
   std::string name;
@@ -103,6 +106,9 @@ struct Stage {
   std::function<Output(const std::vector<at::Tensor>&, const MicroBatch&)> run;
   bool is_block = false;            // One of the model's repeated layers.
   std::vector<at::Tensor> buffers;  // The buffers it uses. Only pipeline parallelism needs them.
+  // Optional. It runs after a training step's last backward, and gets the float64 sum of the
+  // stage's `tally` over the global batch, so that no layout changes what it does to the buffers.
+  std::function<void(const at::Tensor&)> update_buffers;
 };
 
 class Model : public ShardedModule {
@@ -125,6 +131,9 @@ class Model : public ShardedModule {
 
   // For a model that reads tokens, so that the data can be checked before the first step.
   virtual std::optional<int64_t> vocab_size() const { return std::nullopt; }
+
+  // The most tokens that a sample may have, if there is a limit.
+  virtual std::optional<int64_t> max_length() const { return std::nullopt; }
 
   // The matmul FLOPs of forward and backward for one sample, summed over all ranks. The batch
   // supplies only shapes.

@@ -15,6 +15,7 @@
 #include <google/protobuf/message.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
@@ -53,6 +54,7 @@ struct ImportedWeights {
   bool is_first_rank = true;
   // If set, a parameter for which it is true may be absent, and then starts as in a new model.
   std::function<bool(const std::string&)> may_be_missing;
+  Json config;  // The config.json beside the weights, or null.
 };
 
 // The folder that `export` is about to write.
@@ -61,6 +63,8 @@ struct ExportedModel {
   Json config;            // config.json. It starts as the one that the weights came with, or {}.
   at::ScalarType dtype = at::kFloat;
   int64_t sequence_length = 0;  // The length that the model was trained on.
+  // Where the run's first weights were, for tensors that it did not train. Empty if it had none.
+  std::filesystem::path origin;
 };
 
 // A model's import, export and data. Each hook is optional, and gets the model's config message.

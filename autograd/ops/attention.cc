@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 
+#include "autograd/differentiable.h"
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/gpu_attention.h"
 #include "autograd/ops/kernel_args.h"
@@ -15,13 +16,12 @@ namespace tessera::ops {
 namespace {
 
 // Pads the heads of `x` [batch, sequence, heads, head_dim] with zeros to `width`.
-
 at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
   return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
 }
 
 // The unfused reference, which materializes all the logits.
-AttentionResult Unfused(const AttentionArguments& in) {
+AttentionResult Unfused(const AttentionArguments& in, const AttentionOptions& options) {
   const int64_t shares = in.query.size(2) / in.key.size(2);
   const auto heads = [&](const at::Tensor& x) {
     return SwapHeadsAndSequence(Widened(x).repeat_interleave(shares, 2));
@@ -32,9 +32,15 @@ AttentionResult Unfused(const AttentionArguments& in) {
           ? in.visibility.mask
           : AttentionMask(at::arange(length, in.query.options().dtype(at::kLong)).unsqueeze(0),
                           in.query, Kernels::kAten);
-  const at::Tensor logits =
+  at::Tensor logits =
       SwapHeadsAndSequence(Widened(in.query)).matmul(heads(in.key).mT()) * in.scale + mask;
-  return {SwapHeadsAndSequence(logits.softmax(-1).matmul(heads(in.value))).to(in.query.dtype()),
+  if (in.sinks.defined()) {
+    logits = at::cat(
+        {logits, Widened(in.sinks).view({-1, 1, 1}).expand(Resized(logits.sizes(), 3, 1))}, 3);
+  }
+  at::Tensor probabilities = logits.softmax(-1).narrow(3, 0, length);
+  if (options.dropout) probabilities = options.dropout(probabilities);
+  return {SwapHeadsAndSequence(probabilities.matmul(heads(in.value))).to(in.query.dtype()),
           in.wants_logsumexp ? logits.detach().logsumexp(-1) : at::Tensor()};
 }
 
@@ -62,10 +68,24 @@ AttentionResult ByCpuKernel(const AttentionArguments& in, bool is_ours) {
   const AttentionLogits logits{.scale = in.scale,
                                .is_causal = is_ours || !mask.defined(),
                                .reach = is_ours ? mask : at::Tensor(),
+                               .sinks = in.sinks,
                                .logsumexp = logsumexp};
   return {KernelAttention(query.unsqueeze(1), in.key.unsqueeze(1), in.value.unsqueeze(1), logits)
               .squeeze(1),
           logsumexp};
+}
+
+// Adds the sinks' gradient to a fast form's result. Raising a sink shrinks each query's output in
+// proportion to the sink's probability.
+at::Tensor WithSinkGradient(const AttentionResult& result, const at::Tensor& sinks) {
+  const auto backward = [](const Backward& in) {
+    const at::Tensor probabilities = (Widened(in.saved[2]).unsqueeze(1) - in.saved[1]).exp();
+    const at::Tensor dots =
+        (in.grads[0] * in.saved[0]).sum(at::IntArrayRef{3}, /*keepdim=*/false, at::kFloat);
+    return Tensors{in.grads[0], -(probabilities * SwapHeadsAndSequence(dots)).sum(2).sum(0)};
+  };
+  return Differentiable("Sinks", {result.output, sinks}, {result.output},
+                        {result.output, result.logsumexp, sinks}, backward)[0];
 }
 
 Form FormFor(const at::Tensor& query, int64_t width, const Visibility& visibility,
@@ -94,13 +114,14 @@ AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
               " and values ", value.sizes());
   const int64_t value_width = value.size(3);
   if (query.numel() == 0) {
-    // An empty batch must still reach all three in backward, or this rank would skip collectives.
-    const at::Tensor zero = query.sum() + key.sum() + value.sum();
+    // An empty batch must still reach all inputs in backward, or this rank would skip collectives.
+    at::Tensor zero = query.sum() + key.sum() + value.sum();
+    if (options.sinks.defined()) zero = zero + options.sinks.narrow(0, 0, 0).sum();
     return {zero.expand(Resized(query.sizes(), 3, value_width)).contiguous(),
             SwapHeadsAndSequence(Widened(query.detach()).sum(3))};
   }
   int64_t width = std::max(query.size(3), value_width);
-  const Form form = FormFor(query, width, visibility, kernels);
+  const Form form = options.dropout ? Form::kReference : FormFor(query, width, visibility, kernels);
   if (form != Form::kCpuKernel && form != Form::kReference) width = RoundUp(width, gpu::kPackSize);
 
   // As a view, the values would keep the whole result of a fused matmul alive.
@@ -110,17 +131,22 @@ AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
       PaddedTo(value, width).contiguous(),
       visibility,
       options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
-      options.wants_logsumexp};
+      options.wants_logsumexp || options.sinks.defined(),
+      options.sinks};
   AttentionResult result;
   if (form == Form::kCpuKernel) {
     result = ByCpuKernel(in, /*is_ours=*/true);
   } else if (form != Form::kReference) {
     result = GpuAttention(form, in);
-  } else if (in.wants_logsumexp || (kernels == Kernels::kFast && IsOnGpu(query))) {
+  } else if (in.wants_logsumexp || options.dropout ||
+             (kernels == Kernels::kFast && IsOnGpu(query))) {
     // On a GPU, ATen's own dispatch might choose the very backend that has been withdrawn.
-    result = Unfused(in);
+    result = Unfused(in, options);
   } else {
     result = StandsIn(query) ? ByCpuKernel(in, /*is_ours=*/false) : ByAten(in);
+  }
+  if (form != Form::kReference && in.sinks.defined()) {
+    result.output = WithSinkGradient(result, in.sinks);
   }
   if (width != value_width) result.output = result.output.narrow(3, 0, value_width);
   return result;

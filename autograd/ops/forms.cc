@@ -98,6 +98,11 @@ constexpr auto kTable = std::to_array<Entry>({
     {kGate, kGpuKernel, OnGpu},
     {kRope, kCpuKernel, OnCpu},
     {kRope, kGpuKernel, OnGpu},
+    {kNormRope, kCpuKernel, OnCpu},
+    {kNormRope, kGpuKernel,
+     [](const OperandTraits& x) {
+       return OnGpu(x) && x.width % (2 * gpu::kPackSize) == 0 && x.width <= gpu::kMaxNormedHead;
+     }},
     {kCrossEntropy, kCpuKernel, OnCpu},
     {kCrossEntropy, kGpuKernel, OnGpu},
     {kEmbedding, kCpuKernel, OnCpu},
@@ -132,6 +137,7 @@ std::string_view NameOf(Op op) {
                                                              "norms",
                                                              "gates",
                                                              "RoPE",
+                                                             "QK-norm with RoPE",
                                                              "cross-entropy",
                                                              "embeddings",
                                                              "gradient sums",

@@ -31,6 +31,7 @@ enum class Op : uint8_t {
   kNorm,
   kGate,
   kRope,
+  kNormRope,
   kCrossEntropy,
   kEmbedding,
   kGradientSum,

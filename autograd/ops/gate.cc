@@ -14,9 +14,11 @@
 namespace tessera::ops {
 namespace {
 
+using kernels::Gating;
+
 // `inputs` are the gate and the values as matrices, and an optional scale for each row.
-gpu::GatedRows GateArguments(const Tensors& inputs, bool is_swiglu) {
-  return {is_swiglu, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
+gpu::GatedRows GateArguments(const Tensors& inputs, Gating gating) {
+  return {gating, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
 }
 
 bool CanTranspose(const Tensors& inputs) {
@@ -24,18 +26,18 @@ bool CanTranspose(const Tensors& inputs) {
          inputs[0].size(1) > 1;
 }
 
-at::Tensor GatedOnGpu(const Tensors& inputs, bool is_swiglu, bool by_channel) {
+at::Tensor GatedOnGpu(const Tensors& inputs, Gating gating, bool by_channel) {
   const at::Tensor& gate = inputs[0];
   at::Tensor y = by_channel && CanTranspose(inputs)
                      ? at::empty({gate.size(1), gate.size(0)}, gate.options()).t()
                      : at::empty(gate.sizes(), gate.options());
-  Launch(gpu::Gate{GateArguments(inputs, is_swiglu), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
+  Launch(gpu::Gate{GateArguments(inputs, gating), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
   return y;
 }
 
 // If the gate and the values came from one fused matmul, their gradients are laid out side by side,
 // so that the matmul's backward is fused too.
-Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
+Tensors GateBackwardOnGpu(const Backward& in, Gating gating) {
   const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
   at::Tensor dy = AsMatrix(in.grads[0]);
   if (!IsAligned(dy.t()) || !CanTranspose(inputs)) dy = AsRows(dy);
@@ -44,7 +46,7 @@ Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
   };
   const Tensors grads =
       IsBeside(inputs[0], inputs[1]) ? empty(2).chunk(2, 1) : Tensors{empty(1), empty(1)};
-  Launch(gpu::GateBackward{GateArguments(inputs, is_swiglu), MatrixOf(dy), MatrixOf(grads[0]),
+  Launch(gpu::GateBackward{GateArguments(inputs, gating), MatrixOf(dy), MatrixOf(grads[0]),
                            MatrixOf(grads[1])},
          {dy, inputs[0], inputs[1], inputs[2], grads[0], grads[1]});
   return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
@@ -53,7 +55,7 @@ Tensors GateBackwardOnGpu(const Backward& in, bool is_swiglu) {
 // Calls `visit` with each row of `inputs` (as for GateArguments) and a pointer to the same row in
 // each of the `dense` tensors.
 template <size_t kCount, typename Visit>
-void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tensor, kCount>& dense,
+void ForEachRow(const Tensors& inputs, Gating gating, const std::array<at::Tensor, kCount>& dense,
                 const Visit& visit) {
   Launch({inputs[0], inputs[1]}, {.bytes = kCount * BytesOf(dense[0])}, [&] {
     const int64_t width = inputs[0].size(1);
@@ -67,8 +69,8 @@ void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tens
         std::array<T*, kCount> places{};
         for (size_t i = 0; i < kCount; ++i) places[i] = At<T>(dense[i], rows.begin * width);
         for (int64_t row = rows.begin; row < rows.end; ++row) {
-          visit(kernels::GatedRow<T>{is_swiglu, gate + row * gate_stride,
-                                     values + row * values_stride, scales ? scales[row] : 1, width},
+          visit(kernels::GatedRow<T>{gating, gate + row * gate_stride, values + row * values_stride,
+                                     scales ? scales[row] : 1, width},
                 places);
           for (T*& place : places) place += width;
         }
@@ -77,10 +79,10 @@ void ForEachRow(const Tensors& inputs, bool is_swiglu, const std::array<at::Tens
   });
 }
 
-Tensors GateBackwardOnCpu(const Backward& in, bool is_swiglu) {
+Tensors GateBackwardOnCpu(const Backward& in, Gating gating) {
   const at::Tensor dy = Dense(in.grads[0]);
   Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
-  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, is_swiglu,
+  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, gating,
              std::array{dy, grads[0], grads[1]}, [](const auto& row, const auto& places) {
                kernels::GateBackward(row, places[0], places[1], places[2]);
              });
@@ -88,20 +90,20 @@ Tensors GateBackwardOnCpu(const Backward& in, bool is_swiglu) {
 }
 
 at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& scales,
-                 bool is_swiglu, bool by_channel) {
+                 Gating gating, bool by_channel) {
   CheckDevices({gate, values, scales});
   const Tensors inputs = {AsRows(gate), AsRows(values), scales};
   at::Tensor y;
   if (IsOnGpu(gate)) {
-    y = GatedOnGpu(inputs, is_swiglu, by_channel).view(gate.sizes());
+    y = GatedOnGpu(inputs, gating, by_channel).view(gate.sizes());
   } else {
     y = at::empty(gate.sizes(), gate.options());
-    ForEachRow(inputs, is_swiglu, std::array{y},
+    ForEachRow(inputs, gating, std::array{y},
                [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
   }
   auto* const backward = IsOnGpu(gate) ? GateBackwardOnGpu : GateBackwardOnCpu;
-  return Differentiable(is_swiglu ? "SwiGlu" : "Gate", {gate, values}, {y}, inputs,
-                        [=](const Backward& in) { return backward(in, is_swiglu); })[0];
+  return Differentiable("Gate", {gate, values}, {y}, inputs,
+                        [=](const Backward& in) { return backward(in, gating); })[0];
 }
 
 void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
@@ -112,10 +114,25 @@ void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {
 
 }  // namespace
 
-at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels) {
+at::Tensor Activate(Activation activation, const at::Tensor& x) {
+  if (activation == Activation::kSilu) return at::silu(x);
+  if (activation != Activation::kClampedSilu) {
+    return at::gelu(x, activation == Activation::kGeluTanh ? "tanh" : "none");
+  }
+  const at::Tensor clamped = x.clamp_max(kernels::kClampLimit);
+  return clamped * (clamped * kernels::kClampedSlope).sigmoid();
+}
+
+at::Tensor Glu(Activation activation, const at::Tensor& gate, const at::Tensor& up,
+               Kernels kernels) {
   CheckAlike(gate, up);
-  if (Choose(Op::kGate, kernels, gate) == Form::kReference) return at::silu(gate) * up;
-  return Gated(gate, up, {}, /*is_swiglu=*/true, /*by_channel=*/false);
+  const bool clamps = activation == Activation::kClampedSilu;
+  if (activation == Activation::kGelu || Choose(Op::kGate, kernels, gate) == Form::kReference) {
+    return Activate(activation, gate) *
+           (clamps ? up.clamp(-kernels::kClampLimit, kernels::kClampLimit) + 1 : up);
+  }
+  const Gating smooth = activation == Activation::kSilu ? Gating::kSilu : Gating::kGeluTanh;
+  return Gated(gate, up, {}, clamps ? Gating::kClampedSilu : smooth, /*by_channel=*/false);
 }
 
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
@@ -124,8 +141,8 @@ at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tens
   TORCH_CHECK(!mask.defined() || mask.sizes().equals(Resized(gate.sizes(), gate.dim() - 1, 1)),
               "A gate of shape ", gate.sizes(), " cannot use a mask of shape ", mask.sizes());
   if (Choose(Op::kGate, kernels, gate) != Form::kReference) {
-    return Gated(gate, values, mask.defined() ? Dense(mask).to(at::kFloat) : mask,
-                 /*is_swiglu=*/false, by_channel);
+    return Gated(gate, values, mask.defined() ? Dense(mask).to(at::kFloat) : mask, Gating::kSigmoid,
+                 by_channel);
   }
   const at::Tensor y = gate.sigmoid() * values;
   return mask.defined() ? y * mask.detach() : y;

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include <functional>
 #include <optional>
 
 #include "autograd/differentiable.h"
@@ -19,48 +20,81 @@ at::Tensor Aligned(const at::Tensor& x) {
                                                   : x.clone(at::MemoryFormat::Contiguous);
 }
 
-AttentionResult ByCudnn(const AttentionArguments& in) {
-  const auto results = at::_scaled_dot_product_cudnn_attention(
-      SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
-      /*attn_bias=*/{},
-      /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true,
-      /*return_debug_mask=*/false, in.scale);
-  const at::Tensor& y = std::get<0>(results);
-  // libtorch reuses a backward's plan whatever the strides of the gradient, so those must not vary.
-  const auto densely = [](const Backward& back) { return Tensors{Aligned(back.grads[0])}; };
-  const at::Tensor output = SwapHeadsAndSequence(y);
-  return {Differentiable("DenseGradient", {output}, {output}, {}, densely)[0],
-          std::get<1>(results).reshape(y.sizes().slice(0, 3))};
+// The forward of a backend, outside autograd.
+struct BackendRun {
+  at::Tensor output;     // [batch, sequence, heads, width]
+  at::Tensor logsumexp;  // [batch, heads, sequence]: a view of `native_logsumexp`.
+  at::Tensor native_logsumexp;
+  // Gets the output's gradient, and the query, key, value, output, native_logsumexp and mask.
+  std::function<Tensors(const at::Tensor&, const Tensors&)> backward;
+};
+
+Tensors HeadsFirst(Tensors tensors) {
+  for (at::Tensor& x : tensors) x = SwapHeadsAndSequence(x);
+  return tensors;
 }
 
-AttentionResult ByFlash(const AttentionArguments& in) {
-  const Visibility& seen = in.visibility;
-  const bool is_packed = seen.offsets.defined();
-  const auto rows = [&](const at::Tensor& x) { return is_packed ? x.flatten(0, 1) : x; };
-  const auto offsets = is_packed ? std::optional(seen.offsets) : std::nullopt;
-  const int64_t longest = is_packed ? seen.longest : in.query.size(1);
-  const auto if_window = [&](int64_t keys) {
-    return seen.window > 0 ? std::optional(keys) : std::nullopt;
+BackendRun ByCudnn(const AttentionArguments& in) {
+  const Tensors qkv = HeadsFirst({in.query, in.key, in.value});
+  const auto [y, logsumexp, starts_q, starts_k, max_q, max_k, seed, offset, unused] =
+      at::_scaled_dot_product_cudnn_attention(qkv[0], qkv[1], qkv[2], /*attn_bias=*/{},
+                                              /*compute_log_sumexp=*/true, /*dropout_p=*/0,
+                                              /*is_causal=*/true, /*return_debug_mask=*/false,
+                                              in.scale);
+  const auto backward = [starts_q, starts_k, seed, offset, scale = in.scale](const at::Tensor& dy,
+                                                                             const Tensors& saved) {
+    const Tensors x = HeadsFirst({dy, saved[0], saved[1], saved[2], saved[3]});
+    const int64_t length = dy.size(1);
+    const auto [dq, dk, dv] = at::_scaled_dot_product_cudnn_attention_backward(
+        x[0], x[1], x[2], x[3], x[4], saved[4], seed, offset, /*attn_bias=*/{}, starts_q, starts_k,
+        length, length, /*dropout_p=*/0, /*is_causal=*/true, scale);
+    return HeadsFirst({dq, dk, dv});
   };
-  const auto results = at::_flash_attention_forward(
-      rows(in.query), rows(in.key), rows(in.value), offsets, offsets, longest, longest,
-      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, in.scale,
-      /*window_size_left=*/if_window(seen.window - 1), /*window_size_right=*/if_window(0));
-  const at::Tensor& logsumexp = std::get<1>(results);  // If packed, [heads, tokens].
-  return {
-      std::get<0>(results).view(in.query.sizes()),
-      is_packed ? logsumexp.unflatten(1, in.query.sizes().slice(0, 2)).transpose(0, 1) : logsumexp};
+  return {SwapHeadsAndSequence(y), logsumexp.view(y.sizes().slice(0, 3)), logsumexp, backward};
 }
 
-AttentionResult ByMemoryEfficient(const AttentionArguments& in) {
+BackendRun ByFlash(const AttentionArguments& in) {
+  const Visibility& seen = in.visibility;
+  const at::Tensor offsets = seen.offsets;
+  const bool is_packed = offsets.defined();
+  const auto rows = [=](const at::Tensor& x) { return is_packed ? x.flatten(0, 1) : x; };
+  const auto if_packed = is_packed ? std::optional(offsets) : std::nullopt;
+  const int64_t longest = is_packed ? seen.longest : in.query.size(1);
+  const auto left = seen.window > 0 ? std::optional(seen.window - 1) : std::nullopt;
+  const auto right = seen.window > 0 ? std::optional<int64_t>(0) : std::nullopt;
+  const auto [y, logsumexp, rng_state, unused, no_mask] = at::_flash_attention_forward(
+      rows(in.query), rows(in.key), rows(in.value), if_packed, if_packed, longest, longest,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, in.scale, left, right);
+  const auto backward = [=, scale = in.scale](const at::Tensor& dy, const Tensors& x) -> Tensors {
+    const auto [dq, dk, dv] = at::_flash_attention_backward(
+        rows(dy), rows(x[0]), rows(x[1]), rows(x[2]), rows(x[3]), x[4], offsets, offsets, longest,
+        longest, /*dropout_p=*/0, /*is_causal=*/true, rng_state, unused, scale, left, right);
+    return {dq.view(x[0].sizes()), dk.view(x[1].sizes()), dv.view(x[2].sizes())};
+  };
+  // If packed, the log-sum-exp is [heads, tokens].
+  return {
+      y.view(in.query.sizes()),
+      is_packed ? logsumexp.unflatten(1, in.query.sizes().slice(0, 2)).transpose(0, 1) : logsumexp,
+      logsumexp, backward};
+}
+
+BackendRun ByMemoryEfficient(const AttentionArguments& in) {
+  const auto bias = [](const at::Tensor& mask, const at::Tensor& query) {
+    return mask.defined() ? mask.expand({query.size(0), query.size(2), -1, -1}) : mask;
+  };
   const at::Tensor& mask = in.visibility.mask;
-  const auto results = at::_scaled_dot_product_efficient_attention(
-      SwapHeadsAndSequence(in.query), SwapHeadsAndSequence(in.key), SwapHeadsAndSequence(in.value),
-      mask.defined() ? std::optional(mask.expand({in.query.size(0), in.query.size(2), -1, -1}))
-                     : std::nullopt,
+  const Tensors qkv = HeadsFirst({in.query, in.key, in.value});
+  const auto [y, logsumexp, seed, offset] = at::_scaled_dot_product_efficient_attention(
+      qkv[0], qkv[1], qkv[2], mask.defined() ? std::optional(bias(mask, in.query)) : std::nullopt,
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/!mask.defined(), in.scale);
-  return {SwapHeadsAndSequence(std::get<0>(results)),
-          std::get<1>(results).narrow(2, 0, in.query.size(1))};
+  const auto backward = [=, scale = in.scale](const at::Tensor& dy, const Tensors& saved) {
+    const Tensors x = HeadsFirst({dy, saved[0], saved[1], saved[2], saved[3]});
+    const auto [dq, dk, dv, unused] = at::_scaled_dot_product_efficient_attention_backward(
+        x[0], x[1], x[2], x[3], bias(saved[5], dy), x[4], saved[4], seed, offset, /*dropout_p=*/0,
+        {true, true, true, false}, /*is_causal=*/!saved[5].defined(), scale);
+    return HeadsFirst({dq, dk, dv});
+  };
+  return {SwapHeadsAndSequence(y), logsumexp.narrow(2, 0, in.query.size(1)), logsumexp, backward};
 }
 
 // The mean number of keys computed per query. A partly masked tile is computed in full.
@@ -80,7 +114,7 @@ Cost::Kind RateOf(Form form) {
 // The planner's model of the backends: it allocates, saves and costs what they do. Each backend
 // accumulates the queries' gradient in float32, and computes key and value gradients per query head
 // before summing them into the KV heads.
-AttentionResult Simulated(Form form, const AttentionArguments& in) {
+BackendRun Simulated(Form form, const AttentionArguments& in) {
   const at::Tensor& query = in.query;
   const Visibility& seen = in.visibility;
   const double flops = 2 * static_cast<double>(query.numel()) * KeysComputed(seen, query.size(1));
@@ -89,23 +123,36 @@ AttentionResult Simulated(Form form, const AttentionArguments& in) {
   const at::Tensor logsumexp =
       at::empty({query.size(0), query.size(2), query.size(1)}, query.options().dtype(at::kFloat));
   Charge({query, in.key, in.value, y, seen.mask}, {kind, 2 * flops});
-  const auto backward = [=](const Backward& back) {
-    const at::Tensor& q = back.saved[0];
+  const auto backward = [=](const at::Tensor& dy, const Tensors& saved) {
+    const at::Tensor& q = saved[0];
     const at::Tensor wide = at::empty(q.sizes(), q.options().dtype(at::kFloat));
     Tensors gradients = {at::empty_like(q), at::empty_like(q), at::empty_like(q)};
-    Charge({back.grads[0], back.saved[3], wide});
-    Charge({q, back.saved[1], back.saved[2], back.grads[0], wide, gradients[1], gradients[2],
-            back.saved[5]},
+    Charge({dy, saved[3], wide});
+    Charge({q, saved[1], saved[2], dy, wide, gradients[1], gradients[2], saved[5]},
            {kind, 5 * flops});
     Charge({wide, gradients[0]});
-    for (size_t i = 1; i < 3 && q.size(2) != back.saved[1].size(2); ++i) {
-      gradients[i] = gradients[i].unflatten(2, {back.saved[1].size(2), -1}).sum(3);
+    for (size_t i = 1; i < 3 && q.size(2) != saved[1].size(2); ++i) {
+      gradients[i] = gradients[i].unflatten(2, {saved[1].size(2), -1}).sum(3);
     }
     return gradients;
   };
-  return {Differentiable("Attention", {query, in.key, in.value}, {y},
-                         {query, in.key, in.value, y, logsumexp, seen.mask}, backward)[0],
-          logsumexp};
+  return {y, logsumexp, logsumexp, backward};
+}
+
+// A backend's backward computes the probabilities from the log-sum-exp, and their mean gradient
+// from the output. So once both include the sinks, it is right with sinks too.
+BackendRun RunBackend(Form form, const AttentionArguments& in) {
+  const at::NoGradGuard outside_autograd;
+  const auto real = [&] {
+    if (form == Form::kCudnn) return ByCudnn(in);
+    return form == Form::kFlash ? ByFlash(in) : ByMemoryEfficient(in);
+  };
+  BackendRun run = IsSimulated(in.query) ? Simulated(form, in) : real();
+  if (!in.sinks.defined()) return run;
+  const at::Tensor margin = run.logsumexp - Widened(in.sinks).unsqueeze(1);
+  run.output.mul_(SwapHeadsAndSequence(margin.sigmoid()).unsqueeze(3));
+  run.logsumexp.add_(at::softplus(-margin));
+  return run;
 }
 
 }  // namespace
@@ -117,11 +164,17 @@ AttentionResult GpuAttention(Form form, const AttentionArguments& in) {
   const auto heads = [&](const at::Tensor& x) {
     return copies > 1 ? x.repeat_interleave(copies, 2) : Aligned(x);
   };
-  const AttentionArguments ready{Aligned(in.query), heads(in.key), heads(in.value),
-                                 in.visibility,     in.scale,      in.wants_logsumexp};
-  if (IsSimulated(in.query)) return Simulated(form, ready);
-  if (form == Form::kCudnn) return ByCudnn(ready);
-  return form == Form::kFlash ? ByFlash(ready) : ByMemoryEfficient(ready);
+  const Tensors qkv = {Aligned(in.query), heads(in.key), heads(in.value)};
+  const BackendRun run = RunBackend(
+      form, {qkv[0], qkv[1], qkv[2], in.visibility, in.scale, in.wants_logsumexp, in.sinks});
+  // libtorch reuses cuDNN's plan whatever the strides of the gradient, so those must not vary.
+  const auto backward = [of_backend = run.backward](const Backward& back) {
+    return of_backend(Aligned(back.grads[0]), back.saved);
+  };
+  return {Differentiable("Attention", qkv, {run.output},
+                         Joined(qkv, {run.output, run.native_logsumexp, in.visibility.mask}),
+                         backward)[0],
+          run.logsumexp};
 }
 
 }  // namespace tessera::ops

@@ -15,6 +15,7 @@ struct AttentionArguments {
   const Visibility& visibility;
   double scale;
   bool wants_logsumexp;
+  at::Tensor sinks;  // The fast forms treat them as constants.
 };
 
 // Causal attention by cuDNN, FlashAttention-2 or libtorch's memory-efficient backend, as `form`

@@ -53,8 +53,12 @@ struct Task {
       if (!x.defined()) return nullptr;
       return At<T>(x, sample % x.size(0) * x.stride(0) + second * x.stride(1));
     };
-    return {scale, is_causal, own(saved[3], 0, int64_t{}), own(saved[4], line, float{}),
-            own(saved[5], head, float{})};
+    return {scale,
+            is_causal,
+            own(saved[3], 0, int64_t{}),
+            own(saved[4], line, float{}),
+            own(saved[5], head, float{}),
+            saved[6].defined() ? At<float>(saved[6], head * saved[6].numel() / kv_heads) : nullptr};
   }
 
   int64_t kv_heads;
@@ -118,7 +122,8 @@ at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const
   };
   const Tensors saved = {WithAdjacentFeatures(query),        WithAdjacentFeatures(key),
                          WithAdjacentFeatures(value),        dense(logits.reach, at::kLong),
-                         dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat)};
+                         dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat),
+                         dense(logits.sinks, at::kFloat)};
   const at::Tensor y = EmptyLike(saved[0]);
   const bool is_causal = logits.is_causal;
   const auto scale = static_cast<float>(logits.scale);

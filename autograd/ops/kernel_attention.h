@@ -12,6 +12,7 @@ struct AttentionLogits {
   at::Tensor reach;     // As for AttentionMask.
   at::Tensor key_bias;  // These two as for LineAttention.
   at::Tensor bias;
+  at::Tensor sinks;      // As for CausalAttention, but they get no gradient here.
   at::Tensor logsumexp;  // Output: float32 [batch, heads, length]. It requires lines == 1.
 };
 

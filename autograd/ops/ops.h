@@ -4,7 +4,7 @@
 // the reference and the fast forms, which support float32 and bfloat16, compute in float32 and
 // round once.
 //
-//   y = ops::Linear(ops::SwiGlu(gate, up, kernels), weight, /*bias=*/{}, kernels);
+//   y = ops::Linear(ops::Glu(Activation::kSilu, gate, up, kernels), weight, /*bias=*/{}, kernels);
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,7 +16,19 @@
 #include <vector>
 
 #include "autograd/ops/forms.h"
+#include "autograd/ops/rope.h"
 #include "autograd/ops/visibility.h"
+
+namespace tessera {
+
+enum class Activation : uint8_t {
+  kSilu,
+  kGeluTanh,     // GELU's tanh approximation.
+  kGelu,         // The exact GELU. Glu has no fused kernel for it.
+  kClampedSilu,  // gpt-oss's. See kernels/gating.h.
+};
+
+}  // namespace tessera
 
 namespace tessera::ops {
 
@@ -54,8 +66,11 @@ std::pair<at::Tensor, at::Tensor> AddNorm(const at::Tensor& x, const at::Tensor&
                                           const at::Tensor& weight, const at::Tensor& bias,
                                           double epsilon, Kernels kernels);
 
-// silu(gate) * up.
-at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels);
+at::Tensor Activate(Activation activation, const at::Tensor& x);
+
+// A gated linear unit: activation(gate) * up. With kSilu it is SwiGLU.
+at::Tensor Glu(Activation activation, const at::Tensor& gate, const at::Tensor& up,
+               Kernels kernels);
 
 // sigmoid(gate) * values, times `mask` [..., 1] if that is defined. The mask gets no gradient.
 // With `by_channel`, the last dim of the result may be the outermost in memory, which makes a later
@@ -63,18 +78,14 @@ at::Tensor SwiGlu(const at::Tensor& gate, const at::Tensor& up, Kernels kernels)
 at::Tensor Gate(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& mask,
                 Kernels kernels, bool by_channel = false);
 
-// Rotates feature i of each head of x [batch, sequence, heads, head_dim] with feature i + head_dim
-// / 2. `cos` and `sin` are [sequence, head_dim / 2] or [batch, sequence, head_dim / 2], in at least
-// float32.
-at::Tensor Rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, Kernels kernels);
-
-// Rope on the queries and keys of `qkv`, as one op that passes the values through unchanged.
-std::vector<at::Tensor> RopeQkv(const std::vector<at::Tensor>& qkv, const at::Tensor& cos,
-                                const at::Tensor& sin, Kernels kernels);
-
 struct AttentionOptions {
   std::optional<double> scale;  // Of the logits; by default 1 / sqrt(head_dim).
   bool wants_logsumexp = false;
+  // Optional, [heads]. Each head's softmax has one more logit, whose probability goes to no value.
+  at::Tensor sinks;
+  // Optional. It is applied to the probabilities [batch, heads, query, key]. Only the reference
+  // holds those, so it runs, and needs a Visibility that was made for Kernels::kAten.
+  std::function<at::Tensor(const at::Tensor&)> dropout;
 };
 
 struct AttentionResult {

@@ -1,6 +1,7 @@
 // Each fast form against its ATen reference in float64, on every instruction set of this processor.
 #include "autograd/ops/ops.h"
 
+#include <ATen/OpMathType.h>
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 #include <torch/torch.h>
@@ -55,7 +56,7 @@ TEST_P(OpsTest, LinearsThatAreOneProductAndThatAreNot) {
       EXPECT_EQ(y[0].is_alias_of(y[2]), adjacent && k == Kernels::kFast);
       const at::Tensor angles = Distinct({7, 3}, 5);
       const at::Tensor turned = ops::Rope(y[2].unflatten(2, {3, 6}), angles.cos(), angles.sin(), k);
-      return ops::SwiGlu(y[0], y[1], k) + turned.flatten(2);
+      return ops::Glu(Activation::kSilu, y[0], y[1], k) + turned.flatten(2);
     };
     ExpectReference(gated, {Distinct({2, 7, 11}) / 2, Distinct({54, 11}, 1)}, 4);
   }
@@ -151,8 +152,17 @@ TEST_P(OpsTest, Gate) {
 
 TEST_P(OpsTest, SwiGlu) {
   for (const auto& [count, scale] : {std::pair{1, 1}, {37, 3}, {37, 500}, {70001, 1}, {0, 1}}) {
-    ExpectReference([](const Tensors& t, Kernels k) { return ops::SwiGlu(t[0], t[1], k); },
-                    {Distinct({count}) * scale, Distinct({count}, 1)});
+    ExpectReference(
+        [](const Tensors& t, Kernels k) { return ops::Glu(Activation::kSilu, t[0], t[1], k); },
+        {Distinct({count}) * scale, Distinct({count}, 1)});
+  }
+}
+
+TEST_P(OpsTest, GluWithGeluAndWithClamping) {
+  for (const Activation activation : {Activation::kGeluTanh, Activation::kClampedSilu}) {
+    ExpectReference(
+        [&](const Tensors& t, Kernels k) { return ops::Glu(activation, t[0], t[1], k); },
+        {Distinct({301}) * 9, Distinct({301}, 1) * 9});
   }
 }
 
@@ -163,6 +173,50 @@ TEST_P(OpsTest, Rope) {
         [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
         {Distinct({batch, 5, 3, 2L * half})});
   }
+}
+
+TEST_P(OpsTest, RopeOfAPartOfEachHead) {
+  const at::Tensor angles = Distinct({5, 3}, 1);
+  ExpectReference(
+      [&](const Tensors& t, Kernels k) { return ops::Rope(t[0], angles.cos(), angles.sin(), k); },
+      {Distinct({2, 5, 3, 44})});
+}
+
+TEST_P(OpsTest, QkNormWithRope) {
+  for (const auto& [batch, head_dim, half] :
+       {std::tuple{2, 38, 19}, {3, 64, 9}, {1, 6, 0}, {0, 8, 4}}) {
+    const at::Tensor angles = Distinct({45, half}, 1);
+    for (const bool spans_heads : {false, true}) {
+      ExpectReference(
+          [&](const Tensors& t, Kernels k) {
+            const int64_t width = t[0].size(3);
+            ops::QkNorm norm{{t[1][0], t[2][0]}, 1e-3};
+            if (spans_heads) {
+              norm = {{t[1].flatten(), t[2].flatten()},
+                      1e-3,
+                      at::full({5}, 0.4 / static_cast<double>(width),
+                               t[0].options().dtype(at::toOpMathType(t[0].scalar_type())))};
+            }
+            const at::Tensor on_device = angles.to(t[0].device());
+            return at::cat(ops::NormRopeQkv(t[0].split_with_sizes({3, 2, 2}, 2), norm,
+                                            on_device.cos(), on_device.sin(), k),
+                           2);
+          },
+          {Distinct({batch, 45, 7, head_dim}), Distinct({3, head_dim}, 1),
+           Distinct({2, head_dim}, 2)},
+          2);
+    }
+  }
+}
+
+TEST_P(OpsTest, AttentionWithSinks) {
+  ExpectReference(
+      [](const Tensors& t, Kernels k) {
+        return ops::CausalAttention(t[0], t[1], t[2], k, {}, {.sinks = t[3]}).output;
+      },
+      {Distinct({2, 70, 6, 10}), Distinct({2, 70, 2, 10}, 1), Distinct({2, 70, 2, 10}, 2),
+       Distinct({6}, 3) * 3},
+      4);
 }
 
 TEST_P(OpsTest, CausalAttention) {

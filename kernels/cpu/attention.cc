@@ -103,6 +103,8 @@ class Workspace {
     CopyRows(for_backward ? heads.key : heads.value, rows_.data, rows_.stride);
   }
 
+  void SelectHead(size_t head) { sink_ = logits_.sinks ? logits_.sinks + head : nullptr; }
+
   void Forward(const Matrix& query, const Matrix& output, float* logsumexp) const {
     for (const Range queries : Chunks({0, length_}, block_)) {
       MixRows(weights_, queries, ComputeProbabilities(query, queries, logsumexp), 1, output);
@@ -189,7 +191,7 @@ class Workspace {
     const Floats hidden = Splat(-std::numeric_limits<float>::infinity());
     const float* const key_bias = logits_.key_bias ? logits_.key_bias + seen.begin : nullptr;
     const float* const bias = logits_.bias ? logits_.bias + query * length_ + seen.begin : nullptr;
-    Floats most = hidden;
+    Floats most = sink_ != nullptr ? Splat(*sink_) : hidden;
     ForEachChunk(seen.size(), [&](auto at) HWY_ATTR {
       Floats logit = hn::LoadU(kFloats, row + at.begin) * scale;
       if (key_bias != nullptr) logit = logit + at.Load(key_bias);
@@ -205,7 +207,7 @@ class Workspace {
       sum = sum + weight;
       hn::StoreU(weight, kFloats, row + i);
     }
-    const float total = Sum(sum);
+    const float total = Sum(sum) + (sink_ != nullptr ? std::exp(*sink_ - hn::GetLane(most)) : 0);
     if (logsumexp != nullptr) logsumexp[query] = hn::GetLane(most) + std::log(total);
     const Floats factor = Splat(1 / total);
     for (int64_t i = 0; i < seen.size(); i += kLanes) {
@@ -231,6 +233,7 @@ class Workspace {
   int64_t width_;
   int64_t block_;  // The number of queries processed at a time.
   float scale_;
+  const float* sink_ = nullptr;
   Buffer query_;
   Buffer result_;
   Buffer weights_;
@@ -245,8 +248,9 @@ class Workspace {
 
 void Forward(const Heads& heads, const Logits& logits, const std::vector<Matrix>& outputs,
              float* logsumexp) {
-  const Workspace workspace(heads, logits, /*for_backward=*/false);
+  Workspace workspace(heads, logits, /*for_backward=*/false);
   for (size_t i = 0; i < outputs.size(); ++i) {
+    workspace.SelectHead(i);
     workspace.Forward(heads.queries[i], outputs[i],
                       logsumexp != nullptr ? logsumexp + i * heads.key.rows : nullptr);
   }
@@ -254,8 +258,9 @@ void Forward(const Heads& heads, const Logits& logits, const std::vector<Matrix>
 
 void Backward(const Heads& heads, const Logits& logits, const std::vector<Matrix>& doutputs,
               const Heads& gradients, float* dbias) {
-  const Workspace workspace(heads, logits, /*for_backward=*/true);
+  Workspace workspace(heads, logits, /*for_backward=*/true);
   for (size_t i = 0; i < doutputs.size(); ++i) {
+    workspace.SelectHead(i);
     workspace.Backward(heads.queries[i], doutputs[i], gradients.queries[i], dbias);
   }
   workspace.StoreSums(gradients);

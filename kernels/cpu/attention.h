@@ -23,6 +23,7 @@ struct Logits {
   const int64_t* reach = nullptr;   // [length]. How many earlier tokens a causal query attends to.
   const float* key_bias = nullptr;  // [length]
   const float* bias = nullptr;      // [length, length]
+  const float* sinks = nullptr;     // [query heads]. One more logit of each softmax, with no value.
 };
 
 // Writes one output for each query head. Also writes `logsumexp` [query heads, length], unless it

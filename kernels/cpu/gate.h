@@ -1,14 +1,15 @@
-// Gating of one row: y = sigmoid(gate) * values * scale, or for SwiGLU y = silu(gate) * values *
-// scale.
+// Gating of one row, times `scale`. kernels/gating.h has the formulas.
 #pragma once
 
 #include <cstdint>
+
+#include "kernels/gating.h"
 
 namespace tessera::kernels {
 
 template <typename T>
 struct GatedRow {
-  bool is_swiglu;
+  Gating gating;
   const T* gate;
   const T* values;
   float scale;

@@ -1,5 +1,5 @@
-// SwiGLU and sigmoid gates, in one pass forward and one backward. A gate that feeds a matmul
-// batched over channels writes its result transposed, which saves a pass.
+// Gated activations and sigmoid gates, in one pass forward and one backward. A gate that feeds a
+// matmul batched over channels writes its result transposed, which saves a pass.
 #include "kernels/cuda/pack.h"
 
 namespace tessera::gpu::TESSERA_GPU_TARGET {
@@ -12,6 +12,35 @@ __device__ float2 Sigmoids(float x) {
   return x < 0 ? float2{ratio * larger, larger} : float2{larger, ratio * larger};
 }
 
+using kernels::Gating;
+
+// The terms of the formula in kernels/gating.h, for one element.
+struct GateTerms {
+  __device__ GateTerms(Gating gating, float gate, float values)
+      : g(gate), z(gate), g_dz(gate), v(values) {
+    constexpr float kLinear = kernels::kGeluLinear;
+    constexpr float kCubic = kernels::kGeluCubic;
+    constexpr float kLimit = kernels::kClampLimit;
+    if (gating == Gating::kGeluTanh) {
+      z = g * (g * g * kCubic + kLinear);
+      g_dz = g * (g * g * (3 * kCubic) + kLinear);
+    } else if (gating == Gating::kClampedSilu) {
+      clamps_gate = g > kLimit;
+      clamps_values = fabsf(v) > kLimit;
+      if (clamps_gate) g = kLimit;
+      z = g_dz = g * static_cast<float>(kernels::kClampedSlope);
+      v = (clamps_values ? copysignf(kLimit, v) : v) + 1;
+    }
+  }
+
+  float g;
+  float z;
+  float g_dz;  // g times the derivative of z.
+  float v;
+  bool clamps_gate = false;
+  bool clamps_values = false;
+};
+
 template <typename P>
 __device__ P Gated(const GatedRows& in, Place at) {
   const float scale = in.scales != nullptr ? in.scales[at.row] : 1;
@@ -19,8 +48,9 @@ __device__ P Gated(const GatedRows& in, Place at) {
   P y = P::Load(in.values, at);
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
-    const float open = Sigmoids(gate[i]).x * scale;
-    y[i] *= in.is_swiglu ? gate[i] * open : open;
+    const GateTerms terms(in.gating, gate[i], y[i]);
+    const float open = Sigmoids(terms.z).x * scale;
+    y[i] = terms.v * (in.gating == Gating::kSigmoid ? open : terms.g * open);
   }
   return y;
 }
@@ -28,16 +58,20 @@ __device__ P Gated(const GatedRows& in, Place at) {
 template <typename P>
 __device__ void StoreGateGradients(const GateBackward& k, const P& dy, Place at) {
   const float scale = k.in.scales != nullptr ? k.in.scales[at.row] : 1;
+  const bool is_plain = k.in.gating == Gating::kSigmoid;
   const P gate = P::Load(k.in.gate, at);
   const P values = P::Load(k.in.values, at);
   P dgate;
   P dvalues;
 #pragma unroll
   for (int i = 0; i < P::kSize; ++i) {
-    const auto [sigmoid, shut] = Sigmoids(gate[i]);
+    const GateTerms terms(k.in.gating, gate[i], values[i]);
+    const auto [sigmoid, shut] = Sigmoids(terms.z);
     const float common = dy[i] * sigmoid * scale;
-    dgate[i] = common * values[i] * (k.in.is_swiglu ? gate[i] * shut + 1 : shut);
-    dvalues[i] = k.in.is_swiglu ? common * gate[i] : common;
+    dgate[i] = common * terms.v * (is_plain ? shut : terms.g_dz * shut + 1);
+    dvalues[i] = is_plain ? common : common * terms.g;
+    if (terms.clamps_gate) dgate[i] = 0;
+    if (terms.clamps_values) dvalues[i] = 0;
   }
   dgate.Store(k.dgate, at);
   dvalues.Store(k.dvalues, at);

@@ -15,6 +15,7 @@
 #include <variant>
 
 #include "kernels/adamw_factors.h"
+#include "kernels/gating.h"
 #include "kernels/matrix.h"
 #include "kernels/philox.h"
 
@@ -34,9 +35,9 @@ struct Draw {
   float* values;
 };
 
-// The inputs of sigmoid(gate) * values * scale, or for SwiGLU of silu(gate) * values * scale.
+// The inputs of a gating function, whose result is multiplied by the row's scale.
 struct GatedRows {
-  bool is_swiglu;
+  kernels::Gating gating;
   Matrix gate;
   Matrix values;
   const float* scales;  // One for each row, or null.
@@ -56,17 +57,44 @@ struct GateBackward {
 };
 
 // Rotary position embedding. `x` and `y` are the queries, keys and values, each
-// [tokens, heads * 2 * half]. The queries and keys are rotated, and the values are only copied. The
-// keys and values may have no columns. `cos` and `sin` are [table_rows, half], and token t uses row
-// t % table_rows.
+// [tokens, heads * head_dim]. The first 2 * half features of the queries' and keys' heads are
+// rotated, and all else is only copied. The keys and values may have no columns. `cos` and `sin`
+// are [table_rows, half], and token t uses row t % table_rows.
 struct Rope {
   Matrix x[3];
   Matrix y[3];
   const float* cos;
   const float* sin;
   int64_t table_rows;
+  int64_t head_dim;  // Even.
   int64_t half;
   float direction;
+};
+
+// Rope after an RMSNorm of the queries and of the keys. The matrices are aligned, and `half` and
+// head_dim / 2 are multiples of kPackSize. A norm that spans the heads takes two launches each way:
+// the first, with `sums_only`, writes each head's sum, and the second is given the statistic.
+inline constexpr int64_t kMaxNormedHead = 512;
+
+struct NormRope {
+  Rope rope;
+  Matrix weights[2];  // One row each, as wide as a head or, with `spans_heads`, as all heads.
+  bool spans_heads;
+  bool sums_only;
+  float epsilon;
+  // [tokens, query heads + key heads]: 1 / sqrt(mean square + epsilon), or the sums of squares.
+  float* scales;
+};
+
+// `in.rope` maps the results' gradients to the inputs', with a direction of -1.
+struct NormRopeBackward {
+  NormRope in;
+  Matrix inputs[2];
+  // Shaped like the scales, for `spans_heads`: the sums of each input times the gradient of its
+  // normalized value, and then their mean.
+  float* dots;
+  // Float32, as wide as the inputs. Each row receives a partial sum of the weight's gradient.
+  Matrix parts[2];
 };
 
 // Computes each row's log-sum-exp and its target's logit. The rows of `logits` may be padded to
@@ -295,11 +323,11 @@ struct AdamW {
   Tensor tensors[kMaxTensors];
 };
 
-using Kernel =
-    std::variant<Accumulate, AdamW, Amax, ColumnSums, CrossEntropy, Draw, EmbeddingBackward,
-                 Fp8Scales, Gate, GateBackward, GatherRows, LineAttention, LineAttentionBackward,
-                 Norm, NormBackward, Quantize, Rope, Route, RouteBackward, ScatterRows,
-                 SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
+using Kernel = std::variant<Accumulate, AdamW, Amax, ColumnSums, CrossEntropy, Draw,
+                            EmbeddingBackward, Fp8Scales, Gate, GateBackward, GatherRows,
+                            LineAttention, LineAttentionBackward, Norm, NormBackward, NormRope,
+                            NormRopeBackward, Quantize, Rope, Route, RouteBackward, ScatterRows,
+                            SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
 
 }  // namespace tessera::gpu
 // NOLINTEND(modernize-avoid-c-arrays)

@@ -27,6 +27,8 @@ void Start(const LineAttention& k, Stream stream);
 void Start(const LineAttentionBackward& k, Stream stream);
 void Start(const Norm& k, Stream stream);
 void Start(const NormBackward& k, Stream stream);
+void Start(const NormRope& k, Stream stream);
+void Start(const NormRopeBackward& k, Stream stream);
 void Start(const Quantize& k, Stream stream);
 void Start(const Rope& k, Stream stream);
 void Start(const Route& k, Stream stream);

@@ -1,18 +1,15 @@
-// Causal grouped-query self-attention with RoPE, sharded by heads over a tensor group.
-//
-// A context group also shards the sequence. All-to-alls around the attention itself trade that
-// sharding for a further sharding of the heads, as in DeepSpeed-Ulysses.
+// Causal grouped-query self-attention with RoPE, and optionally QK-norm. SelfAttention has its
+// `forward`, and says how it is sharded.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "models/layers/linear.h"
-#include "models/layers/regrouping.h"
-#include "models/layers/rotary.h"
-#include "models/sharded_module.h"
+#include "models/layers/self_attention.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
 
@@ -25,45 +22,48 @@ struct AttentionSizes {
   int64_t head_dim = 0;
 };
 
-class Attention : public ShardedModule {
- public:
-  // `options.bias` applies to all four projections, and `qkv_bias` only to Q, K and V. If `output`
-  // is given, that group shards the output projection, and `forward` needs a Regrouping to it.
-  Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
-            bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {});
+// An RMSNorm of the queries and one of the keys, before RoPE.
+enum class QkNorm : uint8_t {
+  kNone,
+  kPerHead,  // Of each head, with one weight for all heads, as in Qwen3.
+  kWhole,    // Of the whole projection, as in OLMo 2.
+};
 
-  // `x` and the result are [batch, sequence, dim], sharded as `stream`. In the second overload `x`
-  // is sharded as `from`. `mask` comes from ops::AttentionMask or ops::Visibility::Of. If the query
-  // projection's style leaves its output unsharded, each rank attends with all heads. The shardings
-  // describe this rank's context-parallel part of the sequence, while `rotary` and `mask` cover the
-  // whole sequence.
-  at::Tensor forward(const at::Tensor& x, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary,
-                     const ops::Visibility& mask = {}) const {
-    return forward(x, stream, stream, rotary, mask);
-  }
-  at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
-                     const RotaryEmbedding::Tables& rotary, const ops::Visibility& mask = {},
-                     const Regrouping& output = {}) const;
+struct AttentionVariant {
+  QkNorm qk_norm = QkNorm::kNone;
+  double norm_epsilon = 1e-5;
+  bool zero_centered_norm = false;  // The norms multiply by 1 + weight.
+  double clip = 0;  // If above 0, bounds the queries, keys and values after the norms.
+  SoftmaxOptions softmax;
+};
+
+class Attention : public SelfAttention {
+ public:
+  // `options.bias` applies to all four projections, and `qkv_bias` only to Q, K and V. For `output`
+  // see AttentionGroups.
+  Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
+            bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {},
+            const AttentionVariant& variant = {});
 
   std::vector<ops::OpUse> Ops() const override;
 
  private:
-  at::Tensor Attend(std::vector<at::Tensor> qkv, const RotaryEmbedding::Tables& rotary,
-                    const ops::Visibility& mask) const;
+  class NormWeight;
+
+  Heads ProjectHeads(const at::Tensor& x, const Sharding& from,
+                     const RotaryEmbedding::Tables& rotary) const override;
+  Range KvHeadsOf(int rank) const;
+  ops::QkNorm NormFor(const Heads& heads) const;
   at::Tensor ForOwnQueries(const at::Tensor& shared) const;
 
   AttentionSizes sizes_;
-  Group group_;
-  Group context_;
-  Group output_;
-  Kernels kernels_;
+  AttentionVariant variant_;
   Range own_heads_;
   Range own_kv_heads_;
   std::shared_ptr<ColumnParallelLinear> q_proj_;
   std::shared_ptr<ColumnParallelLinear> k_proj_;
   std::shared_ptr<ColumnParallelLinear> v_proj_;
-  std::shared_ptr<RowParallelLinear> o_proj_;
+  std::array<std::shared_ptr<NormWeight>, 2> norms_;  // Of the queries and the keys, or null.
 };
 
 }  // namespace tessera

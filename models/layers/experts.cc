@@ -24,9 +24,21 @@ class Experts::Weight : public LinearBase {
 };
 
 Experts::Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups groups,
-                 LinearOptions options)
-    : hidden_dim_(hidden_dim), groups_(std::move(groups)), kernels_(options.kernels) {
-  TORCH_CHECK(count > 0 && !options.bias, "There must be an expert, and it can have no bias");
+                 LinearOptions options, Activation activation)
+    : dim_(dim),
+      hidden_dim_(hidden_dim),
+      activation_(activation),
+      groups_(std::move(groups)),
+      kernels_(options.kernels) {
+  TORCH_CHECK(count > 0, "There must be an expert");
+  if (std::exchange(options.bias, false)) {
+    for (const auto& [name, width] :
+         {std::pair{"w1_bias", hidden_dim}, {"w3_bias", hidden_dim}, {"w2_bias", dim}}) {
+      const Sharding sharding({count, width}, {{groups_.expert, Placement::Split(0)},
+                                               {groups_.tensor, Placement::Split(1)}});
+      biases_.push_back(AddParameter(name, sharding, {}));
+    }
+  }
   for (int64_t i = 0; i < count; ++i) {
     const auto expert = register_module(std::to_string(i), std::make_shared<torch::nn::Module>());
     const Sharding up({hidden_dim, dim},
@@ -51,17 +63,38 @@ at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices,
     ins.insert(ins.end(), {gates_[i]->weight(), ups_[i]->weight()});
     outs.push_back(downs_[i]->weight());
   }
+  const std::vector<at::Tensor> biases = BiasesOfRows(dispatch, rows.size(0));
+  const auto biased = [&](const at::Tensor& y, size_t i) {
+    return biases.empty() ? y : y + biases[i];
+  };
+  const auto activate = [&](const at::Tensor& gate, const at::Tensor& up) {
+    return ops::Glu(activation_, biased(gate, 0), biased(up, 1), kernels_);
+  };
   if (!HasFp8() && ops::CanGroup(ins, 2, kernels_) && ops::CanGroup(outs, 1, kernels_)) {
     const at::Tensor ends = dispatch.Ends();
     const std::vector<at::Tensor> both = ops::GroupedLinears(rows, ins, 2, ends);
     return dispatch.Combine(
-        ops::GroupedLinears(ops::SwiGlu(both[0], both[1], kernels_), outs, 1, ends)[0], gates);
+        biased(ops::GroupedLinears(activate(both[0], both[1]), outs, 1, ends)[0], 2), gates);
   }
   const int64_t hidden_dim = groups_.tensor.LocalRange(hidden_dim_).size();
   const at::Tensor gate = Multiply(rows, gates_, dispatch.rows(), hidden_dim);
   const at::Tensor up = Multiply(rows, ups_, dispatch.rows(), hidden_dim);
-  return dispatch.Combine(
-      Multiply(ops::SwiGlu(gate, up, kernels_), downs_, dispatch.rows(), x.size(1)), gates);
+  return dispatch.Combine(biased(Multiply(activate(gate, up), downs_, dispatch.rows(), dim_), 2),
+                          gates);
+}
+
+// Looks up each row's expert in the three tables of biases. The tensor group's results are summed,
+// so each rank adds only its own features of the last bias.
+std::vector<at::Tensor> Experts::BiasesOfRows(const Dispatch& dispatch, int64_t rows) const {
+  if (biases_.empty()) return {};
+  CheckReady();
+  const at::Tensor ends = dispatch.Ends();
+  const at::Tensor experts = at::searchsorted(ends, at::arange(rows, ends.options()),
+                                              /*out_int32=*/false, /*right=*/true);
+  const Range own = groups_.tensor.LocalRange(dim_);
+  const at::Tensor down = at::constant_pad_nd(biases_[2], {own.begin, dim_ - own.end});
+  return {ops::Embedding(biases_[0], experts, kernels_),
+          ops::Embedding(biases_[1], experts, kernels_), ops::Embedding(down, experts, kernels_)};
 }
 
 std::vector<ops::OpUse> Experts::Ops() const {

@@ -10,27 +10,6 @@
 
 namespace tessera {
 
-// The router works in at least float32, and never in fp8, where coarse logits would tie.
-class MixtureOfExperts::Router : public ShardedModule {
- public:
-  Router(const MixtureSizes& sizes, const LinearOptions& options)
-      : kernels_(options.kernels),
-        weight_(AddParameter("weight", Sharding({sizes.experts, sizes.dim}),
-                             {.deviation = options.init_std})) {}
-
-  at::Tensor Logits(const at::Tensor& x, const Sharding& held) const {
-    CheckReady();
-    return ops::WideLinear(
-        x, weight_, [&](const at::Tensor& weight) { return AlignWith(weight, held); }, kernels_);
-  }
-
-  std::vector<ops::OpUse> Ops() const override { return {{ops::Op::kMatmul}, {ops::Op::kRouting}}; }
-
- private:
-  Kernels kernels_;
-  at::Tensor weight_;
-};
-
 ExpertLoad ExpertLoad::Of(const at::Tensor& probabilities, const at::Tensor& choices,
                           const Group& tensor, const Group& context) {
   const at::Tensor chosen = at::zeros_like(probabilities).scatter_(2, choices, 1);
@@ -42,21 +21,28 @@ ExpertLoad ExpertLoad::Of(const at::Tensor& probabilities, const at::Tensor& cho
   const at::Tensor load = counts / all * counts.size(1);
   return {.balance = (load * sums[1] / all).sum() * choices.size(2),
           .busiest = load.amax(1).sum(),
-          .idle = counts.eq(0).to(counts.dtype()).mean(1).sum()};
+          .idle = counts.eq(0).to(counts.dtype()).mean(1).sum(),
+          .counts = counts};
 }
 
 MixtureOfExperts::MixtureOfExperts(const MixtureSizes& sizes, const ExpertGroups& groups,
-                                   Group tensor, Group context, LinearOptions options)
-    : top_k_(sizes.top_k),
-      kernels_(options.kernels),
-      tensor_(std::move(tensor)),
+                                   Group tensor, Group context, LinearOptions options,
+                                   const MixtureVariant& variant)
+    : tensor_(std::move(tensor)),
       context_(std::move(context)),
-      router_(register_module("gate", std::make_shared<Router>(sizes, options))),
+      router_(
+          register_module("gate", std::make_shared<Router>(sizes.dim, sizes.experts, sizes.top_k,
+                                                           variant.router, options))),
       experts_(register_module(
-          "experts",
-          std::make_shared<Experts>(sizes.experts, sizes.dim, sizes.hidden_dim, groups, options))) {
-  TORCH_CHECK(top_k_ >= 1 && top_k_ <= sizes.experts, "A token cannot choose ", top_k_, " of ",
-              sizes.experts, " experts");
+          "experts", std::make_shared<Experts>(sizes.experts, sizes.dim, sizes.hidden_dim, groups,
+                                               options, variant.activation))) {
+  if (variant.has_selection_bias) {
+    selection_bias_ = register_buffer("selection_bias", at::zeros({sizes.experts}));
+  }
+}
+
+void MixtureOfExperts::UpdateSelectionBias(const at::Tensor& counts, double rate) const {
+  selection_bias_.add_((counts.sum() - counts * counts.numel()).sign().to(at::kFloat), rate);
 }
 
 MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sharding& from,
@@ -66,10 +52,10 @@ MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sh
   const at::Tensor logits = router_->Logits(tokens, own);
   at::Tensor forced;
   if (routing_hook_) {
-    forced = routing_hook_(ops::Route(logits.detach(), top_k_, {}, kernels_).choices,
+    forced = routing_hook_(router_->Route(logits.detach(), selection_bias_, {}).choices,
                            FirstPosition(own.whole_shape()[1]));
   }
-  const auto [probabilities, choices, gates] = ops::Route(logits, top_k_, forced, kernels_);
+  const auto [probabilities, choices, gates] = router_->Route(logits, selection_bias_, forced);
   const at::Tensor y =
       experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
   return {Redistribute(y.view(tokens.sizes()), own, stream),

@@ -1,5 +1,5 @@
-// Mixtral's feed-forward layer: a router sends each token to its top k experts, and mixes their
-// results by their probabilities, scaled to a sum of 1.
+// A feed-forward layer in which a Router sends each token to its top k experts, and mixes their
+// results. With the default options it is Mixtral's.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include "autograd/dispatch.h"
 #include "models/layers/experts.h"
 #include "models/layers/linear.h"
+#include "models/layers/router.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
@@ -23,7 +24,14 @@ struct MixtureSizes {
   int64_t top_k = 0;
 };
 
-// Load statistics: scalars, each summed over the sequences. Each is computed over a whole sequence,
+struct MixtureVariant {
+  RouterOptions router;
+  Activation activation = Activation::kSilu;
+  // Gives the layer a buffer "selection_bias", which is added to the scores when choosing experts.
+  bool has_selection_bias = false;
+};
+
+// Load statistics, each summed over the sequences. Each is computed over a whole sequence,
 // so no layout changes them.
 struct ExpertLoad {
   // Computes them from this rank's shard of the router's `probabilities` [batch, sequence, experts]
@@ -38,6 +46,7 @@ struct ExpertLoad {
   at::Tensor balance;
   at::Tensor busiest;  // The busiest expert's share of the choices, relative to an even share.
   at::Tensor idle;     // The fraction of the experts that no token chose.
+  at::Tensor counts;   // [batch, experts], not summed: how many tokens chose each expert.
 };
 
 class MixtureOfExperts : public ShardedModule {
@@ -49,11 +58,16 @@ class MixtureOfExperts : public ShardedModule {
 
   // `tensor` and `context` are the groups that shard the residual stream.
   MixtureOfExperts(const MixtureSizes& sizes, const ExpertGroups& groups, Group tensor = {},
-                   Group context = {}, LinearOptions options = {});
+                   Group context = {}, LinearOptions options = {},
+                   const MixtureVariant& variant = {});
 
   // `x` is [batch, sequence, dim], sharded as `from`, and the result is sharded as `stream`. Both
   // shardings describe this rank's context-parallel part of the sequence.
   Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
+
+  // Balances the load without a loss, as DeepSeek-V3 does: moves each expert's selection bias by
+  // `rate`, up if its entry of `counts` [experts] is below the mean, and down if it is above.
+  void UpdateSelectionBias(const at::Tensor& counts, double rate) const;
 
   // Lets the `verify` command send the tokens of two runs to the same experts. The hook gets the
   // router's choices, [batch, local positions, k], and the offset of this rank's positions in the
@@ -62,18 +76,15 @@ class MixtureOfExperts : public ShardedModule {
   void SetRoutingHook(RoutingHook hook) { routing_hook_ = std::move(hook); }
 
  private:
-  class Router;
-
   // Returns the offset of this rank's first token in the whole sequence. `length` is the size of
   // this rank's context-parallel part. It is a collective of the context group.
   int64_t FirstPosition(int64_t length) const;
 
-  int64_t top_k_;
-  Kernels kernels_;
   Group tensor_;
   Group context_;
   std::shared_ptr<Router> router_;
   std::shared_ptr<Experts> experts_;
+  at::Tensor selection_bias_;  // May be undefined.
   RoutingHook routing_hook_;
 };
 

@@ -5,11 +5,12 @@
 
 namespace tessera {
 
-Norm::Norm(int64_t dim, bool centers, double epsilon, Kernels kernels)
+Norm::Norm(int64_t dim, bool centers, double epsilon, Kernels kernels, bool is_zero_centered)
     : dim_(dim),
       epsilon_(epsilon),
       kernels_(kernels),
-      weight_(AddParameter("weight", Sharding({dim}), {.mean = 1})) {
+      is_zero_centered_(is_zero_centered),
+      weight_(AddParameter("weight", Sharding({dim}), {.mean = is_zero_centered ? 0.0 : 1.0})) {
   if (centers) bias_ = AddParameter("bias", Sharding({dim}), {});
 }
 
@@ -73,7 +74,8 @@ std::pair<at::Tensor, at::Tensor> Norm::OfSum(const at::Tensor& x, const at::Ten
 
 std::pair<at::Tensor, at::Tensor> Norm::ParametersFor(const Sharding& sharding) const {
   const at::Tensor weight = AlignWith(weight_, sharding);
-  return {weight, bias_.defined() ? AlignWith(bias_, sharding) : bias_};
+  return {is_zero_centered_ ? weight + 1 : weight,
+          bias_.defined() ? AlignWith(bias_, sharding) : bias_};
 }
 
 at::Tensor Norm::Normalize(const at::Tensor& x, const Sharding& sharding) const {

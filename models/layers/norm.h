@@ -50,7 +50,7 @@ class Norm : public ShardedModule, public Styled {
   }
 
  protected:
-  Norm(int64_t dim, bool centers, double epsilon, Kernels kernels);
+  Norm(int64_t dim, bool centers, double epsilon, Kernels kernels, bool is_zero_centered = false);
 
  private:
   // The weight and the bias, prepared by AlignWith for an input sharded as `sharding`.
@@ -62,6 +62,7 @@ class Norm : public ShardedModule, public Styled {
   int64_t dim_;
   double epsilon_;
   Kernels kernels_;
+  bool is_zero_centered_;
   at::Tensor weight_;
   at::Tensor bias_;  // Only LayerNorm has one.
   std::optional<Style> style_;
@@ -70,8 +71,10 @@ class Norm : public ShardedModule, public Styled {
 
 class RmsNorm : public Norm {
  public:
-  explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast)
-      : Norm(dim, /*centers=*/false, epsilon, kernels) {}
+  // A zero-centered norm multiplies by 1 + weight, as Gemma's does.
+  explicit RmsNorm(int64_t dim, double epsilon = 1e-5, Kernels kernels = Kernels::kFast,
+                   bool is_zero_centered = false)
+      : Norm(dim, /*centers=*/false, epsilon, kernels, is_zero_centered) {}
 };
 
 class LayerNorm : public Norm {

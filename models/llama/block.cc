@@ -1,6 +1,7 @@
 #include "models/llama/block.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -25,54 +26,121 @@ Regrouping ResidualLayout::To(const std::optional<Group>& module) const {
   return {held_, layout_.tensor, *module, std::max(batch_.most_samples, shape[0]) * longest};
 }
 
-LlamaBlock::LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout)
-    : path_(std::move(path)), dropout_(options.dropout), layout_(layout) {
-  const AttentionSizes sizes{options.dim, options.heads, options.kv_heads.value(),
-                             options.head_dim.value()};
-  attention_ = register_module(
-      "self_attn", std::make_shared<Attention>(
-                       sizes, layout.tensor,
-                       LinearOptions{options.attention_bias, options.init_std, layout.kernels},
-                       options.qkv_bias, layout.context, layout.o_proj));
-
-  const LinearOptions linear{options.mlp_bias, options.init_std, layout.kernels};
-  const int64_t ffn_dim = options.ffn_dim.value();
-  const auto feed_forward = [&](int64_t hidden_dim) {
-    return std::make_shared<FeedForward>(options.dim, hidden_dim,
-                                         layout.mlp.value_or(layout.tensor), linear);
-  };
-  const MoeOptions& moe = options.moe;
-  if (moe.experts == 0) {
-    mlp_ = register_module("mlp", feed_forward(ffn_dim));
-  } else {
-    moe_ = register_module("block_sparse_moe",
-                           std::make_shared<MixtureOfExperts>(
-                               MixtureSizes{options.dim, ffn_dim, moe.experts, moe.top_k},
-                               layout.experts, layout.tensor, layout.context, linear));
-    if (moe.shared_experts > 0) {
-      mlp_ = moe_->register_module("shared_experts", feed_forward(moe.shared_experts * ffn_dim));
-    }
+std::shared_ptr<Norm> MakeNorm(const LlamaOptions& options, Kernels kernels) {
+  if (options.norm == NormKind::kLayer) {
+    return std::make_shared<LayerNorm>(options.dim, options.norm_epsilon, kernels);
   }
+  return std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, kernels,
+                                   options.norm == NormKind::kZeroCenteredRms);
+}
 
-  const auto norm = [&] {
-    return std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, layout.kernels);
+LlamaBlock::LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout)
+    : path_(std::move(path)), options_(options), layout_(layout) {
+  AddAttention();
+  AddFeedForward();
+  AddNorms();
+}
+
+void LlamaBlock::AddAttention() {
+  const LlamaOptions& o = options_;
+  const LinearOptions linear{o.attention_bias, o.init_std, layout_.kernels};
+  const SoftmaxOptions softmax{o.attention_scale, o.attention_sinks};
+  if (o.is_latent()) {
+    attention_ = std::make_shared<LatentAttention>(
+        LatentSizes{o.dim, o.heads, o.head_dim.value(), o.rope_dim.value()}, o.latent_attention,
+        AttentionGroups{layout_.tensor, layout_.context, layout_.o_proj}, linear, softmax);
+  } else {
+    attention_ = std::make_shared<Attention>(
+        AttentionSizes{o.dim, o.heads, o.kv_heads.value(), o.head_dim.value()}, layout_.tensor,
+        linear, o.qkv_bias, layout_.context, layout_.o_proj,
+        AttentionVariant{o.qk_norm, o.norm_epsilon, o.norm == NormKind::kZeroCenteredRms,
+                         o.clip_qkv, softmax});
+  }
+  register_module("self_attn", attention_);
+}
+
+void LlamaBlock::AddFeedForward() {
+  const LinearOptions linear{options_.mlp_bias, options_.init_std, layout_.kernels};
+  const auto feed_forward = [&](int64_t hidden_dim) {
+    return std::make_shared<FeedForward>(options_.dim, hidden_dim,
+                                         layout_.mlp.value_or(layout_.tensor), linear,
+                                         options_.activation, options_.gated_mlp);
   };
-  attention_norm_ = register_module("input_layernorm", norm());
-  mlp_norm_ = register_module("post_attention_layernorm", norm());
+  const MoeOptions& moe = options_.moe;
+  if (moe.experts == 0) {
+    mlp_ = register_module("mlp", feed_forward(options_.ffn_dim.value()));
+    return;
+  }
+  const RouterOptions router{moe.scores,        moe.normalize_gates, moe.gate_scale,
+                             moe.expert_groups, moe.top_groups,      moe.router_bias};
+  const int64_t width = moe.expert_dim.value();
+  moe_ =
+      register_module("block_sparse_moe",
+                      std::make_shared<MixtureOfExperts>(
+                          MixtureSizes{options_.dim, width, moe.experts, moe.top_k},
+                          layout_.experts, layout_.tensor, layout_.context, linear,
+                          MixtureVariant{router, options_.activation, moe.has_selection_bias()}));
+  if (moe.shared_experts > 0) {
+    mlp_ = moe_->register_module("shared_experts", feed_forward(moe.shared_experts * width));
+  }
+}
+
+// The names are transformers': Llama's, OLMo 2's or Gemma's.
+void LlamaBlock::AddNorms() {
+  const auto add = [&](const char* name) {
+    return register_module(name, MakeNorm(options_, layout_.kernels));
+  };
+  const NormPlacement placement = options_.norm_placement;
+  if (placement != NormPlacement::kAfter) attention_norms_.before = add("input_layernorm");
+  if (placement == NormPlacement::kBefore) {
+    mlp_norms_.before = add("post_attention_layernorm");
+    return;
+  }
+  attention_norms_.after = add("post_attention_layernorm");
+  if (placement == NormPlacement::kBoth) mlp_norms_.before = add("pre_feedforward_layernorm");
+  mlp_norms_.after = add("post_feedforward_layernorm");
+}
+
+Kernels LlamaBlock::attention_kernels() const {
+  return is_training() && options_.attention_dropout > 0 ? Kernels::kAten : layout_.kernels;
+}
+
+// Turns a branch's result into the term that is added to the residual stream.
+at::Tensor LlamaBlock::Finish(at::Tensor branch, const BranchNorms& norms,
+                              const ResidualLayout& stream, const char* name) const {
+  if (norms.after) branch = norms.after->forward(branch, stream.held());
+  if (options_.residual_scale != 1) branch = branch * options_.residual_scale;
+  return stream.Dropout(branch, is_training() ? options_.dropout : 0, path_ + name);
 }
 
 Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& stream,
                                   const AttentionInputs& inputs) const {
   const Sharding& held = stream.held();
-  const double dropout = is_training() ? dropout_ : 0;
-  Sharding from = attention_norm_->Gives(held);
-  const auto [residual, input] = attention_norm_->OfSum(x, {}, held);
-  at::Tensor branch = attention_->forward(input, from, held, inputs.rotary, inputs.visibility,
-                                          stream.To(layout_.o_proj));
-  const auto [sum, normed] =
-      mlp_norm_->OfSum(residual, stream.Dropout(branch, dropout, path_ + ".self_attn"), held);
+  // Adds the last branch, if it is defined. Returns the residual stream, the next branch's input,
+  // and that input's sharding.
+  const auto enter = [&](const BranchNorms& norms, const at::Tensor& residual,
+                         const at::Tensor& last) {
+    if (norms.before) {
+      return std::tuple_cat(norms.before->OfSum(residual, last, held),
+                            std::tuple(norms.before->Gives(held)));
+    }
+    const at::Tensor sum = last.defined() ? residual + last : residual;
+    return std::tuple(sum, sum, held);
+  };
 
-  from = mlp_norm_->Gives(held);
+  SelfAttention::Dropout dropout;
+  if (is_training() && options_.attention_dropout > 0) {
+    dropout = [&](const at::Tensor& probabilities, const Sharding& sharding) {
+      return stream.batch().Dropout(probabilities, sharding, options_.attention_dropout,
+                                    path_ + ".self_attn.probabilities");
+    };
+  }
+  const auto [residual, input, input_held] = enter(attention_norms_, x, {});
+  at::Tensor branch = attention_->forward(input, input_held, held, inputs.rotary, inputs.visibility,
+                                          stream.To(layout_.o_proj), dropout);
+  const auto [sum, normed, from] =
+      enter(mlp_norms_, residual, Finish(branch, attention_norms_, stream, ".self_attn"));
+
   Stage::Output output;
   if (mlp_) {
     const Regrouping mlp = stream.To(layout_.mlp);
@@ -82,9 +150,14 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
     const auto [routed, load] = moe_->forward(normed, from, held);
     branch = mlp_ ? branch + routed : routed;
     output.loss_sums = {{kBalance, load.balance}, {kBusiest, load.busiest}, {kIdle, load.idle}};
+    if (options_.moe.bias_update_rate > 0) output.tally = load.counts.sum(0);
   }
-  output.activations = {sum + stream.Dropout(branch, dropout, path_ + ".mlp")};
+  output.activations = {sum + Finish(branch, mlp_norms_, stream, ".mlp")};
   return output;
+}
+
+void LlamaBlock::UpdateSelectionBias(const at::Tensor& tally) const {
+  moe_->UpdateSelectionBias(tally, options_.moe.bias_update_rate);
 }
 
 }  // namespace tessera

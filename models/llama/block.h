@@ -1,4 +1,5 @@
-// A Llama decoder block, and the layout of the residual stream that runs through the blocks.
+// A decoder block, built from its layer's options, and the layout of the residual stream that runs
+// through the blocks.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 #include "models/layers/mixture_of_experts.h"
 #include "models/layers/norm.h"
 #include "models/layers/regrouping.h"
-#include "models/layers/rotary.h"
+#include "models/llama/attention_inputs.h"
 #include "models/llama/options.h"
 #include "models/model.h"
 
@@ -36,6 +37,7 @@ class ResidualLayout {
   at::Tensor Dropout(const at::Tensor& x, double probability, const std::string& site) const {
     return batch_.Dropout(x, whole_, probability, site);
   }
+  const MicroBatch& batch() const { return batch_; }
 
  private:
   const ModelLayout& layout_;
@@ -44,11 +46,8 @@ class ResidualLayout {
   Sharding held_;
 };
 
-// The RoPE tables and the attention mask of a micro-batch, which all blocks share.
-struct AttentionInputs {
-  RotaryEmbedding::Tables rotary;
-  ops::Visibility visibility;
-};
+// The norm that `options.norm` names, over the residual stream.
+std::shared_ptr<Norm> MakeNorm(const LlamaOptions& options, Kernels kernels);
 
 class LlamaBlock : public ShardedModule {
  public:
@@ -57,21 +56,40 @@ class LlamaBlock : public ShardedModule {
   static constexpr const char* kBusiest = "busiest_expert_load";
   static constexpr const char* kIdle = "idle_experts";
 
+  // `options` are resolved, and are from LlamaOptions::ForLayer.
   LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout);
 
   const std::string& path() const { return path_; }
+  const LlamaOptions& options() const { return options_; }
+  // The kernels for which `forward` needs its AttentionInputs.
+  Kernels attention_kernels() const;
+
+  // With experts, the tally is how many tokens chose each.
   Stage::Output forward(const at::Tensor& x, const ResidualLayout& stream,
                         const AttentionInputs& inputs) const;
+  void UpdateSelectionBias(const at::Tensor& tally) const;
 
  private:
+  // The norms around attention, or around the feed-forward network. Either may be null.
+  struct BranchNorms {
+    std::shared_ptr<Norm> before;
+    std::shared_ptr<Norm> after;
+  };
+
+  void AddAttention();
+  void AddFeedForward();
+  void AddNorms();
+  at::Tensor Finish(at::Tensor branch, const BranchNorms& norms, const ResidualLayout& stream,
+                    const char* name) const;
+
   std::string path_;
-  double dropout_;
+  LlamaOptions options_;
   ModelLayout layout_;
-  std::shared_ptr<Attention> attention_;
-  std::shared_ptr<MixtureOfExperts> moe_;  // Null in a dense model.
+  std::shared_ptr<SelfAttention> attention_;
+  std::shared_ptr<MixtureOfExperts> moe_;  // Null in a dense layer.
   std::shared_ptr<FeedForward> mlp_;       // With `moe_`, the shared experts, or null.
-  std::shared_ptr<RmsNorm> attention_norm_;
-  std::shared_ptr<RmsNorm> mlp_norm_;
+  BranchNorms attention_norms_;
+  BranchNorms mlp_norms_;
 };
 
 }  // namespace tessera

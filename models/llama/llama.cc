@@ -2,6 +2,7 @@
 
 #include <torch/nn/modules/container/modulelist.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,6 @@
 #include "models/layers/linear.h"
 #include "models/layers/loss.h"
 #include "models/layers/norm.h"
-#include "models/layers/rotary.h"
 #include "models/llama/block.h"
 #include "parallel/status.h"
 
@@ -22,13 +22,30 @@ using Tensors = std::vector<at::Tensor>;
 
 constexpr const char* kCrossEntropy = "cross_entropy";
 
+// The multiply-adds of a block's forward for one token, in a sample of `length` tokens.
+int64_t ProductsPerToken(const LlamaOptions& layer, int64_t length) {
+  const int64_t width = layer.head_dim.value();
+  const int64_t queries = layer.heads * width;
+  const auto [kv_rank, q_rank, value_dim, interleaved] = layer.latent_attention;
+  const int64_t values = layer.is_latent() ? layer.heads * value_dim : queries;
+  int64_t qkv = layer.dim * (queries + 2 * layer.kv_heads.value() * width);
+  if (layer.is_latent()) {
+    const int64_t rope = layer.rope_dim.value();
+    qkv = (q_rank > 0 ? q_rank * (layer.dim + queries) : layer.dim * queries) +
+          layer.dim * (kv_rank + rope) + kv_rank * (layer.heads * (width - rope) + values);
+  }
+  const MoeOptions& moe = layer.moe;
+  const int64_t hidden = moe.experts == 0
+                             ? layer.ffn_dim.value()
+                             : moe.expert_dim.value() * (moe.top_k + moe.shared_experts);
+  return qkv + (queries + values) * length / 2 +
+         layer.dim * (values + (layer.gated_mlp ? 3 : 2) * hidden + moe.experts);
+}
+
 class Llama final : public Model {
  public:
   Llama(const LlamaOptions& options, const ModelLayout& layout)
-      : options_(options),
-        layout_(layout),
-        head_group_(layout.lm_head.value_or(layout.tensor)),
-        rotary_(options.head_dim.value(), options.rope_theta, options.rope_scaling) {
+      : options_(options), layout_(layout), head_group_(layout.lm_head.value_or(layout.tensor)) {
     EmbeddingOptions embedding{options.init_std, layout.kernels};
     if (options.pad_token_id >= 0) embedding.padding_id = options.pad_token_id;
     const auto decoder = register_module("model", std::make_shared<torch::nn::Module>());
@@ -36,14 +53,21 @@ class Llama final : public Model {
         "embed_tokens", std::make_shared<VocabParallelEmbedding>(
                             options.vocab_size, options.dim,
                             options.tie_embeddings ? head_group_ : layout.tensor, embedding));
+    if (options.learned_positions > 0) {
+      positions_ = decoder->register_module(
+          "embed_positions", std::make_shared<VocabParallelEmbedding>(
+                                 options.learned_positions, options.dim, layout.tensor,
+                                 EmbeddingOptions{options.init_std, layout.kernels}));
+    }
     const auto layers = decoder->register_module("layers", torch::nn::ModuleList());
     for (int64_t i = 0; i < options.layers; ++i) {
+      const LlamaOptions layer = options.ForLayer(i);
       blocks_.push_back(
-          std::make_shared<LlamaBlock>(absl::StrCat("model.layers.", i), options, layout));
-      layers->push_back(blocks_.back());
+          {std::make_shared<LlamaBlock>(absl::StrCat("model.layers.", i), layer, layout),
+           InputsFor(layer)});
+      layers->push_back(blocks_.back().block);
     }
-    norm_ = decoder->register_module(
-        "norm", std::make_shared<RmsNorm>(options.dim, options.norm_epsilon, layout.kernels));
+    norm_ = decoder->register_module("norm", MakeNorm(options, layout.kernels));
     if (!options.tie_embeddings) {
       head_ = register_module(
           "lm_head", std::make_shared<ColumnParallelLinear>(
@@ -54,20 +78,27 @@ class Llama final : public Model {
 
   std::vector<Stage> Stages() override {
     std::vector<Stage> stages;
-    stages.push_back({"model.embed_tokens", embedding_->parameters(),
-                      [this](const Tensors&, const MicroBatch& batch) {
-                        return Stage::Output{{Embed(ResidualLayoutOf(batch))}};
-                      }});
-    for (const auto& block : blocks_) {
-      stages.push_back({block->path(), block->parameters(),
-                        [this, block](const Tensors& x, const MicroBatch& batch) {
-                          return block->forward(x[0], ResidualLayoutOf(batch),
-                                                AttentionInputsOf(batch, x[0]));
-                        },
-                        /*is_block=*/true});
+    Tensors tables = embedding_->parameters();
+    if (positions_) tables.push_back(positions_->parameters()[0]);
+    stages.push_back(
+        {"model.embed_tokens", tables, [this](const Tensors&, const MicroBatch& batch) {
+           return Stage::Output{{Embed(ResidualLayoutOf(batch))}};
+         }});
+    for (const auto& [block, inputs] : blocks_) {
+      const auto run = [this, block, inputs](const Tensors& x, const MicroBatch& batch) {
+        return block->forward(x[0], ResidualLayoutOf(batch),
+                              inputs->For(batch, x[0], block->attention_kernels()));
+      };
+      stages.push_back(
+          {block->path(), block->parameters(), run, /*is_block=*/true, block->buffers()});
+      if (block->options().moe.bias_update_rate > 0) {
+        stages.back().update_buffers = [block](const at::Tensor& tally) {
+          block->UpdateSelectionBias(tally);
+        };
+      }
     }
-    const Tensors head = {norm_->parameters()[0],
-                          (head_ ? head_->parameters() : embedding_->parameters())[0]};
+    Tensors head = norm_->parameters();
+    head.push_back((head_ ? head_->parameters() : embedding_->parameters())[0]);
     stages.push_back({"lm_head", head, [this](const Tensors& x, const MicroBatch& batch) {
                         return Stage::Output{
                             .loss_sums = {{kCrossEntropy, LossSum(x[0], ResidualLayoutOf(batch))}}};
@@ -78,10 +109,10 @@ class Llama final : public Model {
   std::vector<LossTerm> LossTerms() const override {
     const LossTerm cross_entropy{
         kCrossEntropy, 1, [](const Batch& batch) { return CountTargets(batch.at("targets")); }};
-    if (options_.moe.experts == 0) return {cross_entropy};
-    const auto each = [layers = options_.layers](const Batch& batch) {
-      return batch.at("tokens").size(0) * layers;
-    };
+    const int64_t layers = std::ranges::count_if(
+        blocks_, [](const Layer& layer) { return layer.block->options().moe.experts > 0; });
+    if (layers == 0) return {cross_entropy};
+    const auto each = [layers](const Batch& batch) { return batch.at("tokens").size(0) * layers; };
     return {cross_entropy,
             {LlamaBlock::kBalance, options_.moe.balance_weight, each, /*is_auxiliary=*/true},
             {LlamaBlock::kBusiest, 0, each},
@@ -90,9 +121,10 @@ class Llama final : public Model {
 
   std::vector<ops::OpUse> Ops() const override {
     std::vector<ops::OpUse> uses = {{ops::Op::kCrossEntropy}};
-    if (options_.sliding_window > 0) {
-      const int64_t heads = options_.heads / layout_.tensor.size() / layout_.context.size();
-      uses.push_back({ops::Op::kLocalAttention, options_.head_dim.value(), heads});
+    const int64_t heads = options_.heads / layout_.tensor.size() / layout_.context.size();
+    for (const auto& [block, inputs] : blocks_) {
+      if (block->options().sliding_window == 0) continue;
+      uses.push_back({ops::Op::kLocalAttention, AttentionWidth(options_), heads});
     }
     return uses;
   }
@@ -104,22 +136,38 @@ class Llama final : public Model {
 
   std::optional<int64_t> vocab_size() const override { return options_.vocab_size; }
 
+  std::optional<int64_t> max_length() const override {
+    return positions_ ? std::optional(options_.learned_positions) : std::nullopt;
+  }
+
   // Counts only the causal half of attention, and only the experts that a token goes through.
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
     const int64_t tokens = batch.at("tokens").size(1);
-    const int64_t queries = options_.heads * options_.head_dim.value();
-    const int64_t keys = options_.kv_heads.value() * options_.head_dim.value();
-    const MoeOptions& moe = options_.moe;
-    const int64_t hidden =
-        options_.ffn_dim.value() * (moe.experts == 0 ? 1 : moe.top_k + moe.shared_experts);
-    const int64_t block =
-        options_.dim * (2 * queries + 2 * keys + 3 * hidden + moe.experts) + queries * tokens;
-    const double products = static_cast<double>(options_.layers) * static_cast<double>(block) +
-                            static_cast<double>(options_.dim * options_.vocab_size);
+    auto products = static_cast<double>(options_.dim * options_.vocab_size);
+    for (const auto& [block, inputs] : blocks_) {
+      products += static_cast<double>(ProductsPerToken(block->options(), tokens));
+    }
     return 6 * products * static_cast<double>(tokens);
   }
 
  private:
+  struct Layer {
+    std::shared_ptr<LlamaBlock> block;
+    std::shared_ptr<AttentionInputsCache> inputs;
+  };
+
+  std::shared_ptr<AttentionInputsCache> InputsFor(const LlamaOptions& layer) const {
+    for (const auto& [block, inputs] : blocks_) {
+      if (inputs->Serves(layer)) return inputs;
+    }
+    // Dropout and sinks make padding tokens differ once they see each other, and the experts' load
+    // counts those tokens.
+    const bool padding_differs =
+        options_.dropout > 0 || options_.embedding_dropout > 0 || options_.attention_sinks;
+    return std::make_shared<AttentionInputsCache>(layer,
+                                                  options_.moe.experts == 0 || !padding_differs);
+  }
+
   ResidualLayout ResidualLayoutOf(const MicroBatch& batch) const {
     return {layout_, batch, options_.dim};
   }
@@ -127,38 +175,20 @@ class Llama final : public Model {
   // A tied embedding is split as the output layer is.
   at::Tensor Embed(const ResidualLayout& stream) const {
     const Regrouping table = head_ ? Regrouping() : stream.To(layout_.lm_head);
-    return table.Leave(
-        embedding_->forward(table.Share(stream.Part("tokens"), 0), table.Inside(stream.held())));
+    const at::Tensor tokens = stream.Part("tokens");
+    at::Tensor x =
+        table.Leave(embedding_->forward(table.Share(tokens, 0), table.Inside(stream.held())));
+    if (options_.embedding_scale != 1) x = x * options_.embedding_scale;
+    if (positions_) x = x + positions_->forward(PositionsOf(stream, tokens), stream.held());
+    return stream.Dropout(x, is_training() ? options_.embedding_dropout : 0, "model.embed_tokens");
   }
 
-  // A mask may be as large as one head's logits, so the latest is cached for all blocks to share.
-  // Unless examples are packed, it stays valid as long as the rotary tables do.
-  AttentionInputs AttentionInputsOf(const MicroBatch& batch, const at::Tensor& x) {
-    const int64_t length = batch.tensors.at("tokens").size(1);
-    const int64_t window = options_.sliding_window > 0 ? options_.sliding_window : length;
-    const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
-    const bool packed = batch.tensors.contains("positions");
-    const at::Tensor& key = packed ? batch.tensors.at("positions") : rotary.cos;
-    auto& [made_for, inputs] = packed ? latest_packed_ : latest_unpacked_;
-    if (!made_for.is_same(key)) {
-      inputs = {packed ? rotary.At(key) : rotary,
-                ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length, window,
-                                    x, options_.head_dim.value(), layout_.kernels)};
-      made_for = key;
-    }
-    if (batch.step_on_device.defined()) captured_ = inputs;
-    return inputs;
-  }
-
-  ops::Documents DocumentsOf(const MicroBatch& batch) const {
-    const auto on_host = [&](const char* name) {
-      return (batch.on_host.empty() ? batch.tensors : batch.on_host).at(name).cpu();
-    };
-    const at::Tensor positions = on_host("positions");
-    // Do not merge padding here: dropout makes its tokens differ, and the balance loss counts them.
-    if (options_.dropout > 0 && options_.moe.experts > 0) return {positions};
-    return {positions,
-            positions.eq(0) & on_host("tokens").eq(0) & on_host("targets").eq(kIgnoredTarget)};
+  // The positions of `tokens`, which are this rank's part of the sequence.
+  at::Tensor PositionsOf(const ResidualLayout& stream, const at::Tensor& tokens) const {
+    const Batch& batch = stream.batch().tensors;
+    if (batch.contains("positions")) return stream.Part("positions");
+    const Range own = layout_.context.LocalRange(batch.at("tokens").size(1));
+    return at::arange(own.begin, own.end, tokens.options()).expand_as(tokens);
   }
 
   at::Tensor LossSum(const at::Tensor& x, const ResidualLayout& stream) const {
@@ -168,7 +198,10 @@ class Llama final : public Model {
     const Projection head = head_ ? head_->AsProjection() : embedding_->AsProjection();
     const bool by_vocabulary = head.Gives(inside).is_split();
     const Group classes = by_vocabulary ? head_group_ : Group();
-    const at::Tensor entered = regrouping.Enter(norm_->forward(x, stream.held(), normed), normed);
+    at::Tensor features = norm_->forward(x, stream.held(), normed);
+    // The output layer is linear, and its input is much smaller than the logits.
+    if (options_.logit_scale != 1) features = features * options_.logit_scale;
+    const at::Tensor entered = regrouping.Enter(features, normed);
     const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
     const std::optional<int64_t> chunk = LossChunk(
         targets.numel(), options_.dim, CeilDiv(options_.vocab_size, classes.size()), x.device());
@@ -194,15 +227,10 @@ class Llama final : public Model {
   LlamaOptions options_;
   ModelLayout layout_;
   Group head_group_;
-  RotaryEmbedding rotary_;
-  // Each cached value is paired with the tensor that it was computed for.
-  std::pair<at::Tensor, AttentionInputs> latest_packed_;
-  std::pair<at::Tensor, AttentionInputs> latest_unpacked_;
-  // Kept alive for a CUDA graph, even if other lengths run between its replays.
-  AttentionInputs captured_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
-  std::vector<std::shared_ptr<LlamaBlock>> blocks_;
-  std::shared_ptr<RmsNorm> norm_;
+  std::shared_ptr<VocabParallelEmbedding> positions_;  // Null unless positions are learned.
+  std::vector<Layer> blocks_;
+  std::shared_ptr<Norm> norm_;
   std::shared_ptr<ColumnParallelLinear> head_;  // Null when the embedding is tied.
 };
 

@@ -1,5 +1,5 @@
-// A Llama decoder with the maths and parameter names of Hugging Face's LlamaForCausalLM or, with
-// experts, of Hugging Face's Mixtral checkpoints.
+// A decoder-only transformer, built from options for each layer. By default it is Hugging Face's
+// LlamaForCausalLM. Its parameters have that model's names, and its experts those of Mixtral.
 //
 // A batch holds "tokens" and "targets", both [batch, sequence]. The main loss term,
 // "cross_entropy", is the mean over the targets that are not kIgnoredTarget. A batch of packed

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tests/support/decoders.h"
 #include "tests/support/trainer_fixture.h"
 
 namespace tessera {
@@ -131,6 +132,29 @@ TEST_F(PlanTest, TheShippedModelsHaveTheirPublishedSizesAndFit) {
   EXPECT_EQ(experts.at("parameters"), 46'702'792'704);
   EXPECT_THAT(experts.at("assumptions").dump(), HasSubstr("routing is assumed to be even"));
   EXPECT_EQ(Plan({Shipped("alphafold2"), "--ranks=256", "--hardware=a100"}).at("fits"), true);
+}
+
+TEST_F(PlanTest, TheShippedFamiliesHaveTheirPublishedSizesAndFit) {
+  for (const auto& [name, ranks, parameters] : {std::tuple{"qwen3_8b", "8", 8'190'735'360},
+                                                {"qwen3_30b_a3b", "32", 30'532'122'624},
+                                                {"olmo3_7b", "8", 7'298'011'136},
+                                                {"deepseek_v3", "1024", 671'026'404'352}}) {
+    const json plan = Plan({Shipped(name), absl::StrCat("--ranks=", ranks)});
+    EXPECT_EQ(plan.at("parameters"), parameters) << name;
+    EXPECT_EQ(plan.at("fits"), true) << name;
+  }
+}
+
+TEST_F(PlanTest, EveryFamilyIsPlannedOnGpusAndCpus) {
+  for (const auto& [name, fields, has_experts, has_mlp] : kDecoderVariants) {
+    for (const char* hardware : {"--hardware=h100", "--hardware=cpu"}) {
+      const json plan =
+          Plan({hardware, "--ranks=4", absl::StrCat("--set=model { llama { ", fields, " } }"),
+                "--set=data { pack: true } parallelism { tensor { degree: 2 } data { param_dtype: "
+                "BFLOAT16 } }"});
+      EXPECT_GT(plan.at("step_seconds"), 0) << name;
+    }
+  }
 }
 
 TEST_F(PlanTest, EveryKindOfOptionPlaysOnGpusAndCpusWithNoDataFiles) {

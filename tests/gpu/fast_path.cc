@@ -14,6 +14,7 @@
 #include "autograd/ops/gpu.h"
 #include "base/process.h"
 #include "tests/gpu/models.h"
+#include "tests/support/decoders.h"
 #include "tests/support/platform.h"
 #include "tests/support/soak.h"
 #include "tests/support/test_data.h"
@@ -55,29 +56,39 @@ std::vector<Case> Cases() {
   const std::string fp8 = "fp8 { enabled: true }";
   const std::string recompute = "recompute { every: 1 }";
   const std::string accumulate = "data { micro_batch_size: 1 }";
-  return {{"Plain", {}},
-          {"BiasesTiedAccumulated", {biases}, 1, accumulate},
-          {"Packed", {kPacked}, 1, recompute},
-          {"PackedWindow", {kPacked, window}},
-          {"Window", {window}},
-          {"Experts", {kExperts}, 1, accumulate},
-          {"ExpertsPacked", {kExperts, kPacked}, 1, recompute},
-          {"Fp8", {fp8}},
-          {"Evoformer", {kAlignedEvoformer}, 1, recompute},
-          {"PackedOnFsdp", {kPacked}, 2},
-          {"PackedOnContext", {kPacked}, 2, Parallel("context { degree: 2 }")},
-          {"BiasesOnTensor", {biases}, 2, Tensor("degree: 2")},
-          {"Fp8OnAsyncTensor", {fp8}, 2, Tensor("degree: 2 enable_async: true")},
-          {"PackedOnPipeline",
-           {kPacked, "model { llama { layers: 2 } }"},
-           2,
-           Parallel("pipeline { degree: 2 }") + accumulate},
-          {"ExpertsOnExpert", {kExperts}, 2, Parallel("expert { degree: 2 }")},
-          {"EvoformerOnAxial", {kAlignedEvoformer}, 2, Parallel("axial { degree: 2 }")},
-          {"ExpertsOnExpertAndTensor",
-           {kExperts},
-           4,
-           Parallel("tensor { degree: 2 } expert { degree: 2 tensor_degree: 2 }")}};
+  std::vector<Case> cases = {
+      {"Plain", {}},
+      {"BiasesTiedAccumulated", {biases}, 1, accumulate},
+      {"Packed", {kPacked}, 1, recompute},
+      {"PackedWindow", {kPacked, window}},
+      {"Window", {window}},
+      {"Experts", {kExperts}, 1, accumulate},
+      {"ExpertsPacked", {kExperts, kPacked}, 1, recompute},
+      {"Fp8", {fp8}},
+      {"Evoformer", {kAlignedEvoformer}, 1, recompute},
+      {"PackedOnFsdp", {kPacked}, 2},
+      {"PackedOnContext", {kPacked}, 2, Parallel("context { degree: 2 }")},
+      {"BiasesOnTensor", {biases}, 2, Tensor("degree: 2")},
+      {"Fp8OnAsyncTensor", {fp8}, 2, Tensor("degree: 2 enable_async: true")},
+      {"PackedOnPipeline",
+       {kPacked, "model { llama { layers: 2 } }"},
+       2,
+       Parallel("pipeline { degree: 2 }") + accumulate},
+      {"ExpertsOnExpert", {kExperts}, 2, Parallel("expert { degree: 2 }")},
+      {"EvoformerOnAxial", {kAlignedEvoformer}, 2, Parallel("axial { degree: 2 }")},
+      {"ExpertsOnExpertAndTensor",
+       {kExperts},
+       4,
+       Parallel("tensor { degree: 2 } expert { degree: 2 tensor_degree: 2 }")}};
+  for (const auto& [name, fields, has_experts, has_mlp] : kDecoderVariants) {
+    const Texts model = {"model { llama { layers: 2 kv_heads: 4 } }",
+                         absl::StrCat("model { llama { ", fields, " } }")};
+    cases.push_back({absl::StrCat(has_experts ? "ExpertsOf" : "", name), model});
+    if (!Soaks() && name != std::string("GptOss") && name != std::string("Olmo3")) continue;
+    cases.push_back(
+        {absl::StrCat(name, "PackedOnTensor"), With(model, kPacked), 2, Tensor("degree: 2")});
+  }
+  return cases;
 }
 
 using Place = std::tuple<Platform, Case>;
@@ -152,7 +163,8 @@ TEST_P(FastPath, OneRankNeverWaitsAndItsGraphTakesTheEagerSteps) {
     const std::vector<double> expected = TakeSteps(eager, 4);
     EXPECT_TRUE(
         Near(at::tensor(TakeSteps(job, 4)), at::tensor(expected), Where().is_fake ? 0 : 2e-3));
-    EXPECT_EQ(job.graph().is_replaying(), What().name.find("Packed") == std::string::npos)
+    EXPECT_EQ(job.graph().is_replaying(), What().name.find("Packed") == std::string::npos &&
+                                              job.runner().model().buffers().empty())
         << job.graph().TakeMessage();
     EXPECT_FALSE(eager.graph().is_replaying());
 

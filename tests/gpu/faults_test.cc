@@ -97,6 +97,7 @@ TEST_F(GpuFaultsTest, EachKernelThatWritesNothingIsCaughtBeforeTheFirstStep) {
        {"Accumulate", "AdamW", "ColumnSums", "CrossEntropy", "Draw", "EmbeddingBackward", "Gate",
         "GateBackward", "GatherRows", "Norm", "NormBackward", "Rope", "addmm"}},
       {{kExperts}, {"Route", "RouteBackward", "ScatterRows", "_grouped_mm"}},
+      {{"model { llama { qk_norm: PER_HEAD } }"}, {"NormRope", "NormRopeBackward"}},
       {fp8, {"Amax", "Fp8Scales", "Quantize", "_scaled_mm"}},
       {{kAlignedEvoformer},
        {"LineAttention", "LineAttentionBackward", "SoftmaxStatistics", "SoftmaxStatisticsBackward",

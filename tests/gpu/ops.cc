@@ -2,6 +2,7 @@
 #include "autograd/ops/ops.h"
 
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -50,7 +51,9 @@ TEST(GpuOps, GatesOfAlignedAndUnalignedViews) {
       const Tensors values = {Distinct({2, 45, 72}) * scale, Distinct({2, 45, 80}, 1)};
       ExpectReferenceIn(
           dtype,
-          [&](const Tensors& t, Kernels k) { return ops::SwiGlu(part(t[0]), part(t[1]), k); },
+          [&](const Tensors& t, Kernels k) {
+            return ops::Glu(Activation::kSilu, part(t[0]), part(t[1]), k);
+          },
           values);
       ExpectReferenceIn(
           dtype,
@@ -68,6 +71,36 @@ TEST(GpuOps, RopeOfSomeHeadsBySharedOrOwnTables) {
           return ops::Rope(t[0].narrow(2, 1, 3), angles.cos(), angles.sin(), k);
         };
         ExpectReferenceIn(dtype, rotate, {Distinct({3, 45, 5, 2 * half})});
+      }
+    }
+  });
+}
+
+TEST(GpuOps, QkNormWithRopeOfAllOrAPartOfEachHead) {
+  InEachDtype([](at::ScalarType dtype) {
+    for (const auto& [batch, head_dim, half] :
+         {std::tuple{2, 16, 8}, {1, 96, 16}, {1, 256, 128}, {1, 32, 0}, {1, 20, 10}}) {
+      const at::Tensor angles = Distinct({45, half}, 1);
+      for (const bool spans_heads : {false, true}) {
+        ExpectReferenceIn(
+            dtype,
+            [&](const Tensors& t, Kernels k) {
+              const int64_t width = t[0].size(3);
+              ops::QkNorm norm{{t[1][0], t[2][0]}, 1e-3};
+              if (spans_heads) {
+                norm = {{t[1].flatten(), t[2].flatten()},
+                        1e-3,
+                        at::full({5}, 0.4 / static_cast<double>(width),
+                                 t[0].options().dtype(at::toOpMathType(t[0].scalar_type())))};
+              }
+              const at::Tensor on_device = angles.to(t[0].device());
+              return at::cat(ops::NormRopeQkv(t[0].split_with_sizes({3, 2, 2}, 2), norm,
+                                              on_device.cos(), on_device.sin(), k),
+                             2);
+            },
+            {Distinct({batch, 45, 7, head_dim}), Distinct({3, head_dim}, 1),
+             Distinct({2, head_dim}, 2)},
+            2);
       }
     }
   });
@@ -118,7 +151,7 @@ TEST(GpuOps, ATensorOnAnotherDeviceIsRefused) {
     const at::Tensor targets = at::empty({6}, there.dtype(at::kLong));
     for (const std::function<void()>& misuse : std::vector<std::function<void()>>{
              [&] { ops::Rope(x, table, table, Kernels::kFast); },
-             [&] { ops::SwiGlu(x, x.to(there.device()), Kernels::kFast); },
+             [&] { ops::Glu(Activation::kSilu, x, x.to(there.device()), Kernels::kFast); },
              [&] { ops::SoftmaxStatistics(x.flatten(0, 2), targets, Kernels::kFast); }}) {
       EXPECT_THAT(ErrorOf(misuse), testing::HasSubstr("tensors on both"));
     }

@@ -13,9 +13,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("BUILD_WORKING_DIRECTORY", str(folder))
 
 
-@pytest.fixture(scope="session")
-def smollm2():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+def download(name):
     try:
         return huggingface_hub.snapshot_download(
             name,
@@ -23,3 +21,13 @@ def smollm2():
         )
     except OSError as error:
         pytest.skip(f"{name} does not download: {error}")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return download("openai-community/gpt2")

@@ -29,6 +29,9 @@ def save_model(folder, family="llama", dtype=torch.float32, shard_size="5GB", **
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():  # Zero biases and flat attention would hide faults.
         weight.data += 0.2 * torch.randn_like(weight)
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer += 0.2 * torch.randn_like(buffer)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
 
 
@@ -45,7 +48,7 @@ def load_model(folder, dtype=torch.float32):
     transformers.logging.warning_once.cache_clear()
     with warnings.catch_warnings(action="error"):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True
+            folder, dtype=dtype, output_loading_info=True, experts_implementation="eager"
         )
     transformers.logging.remove_handler(said)
     assert [record.getMessage() for record in said.buffer] == []

@@ -201,10 +201,9 @@ def test_export_gives_back_the_bits_that_came_in(dtype):
     [
         ("model_type", "gemma"),
         ("architectures", ["LlamaForSequenceClassification"]),
-        ("hidden_act", "gelu"),
-        ("attention_dropout", 0.1),
+        ("hidden_act", "relu2"),
         ("partial_rotary_factor", 0.5),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 2}),
+        ("rope_scaling", {"rope_type": "proportional"}),
         ("rope_parameters", {"rope_type": "dynamic", "factor": 2}),
         ("layer_types", ["sliding_attention", "full_attention"]),
         ("quantization_config", {"bits": 4}),

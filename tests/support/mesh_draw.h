@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "tests/support/decoders.h"
 #include "tests/support/jobs.h"
 #include "tests/support/rng.h"
 
@@ -35,6 +37,22 @@ struct Subject {
                       has_mlp ? 2 : 0, " top_k: ", rng.Any({"1", "2", "3"}), "}");
     }
     texts.push_back("model { llama { " + llama + " } } data { global_batch_size: 7 }");
+  }
+
+  // A decoder of that family, with random KV heads, tying and precision.
+  Subject(Rng& rng, const DecoderVariant& variant)
+      : is_llama(true),
+        is_fp8(rng.OneIn(6)),
+        is_tied(rng.OneIn(2)),
+        has_experts(variant.has_experts),
+        has_mlp(variant.has_mlp) {
+    const bool is_latent = absl::StrContains(variant.fields, "latent");
+    texts = {Parallel("data { param_dtype: FLOAT64 }"), is_fp8 ? "fp8 { enabled: true }" : "",
+             absl::StrCat("model { llama { layers: 3 head_dim: 8 dropout: 0.1 heads: ", kHeads,
+                          " kv_heads: ", is_latent ? "12" : rng.Any({"1", "2", "3", "4", "12"}),
+                          " tie_embeddings: ", is_tied ? "true" : "false", " } }"),
+             absl::StrCat("model { llama { ", variant.fields, " } }"),
+             rng.Any({"", "data { pack: true truncate: true }"})};
   }
 
   bool is_llama;

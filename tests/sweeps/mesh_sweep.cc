@@ -73,23 +73,43 @@ std::vector<Place> Places() {
   return places;
 }
 
-class MeshSweep : public testing::TestWithParam<Place> {};
-
-TEST_P(MeshSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
-  const auto& [platform, seed] = GetParam();
-  Rng rng(seed);
-  const Subject subject(rng);
+void ExpectTwoDrawsToAgree(const Platform& platform, const Subject& subject, Rng& rng) {
   const int max_ranks = std::min(platform.max_ranks, platform.is_slow ? 8 : 16);
   const Draw first(rng, subject, max_ranks);
   const Draw second(rng, subject, max_ranks);
   ExpectToResume(platform, subject.texts, {first.ranks(), first.texts()},
                  {second.ranks(), second.texts()});
   for (const Draw* const draw : {&first, &second}) {
-    if (HasFailure()) {
+    if (testing::Test::HasFailure()) {
       ADD_FAILURE() << draw->ranks() << " ranks: " << absl::StrJoin(draw->texts(), " ");
     }
   }
 }
+
+class MeshSweep : public testing::TestWithParam<Place> {};
+
+TEST_P(MeshSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
+  const auto& [platform, seed] = GetParam();
+  Rng rng(seed);
+  const Subject subject(rng);
+  ExpectTwoDrawsToAgree(platform, subject, rng);
+}
+
+class FamilySweep : public testing::TestWithParam<size_t> {};
+
+TEST_P(FamilySweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
+  Rng rng(GetParam());
+  const Subject subject(rng, kDecoderVariants.at(GetParam() % kDecoderVariants.size()));
+  ExpectTwoDrawsToAgree(Platforms().front(), subject, rng);
+}
+
+INSTANTIATE_TEST_SUITE_P(Draws, FamilySweep,
+                         testing::Range<size_t>(0, kDecoderVariants.size() * (Soaks() ? 20 : 2)),
+                         [](const auto& test) {
+                           return absl::StrCat(
+                               kDecoderVariants.at(test.param % kDecoderVariants.size()).name, "_",
+                               test.param);
+                         });
 
 INSTANTIATE_TEST_SUITE_P(Draws, MeshSweep, testing::ValuesIn(Places()), [](const auto& test) {
   return absl::StrCat(std::get<0>(test.param).name, "_", std::get<1>(test.param));

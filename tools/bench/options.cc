@@ -1,4 +1,4 @@
-// Measures what recomputation and overlap gain and cost, and prints tables.
+// Measures what recomputation, overlap and QK-norm gain and cost, and prints tables.
 //
 //   tools/bazel run //tools/bench:options -- [ROUNDS [TABLE]]
 #include <ATen/ATen.h>
@@ -95,6 +95,25 @@ void ReportRecomputation(int rounds) {
   });
 }
 
+// A Qwen3 is a Llama with a QK-norm of each head, and an OLMo 2 has one over the whole projection.
+void ReportQkNorm(int rounds) {
+  absl::PrintF(
+      "\n| Dtype | Llama, ms | Qwen3, times as long | OLMo 2 |\n| --- | --- | --- | --- |\n");
+  for (const std::string dtype : {"FLOAT32", "BFLOAT16"}) {
+    RunOnRanks(1, kUnchecked, [&](World& world) {
+      std::vector<Step> steps;
+      for (const std::string fields :
+           {"", "qk_norm: PER_HEAD", "qk_norm: WHOLE norm_placement: AFTER"}) {
+        steps.push_back(StepOf(Llama(world, "model { llama { " + fields + " } }",
+                                     Parallel("data { param_dtype: " + dtype + " }"))));
+      }
+      const at::Tensor ms = TakeTurns(world, steps, rounds);
+      absl::PrintF("| %s | %.0f | %s | %s |\n", dtype, Median(ms[0]), Spread(ms[1] / ms[0]),
+                   Spread(ms[2] / ms[0]));
+    });
+  }
+}
+
 // Each case gives a step without overlap, or with it.
 using Cases = std::vector<std::pair<std::string, std::function<Step(World&, bool)>>>;
 
@@ -165,7 +184,8 @@ void ReportSharedMemory(int rounds) {
 
 int main(int argc, char** argv) {
   return tessera::PrintTables({argv, static_cast<size_t>(argc)},
-                              {{"recompute", tessera::ReportRecomputation},
+                              {{"qk_norm", tessera::ReportQkNorm},
+                               {"recompute", tessera::ReportRecomputation},
                                {"shared_memory", tessera::ReportSharedMemory},
                                {"slow_link", tessera::ReportSlowLink}});
 }

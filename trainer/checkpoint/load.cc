@@ -22,7 +22,9 @@ namespace {
 std::string PlaceOf(const StoredTensors& stored) {
   std::set<std::string> files;
   for (const auto& [name, tensor] : stored.tensors) {
-    for (const StoredTensor::Piece& piece : tensor.pieces) files.insert(piece.file);
+    for (const StoredTensor::Piece& piece : tensor.pieces) {
+      files.insert(std::filesystem::path(piece.file).filename());
+    }
   }
   if (files.size() == 1) return stored.folder / *files.begin();
   return stored.folder.empty() ? "." : stored.folder;

@@ -25,9 +25,9 @@ SideFiles SideFilesAmong(const std::map<std::string, std::string>& files);
 
 bool HasTokenizer(const SideFiles& files);
 
-// Writes `weights`, cast to `dtype`, and `files` into a new or empty folder. kModelConfig is
-// written last, and after an error everything written is removed. Weights larger than
-// `max_file_bytes` are split into several files with an index.
+// Writes `weights`, cast to `dtype` unless they keep their own, and `files` into a new or empty
+// folder. kModelConfig is written last, and after an error everything written is removed. Weights
+// larger than `max_file_bytes` are split into several files with an index.
 absl::Status WriteModelFolder(const std::filesystem::path& folder, const StoredTensors& weights,
                               at::ScalarType dtype, const SideFiles& files,
                               int64_t max_file_bytes = 5'000'000'000);

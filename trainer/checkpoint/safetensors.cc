@@ -30,6 +30,7 @@ constexpr auto kDtypes =
                                                                 {"F32", at::kFloat},
                                                                 {"F16", at::kHalf},
                                                                 {"BF16", at::kBFloat16},
+                                                                {"F8_E4M3", at::kFloat8_e4m3fn},
                                                                 {"I64", at::kLong},
                                                                 {"I32", at::kInt},
                                                                 {"I16", at::kShort},

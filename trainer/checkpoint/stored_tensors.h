@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -26,15 +27,29 @@ struct StoredTensor {
     Region region;
   };
 
+  using Ranges = std::vector<Range>;  // One for each dim, and none empty.
+  using Reader = std::function<absl::StatusOr<at::Tensor>(const Ranges&)>;
+
+  // A tensor that has no pieces. `reader` computes any part of it, as from other stored tensors.
+  static StoredTensor Computed(at::ScalarType dtype, std::vector<int64_t> shape, Reader reader);
+
+  // Returns that part, in its shape. The pieces' files must have absolute paths.
+  absl::StatusOr<at::Tensor> Read(const Ranges& ranges) const;
+
   at::ScalarType dtype = at::kFloat;
   std::vector<int64_t> shape;
   std::vector<Piece> pieces;  // They cover the tensor exactly once.
   std::string renamed_from;   // Its name in the state that was saved, if a rule changed that.
+  Reader reader;
+  bool keeps_dtype = false;  // Whether an export leaves it uncast.
 };
 
 struct StoredTensors {
   // Returns the region as a flat CPU tensor in the stored dtype. Reads only the region's bytes.
   absl::StatusOr<at::Tensor> Read(const std::string& name, const Region& region) const;
+
+  // Lets the tensors be read without `folder`, and so be moved to other StoredTensors.
+  void UseAbsolutePaths();
 
   std::filesystem::path folder;
   std::map<std::string, StoredTensor> tensors;

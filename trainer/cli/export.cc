@@ -1,5 +1,7 @@
+#include <filesystem>
 #include <utility>
 
+#include "base/files.h"
 #include "base/format.h"
 #include "parallel/agree.h"
 #include "parallel/status.h"
@@ -21,10 +23,25 @@ absl::Status CheckComplete(const StoredTensors& weights, const Model& model) {
   return absl::OkStatus();
 }
 
+// Returns where the run's first weights are. The folder may have moved, so `config` may name one
+// with the same config.json as its `model.pretrained`, which is then cleared.
+std::filesystem::path TakeOrigin(const RunNotes& notes, MergedConfig& config) {
+  const std::filesystem::path given = WithHome(config.config().model().pretrained());
+  const bool has_moved = !given.empty() && notes.side_files.contains(kModelConfig) &&
+                         ReadJsonObject(given / kModelConfig).value_or(Json()) ==
+                             ParseJsonObject(notes.side_files.at(kModelConfig), "").value_or(false);
+  if (has_moved) config.Clear("model.pretrained");
+  const config::Model& model = notes.config.model();
+  if (model.from_scratch()) return {};
+  if (has_moved) return given;
+  return WithHome(model.pretrained().empty() ? notes.config.init().from() : model.pretrained());
+}
+
 absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
-  TESSERA_ASSIGN_OR_RETURN(const MergedConfig config,
-                           OverConfigOf(checkpoint, call.config, call.registry));
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  MergedConfig config = call.config;
+  const std::filesystem::path origin = TakeOrigin(notes, config);
+  TESSERA_ASSIGN_OR_RETURN(config, OverConfigOf(checkpoint, config, call.registry));
   TESSERA_ASSIGN_OR_RETURN(InitialState initial,
                            InitialState::OfOwnRun(checkpoint, config.config(), /*resumes=*/false));
   if (!initial.options.rules.empty()) {
@@ -41,7 +58,7 @@ absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {
   std::string& json = initial.side_files[kModelConfig];
   ExportedModel exported{std::move(initial.stored).value(),
                          ParseJsonObject(json, "").value_or(Json::object()), dtype,
-                         trained.data().sequence_length()};
+                         trained.data().sequence_length(), origin};
   TESSERA_RETURN_IF_ERROR(call.registry.Export(trained.model(), exported));
   json = exported.config.dump(2) + "\n";
   TESSERA_RETURN_IF_ERROR(

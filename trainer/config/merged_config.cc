@@ -69,13 +69,16 @@ std::pair<int, std::string> Explain(const ParseError& error,
                        known == ConfigSchema().end() ? "" : " " + HintForValue(*known->second))};
 }
 
-// The full path of the field whose path is `name`, or ends with `name`.
+// The full path of the field whose path is `name`, or else the shortest that ends with `name`.
 std::optional<std::string> FullPath(const std::string& name) {
   if (ConfigSchema().contains(name)) return name;
+  std::optional<std::string> found;
   for (const auto& [path, field] : ConfigSchema()) {
-    if (path.ends_with("." + name)) return path;
+    const bool is_shorter =
+        !found || std::ranges::count(path, '.') < std::ranges::count(*found, '.');
+    if (is_shorter && path.ends_with("." + name)) found = path;
   }
-  return std::nullopt;
+  return found;
 }
 
 }  // namespace

@@ -7,11 +7,13 @@
 namespace tessera::options_internal {
 
 const FieldDescriptor* FindField(const Message& message, std::string_view name,
-                                 FieldDescriptor::CppType type) {
+                                 FieldDescriptor::CppType type, bool is_list) {
   const FieldDescriptor* const field = message.GetDescriptor()->FindFieldByName(name);
-  if (field != nullptr && field->cpp_type() == type && !field->is_repeated()) return field;
+  if (field != nullptr && field->cpp_type() == type && field->is_repeated() == is_list)
+    return field;
   throw std::logic_error(absl::StrCat("An options struct lists the field ", name, ", so ",
-                                      message.GetTypeName(), " needs an optional ",
+                                      message.GetTypeName(), " needs ",
+                                      is_list ? "a repeated " : "an optional ",
                                       FieldDescriptor::CppTypeName(type), " of that name."));
 }
 

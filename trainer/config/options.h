@@ -1,4 +1,5 @@
-// Converts a config message to the plain options struct that a library takes, field by field.
+// Converts between a config message and the plain options struct that a library takes, field by
+// field.
 //
 // The struct holds the defaults, and names its fields in a ForEachField method:
 //
@@ -8,9 +9,9 @@
 //   };
 //   const auto options = OptionsFrom<Options>(message);
 //
-// A field is an int64_t, a double, a bool, a std::optional of one of those, another such struct, or
-// an enum whose values are in the order of the message's. A field that the message lacks, or has
-// with another type, throws.
+// A field is an int64_t, a double, a bool, another such struct, an enum whose values are in the
+// order of the message's, or a std::optional or std::vector of one of those. A field that the
+// message lacks, or has with another type, throws.
 #pragma once
 
 #include <google/protobuf/message.h>
@@ -19,89 +20,130 @@
 #include <optional>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 namespace tessera {
+
+// A field that the message does not set keeps the struct's default.
+template <typename Options>
+Options OptionsFrom(const google::protobuf::Message& message);
+
+// Sets each field that the message leaves out to its value in `options`, unless that is
+// std::nullopt.
+template <typename Options>
+void FillFrom(Options options, google::protobuf::Message& message);
+
+template <typename Options>
+void FillDefaults(google::protobuf::Message& message) {
+  FillFrom(Options(), message);
+}
+
 namespace options_internal {
 
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
+// The type of a member's values, without any std::optional or std::vector around it.
 template <typename T>
-constexpr FieldDescriptor::CppType kType = FieldDescriptor::CPPTYPE_MESSAGE;
+struct ElementOf : std::type_identity<T> {};
 template <typename T>
-  requires std::is_enum_v<T>
-constexpr FieldDescriptor::CppType kType<T> = FieldDescriptor::CPPTYPE_ENUM;
-template <>
-inline constexpr FieldDescriptor::CppType kType<int64_t> = FieldDescriptor::CPPTYPE_INT64;
-template <>
-inline constexpr FieldDescriptor::CppType kType<double> = FieldDescriptor::CPPTYPE_DOUBLE;
-template <>
-inline constexpr FieldDescriptor::CppType kType<bool> = FieldDescriptor::CPPTYPE_BOOL;
+  requires requires { typename T::value_type; }
+struct ElementOf<T> : std::type_identity<typename T::value_type> {};
 template <typename T>
-constexpr FieldDescriptor::CppType kType<std::optional<T>> = kType<T>;
+using Element = ElementOf<T>::type;
+
+template <typename T>
+constexpr bool kIsList = std::is_same_v<T, std::vector<Element<T>>>;
+
+template <typename T>
+constexpr FieldDescriptor::CppType TypeOf() {
+  if (std::is_same_v<Element<T>, int64_t>) return FieldDescriptor::CPPTYPE_INT64;
+  if (std::is_same_v<Element<T>, double>) return FieldDescriptor::CPPTYPE_DOUBLE;
+  if (std::is_same_v<Element<T>, bool>) return FieldDescriptor::CPPTYPE_BOOL;
+  return std::is_enum_v<Element<T>> ? FieldDescriptor::CPPTYPE_ENUM
+                                    : FieldDescriptor::CPPTYPE_MESSAGE;
+}
 
 const FieldDescriptor* FindField(const Message& message, std::string_view name,
-                                 FieldDescriptor::CppType type);
+                                 FieldDescriptor::CppType type, bool is_list);
 
+// `index` is that of a list's element, or -1.
 template <typename T>
-void Read(const Message& message, const FieldDescriptor* field, T& value) {
+T Read(const Message& message, const FieldDescriptor* field, int index) {
   const google::protobuf::Reflection& access = *message.GetReflection();
-  if constexpr (kType<T> == FieldDescriptor::CPPTYPE_INT64) {
-    value = access.GetInt64(message, field);
-  } else if constexpr (kType<T> == FieldDescriptor::CPPTYPE_DOUBLE) {
-    value = access.GetDouble(message, field);
-  } else if constexpr (kType<T> == FieldDescriptor::CPPTYPE_BOOL) {
-    value = access.GetBool(message, field);
+  if constexpr (std::is_same_v<T, int64_t>) {
+    return index < 0 ? access.GetInt64(message, field)
+                     : access.GetRepeatedInt64(message, field, index);
+  } else if constexpr (std::is_same_v<T, double>) {
+    return index < 0 ? access.GetDouble(message, field)
+                     : access.GetRepeatedDouble(message, field, index);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    return index < 0 ? access.GetBool(message, field)
+                     : access.GetRepeatedBool(message, field, index);
+  } else if constexpr (std::is_enum_v<T>) {
+    return static_cast<T>(
+        (index < 0 ? access.GetEnum(message, field) : access.GetRepeatedEnum(message, field, index))
+            ->index());
   } else {
-    value = static_cast<T>(access.GetEnum(message, field)->index());
+    return OptionsFrom<T>(index < 0 ? access.GetMessage(message, field)
+                                    : access.GetRepeatedMessage(message, field, index));
   }
 }
 
+// Sets the field, or appends to a list.
 template <typename T>
 void Write(Message& message, const FieldDescriptor* field, const T& value) {
   const google::protobuf::Reflection& access = *message.GetReflection();
-  if constexpr (requires { value.has_value(); }) {
-    if (value.has_value()) Write(message, field, value.value());
-  } else if constexpr (kType<T> == FieldDescriptor::CPPTYPE_INT64) {
-    access.SetInt64(&message, field, value);
-  } else if constexpr (kType<T> == FieldDescriptor::CPPTYPE_DOUBLE) {
-    access.SetDouble(&message, field, value);
-  } else if constexpr (kType<T> == FieldDescriptor::CPPTYPE_BOOL) {
-    access.SetBool(&message, field, value);
+  const bool adds = field->is_repeated();
+  if constexpr (std::is_same_v<T, int64_t>) {
+    adds ? access.AddInt64(&message, field, value) : access.SetInt64(&message, field, value);
+  } else if constexpr (std::is_same_v<T, double>) {
+    adds ? access.AddDouble(&message, field, value) : access.SetDouble(&message, field, value);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    adds ? access.AddBool(&message, field, value) : access.SetBool(&message, field, value);
+  } else if constexpr (std::is_enum_v<T>) {
+    const auto* const named = field->enum_type()->value(static_cast<int>(value));
+    adds ? access.AddEnum(&message, field, named) : access.SetEnum(&message, field, named);
   } else {
-    access.SetEnum(&message, field, field->enum_type()->value(static_cast<int>(value)));
+    FillFrom(value,
+             adds ? *access.AddMessage(&message, field) : *access.MutableMessage(&message, field));
   }
 }
 
 }  // namespace options_internal
 
-// A field that the message does not set keeps the struct's default.
 template <typename Options>
 Options OptionsFrom(const google::protobuf::Message& message) {
-  using options_internal::kType;
+  namespace internal = options_internal;
+  const google::protobuf::Reflection& access = *message.GetReflection();
   Options options;
   options.ForEachField([&]<typename T>(std::string_view name, T& value) {
-    const auto* const field = options_internal::FindField(message, name, kType<T>);
-    if (!message.GetReflection()->HasField(message, field)) return;
-    if constexpr (kType<T> == google::protobuf::FieldDescriptor::CPPTYPE_MESSAGE) {
-      value = OptionsFrom<T>(message.GetReflection()->GetMessage(message, field));
-    } else {
-      options_internal::Read(message, field, value);
+    const auto* const field =
+        internal::FindField(message, name, internal::TypeOf<T>(), internal::kIsList<T>);
+    if constexpr (internal::kIsList<T>) {
+      for (int i = 0; i < access.FieldSize(message, field); ++i) {
+        value.push_back(internal::Read<internal::Element<T>>(message, field, i));
+      }
+    } else if (access.HasField(message, field)) {
+      value = internal::Read<internal::Element<T>>(message, field, -1);
     }
   });
   return options;
 }
 
-// Sets each field that the message leaves out to the struct's default, unless that is std::nullopt.
 template <typename Options>
-void FillDefaults(google::protobuf::Message& message) {
-  using options_internal::kType;
-  Options().ForEachField([&]<typename T>(std::string_view name, const T& value) {
-    const auto* const field = options_internal::FindField(message, name, kType<T>);
-    if constexpr (kType<T> == google::protobuf::FieldDescriptor::CPPTYPE_MESSAGE) {
-      FillDefaults<T>(*message.GetReflection()->MutableMessage(&message, field));
-    } else if (!message.GetReflection()->HasField(message, field)) {
-      options_internal::Write(message, field, value);
+void FillFrom(Options options, google::protobuf::Message& message) {
+  namespace internal = options_internal;
+  const google::protobuf::Reflection& access = *message.GetReflection();
+  options.ForEachField([&]<typename T>(std::string_view name, const T& value) {
+    const auto* const field =
+        internal::FindField(message, name, internal::TypeOf<T>(), internal::kIsList<T>);
+    if constexpr (internal::kIsList<T>) {
+      if (access.FieldSize(message, field) > 0) return;
+      for (const auto& element : value) internal::Write(message, field, element);
+    } else if (field->message_type() != nullptr || !access.HasField(message, field)) {
+      const std::optional<internal::Element<T>> given = value;
+      if (given) internal::Write(message, field, *given);
     }
   });
 }

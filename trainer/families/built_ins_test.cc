@@ -39,10 +39,11 @@ void ExpectSameFields(const google::protobuf::Descriptor& message) {
     EXPECT_TRUE(members.insert(&member).second) << name;
     const auto* const field = message.FindFieldByName(name);
     ASSERT_NE(field, nullptr) << message.name() << " in config.proto lacks " << name;
-    EXPECT_EQ(field->cpp_type(), options_internal::kType<T>) << name;
+    EXPECT_EQ(field->cpp_type(), options_internal::TypeOf<T>()) << name;
+    EXPECT_EQ(field->is_repeated(), options_internal::kIsList<T>) << name;
     EXPECT_FALSE(field->has_default_value()) << name << " has its default in the struct";
-    if constexpr (options_internal::kType<T> == options_internal::kType<Options>) {
-      ExpectSameFields<T>(*field->message_type());
+    if constexpr (std::is_class_v<options_internal::Element<T>>) {
+      ExpectSameFields<options_internal::Element<T>>(*field->message_type());
     }
   });
   for (int i = 0; i < message.field_count(); ++i) {

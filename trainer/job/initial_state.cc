@@ -52,6 +52,7 @@ absl::StatusOr<std::optional<Checkpoint>> OpenCheckpointAt(const Group& group, c
 absl::Status ImportPublished(const fs::path& path, const config::Model& model,
                              const Registry& registry, ImportedWeights& weights) {
   TESSERA_ASSIGN_OR_RETURN(weights.stored, OpenSafetensors(path));
+  weights.config = ReadJsonObject(weights.stored.folder / kModelConfig).value_or(Json());
   return registry.ImportWeights(model, weights);
 }
 
@@ -92,7 +93,12 @@ absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
   const config::Init& init = config.config().init();
   const config::Model& model = config.config().model();
   const config::Fsdp& fsdp = config.config().parallelism().fsdp();
-  if (init.from().empty() && model.pretrained().empty()) {
+  if (model.from_scratch() && (model.pretrained().empty() || !init.from().empty())) {
+    return config.Locate(
+        BadInput("model.from_scratch is true, which needs model.pretrained for the config, and no "
+                 "init.from."));
+  }
+  if (init.from().empty() && (model.pretrained().empty() || model.from_scratch())) {
     // A load_planner with no weights to load is allowed beside a save_planner, as resuming needs
     // it.
     if (!fsdp.load_planner().rules().empty() && fsdp.save_planner().rules().empty()) {
@@ -100,9 +106,13 @@ absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
           BadInput("fsdp.load_planner has rules, but neither init.from nor model.pretrained names "
                    "weights."));
     }
-    if (!init.allow_missing()) return InitialState();
-    return config.Locate(BadInput(
-        "init.allow_missing is true, but neither init.from nor model.pretrained names weights."));
+    if (init.allow_missing()) {
+      return config.Locate(BadInput(
+          "init.allow_missing is true, but neither init.from nor model.pretrained names weights."));
+    }
+    if (!model.from_scratch()) return InitialState();
+    TESSERA_ASSIGN_OR_RETURN(SideFiles files, ReadSideFiles(group, WithHome(model.pretrained())));
+    return InitialState{.side_files = std::move(files)};
   }
   InitialState initial{
       .options = {.rules = RulesFrom(fsdp.load_planner()),

@@ -179,6 +179,11 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
+  const int64_t length = (parts.train ? parts.train : parts.validation)->tokens_per_sample();
+  if (const std::optional<int64_t> most = parts.model->max_length(); most && length > *most) {
+    return BadInput("data.sequence_length is ", length, ", but the model has learned only ", *most,
+                    " positions.");
+  }
   if (world.rank() == 0 && !request.shapes_only && !initial.resumes) {
     TESSERA_RETURN_IF_ERROR(CheckTargets(*parts.model, parts.train.get(), parts.validation.get()));
   }

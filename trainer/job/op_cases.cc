@@ -46,16 +46,20 @@ OpCase AttentionCase(Sizes s, bool is_local) {
   const int64_t kv_heads = s.Pick(2, 8);
   const int64_t document = s.Pick(67, std::min<int64_t>(length, 512));
   const auto run = [=](const Tensors& x, Kernels kernels) -> Tensors {
-    const auto attend = [&](const at::Tensor& positions, int64_t window) {
+    const auto attend = [&](const at::Tensor& positions, int64_t window,
+                            const at::Tensor& sinks = {}) {
       return ops::CausalAttention(
                  x[0], x[1], x[2], kernels,
-                 ops::Visibility::Of({positions}, length, window, x[0], s.width, kernels))
+                 ops::Visibility::Of({positions}, length, window, x[0], s.width, kernels),
+                 {.sinks = sinks})
           .output;
     };
-    if (!is_local) return {attend({}, length)};
-    const at::Tensor positions = (at::arange(length) % document).expand({batch, length});
+    const at::Tensor positions =
+        is_local ? (at::arange(length) % document).expand({batch, length}) : at::Tensor();
     if (s.tokens > 0) return {attend(positions, length)};
-    return {attend(positions, length), attend(positions, 40), attend({}, 40)};
+    const at::Tensor sinks = Count(heads, x[0]).to(x[0].dtype());
+    if (!is_local) return {attend({}, length), attend({}, length, sinks)};
+    return {attend(positions, length), attend(positions, 40, sinks), attend({}, 40)};
   };
   return {.shapes = {{batch, length, heads, s.width},
                      {batch, length, kv_heads, s.width},
@@ -140,17 +144,60 @@ Tensors Normalize(const Tensors& x, Kernels kernels) {
   return {ops::Norm(sum, x[2], x[3], 1e-5, kernels), normed};
 }
 
-Tensors Gates(const Tensors& x, Kernels kernels) {
-  const at::Tensor mask = (Count(x[0].size(0), x[0]) % 3).ne(0).unsqueeze(1).to(x[0].dtype());
-  return {ops::SwiGlu(x[0], x[1], kernels),
-          ops::Gate(x[0], x[1], mask, kernels, /*by_channel=*/true)};
+// In the small case, some inputs are beyond the limit of kClampedSilu.
+OpCase GateCase(Sizes s, const std::vector<int64_t>& matrix) {
+  const auto run = [s](const Tensors& x, Kernels kernels) -> Tensors {
+    const at::Tensor mask = (Count(x[0].size(0), x[0]) % 3).ne(0).unsqueeze(1).to(x[0].dtype());
+    Tensors results = {ops::Glu(Activation::kSilu, x[0], x[1], kernels),
+                       ops::Gate(x[0], x[1], mask, kernels, /*by_channel=*/true)};
+    if (s.tokens > 0) return results;
+    return Joined(results, {ops::Glu(Activation::kGeluTanh, x[0], x[1], kernels),
+                            ops::Glu(Activation::kClampedSilu, x[0] * 4, x[1] * 4, kernels) / 16});
+  };
+  return {{matrix, matrix}, run};
 }
 
-Tensors Rotate(const Tensors& x, Kernels kernels) {
-  const int64_t half = x[0].size(3) / 2;
-  const at::Tensor angles =
-      (Count(x[0].size(1) * half, x[0]) % 101).to(Wide(x[0])).view({-1, half});
-  return ops::RopeQkv(x, angles.cos(), angles.sin(), kernels);
+// The cosines and sines that rotate 2 * half features of the heads of `x`.
+Tensors Tables(const at::Tensor& x, int64_t half) {
+  const at::Tensor angles = (Count(x.size(1) * half, x) % 101).to(Wide(x)).view({x.size(1), half});
+  return {angles.cos(), angles.sin()};
+}
+
+// The small case also rotates only a part of each head.
+OpCase RopeCase(Sizes s) {
+  const int64_t width = s.Pick(32, 128);
+  const auto heads = [&](int64_t count) {
+    return std::vector<int64_t>{2, s.Rows() / 2, count, width};
+  };
+  const auto run = [=](const Tensors& x, Kernels kernels) {
+    const auto rotate = [&](int64_t half) {
+      const Tensors tables = Tables(x[0], half);
+      return ops::RopeQkv(x, tables[0], tables[1], kernels);
+    };
+    return s.tokens > 0 ? rotate(width / 2) : Joined(rotate(width / 2), rotate(width / 4));
+  };
+  return {{heads(s.Pick(4, 32)), heads(s.Pick(2, 8)), heads(s.Pick(2, 8))}, run};
+}
+
+// The small case also has a norm that spans the heads.
+OpCase NormRopeCase(Sizes s) {
+  const int64_t queries = s.Pick(3, 32);
+  const int64_t keys = s.Pick(2, 8);
+  const auto heads = [&](int64_t count) {
+    return std::vector<int64_t>{2, s.Pick(13, s.tokens / 2), count, s.width};
+  };
+  const auto run = [=](const Tensors& x, Kernels kernels) {
+    const Tensors qkv(x.begin(), x.begin() + 3);
+    const Tensors tables = Tables(x[0], s.width / 2);
+    const auto apply = [&](const ops::QkNorm& norm) {
+      return ops::NormRopeQkv(qkv, norm, tables[0], tables[1], kernels);
+    };
+    const Tensors each = apply({{x[3][0], x[4][0]}, 1e-5});
+    const at::Tensor shares = at::full({queries + keys}, 0.5 / s.width, Wide(x[0]));
+    return s.tokens > 0 ? each
+                        : Joined(each, apply({{x[3].flatten(), x[4].flatten()}, 1e-5, shares}));
+  };
+  return {{heads(queries), heads(keys), heads(keys), {queries, s.width}, {keys, s.width}}, run};
 }
 
 Tensors CrossEntropy(const Tensors& x, Kernels kernels) {
@@ -206,9 +253,6 @@ Tensors Draw(const Tensors& x, Kernels /*kernels*/) {
 OpCase CaseFor(const ops::OpUse& use, int64_t tokens) {
   const Sizes s{tokens, use.width};
   const std::vector<int64_t> matrix = {s.Rows(), s.Pick(88, 4096)};
-  const auto heads = [&](int64_t count) {
-    return std::vector<int64_t>{2, s.Rows() / 2, count, s.Pick(16, 128)};
-  };
   switch (use.op) {
     case Op::kAttention:
     case Op::kLocalAttention:
@@ -226,9 +270,11 @@ OpCase CaseFor(const ops::OpUse& use, int64_t tokens) {
     case Op::kNorm:
       return {{{s.Rows(), s.width}, {s.Rows(), s.width}, {s.width}, {s.width}}, Normalize};
     case Op::kGate:
-      return {{matrix, matrix}, Gates};
+      return GateCase(s, matrix);
     case Op::kRope:
-      return {{heads(s.Pick(4, 32)), heads(s.Pick(2, 8)), heads(s.Pick(2, 8))}, Rotate};
+      return RopeCase(s);
+    case Op::kNormRope:
+      return NormRopeCase(s);
     case Op::kCrossEntropy:
       return {{{s.Pick(9, tokens / 8), s.Pick(2056, 32000)}}, CrossEntropy};
     case Op::kEmbedding:

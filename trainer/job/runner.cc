@@ -58,6 +58,7 @@ struct StageCall {
       output.activations.push_back(sum);
     }
     pictures = std::move(output.pictures);
+    tally = std::move(output.tally);
     return output.activations;
   }
 
@@ -66,6 +67,7 @@ struct StageCall {
   std::shared_ptr<int64_t> first_running_sample;
   std::vector<std::string> terms;
   Pictures pictures;
+  at::Tensor tally;
 };
 
 // The peak of the activation memory over a schedule. `bytes` is what each forward saves, by chunk
@@ -126,11 +128,12 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   const bool interleaves = pipeline.size() > 1;
   const int count = static_cast<int>(batches.size());
   std::map<std::pair<int, int>, int64_t> bytes;
+  Tallies tallies;
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
     const bool is_last = micro_batch + 1 == count;
     const PassOptions options{.sync = is_last && !interleaves, .scatter = is_last || !interleaves};
     const int64_t before = TensorBytes(engine_.device());
-    const at::Tensor own = Forward(chunk, batches[micro_batch], options, activations);
+    const at::Tensor own = Forward(chunk, batches[micro_batch], options, activations, &tallies);
     bytes[{chunk, micro_batch}] = TensorBytes(engine_.device()) - before;
     sums.add_(own.detach());
     return ChunkOutput{std::move(activations), (own * factors).sum()};
@@ -139,6 +142,7 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   if (interleaves) engine_.BeginInterleaving();
   RunSchedule(schedule, pipeline, engine_.device(), forward);
   if (interleaves) engine_.EndInterleaving();
+  UpdateBuffers(tallies);
   activation_bytes_ = PeakActivationBytes(schedule.actions[pipeline.rank()], bytes);
   return Means(sums, counts);
 }
@@ -157,7 +161,7 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader,
                              loader.Read(position, size, /*step=*/0));
     counts.add_(Count(batches));
     const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
-      sums.add_(Forward(chunk, batches[micro_batch], {}, activations,
+      sums.add_(Forward(chunk, batches[micro_batch], {}, activations, /*tallies=*/nullptr,
                         position == 0 && micro_batch == 0 ? &pictures : nullptr));
       return ChunkOutput{std::move(activations)};
     };
@@ -183,7 +187,7 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
 // Runs one pipeline chunk, and replaces `activations` with its outputs. Returns the chunk's sum of
 // each loss term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
-                           Tensors& activations, Pictures* pictures) const {
+                           Tensors& activations, Tallies* tallies, Pictures* pictures) const {
   if (batch.on_host.empty()) batch.on_host = batch.tensors;
   for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
@@ -205,8 +209,24 @@ at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& optio
       sum = sum + activations.back();
     }
     if (pictures) pictures->merge(call->pictures);
+    if (tallies == nullptr || !entry.stage.update_buffers) continue;
+    at::Tensor& tally = (*tallies)[stages_[unit]];
+    tally = tally.defined() ? tally + call->tally : call->tally.to(at::kDouble);
   }
   return at::stack(sums);
+}
+
+// One collective sums the tallies of all of this rank's stages.
+void Runner::UpdateBuffers(const Tallies& tallies) const {
+  if (tallies.empty()) return;
+  Tensors flat;
+  for (const auto& [stage, tally] : tallies) flat.push_back(tally.flatten());
+  const at::Tensor all = at::cat(flat);
+  data_.AllReduce(all);
+  for (int64_t first = 0; const auto& [stage, tally] : tallies) {
+    plan_.entries[stage].stage.update_buffers(all.narrow(0, first, tally.numel()).view_as(tally));
+    first += tally.numel();
+  }
 }
 
 // What each term's sum is multiplied by. A term with nothing to count adds nothing.

@@ -81,9 +81,12 @@ class Runner {
   Losses Interpret(const at::Tensor& means) const;
 
  private:
+  using Tallies = std::map<size_t, at::Tensor>;  // By the stage's index in the plan.
+
   at::Tensor Count(const std::vector<MicroBatch>& batches) const;
   at::Tensor Forward(int chunk, MicroBatch batch, const PassOptions& options, Tensors& activations,
-                     Pictures* pictures = nullptr) const;
+                     Tallies* tallies, Pictures* pictures = nullptr) const;
+  void UpdateBuffers(const Tallies& tallies) const;
   at::Tensor Factors(const at::Tensor& counts) const;
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 

@@ -84,6 +84,7 @@ absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) 
     TESSERA_RETURN_IF_ERROR(parsed);
     StoredModel stored{config.config().model(), folder / note};
     stored.model.clear_pretrained();
+    stored.model.clear_from_scratch();
     return stored;
   }
   return StoredModel();

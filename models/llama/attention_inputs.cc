@@ -1,0 +1,52 @@
+#include "models/llama/attention_inputs.h"
+
+#include <algorithm>
+
+#include "models/layers/loss.h"
+
+namespace tessera {
+
+AttentionInputsCache::AttentionInputsCache(const LlamaOptions& layer, bool merges_padding)
+    : layer_(layer),
+      merges_padding_(merges_padding),
+      rotary_(layer.rope_dim.value(), layer.rope_theta, layer.rope_scaling) {}
+
+bool AttentionInputsCache::Serves(const LlamaOptions& layer) const {
+  return layer.sliding_window == layer_.sliding_window && layer.rope_dim == layer_.rope_dim &&
+         layer.rope_theta == layer_.rope_theta && layer.rope_scaling == layer_.rope_scaling;
+}
+
+AttentionInputs AttentionInputsCache::For(const MicroBatch& batch, const at::Tensor& x,
+                                          Kernels kernels) {
+  const int64_t length = batch.tensors.at("tokens").size(1);
+  const int64_t window = layer_.sliding_window > 0 ? layer_.sliding_window : length;
+  const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
+  const bool packed = batch.tensors.contains("positions");
+  const at::Tensor& key = packed ? batch.tensors.at("positions") : rotary.cos;
+  Entry& latest = packed ? packed_ : unpacked_;
+  if (!latest.key.is_same(key) || latest.kernels != kernels) {
+    latest = {key,
+              kernels,
+              {packed ? rotary_.ForPacked(key, x.options()) : rotary,
+               ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length, window,
+                                   x, AttentionWidth(layer_), kernels)}};
+  }
+  if (batch.step_on_device.defined()) captured_ = latest.inputs;
+  return latest.inputs;
+}
+
+ops::Documents AttentionInputsCache::DocumentsOf(const MicroBatch& batch) const {
+  const auto on_host = [&](const char* name) {
+    return (batch.on_host.empty() ? batch.tensors : batch.on_host).at(name).cpu();
+  };
+  const at::Tensor positions = on_host("positions");
+  if (!merges_padding_) return {positions};
+  return {positions,
+          positions.eq(0) & on_host("tokens").eq(0) & on_host("targets").eq(kIgnoredTarget)};
+}
+
+int64_t AttentionWidth(const LlamaOptions& layer) {
+  return std::max(layer.head_dim.value(), layer.latent_attention.value_dim);
+}
+
+}  // namespace tessera
