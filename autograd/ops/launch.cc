@@ -29,8 +29,8 @@ int CapabilityOf(at::Device device) {
 }
 
 bool IsCpu(at::Device device) {
-  return device.is_cpu() ||
-         (device.is_meta() && current_simulation && current_simulation->capability() == 0);
+  return device.is_cpu() || (device.is_meta() && current_simulation != nullptr &&
+                             current_simulation->capability() == 0);
 }
 
 void Launch(const gpu::Kernel& kernel, Touched touched, const Cost& cost) {

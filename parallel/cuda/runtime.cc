@@ -65,7 +65,7 @@ std::string NameOf(c10::Device device) { return PropertiesOf(device).name; }
 
 // Every op calls this, so it reads attributes, which is much faster than cudaGetDeviceProperties.
 int CapabilityOf(c10::Device device) {
-  const int index = device.has_index() ? device.index() : c10::cuda::current_device();
+  const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
   int major = 0;
   int minor = 0;
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));

@@ -34,7 +34,7 @@ in_order //trainer:trainer_main //trainer/{cli,planner,families,job}/... //train
   //trainer/{report,config,checkpoint,optimizer,data_parallel,pipeline,data}/...
 # In the trainer, only the families and the protein readers know a particular model.
 known='//models/llama:all + //models/evoformer:all'
-knowing=$(query "$(code "rdeps(//trainer/..., $known, 1)") intersect //trainer/... -
+knowing=$(query "rdeps($(code //trainer/...), $known, 1) intersect //trainer/... -
   //trainer/families/... - //trainer/data/protein/...") || status=1
 if [[ -n $knowing ]]; then
   printf 'These may not depend on a particular model:\n%s\n' "$knowing"
