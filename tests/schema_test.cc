@@ -70,7 +70,8 @@ TEST(SchemaTest, EveryFieldIsSetByAConfigOrATest) {
   std::set<std::string> set;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(".")) {
     const std::string extension = entry.path().extension();
-    if (extension == ".textproto" || extension == ".cc" || extension == ".py") {
+    if (extension == ".textproto" || extension == ".cc" || extension == ".h" ||
+        extension == ".py") {
       set.merge(NamesSetIn(ReadFileWhole(entry.path(), 1 << 20).value()));
     }
   }

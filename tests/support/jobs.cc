@@ -4,6 +4,7 @@
 
 #include "autograd/saved_tensors.h"
 #include "parallel/status.h"
+#include "trainer/data/tokens/token_source.h"
 #include "trainer/families/built_ins.h"
 
 namespace tessera {
@@ -27,7 +28,37 @@ constexpr const char* kModel = R"pb(
   data { sequence_length: 7 global_batch_size: 5 }
 )pb";
 
+constexpr const char* kVerses =
+    "One, two,\nbuckle my shoe;\nThree, four,\nknock at the door;\nFive, six,\npick up sticks;\n"
+    "Seven, eight,\nlay them straight;\nNine, ten,\na big fat hen;\nEleven, twelve,\ndig and "
+    "delve;\n";
+
+TokenFile LinesOf(const std::string& text) {
+  std::vector<int64_t> starts = {0};
+  for (int64_t i = 1; i <= std::ssize(text); ++i) {
+    if (text[i - 1] == '\n' || i == std::ssize(text)) starts.push_back(i);
+  }
+  const DataFile file = DataFile::InMemory("a text", text);
+  const auto read = [starts](Range some) {
+    return std::vector(starts.begin() + some.begin, starts.begin() + some.end);
+  };
+  return {.tokens = TokenArray(file, 0, std::ssize(text), {}),
+          .examples = {{file, std::ssize(starts) - 1, read}}};
+}
+
 }  // namespace
+
+void AddLinesAsExamples(Registry& registry, const std::string& text) {
+  registry.AddSource<config::Data>(
+      [text](const config::Data& data, const SourceRequest& request) -> Registry::SourceOrError {
+        if (request.validation) return nullptr;
+        return MakeTokenSource({LinesOf(text.empty() ? kVerses : text)},
+                               {.sequence_length = data.sequence_length(),
+                                .shuffle_seed = 1,
+                                .pack = data.pack(),
+                                .truncate = true});
+      });
+}
 
 absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts) {
   MergedConfig config;
@@ -47,6 +78,8 @@ absl::StatusOr<Job> TryJob(const MergedConfig& config, World& world,
   EnableSavedTensorHooks();
   Registry registry;
   AddBuiltIns(registry);
+  const config::Data& data = config.config().data();
+  if (data.pack() && data.files().empty() && data.sources().empty()) AddLinesAsExamples(registry);
   if (add) add(registry);
   return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, initial);
 }

@@ -40,7 +40,11 @@ inline constexpr const char* kTinyEvoformer = R"pb(
 // Merges `texts` over the config of a two-block Llama, whose sizes mostly do not divide evenly.
 absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts);
 
-// Creates a job from a tiny config. `add` may add to the Registry, or replace its built-in entries.
+// Makes the data the bytes of `text`, or by default of some verses, with an example in each line.
+void AddLinesAsExamples(Registry& registry, const std::string& text = "");
+
+// Creates a job from a tiny config. With `data.pack` and no files, it reads those verses. `add` may
+// add to the Registry, or replace its built-in entries.
 absl::StatusOr<Job> TryJob(World& world, const Texts& texts,
                            const std::function<void(Registry&)>& add = nullptr,
                            const InitialState& initial = {});

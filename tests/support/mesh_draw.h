@@ -52,7 +52,7 @@ struct Subject {
                           " kv_heads: ", is_latent ? "12" : rng.Any({"1", "2", "3", "4", "12"}),
                           " tie_embeddings: ", is_tied ? "true" : "false", " } }"),
              absl::StrCat("model { llama { ", variant.fields, " } }"),
-             rng.Any({"", "data { pack: true truncate: true }"})};
+             rng.Any({"", "data { pack: true sequence_length: 29 }"})};
   }
 
   bool is_llama;

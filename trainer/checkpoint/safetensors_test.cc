@@ -59,8 +59,8 @@ TEST_F(SafetensorsTest, AbsurdHeadersAreRefused) {
   EXPECT_THAT(Open(File("[]", "")), IsBadInput("must be a JSON object"));
   EXPECT_THAT(open("\"a\":"), IsBadInput("is not valid JSON"));
   EXPECT_THAT(open("\"a\":3"), IsBadInput("a lacks its dtype"));
-  EXPECT_THAT(open(Entry("[4]", "[0,4]", "F8_E4M3")),
-              IsBadInput("\"F8_E4M3\", which is not supported"));
+  EXPECT_THAT(open(Entry("[4]", "[0,4]", "F8_E5M2")),
+              IsBadInput("\"F8_E5M2\", which is not supported"));
   for (const char* const shape :
        {"[-4]", "[4.5]", "4", "[4294967296,4294967296,4]", "[0,18446744073709551615]"}) {
     EXPECT_THAT(open(Entry(shape, "[0,4]")), IsBadInput("impossible shape")) << shape;
