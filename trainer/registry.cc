@@ -163,6 +163,15 @@ absl::StatusOr<config::Model> Registry::ImportConfig(const Json& json, const std
   return model;
 }
 
+void Registry::AdaptConfig(const config::Model& given, config::Model& stored) const {
+  if (KindOf(given) == nullptr || KindOf(stored) == nullptr) return;
+  const auto own = FamilyOf(models_, given);
+  const auto family = FamilyOf(models_, stored);
+  if (!own.ok() || !family.ok() || own->value != family->value) return;
+  if (const auto& hook = family->value->hooks.adapt_config) hook(*own->message, *family->message);
+  SetKind(*family->message, stored);
+}
+
 absl::Status Registry::ImportWeights(const config::Model& model, ImportedWeights& weights) const {
   TESSERA_ASSIGN_OR_RETURN(const auto family, FamilyOf(models_, model));
   const auto& hook = family.value->hooks.import_weights;

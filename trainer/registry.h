@@ -63,7 +63,8 @@ struct ExportedModel {
   Json config;            // config.json. It starts as the one that the weights came with, or {}.
   at::ScalarType dtype = at::kFloat;
   int64_t sequence_length = 0;  // The length that the model was trained on.
-  // Where the run's first weights were, for tensors that it did not train. Empty if it had none.
+  // The published weights that the run, or an earlier one, started from, for tensors that were not
+  // trained. Empty if there were none.
   std::filesystem::path origin;
 };
 
@@ -86,6 +87,9 @@ struct ModelHooks {
   // Sets the unset fields whose defaults the .proto file does not declare. A run stores its config
   // with these values, so that it resumes unchanged even if a default changes later.
   std::function<void(Message&)> fill_defaults;
+  // Adapts the message that is stored with the weights to the fields that the config sets, before
+  // those are merged over it. It is for stored fields that were derived from others.
+  std::function<void(const Message& given, Message& stored)> adapt_config;
 };
 
 // Runs on every rank after each training step, with the metrics of that step, and may use
@@ -114,6 +118,13 @@ class Registry {
       family.hooks.import_config = [hook = std::move(hooks.import_config)](
                                        const Json& json, const std::string& file, AnyMessage& any) {
         return hook(json, file, google::protobuf::DynamicCastMessage<Message>(any));
+      };
+    }
+    if (hooks.adapt_config) {
+      family.hooks.adapt_config = [hook = std::move(hooks.adapt_config)](const AnyMessage& given,
+                                                                         AnyMessage& stored) {
+        hook(google::protobuf::DynamicCastMessage<Message>(given),
+             google::protobuf::DynamicCastMessage<Message>(stored));
       };
     }
     if (hooks.fill_defaults) {
@@ -148,6 +159,7 @@ class Registry {
   // kind is tried. The result has no kind set if none of the kinds tried recognises the file.
   absl::StatusOr<config::Model> ImportConfig(const Json& json, const std::string& file,
                                              const config::Model& given) const;
+  void AdaptConfig(const config::Model& given, config::Model& stored) const;
   absl::Status ImportWeights(const config::Model& model, ImportedWeights& weights) const;
   absl::Status Export(const config::Model& model, ExportedModel& exported) const;
 

@@ -101,7 +101,8 @@ constexpr auto kTable = std::to_array<Entry>({
     {kNormRope, kCpuKernel, OnCpu},
     {kNormRope, kGpuKernel,
      [](const OperandTraits& x) {
-       return OnGpu(x) && x.width % (2 * gpu::kPackSize) == 0 && x.width <= gpu::kMaxNormedHead;
+       return OnGpu(x) && x.width % (int64_t{2} * gpu::kPackSize) == 0 &&
+              x.width <= gpu::kMaxNormedHead;
      }},
     {kCrossEntropy, kCpuKernel, OnCpu},
     {kCrossEntropy, kGpuKernel, OnGpu},

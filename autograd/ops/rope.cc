@@ -184,7 +184,7 @@ struct FusedNorm {
         WithElement(rows, [&]<typename T>() {
           const TokenHeads<T> heads(rows, x[0].size(3), cos, sin);
           const T* const weight = At<T>(weights.at(part));
-          float* const all = At<float>(scales);
+          auto* const all = At<float>(scales);
           const int64_t stride = scales.size(1);
           const int64_t first = part == 0 ? 0 : x[0].size(2);
           const int64_t tokens = rows.size(0);

@@ -57,7 +57,7 @@ __global__ void RopeKernel(const __grid_constant__ Rope k) {
 // The lanes of a warp that share a head: the smallest power of two with a lane for each PackPair.
 __host__ __device__ int LanesPerHead(const Rope& k) {
   int lanes = 1;
-  while (2 * kPackSize * lanes < k.head_dim) lanes *= 2;
+  while (lanes < k.head_dim / 2 / kPackSize) lanes *= 2;
   return lanes;
 }
 
@@ -68,13 +68,19 @@ struct HeadLane {
       : lanes(LanesPerHead(k.rope)),
         lane(threadIdx.x & (lanes - 1)),
         place(PlaceOf(ThreadNumber() / lanes, ColumnsOf(k.rope) / k.rope.head_dim)),
-        own(k.rope, place.column, lane * kPackSize),
-        has_packs(2 * lane * kPackSize < k.rope.head_dim),
+        own(k.rope, place.column, int64_t{lane} * kPackSize),
+        has_packs(lane < k.rope.head_dim / 2 / kPackSize),
         is_normed(has_packs && own.part < 2) {
     if (!is_normed) return;
     const Matrix& weight = k.weights[own.part];
     low_weight = P::Load(weight, {0, PlaceOf(own.first, weight.columns).column});
     high_weight = P::Load(weight, {0, PlaceOf(own.second, weight.columns).column});
+  }
+
+  // Loads this thread's packs of a row of `x`, or zeros unless `has`.
+  __device__ void Load(bool has, const Matrix& x, int64_t row, P& low, P& high) const {
+    low = has ? P::Load(x, {row, own.first}) : P{};
+    high = has ? P::Load(x, {row, own.second}) : P{};
   }
 
   // The index of this head in `scales` and `dots`.
@@ -99,8 +105,9 @@ __global__ __launch_bounds__(kThreads) void NormRopeKernel(const __grid_constant
   const HeadLane<P> me(k);
   const int64_t row = me.place.row;
   const bool has = me.has_packs && row < rope.x[0].rows && (me.is_normed || !k.sums_only);
-  P low = has ? P::Load(rope.x[me.own.part], {row, me.own.first}) : P{};
-  P high = has ? P::Load(rope.x[me.own.part], {row, me.own.second}) : P{};
+  P low;
+  P high;
+  me.Load(has, rope.x[me.own.part], row, low, high);
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kPackSize; ++i) sum += low[i] * low[i] + high[i] * high[i];
@@ -151,10 +158,12 @@ __global__ __launch_bounds__(kThreads) void NormRopeBackwardKernel(
   for (int64_t row = group; row - group < rope.x[0].rows; row += groups) {
     const bool has = works && row < rope.x[0].rows;
     const bool norms = has && me.is_normed;
-    P low = has ? P::Load(rope.x[part], {row, me.own.first}) : P{};
-    P high = has ? P::Load(rope.x[part], {row, me.own.second}) : P{};
-    const P x_low = norms ? P::Load(k.inputs[part], {row, me.own.first}) : P{};
-    const P x_high = norms ? P::Load(k.inputs[part], {row, me.own.second}) : P{};
+    P low;
+    P high;
+    P x_low;
+    P x_high;
+    me.Load(has, rope.x[part], row, low, high);
+    me.Load(norms, k.inputs[part % 2], row, x_low, x_high);
     if (norms) me.own.Rotate(rope, row, low, high);
     float dot = 0;
 #pragma unroll

@@ -21,7 +21,7 @@ Router::Router(int64_t dim, int64_t experts, int64_t top_k, const RouterOptions&
 
 at::Tensor Router::Logits(const at::Tensor& x, const Sharding& held) const {
   CheckReady();
-  const at::Tensor logits = ops::WideLinear(
+  at::Tensor logits = ops::WideLinear(
       x, weight_, [&](const at::Tensor& weight) { return AlignWith(weight, held); }, kernels_);
   if (!bias_.defined()) return logits;
   return logits + AlignWith(bias_.to(logits.dtype()), held.Resized(-1, bias_.numel()));

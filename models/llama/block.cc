@@ -34,8 +34,8 @@ std::shared_ptr<Norm> MakeNorm(const LlamaOptions& options, Kernels kernels) {
                                    options.norm == NormKind::kZeroCenteredRms);
 }
 
-LlamaBlock::LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout)
-    : path_(std::move(path)), options_(options), layout_(layout) {
+LlamaBlock::LlamaBlock(std::string path, LlamaOptions options, ModelLayout layout)
+    : path_(std::move(path)), options_(std::move(options)), layout_(std::move(layout)) {
   AddAttention();
   AddFeedForward();
   AddNorms();

@@ -57,7 +57,7 @@ class LlamaBlock : public ShardedModule {
   static constexpr const char* kIdle = "idle_experts";
 
   // `options` are resolved, and are from LlamaOptions::ForLayer.
-  LlamaBlock(std::string path, const LlamaOptions& options, const ModelLayout& layout);
+  LlamaBlock(std::string path, LlamaOptions options, ModelLayout layout);
 
   const std::string& path() const { return path_; }
   const LlamaOptions& options() const { return options_; }

@@ -159,14 +159,15 @@ absl::Status CheckOverride(const LayerOverride& entry, const LlamaOptions& optio
 }
 
 absl::Status CheckLayers(const LlamaOptions& resolved, const char* width_name) {
-  if (std::ssize(resolved.layer_overrides) > kMaxOverrides) {
+  const std::vector<LayerOverride> overrides = resolved.AllOverrides();
+  if (std::ssize(overrides) > kMaxOverrides) {
     return BadInput("llama.layer_overrides may have ", kMaxOverrides, " entries.");
   }
   TESSERA_RETURN_IF_ERROR(CheckLayer(resolved, width_name));
-  for (const LayerOverride& entry : resolved.layer_overrides) {
+  for (const LayerOverride& entry : overrides) {
     TESSERA_RETURN_IF_ERROR(CheckOverride(entry, resolved));
   }
-  for (int64_t i = 0; i < resolved.layers && !resolved.layer_overrides.empty(); ++i) {
+  for (int64_t i = 0; i < resolved.layers && !overrides.empty(); ++i) {
     if (const absl::Status status = CheckLayer(resolved.ForLayer(i), width_name); !status.ok()) {
       return BadInput("In layer ", i, ", after llama.layer_overrides, ", status.message());
     }
@@ -254,9 +255,17 @@ bool LayerOverride::Selects(int64_t layer) const {
          std::ranges::find(indices, layer) != indices.end();
 }
 
+std::vector<LayerOverride> LlamaOptions::AllOverrides() const {
+  std::vector<LayerOverride> all = layer_pattern;
+  all.insert(all.end(), layer_overrides.begin(), layer_overrides.end());
+  return all;
+}
+
 LlamaOptions LlamaOptions::ForLayer(int64_t layer) const {
   LlamaOptions own = *this;
-  for (const LayerOverride& entry : std::exchange(own.layer_overrides, {})) {
+  own.layer_pattern.clear();
+  own.layer_overrides.clear();
+  for (const LayerOverride& entry : AllOverrides()) {
     if (!entry.Selects(layer)) continue;
     own.sliding_window = entry.sliding_window.value_or(own.sliding_window);
     if (entry.rope_dim) own.rope_dim = entry.rope_dim;

@@ -121,6 +121,7 @@ struct LlamaOptions {
   double embedding_dropout = 0;
   double attention_dropout = 0;
   std::vector<LayerOverride> layer_overrides;
+  std::vector<LayerOverride> layer_pattern;
 
   void ForEachField(const auto& visit) {
     visit("vocab_size", vocab_size);
@@ -159,6 +160,7 @@ struct LlamaOptions {
     visit("embedding_dropout", embedding_dropout);
     visit("attention_dropout", attention_dropout);
     visit("layer_overrides", layer_overrides);
+    visit("layer_pattern", layer_pattern);
   }
 
   // Returns a copy with every optional size set, or an error that names the field and the fix.
@@ -166,6 +168,9 @@ struct LlamaOptions {
 
   // Returns the options of one layer: these with the layer's overrides applied, and none left.
   LlamaOptions ForLayer(int64_t layer) const;
+
+  // `layer_pattern`, and then `layer_overrides`.
+  std::vector<LayerOverride> AllOverrides() const;
 
   bool is_latent() const { return latent_attention.kv_rank > 0; }
 };

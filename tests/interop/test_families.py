@@ -92,6 +92,45 @@ def test_packed_documents_have_the_loss_that_each_has_alone(name):
     assert column("out", "loss") == pytest.approx([total / 21], abs=1e-9)
 
 
+def exported_config(name, *configs):
+    save_family("model", name)
+    save_tokens()
+    train("out", PRETRAINED, UNCHANGED, *configs)
+    trainer("export", "--out=out", "--to=exported")
+    return load_model("exported").config
+
+
+def test_overrides_of_layers_add_to_the_familys_pattern():
+    mine = "model { llama { layer_overrides { first: 1 sliding_window: 4 } } }"
+    config = exported_config("smollm3", mine)
+    assert config.no_rope_layers == [1, 0]
+    assert config.layer_types == ["sliding_attention", "full_attention"]
+    train("out", PRETRAINED, UNCHANGED, mine, "steps: 2")
+
+
+def test_another_kind_of_rope_scaling_replaces_all_of_the_folders():
+    config = exported_config("phi3", "model { llama { rope_scaling { kind: NONE } } }")
+    assert config.rope_parameters["rope_type"] == "default"
+    assert config.original_max_position_embeddings == config.max_position_embeddings
+
+
+def test_deepseeks_attention_scale_follows_a_new_factor():
+    config = exported_config("deepseek_v3", "model { llama { rope_scaling { factor: 9 } } }")
+    assert config.rope_parameters["mscale_all_dim"] == pytest.approx(0.7)
+
+
+def test_a_gemma_of_another_width_is_still_a_gemma():
+    config = exported_config("gemma3_text", "model { from_scratch: true llama { dim: 40 } }")
+    assert (config.model_type, config.hidden_size) == ("gemma3_text", 40)
+
+
+def test_verify_accepts_the_key_bias_whose_gradient_is_zero():
+    save_family("model", "gpt2")
+    save_tokens()
+    precision = "parallelism { data { param_dtype: BFLOAT16 } }"
+    trainer("verify", "--ranks=2", f"--set={PRETRAINED} {precision}")
+
+
 def test_balancing_is_on_only_if_the_folder_asks():
     save_family("model", "qwen3_moe")
     save_tokens()
@@ -126,6 +165,7 @@ def test_the_selection_bias_moves_against_the_load_and_keeps_float32():
     "fields, named",
     [
         ("qk_norm: PER_HEAD logit_scale: 2", "model.llama.logit_scale is 2"),
+        ("moe { experts: 4 scores: SIGMOID }", "model.llama."),
         ("norm: LAYER", "model.llama.norm is LAYER"),
         ("moe { experts: 2 bias_update_rate: 0.1 }", "model.llama.moe.bias_update_rate is 0.1"),
         ("layer_overrides { first: 1 rope_theta: 7 }", "model.llama.rope_theta is"),

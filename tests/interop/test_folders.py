@@ -10,7 +10,7 @@ from families import save_family
 from models import SIZES, batches_of, edit_config, load_model, loss_of, save_model
 from programs import column, losses, train, trainer
 from safetensors.torch import load_file, save_file
-from samples import BATCH, LENGTH, PRETRAINED, save_tokens
+from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
 from tokenizers import Tokenizer, models
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -156,6 +156,10 @@ def test_the_text_model_of_a_multimodal_folder_trains_and_the_rest_is_kept(wrapp
     Path("model/preprocessor_config.json").write_text("{}")
     expect_loss_of(load("model").eval(), "optimizer { learning_rate: 0.01 }", ranks=2)
 
+    Path("out").rename("first")
+    train("out", SAMPLES, UNCHANGED, "init { from: 'first' }")
+    trainer("export", "--out=out", "--to=second")
+    assert load_file("second/model.safetensors").keys() == load_file(WEIGHTS).keys()
     Path("model").rename("moved")
     assert "--set=" in trainer("export", "--out=out", "--to=exported", status=2)
     moved = "--set=model { pretrained: 'moved' }"

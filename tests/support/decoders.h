@@ -31,7 +31,7 @@ inline constexpr auto kDecoderVariants = std::to_array<DecoderVariant>({
     {"Phi3",
      "rope_dim: 4 rope_scaling { kind: LONG_ROPE original_length: 5 attention_factor: 1.2 "
      "short_factors: [1, 1.5] long_factors: [2, 7] }"},
-    {"SmolLm3", "layer_overrides { every: 2 rope_dim: 0 }"},
+    {"SmolLm3", "layer_pattern { every: 2 rope_dim: 0 }"},
     {"Granite", "embedding_scale: 5 attention_scale: 0.1 residual_scale: 0.4 logit_scale: 0.25"},
     {"DeepSeekV3",
      "rope_dim: 4 latent_attention { kv_rank: 8 q_rank: 16 value_dim: 6 interleaved_rope: true } "

@@ -31,10 +31,7 @@ std::filesystem::path TakeOrigin(const RunNotes& notes, MergedConfig& config) {
                          ReadJsonObject(given / kModelConfig).value_or(Json()) ==
                              ParseJsonObject(notes.side_files.at(kModelConfig), "").value_or(false);
   if (has_moved) config.Clear("model.pretrained");
-  const config::Model& model = notes.config.model();
-  if (model.from_scratch()) return {};
-  if (has_moved) return given;
-  return WithHome(model.pretrained().empty() ? notes.config.init().from() : model.pretrained());
+  return has_moved && !notes.origin.empty() ? given : std::filesystem::path(notes.origin);
 }
 
 absl::Status Write(const Invocation& call, const Checkpoint& checkpoint) {

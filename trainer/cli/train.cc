@@ -140,6 +140,7 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
   const int64_t first_step = job.steps_done();
   RunNotes notes{first_step, job.position(), call.registry.WithDefaults(start.config.config()),
                  job.source().Identity(), std::move(start.initial.side_files)};
+  notes.origin = start.initial.origin;
   notes.has_former_defaults = start.resumed && RunNotes::Of(*start.resumed)->has_former_defaults;
   const SettingsRecord settings{out.folder, first_step,
                                 start.resumed ? start.resumed->notes().files.at(kConfigNote) : ""};

@@ -2,6 +2,8 @@
 // folders. What differs among the families is in decoders/.
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -87,6 +89,37 @@ absl::StatusOr<bool> ImportDecoderConfig(const Json& json, const std::string& fi
       IsTied(json, std::filesystem::absolute(file).parent_path(), model.options.tie_embeddings);
   FillFrom(model.options, message);
   return true;
+}
+
+// A stored scaling's other fields, and DeepSeek's sharpened attention, belong to its kind and
+// factor.
+void AdaptRopeScaling(const config::RopeScaling& given, config::Llama& stored) {
+  const RopeScaling before = OptionsFrom<RopeScaling>(stored.rope_scaling());
+  config::RopeScaling& scaling = *stored.mutable_rope_scaling();
+  if (given.has_kind() && given.kind() != scaling.kind()) {
+    scaling.Clear();
+    if (given.kind() != config::RopeScaling::NONE) scaling.set_factor(before.factor);
+  }
+  const double factor =
+      given.has_factor() ? given.factor() : OptionsFrom<RopeScaling>(scaling).factor;
+  if (factor == before.factor || before.factor <= 1) return;
+  RopeScaling usual = before;
+  usual.attention_factor.reset();
+  if (std::abs(before.Magnitude() - usual.Magnitude()) < 1e-6) scaling.clear_attention_factor();
+  if (stored.latent_attention().kv_rank() > 0 && stored.has_attention_scale()) {
+    const double root = std::sqrt(stored.head_dim());
+    const double stretch = std::log(std::max(factor, 1.0)) / std::log(before.factor);
+    const double sharpening = (std::sqrt(stored.attention_scale() * root) - 1) * stretch + 1;
+    stored.set_attention_scale(sharpening * sharpening / root);
+  }
+}
+
+void AdaptDecoderConfig(const config::Llama& given, config::Llama& stored) {
+  if (given.has_rope_scaling()) AdaptRopeScaling(given.rope_scaling(), stored);
+  // Gemma's scale follows the width.
+  if (given.has_dim() && stored.dim() > 1 && stored.embedding_scale() == std::sqrt(stored.dim())) {
+    stored.set_embedding_scale(std::sqrt(given.dim()));
+  }
 }
 
 // Appends rows that are the mean of the table's rows, so that no new token starts out more likely
@@ -182,7 +215,8 @@ void AddLlama(Registry& registry) {
       {.import_config = ImportDecoderConfig,
        .import_weights = ImportDecoderWeights,
        .export_model = ExportDecoder,
-       .fill_defaults = FillDefaults<LlamaOptions>});
+       .fill_defaults = FillDefaults<LlamaOptions>,
+       .adapt_config = AdaptDecoderConfig});
 }
 
 }  // namespace tessera

@@ -64,6 +64,8 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
     initial.borrowed = checkpoint;
     initial.stored = WithoutOptimizer(checkpoint->stored());
     initial.side_files = SideFilesAmong(checkpoint->notes().files);
+    const auto& notes = checkpoint->notes().files;
+    if (notes.contains(kOriginNote)) initial.origin = notes.at(kOriginNote);
     initial.description = checkpoint->folder().string();
     for (const DamagedCheckpoint& damaged : checkpoint->passed_over()) {
       absl::StrAppend(&initial.description, " (passed over ", damaged.folder.string(),
@@ -83,6 +85,7 @@ absl::Status OpenWeights(const Group& group, const fs::path& path, const config:
             const std::string& name) { return of_model(name) || of_config(name); };
   }
   TESSERA_ASSIGN_OR_RETURN(initial.side_files, ReadSideFiles(group, path));
+  initial.origin = fs::absolute(path);
   return absl::OkStatus();
 }
 
@@ -132,6 +135,7 @@ absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
   if (!init.from().empty() && !model.pretrained().empty()) {
     TESSERA_ASSIGN_OR_RETURN(initial.side_files,
                              ReadSideFiles(group, WithHome(model.pretrained())));
+    initial.origin = fs::absolute(WithHome(model.pretrained()));
   }
   return initial;
 }
@@ -155,7 +159,8 @@ absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint
       .skipped_in_a_row = notes.skipped_in_a_row,
       .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
                                   ", after step ", notes.step),
-      .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner."};
+      .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner.",
+      .origin = notes.origin};
   // Drops the rules that the run has already applied. Applying them again would undo its training,
   // or rename tensors twice.
   const TensorRules applied = RulesFrom(notes.config.parallelism().fsdp().load_planner());

@@ -41,6 +41,8 @@ struct InitialState {
 
   // Another run's checkpoint. While it is held here, that run does not delete it.
   std::optional<Checkpoint> borrowed;
+
+  std::string origin;  // See RunNotes.
 };
 
 }  // namespace tessera

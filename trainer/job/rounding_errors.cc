@@ -76,7 +76,9 @@ RoundingErrors::Verdict RoundingErrors::Judge(const Sums& sums, double mean_norm
   const double unit = std::max(norm, 1e-3 * mean_norm);
   // As the noise nears the norm, the model no longer responds linearly to it, and the tails grow.
   const double growth = noise < unit ? 1 + noise / unit : 2;
-  const double bound = 8 * growth * noise + roundoff_ * (2 * norm + mean_norm / 20);
+  // Where the terms cancel entirely, as for a key's bias without RoPE, each is of the usual size.
+  const double cancelled = norm < 1e-9 * mean_norm ? mean_norm : mean_norm / 20;
+  const double bound = 8 * growth * noise + roundoff_ * (2 * norm + cancelled);
   if (std::isnan(error) || error > bound) {
     return {
         absl::StrFormat("off by %.1e, where %.1e could be rounding", error / unit, bound / unit)};

@@ -137,7 +137,8 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
                   SideFilesAmong(files),
                   counters.contains(kSkipped) ? counters.at(kSkipped) : 0,
                   files.contains(kDataHashes) ? files.at(kDataHashes) : "",
-                  !counters.contains(kConfigVersion)};
+                  !counters.contains(kConfigVersion),
+                  files.contains(kOriginNote) ? files.at(kOriginNote) : ""};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
@@ -146,6 +147,7 @@ CheckpointNotes RunNotes::ToNotes() const {
   if (skipped_in_a_row > 0) notes.counters[kSkipped] = skipped_in_a_row;
   notes.files[kConfigNote] = ToText(config);
   notes.files[kData] = data;
+  if (!origin.empty()) notes.files[kOriginNote] = origin;
   if (!data_hashes.empty()) notes.files[kDataHashes] = data_hashes;
   return notes;
 }

@@ -29,9 +29,12 @@ struct RunNotes {
   int64_t skipped_in_a_row = 0;
   std::string data_hashes;           // As DataHashes writes them.
   bool has_former_defaults = false;  // Whether the run began under config version 1.
+  // The absolute path of the folder that the side files and the first weights came from, or empty.
+  std::string origin;
 };
 
 inline constexpr const char* kConfigNote = "config.textproto";
+inline constexpr const char* kOriginNote = "origin.txt";
 
 // Fills the unset fields of `config` that a resumed run must keep: settings whose default has
 // changed, and the model that the run took from init.from.

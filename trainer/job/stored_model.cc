@@ -158,6 +158,7 @@ absl::Status AddStoredModelFields(MergedConfig& config, const Registry& registry
   config::Config base;
   TORCH_CHECK(base.mutable_model()->ParseFromString(
       BroadcastText(group, found->model.SerializeAsString(), 0)));
+  registry.AdaptConfig(given, *base.mutable_model());
   config.MergeUnder(std::move(base), BroadcastText(group, found->file, 0));
   return absl::OkStatus();
 }

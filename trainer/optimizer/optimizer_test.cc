@@ -104,7 +104,7 @@ TEST(ShardedOptimizerTest, AnUnfusedOptimizerIsClippedGroupedAndSkippedAsInLibto
 }
 
 TEST(ShardedOptimizerTest, AGroupWithoutAParameterIsAnError) {
-  const auto check = [](std::vector<ParameterGroup> groups) {
+  const auto check = [](const std::vector<ParameterGroup>& groups) {
     return std::string(UpdateOptions{.groups = groups}.CheckGroups(ThreeParameters()).message());
   };
   EXPECT_EQ(check({{"a.vector"}, {"a.*"}}), "");

@@ -32,6 +32,8 @@ void MapDeepSeekRope(const ConfigKeys& keys, LlamaOptions& options) {
 void MapDeepSeekAttention(const ConfigKeys& keys, LlamaOptions& options, int64_t head_dim) {
   LatentOptions& latent = options.latent_attention;
   keys.Map("kv_lora_rank", latent.kv_rank);
+  keys.Need(options.is_latent(), "model.llama.latent_attention.kv_rank is 0");
+  if (keys.reads() && !options.is_latent()) keys.Refuse("kv_lora_rank", "must be 1 or more");
   keys.MapNullAsZero("q_lora_rank", latent.q_rank);
   keys.Map("v_head_dim", latent.value_dim);
   keys.Map("rope_interleave", latent.interleaved_rope);
@@ -59,7 +61,7 @@ void MapDeepSeekV3(const ConfigKeys& keys, LlamaOptions& options) {
   int64_t dense_layers = std::ranges::find(sparse, true) - sparse.begin();
   keys.Map("first_k_dense_replace", dense_layers);
   if (dense_layers >= options.layers) return;
-  if (dense_layers > 0) options.layer_overrides.push_back({.first = dense_layers, .dense = true});
+  if (dense_layers > 0) options.layer_pattern.push_back({.first = dense_layers, .dense = true});
   MoeOptions& moe = options.moe;
   MapExperts(keys, options, "n_routed_experts", "num_local_experts");
   keys.Map("moe_intermediate_size", moe.expert_dim);

@@ -10,6 +10,10 @@ void MapPhi3(const ConfigKeys& keys, LlamaOptions& options) {
   keys.MapNullAsZero("sliding_window", options.sliding_window);
   keys.Map("resid_pdrop", options.dropout);
   const RopeScaling::Kind kind = options.rope_scaling.kind;
+  // transformers drops its KV cache at this length, even without LongRoPE.
+  if (kind == RopeScaling::Kind::kNone) {
+    keys.Set("original_max_position_embeddings", keys["max_position_embeddings"]);
+  }
   keys.Need(kind == RopeScaling::Kind::kNone || (kind == RopeScaling::Kind::kLongRope &&
                                                  HeadDim(options) == options.dim / options.heads),
             "model.llama.rope_scaling is not LONG_ROPE on heads of dim / heads");

@@ -34,7 +34,7 @@ void MapCount(const ConfigKeys& keys, const char* key, int64_t& count) {
 }
 
 void MapActivation(const ConfigKeys& keys, const char* key, Activation& activation) {
-  const auto named = std::ranges::find_if(kActivations, [&](const auto& known) {
+  const auto* const named = std::ranges::find_if(kActivations, [&](const auto& known) {
     return keys[key] == known.first && (keys.reads() || known.second == activation);
   });
   if (named != kActivations.end()) {
@@ -42,7 +42,7 @@ void MapActivation(const ConfigKeys& keys, const char* key, Activation& activati
   } else if (keys.reads()) {
     keys.Refuse(key, "only SiLU and GELU are supported");
   } else {
-    const auto same = std::ranges::find_if(
+    const auto* const same = std::ranges::find_if(
         kActivations, [&](const auto& known) { return known.second == activation; });
     keys.Set(key, (same != kActivations.end() ? *same : kActivations[0]).first);
   }
@@ -100,12 +100,12 @@ void OverrideLayers(const LayerSet& layers, LayerOverride settings, LlamaOptions
     settings.first = pattern.first;
     settings.every = pattern.every;
     settings.all_but_every = pattern.all_but_every;
-    return options.layer_overrides.push_back(std::move(settings));
+    return options.layer_pattern.push_back(std::move(settings));
   }
   for (int64_t i = 0; i < count; ++i) {
     if (layers[i]) settings.indices.push_back(i);
   }
-  options.layer_overrides.push_back(std::move(settings));
+  options.layer_pattern.push_back(std::move(settings));
 }
 
 LayerSet MapWindows(const ConfigKeys& keys, LlamaOptions& options,
@@ -154,9 +154,10 @@ void MapExperts(const ConfigKeys& keys, LlamaOptions& options, const char* count
   const auto top_k = static_cast<double>(moe.top_k);
   double coefficient = moe.balance_weight / top_k;
   // Writing leaves "output_router_logits" as it was, as it is a setting of training.
-  if (coefficient > 0 || keys.reads()) keys.Map("router_aux_loss_coef", coefficient);
-  const bool is_on = keys.Find<bool>("output_router_logits").value_or(false) ||
-                     !keys.has_default("output_router_logits");
+  const bool is_always_on = !keys.has_default("output_router_logits");
+  if (coefficient > 0 || is_always_on || keys.reads())
+    keys.Map("router_aux_loss_coef", coefficient);
+  const bool is_on = keys.Find<bool>("output_router_logits").value_or(false) || is_always_on;
   moe.balance_weight = is_on ? coefficient * top_k : 0;
 }
 

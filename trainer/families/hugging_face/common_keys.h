@@ -27,7 +27,7 @@ int64_t HeadDim(const LlamaOptions& options);
 using LayerSet = std::vector<bool>;
 LayerSet LayersWhere(const LlamaOptions& options,
                      const std::function<bool(const LlamaOptions& layer)>& has);
-// Adds `settings` as an override of those layers, with the shortest way to select them.
+// Adds `settings` for those layers to the `layer_pattern`, with the shortest way to select them.
 void OverrideLayers(const LayerSet& layers, LayerOverride settings, LlamaOptions& options);
 
 // Maps "sliding_window" and "layer_types". `slides` is the default for a layer's type. Returns the

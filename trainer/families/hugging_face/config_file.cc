@@ -1,6 +1,7 @@
 #include "trainer/families/hugging_face/config_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iterator>
 #include <map>
@@ -85,9 +86,11 @@ std::map<std::string, std::string> Differences(const LlamaOptions& wanted,
     std::map<std::string, std::string> theirs = MathsOf(read.ForLayer(i));
     for (const auto& [path, value] : MathsOf(wanted.ForLayer(i))) {
       if (IsSameValue(value, theirs[path])) continue;
-      const std::string place = wanted.layer_overrides.empty() ? "" : absl::StrCat(" in layer ", i);
-      differences.try_emplace(path.substr(0, path.find('[')),
-                              absl::StrCat("model.llama.", path, " is ", value, place));
+      const std::string place = wanted.AllOverrides().empty() ? "" : absl::StrCat(" in layer ", i);
+      differences.try_emplace(
+          path.substr(0, path.find('[')),
+          absl::StrCat("model.llama.", path, " is ", value, place,
+                       theirs[path].empty() ? "" : ", and not " + theirs[path]));
     }
   }
   return differences;
@@ -98,9 +101,11 @@ Json KeysToKeep(Json original) {
   const Family* const family = FindFamily(original);
   // Without these nulls, transformers would treat its default ids as special tokens.
   if (family == nullptr) return {{"bos_token_id", nullptr}, {"eos_token_id", nullptr}};
+  constexpr auto kKept = std::to_array<std::string_view>(
+      {"max_position_embeddings", "output_router_logits", "router_aux_loss_coef"});
   const Json own = Json::parse(family->defaults);
   for (const auto& [key, value] : own.items()) {
-    if (key != "max_position_embeddings" && key != "output_router_logits") original.erase(key);
+    if (std::ranges::count(kKept, key) == 0) original.erase(key);
   }
   for (const char* const key :
        {"_name_or_path", "attention_bias", "auto_map", "layer_types", "mlp_bias",

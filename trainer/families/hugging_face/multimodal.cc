@@ -19,8 +19,8 @@ std::optional<Json> TextConfigOf(const Json& config) {
     if (!config.contains("text_config") || !config["text_config"].is_object()) break;
     Json text = config["text_config"];
     text.emplace("model_type", usual);
-    if (config.contains("quantization_config")) {
-      text["quantization_config"] = config["quantization_config"];
+    for (const char* const key : {"quantization_config", "bos_token_id", "eos_token_id"}) {
+      if (config.contains(key) && !config[key].is_null()) text[key] = config[key];
     }
     return text;
   }

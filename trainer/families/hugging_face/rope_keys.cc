@@ -103,7 +103,8 @@ LlamaOptions FirstAmong(const LlamaOptions& options, const LayerSet& layers) {
   return options.ForLayer((std::ranges::find(layers, true) - layers.begin()) % options.layers);
 }
 
-// transformers 4 and 5 both read this spelling.
+// transformers 4 and 5 both read this spelling, except that 4 refuses the "factor" of a Phi-3's
+// LongRoPE, without which 5 warns.
 void WriteRope(const ConfigKeys& keys, const LlamaOptions& layer) {
   keys.Set("rope_theta", layer.rope_theta);
   const bool is_plain = layer.rope_scaling.kind == ScalingKind::kNone;
