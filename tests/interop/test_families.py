@@ -1,6 +1,7 @@
 """Each family of decoders, in and out, against transformers in float64."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -75,6 +76,20 @@ def test_a_family_is_found_again_from_its_options_alone(name):
     assert loss_of(load_model("exported"), batch).item() == pytest.approx(
         column("out", "validation_loss")[0], abs=1e-5
     )
+
+
+@pytest.mark.skipif(not os.environ.get("TESSERA_SOAK"), reason="It needs TESSERA_SOAK=1.")
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "precision", ["", "parallelism { data { param_dtype: BFLOAT16 } }", "fp8 { enabled: true }"]
+)
+def test_a_family_with_random_weights_passes_verify_on_the_whole_mesh(name, precision):
+    save_family("model", name)
+    save_tokens()
+    experts = "expert { degree: 2 }" if "num_experts_per_tok" in FAMILIES[name][0] else ""
+    mesh = f"pipeline {{ degree: 2 }} context {{ degree: 2 }} tensor {{ degree: 2 }} {experts}"
+    configs = [PRETRAINED, precision, f"parallelism {{ {mesh} }} recompute {{ every: 2 }}"]
+    trainer("verify", "--ranks=8", *[f"--set={config}" for config in configs])
 
 
 @pytest.mark.parametrize("name", ["phi3", "gpt2", "gpt_oss", "gemma3_text"])
