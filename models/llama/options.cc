@@ -138,10 +138,6 @@ absl::Status CheckLayer(const LlamaOptions& layer, const char* width_name) {
 }
 
 absl::Status CheckOverride(const LayerOverride& entry, const LlamaOptions& options) {
-  for (const int64_t index : entry.indices) {
-    TESSERA_RETURN_IF_ERROR(
-        CheckBounds({{"layer_overrides.indices", index, 0, options.layers - 1}}));
-  }
   TESSERA_RETURN_IF_ERROR(CheckBounds({
       {"layer_overrides.first", entry.first.value_or(1), 1, kMaxLayers},
       {"layer_overrides.every", entry.every.value_or(1), 1, kMaxLayers},
@@ -166,6 +162,13 @@ absl::Status CheckLayers(const LlamaOptions& resolved, const char* width_name) {
   TESSERA_RETURN_IF_ERROR(CheckLayer(resolved, width_name));
   for (const LayerOverride& entry : overrides) {
     TESSERA_RETURN_IF_ERROR(CheckOverride(entry, resolved));
+  }
+  // A folder's layer_pattern may name more layers than the config has kept.
+  for (const LayerOverride& entry : resolved.layer_overrides) {
+    for (const int64_t index : entry.indices) {
+      TESSERA_RETURN_IF_ERROR(
+          CheckBounds({{"layer_overrides.indices", index, 0, resolved.layers - 1}}));
+    }
   }
   for (int64_t i = 0; i < resolved.layers && !overrides.empty(); ++i) {
     if (const absl::Status status = CheckLayer(resolved.ForLayer(i), width_name); !status.ok()) {
