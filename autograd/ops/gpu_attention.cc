@@ -3,6 +3,7 @@
 #include "autograd/ops/gpu_attention.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <functional>
 #include <optional>
