@@ -142,8 +142,11 @@ void FillFrom(Options options, google::protobuf::Message& message) {
       if (access.FieldSize(message, field) > 0) return;
       for (const auto& element : value) internal::Write(message, field, element);
     } else if (field->message_type() != nullptr || !access.HasField(message, field)) {
-      const std::optional<internal::Element<T>>& given = value;
-      if (given) internal::Write(message, field, *given);
+      if constexpr (std::is_same_v<T, internal::Element<T>>) {
+        internal::Write(message, field, value);
+      } else if (value.has_value()) {
+        internal::Write(message, field, value.value());
+      }
     }
   });
 }

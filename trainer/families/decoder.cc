@@ -94,7 +94,7 @@ absl::StatusOr<bool> ImportDecoderConfig(const Json& json, const std::string& fi
 // A stored scaling's other fields, and DeepSeek's sharpened attention, belong to its kind and
 // factor.
 void AdaptRopeScaling(const config::RopeScaling& given, config::Llama& stored) {
-  const RopeScaling before = OptionsFrom<RopeScaling>(stored.rope_scaling());
+  const auto before = OptionsFrom<RopeScaling>(stored.rope_scaling());
   config::RopeScaling& scaling = *stored.mutable_rope_scaling();
   if (given.has_kind() && given.kind() != scaling.kind()) {
     scaling.Clear();
