@@ -53,16 +53,22 @@ fetch_micromamba() {
   echo "$binary"
 }
 
-# A package given by its URL skips the solver, and cannot share a command with the others.
+# A package given by its URL skips the solver, and cannot share a command with the others. One
+# written NAME==VERSION is a wheel from PyPI, without its dependencies.
 install_packages() {
-  local package pins=() urls=()
+  local package pins=() urls=() wheels=()
   local options=(--yes --quiet --prefix "$prefix" --override-channels --channel conda-forge)
   for package in "${packages[@]}"; do
-    if [[ $package == https://* ]]; then urls+=("$package"); else pins+=("$package"); fi
+    case $package in
+      https://*) urls+=("$package") ;;
+      *==*) wheels+=("$package") ;;
+      *) pins+=("$package") ;;
+    esac
   done
   export MAMBA_ROOT_PREFIX=${MAMBA_ROOT_PREFIX:-$cache/mamba}
   "$installer" create "${options[@]}" "${pins[@]}" || return
-  ((${#urls[@]} == 0)) || "$installer" install "${options[@]}" "${urls[@]}"
+  ((${#urls[@]} == 0)) || "$installer" install "${options[@]}" "${urls[@]}" || return
+  ((${#wheels[@]} == 0)) || "$prefix/bin/python" -m pip install --no-deps --only-binary=:all: "${wheels[@]}"
 }
 
 [[ $# == 1 && -f $1 ]] || die "usage: install_env.sh LOCK_FILE"

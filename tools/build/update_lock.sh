@@ -3,7 +3,8 @@
 #
 #   tools/build/update_lock.sh tools/build/locks/cpu.lock
 #
-# A "# Unsolved:" line gives the URL of a package to install without solving for its dependencies.
+# A "# Unsolved:" line gives a package to install without solving for its dependencies: the URL of
+# a conda package, or NAME==VERSION for a wheel.
 # Needs micromamba and python3 on PATH.
 set -euo pipefail
 
