@@ -1,102 +1,166 @@
-"""Turns documents into ids, with the model's tokenizer.json."""
+"""Turns documents into ids and labels, with the model's tokenizer."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
-from chat import render_chat
-from documents import BadInput, Chat, Document, Text
+from chat import Segment, render_chat
+from control_tokens import ESCAPES, ControlTokens
+from errors import BadInput
+from readers import Piece
+from records import Chat, Completion, Document, Pair, Text
+from template import ChatTemplate
+from tokenizer_files import load_tokenizer
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """One example."""
+
     ids: list[int]
-    mask: list[bool] | None  # Whether each is to be predicted. None means all.
-    is_last: bool = True  # Of the pieces of its document.
-
-
-def load_tokenizer(path: Path) -> Any:
-    if not path.exists():
-        raise BadInput(f"There is no {path}. To get a model from the Hub, use //tools:hf.")
-    import transformers  # It takes seconds, which a mistake in the flags should not wait for.
-
-    folder = path if path.is_dir() else path.parent
-    try:
-        if (folder / "tokenizer_config.json").exists() and (
-            path.is_dir() or path.name == "tokenizer.json"
-        ):
-            # AutoTokenizer goes by the class that the folder names, which may tokenize otherwise.
-            as_published = (folder / "tokenizer.json").exists()
-            kind = (
-                transformers.PreTrainedTokenizerFast if as_published else transformers.AutoTokenizer
-            )
-            return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_file=str(path / "tokenizer.json" if path.is_dir() else path)
-        )
-    except Exception as error:  # tokenizers raises nothing more exact.
-        raise BadInput(f"Cannot load a tokenizer.json from {path}: {error}") from error
+    mask: bytearray | None = None  # 1 for each token that is a target. None means all.
+    segments: list[Segment] = field(default_factory=list)  # Its text, if it has a mask.
+    end_of_turn_ids: set[int] = field(default_factory=set)
 
 
 class Encoder:
-    def __init__(self, path: Path, eos: str | None, chat_template: str | None) -> None:
+    def __init__(self, path: Path, eos: str = "", chat_template: str = "") -> None:
         self._tokenizer = load_tokenizer(path)
-        if chat_template is not None:
+        if chat_template:
             self._tokenizer.chat_template = chat_template
-        vocabulary = self._tokenizer.get_vocab()
-        self._eos_text = eos or self._tokenizer.eos_token
+        self._vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        self._eos_text: str = eos or self._tokenizer.eos_token
         if self._eos_text is None:
-            raise BadInput(f"{path} names no token that ends a document. Give one with --eos.")
-        if self._eos_text not in vocabulary:
+            raise BadInput(f"{path} names no token that ends a document.", "Give one with --eos.")
+        if self._eos_text not in self._vocabulary:
             raise BadInput(f"{self._eos_text} is no token of {path}, so it cannot end a document.")
-        self._eos: int = vocabulary[self._eos_text]
-        self.largest_id: int = max(vocabulary.values())
+        self.eos = self._vocabulary[self._eos_text]
+        self.largest_id = max(self._vocabulary.values())
+        self._added = set(self._tokenizer.added_tokens_decoder)
         self._backend = self._tokenizer.backend_tokenizer
-        self._backend.no_padding()
-        self._backend.no_truncation()
         # What the tokenizer itself puts before a text, such as BOS.
         probe = self._backend.encode("a")
-        self._opening: list[int] = (
+        self.opening: list[int] = (
             probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
         )
+        self._backend.post_processor = None  # It would trim the spaces off the tokens' offsets.
 
-    def encode(self, documents: Sequence[Document]) -> Iterator[Encoded]:
-        """An empty document gives nothing."""
-        rendered = [
-            render_chat(self._tokenizer, document)
-            if isinstance(document, Chat)
-            else (document.before + document.text, [])
-            for document in documents
-        ]
-        encodings = self._backend.encode_batch(
-            [text for text, _ in rendered], add_special_tokens=False
-        )
-        for document, (text, spans), encoding in zip(documents, rendered, encodings, strict=True):
-            if isinstance(document, Text):
-                if text:
-                    yield self._of_text(document, encoding.ids)
-                continue
-            ids = encoding.ids
-            said = bytearray(len(text) + 1)
-            for begin, end in spans:
-                said[begin:end] = b"\1" * (end - begin)
-            mask = [1 in said[first : max(last, first + 1)] for first, last in encoding.offsets]
-            if not text.rstrip().endswith(self._eos_text):
-                # It is the assistant's to say only if nothing else has ended its turn.
-                ids, mask = [*ids, self._eos], [*mask, mask[-1]]
-            yield Encoded(ids, mask)
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self._tokenizer.chat_template:
+            raise BadInput(
+                "This is a chat, but the tokenizer has no chat template.",
+                "Give one with --chat_template.",
+            )
+        return ChatTemplate(self._tokenizer)
 
-    def _of_text(self, piece: Text, ids: list[int]) -> Encoded:
+    @cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, self._template, self._eos_text)
+
+    def encode(self, document: Document) -> list[Encoded]:
+        """An empty text gives no example, a pair two, and a chat one or more."""
+        if isinstance(document, Text):
+            return [self._of_text(document.text)] if document.text else []
+        if isinstance(document, Completion):
+            return [self._of_completion(document)]
+        if isinstance(document, Pair):
+            return [self._of_answer(document.chosen), self._of_answer(document.rejected)]
+        return self._of_chat(document, ends_with_eos=True)
+
+    def encode_piece(self, piece: Piece) -> list[int]:
+        """Its ids, as far as possible those that it has within the whole text."""
         if piece.before:
             # With the text before it, a tokenizer does not take the piece for a beginning.
-            before = self._backend.encode(piece.before, add_special_tokens=False).ids
-            if ids[: len(before)] == before:
-                ids = ids[len(before) :]
-            else:  # A token spans the cut, and dropping it would lose text.
-                ids = self._backend.encode(piece.text, add_special_tokens=False).ids
-        elif ids[: len(self._opening)] != self._opening:
-            ids = self._opening + ids
-        if piece.is_last and ids[-1:] != [self._eos]:
-            ids = [*ids, self._eos]
-        return Encoded(ids, None, piece.is_last)
+            ids, before = self._ids(piece.before + piece.text), self._ids(piece.before)
+            if ids[: len(before)] == before:  # Or a token spans the cut, and must not be dropped.
+                return ids[len(before) :]
+        return self._ids(piece.text)
+
+    def _ids(self, text: str) -> list[int]:
+        text.encode()  # Half of a surrogate pair fails more clearly here than in the tokenizer.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _missing_opening(self, ids: list[int]) -> list[int]:
+        return [] if ids[: len(self.opening)] == self.opening else self.opening
+
+    def _of_text(self, text: str) -> Encoded:
+        ids = self._ids(text)
+        return Encoded(self._missing_opening(ids) + ids + [self.eos] * (ids[-1:] != [self.eos]))
+
+    def _label(
+        self, segments: list[Segment], is_escaped: bool = False
+    ) -> tuple[list[int], bytearray]:
+        """Tokenizes the segments as one text. A token is labelled if any of its characters is."""
+        if is_escaped:
+            segments = [Segment(self._control.rename(text), label) for text, label in segments]
+        whole = "".join(segment.text for segment in segments)
+        whole.encode()  # As in `_ids`.
+        if is_escaped:
+            ids, offsets = self._control.encode_renamed(whole)
+        else:
+            encoding = self._backend.encode(whole, add_special_tokens=False)
+            ids, offsets = encoding.ids, encoding.offsets
+        mask, end = bytearray(len(ids)), 0
+        for text, is_labelled in segments:
+            begin, end = end, end + len(text)
+            if is_labelled and text:
+                first = bisect_right(offsets, begin, key=itemgetter(1))
+                last = bisect_left(offsets, end, key=itemgetter(0))
+                if first < last and ids[first] in self._added:
+                    # The prompt's last token may swallow the spaces that follow it.
+                    start, stop = offsets[first]
+                    first += bool(whole[start:begin].strip() and whole[begin:stop].isspace())
+                mask[first:last] = b"\1" * (last - first)
+        return ids, mask
+
+    def _of_completion(self, completion: Completion) -> Encoded:
+        segments = [Segment(completion.prompt, False), Segment(completion.answer, True)]
+        ids, mask = self._label(segments)
+        if not completion.answer.endswith(self._eos_text):
+            ids, mask = [*ids, self.eos], mask + b"\1"
+            segments.append(Segment(self._eos_text, True))
+        opening = self._missing_opening(ids)
+        return Encoded(opening + ids, bytearray(len(opening)) + mask, segments, {self.eos})
+
+    def _of_chat(self, chat: Chat, ends_with_eos: bool) -> list[Encoded]:
+        encoded = []
+        for example in render_chat(self._template, self._control.escape(chat)):
+            segments = list(example.segments)
+            whole = "".join(segment.text for segment in segments)
+            is_escaped = ESCAPES.prefix in whole
+            ids, mask = self._label(segments, is_escaped)
+            if is_escaped:
+                segments = [Segment(self._control.restore(text), label) for text, label in segments]
+            ends = {self._vocabulary[token] for token in example.end_tokens}
+            if ends_with_eos and not whole.rstrip().endswith(self._eos_text):
+                # It is the assistant's to say only if no other token has ended its turn.
+                ids.append(self.eos)
+                mask.append(example.is_open)
+                segments.append(Segment(self._eos_text, example.is_open))
+                if example.is_open:
+                    ends.add(self.eos)
+            if 1 not in mask:
+                raise BadInput(
+                    "The assistant says nothing, and the chat template ends no turn.",
+                    "Add the answer, or take the record out.",
+                )
+            encoded.append(Encoded(ids, mask, segments, ends))
+        return encoded
+
+    def _of_answer(self, answer: Completion | Chat) -> Encoded:
+        """One half of a pair. As in TRL, a chat has only the tokens that its template writes."""
+        if isinstance(answer, Completion):
+            return self._of_completion(answer)
+        examples = self._of_chat(answer, ends_with_eos=False)
+        if len(examples) > 1:
+            raise BadInput(
+                "The chat template hides the reasoning of an earlier turn of the answer, so the "
+                "pair cannot be two examples.",
+                'Move all but the last turn to "prompt", or give another template with '
+                "--chat_template.",
+            )
+        return examples[0]

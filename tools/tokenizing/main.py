@@ -1,52 +1,58 @@
-"""Turns text into a file of tokens for the trainer.
+"""Turns text, chats or preference pairs into a file of tokens for the trainer.
 
-A text file is one document. A .jsonl file has one on each line: {"text": "..."}, or
-{"messages": [{"role": "user", "content": "..."}, ...]}. Messages go through the model's
-chat template, and only the assistant's turns are labelled. Each document ends with EOS.
-Files are UTF-8, and may be gzipped.
+A file's name gives its format: .jsonl, .ndjson, .json, .parquet, .arrow, .feather, .csv or .tsv,
+perhaps followed by .gz, .bz2, .xz or .zst. Any other file is one document of UTF-8 text.
+
+A record has "text"; "messages" (OpenAI); "conversations" (ShareGPT); "instruction" and "output"
+(Alpaca); "prompt" and "completion"; or "chosen" and "rejected". Messages go through the model's
+chat template, and only what the assistant says is labelled.
 """
 
 import argparse
 import glob
-import signal
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from documents import BadInput, Document, Text, is_json, read_documents
-from encoder import Encoder
-from token_writer import TokenWriter, paths_of
-from tqdm import tqdm
-
-BATCH_CHARACTERS = 1 << 21
-BATCH_DOCUMENTS = 1024
+import runtime
+from errors import BadInput, printable
+from formats import format_of
+from options import Options
+from output_paths import paths_of, validation_path
 
 
 def path_of(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tokenize", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("inputs", nargs="+", metavar="FILE", help="files, or glob patterns")
     parser.add_argument(
-        "--tokenizer", type=path_of, required=True, help="a model's folder, or a tokenizer.json"
+        "--tokenizer", required=True, help="a model's folder, a tokenizer.json, or an id of the Hub"
     )
     parser.add_argument(
         "--out", type=path_of, required=True, help="the file to write, such as train.npy"
     )
     parser.add_argument(
-        "--field", help='the field of each line to take, if not "text" or "messages"'
+        "--field", default="", help="the one field of each record that holds its text or messages"
     )
-    parser.add_argument("--eos", help="the token that ends a document, if not the tokenizer's own")
+    parser.add_argument(
+        "--eos", default="", help="the token that ends a document, if not the tokenizer's own"
+    )
     parser.add_argument(
         "--chat_template", type=path_of, help="a Jinja file, in place of the tokenizer's template"
     )
+    parser.add_argument(
+        "--validation_share",
+        type=float,
+        default=0,
+        help="the share of the records, such as 0.05, to write to NAME.validation.npy instead",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
-    return parser.parse_intermixed_args()
+    return parser.parse_intermixed_args(words)
 
 
 def find_inputs(patterns: list[str]) -> list[Path]:
@@ -80,70 +86,76 @@ def check_out(out: Path, inputs: list[Path], overwrite: bool) -> None:
             raise BadInput(f"{path} exists. To replace it, give --overwrite.")
 
 
-def batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch: list[Document] = []
-    characters = 0
-    for document in documents:
-        batch.append(document)
-        characters += len(document.text if isinstance(document, Text) else str(document.messages))
-        if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_DOCUMENTS:
-            yield batch
-            batch, characters = [], 0
-    yield batch
+def find_tokenizer(name: str) -> Path:
+    """A local path wins over an id of the Hub."""
+    path = path_of(name)
+    if path.exists():
+        return path
+    if name.startswith((".", "/", "~")) or ("/" in name and path.parent.is_dir()):
+        raise BadInput(f"There is no {path}.")
+    import hub
+
+    return hub.download(name, "", weights=False)
 
 
-def tokenize(arguments: argparse.Namespace) -> str:
-    inputs = find_inputs(arguments.inputs)
-    check_out(arguments.out, inputs, arguments.overwrite)
-    if arguments.field and not any(map(is_json, inputs)):
-        raise BadInput("--field is for JSON Lines, but no input's name ends with .jsonl.")
+def read_template(path: Path | None) -> str:
     try:
-        template = arguments.chat_template and arguments.chat_template.read_text("utf-8-sig")
+        template = path.read_text("utf-8-sig") if path else ""
     except (OSError, UnicodeError) as error:
         raise BadInput(f"Cannot read --chat_template: {error}") from error
-    encoder = Encoder(arguments.tokenizer, arguments.eos, template)
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    total = sum(path.stat().st_size for path in inputs)
-    interval = 0.1 if sys.stderr.isatty() else 10
-    with (
-        closing(TokenWriter(arguments.out, encoder.largest_id)) as writer,
-        tqdm(total=total, unit="B", unit_scale=True, mininterval=interval) as progress,
-    ):
-        for batch in batches(
-            document
-            for path in inputs
-            for document in read_documents(path, arguments.field, progress.update)
-        ):
-            for piece in encoder.encode(batch):
-                writer.add(piece)
-            progress.set_postfix_str(f"{writer.tokens:,} tokens", refresh=False)
-        if writer.documents == 0:
-            raise BadInput("The inputs hold no text.")
-        if template and not writer.has_mask:
-            raise BadInput("--chat_template is for messages, but the inputs have none.")
-        writer.commit()
-    labelled = f", {writer.labelled:,} of them labelled," if writer.has_mask else ""
+    if path and not template.strip():
+        raise BadInput(f"--chat_template is {path}, which is empty.")
+    return template
+
+
+def summary(path: Path, info: dict[str, Any], labelled: int) -> str:
+    share = "" if info["kind"] == "text" else f", {labelled:,} of them labelled,"
+    count = f"Documents: {info['examples']:,}"
+    if info["kind"] == "pairs":
+        count = f"Pairs: {info['examples'] // 2:,}"
     return (
-        f"Wrote {writer.tokens:,} tokens{labelled} to {arguments.out}. "
-        f"Documents: {writer.documents:,}, the longest of {writer.longest:,} tokens."
+        f"Wrote {info['tokens']:,} tokens{share} to {path}. "
+        f"{count}, the longest of {info['longest']:,} tokens."
     )
 
 
-def printable(message: str) -> str:
-    """Escapes the control characters that a file's name or content may have brought in."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+def tokenize(arguments: argparse.Namespace) -> list[str]:
+    """The lines to print."""
+    inputs = find_inputs(arguments.inputs)
+    check_out(arguments.out, inputs, arguments.overwrite)
+    if arguments.validation_share:
+        check_out(validation_path(arguments.out), inputs, arguments.overwrite)
+    if arguments.field and all(format_of(path).kind == "text" for path in inputs):
+        raise BadInput("--field is for records, but no input's name ends as .jsonl or .csv do.")
+    template = read_template(arguments.chat_template)
+    runtime.require_tokenizing()
+    options = Options(
+        files=inputs,
+        tokenizer=find_tokenizer(arguments.tokenizer),
+        field=arguments.field,
+        eos=arguments.eos,
+        chat_template=template,
+        validation_share=arguments.validation_share,
+    )
+    from corpus import tokenize_files
+
+    written = tokenize_files(options, arguments.out)
+    lines = [summary(file.path, file.info, file.labelled) for file in written]
+    if example := written[0].info.get("example"):
+        lines.append(f"The first example, with its labels «marked»: {example}")
+    return lines
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that partial files are deleted.
+def main(words: list[str] | None = None) -> int:
+    arguments = parse_arguments(words)
     try:
-        print(printable(tokenize(arguments)))
+        print(*map(printable, tokenize(arguments)), sep="\n")
     except BadInput as error:
         print(printable(str(error)), file=sys.stderr)
         return 2
     except OSError as error:
-        print(printable(f"Cannot write {arguments.out}: {error.strerror}."), file=sys.stderr)
+        cause = error.strerror or error
+        print(printable(f"Cannot write {arguments.out}: {cause}."), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -152,4 +164,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    runtime.set_up()
     sys.exit(main())
