@@ -113,7 +113,7 @@ class BatchTokenizer:
         return result.validation if hashed < self.held_out_below else result.training
 
     def _parse(self, row: Row, survey: Survey) -> Document:
-        record = fields_of(row)
+        record = fields_of(row, self.field)
         if self.field and self.field in record:
             survey.has_field = True
             return parse_field(record, self.field)

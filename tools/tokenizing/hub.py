@@ -93,7 +93,7 @@ def fetch_files(repo: str, folder: Path, names: list[str], sizes: dict[str, int]
                 super().__init__(total=options.get("total"), disable=True)
 
             def update(self, n: float | None = 1) -> None:
-                progress.advance(max(0, min(int(n or 0), end - progress.done)))
+                progress.advance(int(n or 0))
 
             def update_transfer(self, *arguments: Any, **options: Any) -> None:
                 """Without this method, a Xet download would count its bytes on a second bar."""
@@ -101,11 +101,9 @@ def fetch_files(repo: str, folder: Path, names: list[str], sizes: dict[str, int]
             set_transfer_postfix_str = update_transfer
 
         for name in missing:
-            end = progress.done + sizes.get(name, 0)
             huggingface_hub.hf_hub_download(
                 repo, name, revision=folder.name, tqdm_class=FileProgress
             )
-            progress.advance(end - progress.done)
 
 
 def fetch(repo: str, revision: str, weights: bool) -> Path:

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 import runtime
 from errors import BadInput, brief
 from formats import format_of
-from records import Row, Text
+from records import FIELDS, Row, Text
 
 BLOCK_CHARACTERS = 1 << 18
 MAX_CHARACTERS = 1 << 26  # Of a record, or of text with no place to cut it.
@@ -40,7 +40,10 @@ def check_text(block: str, path: Path, line: int) -> None:
     """`block` starts on that line of the file."""
     if ("\0" in block or not block.isascii()) and (bad := NOT_TEXT.search(block)):
         line += block.count("\n", 0, bad.start())
-        raise BadInput(f"{path}:{line}: This is not text in UTF-8.", "Save the file as UTF-8.")
+        cause = ": it has a NUL character" if bad.group() == "\0" else ""
+        raise BadInput(
+            f"{path}:{line}: This is not text in UTF-8{cause}.", "Save the file as UTF-8."
+        )
 
 
 def too_long(path: Path, line: int, what: str) -> BadInput:
@@ -173,7 +176,12 @@ def read_json(stream: TextIO, path: Path) -> Iterator[Row]:
     return read_json_lines(stream, path, line, first)
 
 
-def read_csv(stream: TextIO, path: Path, delimiter: str) -> Iterator[Row]:
+def column_name(name: str, field: str) -> str:
+    """Spreadsheets' headers often have capitals."""
+    return name.lower() if name != field and name.lower() in FIELDS else name
+
+
+def read_csv(stream: TextIO, path: Path, delimiter: str, field: str) -> Iterator[Row]:
     fix = (
         f"The first line must name the columns, {'tabs' if delimiter.isspace() else 'commas'} must "
         'separate the cells, and a cell with those or with quotes must be quoted, with "" for ".'
@@ -185,10 +193,10 @@ def read_csv(stream: TextIO, path: Path, delimiter: str) -> Iterator[Row]:
     try:
         for cells in reader:
             place, line = f"{path}:{line}", reader.line_num + 1
-            if not any(cells):
+            if not any(map(str.strip, cells)):
                 continue
             if not header:
-                header = [name.strip() for name in cells]
+                header = [column_name(name.strip(), field) for name in cells]
                 if len(set(filter(None, header))) < len(list(filter(None, header))):
                     raise BadInput(f"{place}: Two columns have one name: {brief(header)}.", fix)
             elif len(cells) != len(header):
@@ -246,7 +254,7 @@ def read_file(
                 source, "utf-8-sig", errors="surrogateescape", newline="" if is_csv else None
             )
             if is_csv:
-                yield from read_csv(stream, path, "," if kind == "csv" else "\t")
+                yield from read_csv(stream, path, "," if kind == "csv" else "\t", field)
             elif kind == "json":
                 yield from read_json(stream, path)
             elif kind == "jsonl":

@@ -17,6 +17,8 @@ FIELDS = {
     *("instruction", "question", "input", "output", "response"),
 }
 
+MESSAGES_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
 
 class Row(NamedTuple):
     """A record as it was read."""
@@ -96,24 +98,17 @@ def parse_json_record(text: str) -> dict[str, Any]:
     return without_nulls(record) if is_exported_table(record) else present(record)
 
 
-def parse_cell(cell: str) -> Any:
-    """A cell of CSV is text, unless it is a list of messages in JSON."""
-    if re.match(r'\s*\[\s*\{\s*"', cell):
-        try:
-            items = json.loads(cell)
-        except ValueError:
-            return cell
-        if all(isinstance(item, dict) and ("role" in item or "from" in item) for item in items):
-            return items
-    return cell
+def parse_cell(key: str, cell: str) -> Any:
+    """A cell of CSV is text, unless it is a list of messages, which must then be JSON."""
+    return parse_json(cell, f'"{key}"') if key != "text" and MESSAGES_CELL.match(cell) else cell
 
 
-def fields_of(row: Row) -> dict[str, Any]:
+def fields_of(row: Row, chosen_field: str) -> dict[str, Any]:
     if isinstance(row.value, str):
         return parse_json_record(row.value)
     if row.is_csv:
         return {
-            key: cell if key == "text" else parse_cell(cell)
+            key: parse_cell(key, cell) if key in FIELDS or key == chosen_field else cell
             for key, cell in row.value.items()
             if cell or key not in JSON_FIELDS
         }

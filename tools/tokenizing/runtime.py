@@ -9,6 +9,7 @@ import sys
 from errors import BadInput
 
 PACKAGES = ("huggingface_hub", "jinja2", "numpy", "pyarrow", "tokenizers", "tqdm", "transformers")
+MIN_PYTHON = (3, 10)
 
 
 def set_up() -> None:
@@ -22,6 +23,11 @@ def set_up() -> None:
 
 
 def require(*packages: str) -> None:
+    if sys.version_info < MIN_PYTHON:
+        raise BadInput(
+            f"{sys.executable} is older than Python {'.'.join(map(str, MIN_PYTHON))}. Name a newer "
+            "one in TESSERA_PYTHON, or unset that to use the pinned one."
+        )
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         absent = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
         raise BadInput(

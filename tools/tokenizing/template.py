@@ -144,11 +144,12 @@ class ChatTemplate:
             tokens = self._added.findall(text)
             return set([token for token in tokens if token in closers][:1] or tokens[-1:])
 
-        self.end_of_answer = end_of(ending)
-        call_ending = self._probe_call().rpartition("probe-value")
-        self.end_tokens = set(self.end_of_answer)
-        if self.end_of_answer and call_ending[1]:
-            self.end_tokens |= end_of(call_ending[2])
+        self.end_tokens = end_of(ending)
+        # DeepSeek-R1's template ends a turn of calls only if it has several.
+        calls = self._probe(USER, replace(CALL, calls=CALL.calls * 2))
+        calls = calls if "probe-value" in calls else self._probe_call()
+        if self.end_tokens and "probe-value" in calls:
+            self.end_tokens |= end_of(calls.rpartition("probe-value")[2])
         earlier = self._probe(USER, ANSWER, USER).partition(ANSWER.content)[2]
         replacement = self._added.findall(earlier.partition(USER.content)[0])[:1]
         self.any_end = any_of(self.end_tokens | (closers & set(replacement)))

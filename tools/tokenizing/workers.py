@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from itertools import count
@@ -51,7 +52,10 @@ class Workers:
         # The worker keeps the signals blocked: the parent handles them, and ends it.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
-            process.start()
+            with warnings.catch_warnings():
+                # About forking beside threads. They are pyarrow's, which no worker calls.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                process.start()
             self._processes[ours] = process
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
