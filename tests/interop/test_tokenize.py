@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from chat_templates import examples_of, run_tool
 from models import ONE_STEP, gradients_of, largest_error, load_model, save_model
 from programs import RUNFILES, column, tokenize, train
 
@@ -70,13 +71,6 @@ def lines_of(key, values):
     return "\n".join(json.dumps({key: value}, ensure_ascii=False) for value in values)
 
 
-def examples_of(name, companion=""):
-    return [
-        part.tolist()
-        for part in np.split(np.load(f"{name}{companion}.npy"), np.load(f"{name}.starts.npy")[1:-1])
-    ]
-
-
 def test_files_as_people_save_them_give_the_same_tokens():
     tokenizer = save_tokenizer()
     lines = lines_of("text", TEXTS)
@@ -88,7 +82,11 @@ def test_files_as_people_save_them_give_the_same_tokens():
     assert examples_of("new/é e") == [
         [*tokenizer.encode(text), tokenizer.eos_token_id] for text in TEXTS * 3 + TEXTS[:1]
     ]
-    assert sorted(path.name for path in Path("new").iterdir()) == ["é e.npy", "é e.starts.npy"]
+    assert sorted(path.name for path in Path("new").iterdir()) == [
+        "é e.info.json",
+        "é e.npy",
+        "é e.starts.npy",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -96,7 +94,7 @@ def test_a_long_text_is_tokenized_as_if_at_once(kind):
     tokenizer = save_tokenizer(kind)
     text = TEXT * (1_500_000 // len(TEXT))
     Path("long.txt").write_text(text)
-    tokenize("long.txt", "--tokenizer=model", "--out=long.npy")
+    run_tool("long.txt", "--tokenizer=model", "--out=long.npy")
     assert np.array_equal(np.load("long.npy"), [*tokenizer.encode(text), tokenizer.eos_token_id])
 
 
@@ -105,7 +103,7 @@ def test_a_token_that_spans_a_cut_loses_no_text():
     tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("\n", "a")])).save("joins.json")
     text = "a\n" * 300_000
     Path("long.txt").write_text(text)
-    tokenize("long.txt", "--tokenizer=joins.json", "--eos=</s>", "--out=long.npy")
+    run_tool("long.txt", "--tokenizer=joins.json", "--eos=</s>", "--out=long.npy")
     pieces = list(vocabulary)
     assert "".join(pieces[i] for i in np.load("long.npy")).removesuffix("</s>") == text
 
@@ -118,8 +116,8 @@ def test_ids_beyond_16_bits_do_not_wrap():
     backend.save("words.json")
     Path("a.jsonl").write_text('{"body": "w70000 w40000"}')
     flags = ["a.jsonl", "--tokenizer=words.json", "--out=a.npy", "--field=body"]
-    assert "--eos" in tokenize(*flags, status=2)
-    tokenize(*flags, "--eos=w1")
+    assert "--eos" in run_tool(*flags, status=2)
+    run_tool(*flags, "--eos=w1")
     assert examples_of("a") == [[70_000, 40_000, 1]]
 
 
@@ -130,7 +128,7 @@ def test_the_class_that_a_folder_names_does_not_overrule_its_tokenizer_json():
         json.dumps(json.loads(path.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
     )
     Path("a.txt").write_text(TEXTS[0])
-    tokenize("a.txt", "--tokenizer=model", "--out=a.npy")
+    run_tool("a.txt", "--tokenizer=model", "--out=a.npy")
     assert np.load("a.npy")[:-1].tolist() == wanted
 
 
@@ -142,7 +140,7 @@ def test_tools_that_the_template_drops_are_refused():
         {"messages": [*chat("1+1"), call]},
     ):
         Path("a.jsonl").write_text(json.dumps(line))
-        assert "leaves out the tool" in tokenize(
+        assert "leaves out the tool" in run_tool(
             "a.jsonl", "--tokenizer=model", "--out=a.npy", status=2
         )
 
@@ -165,13 +163,13 @@ def test_only_the_assistants_turns_are_labelled(template):
     tokenizer = save_tokenizer()
     Path("chats.jsonl").write_text(lines_of("messages", CHATS))
     Path("own.jinja").write_text(template)
-    tokenize("chats.jsonl", "--tokenizer=model", "--out=chats.npy", "--chat_template=own.jinja")
+    run_tool("chats.jsonl", "--tokenizer=model", "--out=chats.npy", "--chat_template=own.jinja")
     check_chats(tokenizer, "<end>")
 
 
 def test_smollm2s_own_template_labels_the_assistants_turns(smollm2):
     Path("chats.jsonl").write_text(lines_of("messages", CHATS))
-    tokenize("chats.jsonl", f"--tokenizer={smollm2}", "--out=chats.npy")
+    run_tool("chats.jsonl", f"--tokenizer={smollm2}", "--out=chats.npy")
     check_chats(transformers.AutoTokenizer.from_pretrained(smollm2), "<|im_end|>")
 
 
@@ -182,7 +180,7 @@ def test_packed_chats_train_as_each_alone_does_in_transformers(fields):
     save_tokenizer()
     save_model("model", vocab_size=400, **fields)
     Path("chats.jsonl").write_text(lines_of("messages", CHATS))
-    tokenize("chats.jsonl", "--tokenizer=model", "--out=chats.npy")
+    run_tool("chats.jsonl", "--tokenizer=model", "--out=chats.npy")
     model = load_model("model")
     terms = []
     for ids, mask in zip(examples_of("chats"), examples_of("chats", ".mask"), strict=True):
