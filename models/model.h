@@ -22,6 +22,7 @@
 #include "autograd/dispatch.h"
 #include "autograd/ops/ops.h"
 #include "autograd/random.h"
+#include "models/kv_cache.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/sharding.h"
@@ -63,6 +64,9 @@ struct MicroBatch {
   // captured as a CUDA graph, `step_on_device` is `step` as an int64 scalar on the device.
   Batch on_host;
   at::Tensor step_on_device;
+  // In generation, "tokens" is the only tensor, and continues the tokens in this cache. See
+  // Model::generates.
+  KvCache* cache = nullptr;
 
   // Dropout, and its key and box, for a tensor whose dim 0 is this micro-batch's samples. The mask
   // depends on the seed, `site`, the step and the position in the global batch, and never on the
@@ -82,6 +86,7 @@ struct LossTerm {
   // An auxiliary term, such as the experts' load-balancing loss, is left out of the validation
   // loss.
   bool is_auxiliary = false;
+  bool only_in_validation = false;  // For a statistic that would slow training down.
 };
 
 // A piece of the model, and the unit of data-parallel sharding: its parameters are gathered while
@@ -98,6 +103,9 @@ struct Stage {
     // For `update_buffers`. It has no gradient, and is the same on all ranks that have this
     // micro-batch.
     at::Tensor tally;
+    // What the last stage returns in place of a loss, if the micro-batch asks for it. Its dim 0 is
+    // the sample, and it is the same on all ranks that have this micro-batch.
+    at::Tensor prediction;
   };
 
   std::string name;
@@ -123,6 +131,15 @@ class Model : public ShardedModule {
 
   // Whether the model supports context parallelism (ModelLayout::context).
   virtual bool splits_context() const { return false; }
+
+  // Whether the model can generate text. For a micro-batch with a `cache`, its prediction is then
+  // the logits of the next token, [batch, vocab_size].
+  virtual bool generates() const { return false; }
+
+  // Replaces the model's loss by that of models/layers/dpo.h, and returns false if the model
+  // cannot. For a micro-batch without the reference's margins, its prediction is then its own
+  // margins.
+  virtual bool UseDpo(double /*beta*/) { return false; }
 
   // Whether the stages may be captured as a CUDA graph for batches of these shapes. Their launches
   // must then depend on no host value that changes from step to step, such as `batch.step` or

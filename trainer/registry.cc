@@ -185,6 +185,13 @@ absl::Status Registry::Export(const config::Model& model, ExportedModel& exporte
   return absl::OkStatus();
 }
 
+absl::StatusOr<PeftLayers> Registry::LayersInPeft(const config::Model& model,
+                                                  const Json& config) const {
+  TESSERA_ASSIGN_OR_RETURN(const auto family, FamilyOf(models_, model));
+  const auto& hook = family.value->hooks.peft_layers;
+  return hook ? hook(*family.message, config) : PeftLayers();
+}
+
 config::Config Registry::WithDefaults(config::Config config) const {
   // A model that this binary does not know stays as it is.
   if (const auto family = FamilyOf(models_, config.model()); family.ok()) {

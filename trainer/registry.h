@@ -28,6 +28,7 @@
 #include "base/json.h"
 #include "configs/config.pb.h"
 #include "models/model.h"
+#include "trainer/checkpoint/peft_folder.h"
 #include "trainer/checkpoint/stored_tensors.h"
 #include "trainer/data/batch_source.h"
 #include "trainer/optimizer/optimizer.h"
@@ -45,6 +46,8 @@ struct SourceRequest {
   // Set by `plan`, which looks at no values. The source should then open no file.
   bool shapes_only = false;
   bool trains = true;  // False if the command only evaluates.
+  bool wants_pairs =
+      false;  // Whether the loss is DPO's. models/layers/dpo.h describes its batches.
 };
 
 // The tensors of safetensors files that a new run starts from.
@@ -90,6 +93,9 @@ struct ModelHooks {
   // Adapts the message that is stored with the weights to the fields that the config sets, before
   // those are merged over it. It is for stored fields that were derived from others.
   std::function<void(const Message& given, Message& stored)> adapt_config;
+  // Says how the linear layers are named and fused in the model that the config.json describes, for
+  // PEFT's adapters. Without it, they have the same names there.
+  std::function<absl::StatusOr<PeftLayers>(const Message&, const Json&)> peft_layers;
 };
 
 // Runs on every rank after each training step, with the metrics of that step, and may use
@@ -113,7 +119,8 @@ class Registry {
         .make = Erased(std::move(make)),
         .hooks = {.import_weights = Erased(std::move(hooks.import_weights)),
                   .export_model = Erased(std::move(hooks.export_model)),
-                  .open_data = Erased(std::move(hooks.open_data))}};
+                  .open_data = Erased(std::move(hooks.open_data)),
+                  .peft_layers = Erased(std::move(hooks.peft_layers))}};
     if (hooks.import_config) {
       family.hooks.import_config = [hook = std::move(hooks.import_config)](
                                        const Json& json, const std::string& file, AnyMessage& any) {
@@ -162,6 +169,7 @@ class Registry {
   void AdaptConfig(const config::Model& given, config::Model& stored) const;
   absl::Status ImportWeights(const config::Model& model, ImportedWeights& weights) const;
   absl::Status Export(const config::Model& model, ExportedModel& exported) const;
+  absl::StatusOr<PeftLayers> LayersInPeft(const config::Model& model, const Json& config) const;
 
   // Returns `config` with the kind of model, and every field that has a default, set explicitly.
   config::Config WithDefaults(config::Config config) const;

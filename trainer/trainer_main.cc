@@ -1,7 +1,10 @@
 #include "trainer/trainer_main.h"
 
 #include <c10/util/Logging.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <optional>
@@ -11,7 +14,10 @@
 
 #include "absl/strings/str_format.h"
 #include "autograd/saved_tensors.h"
+#include "base/files.h"
 #include "base/process.h"
+#include "parallel/cuda/runtime.h"
+#include "parallel/status.h"
 #include "trainer/cli/command_line.h"
 #include "trainer/cli/commands.h"
 #include "trainer/cli/exit_status.h"
@@ -19,6 +25,8 @@
 #include "trainer/cli/request.h"
 #include "trainer/families/built_ins.h"
 #include "trainer/job/stop_request.h"
+#include "trainer/prepare/fine_tuning.h"
+#include "trainer/prepare/helper.h"
 
 namespace tessera {
 namespace {
@@ -34,6 +42,15 @@ int RunPlan(const Request& request) {
   return Guarded(run, [](const std::string& failure) { PrintError(absl::InternalError(failure)); });
 }
 
+// Asks a child process, as this one could not fork its ranks once it had started CUDA.
+int CountGpus() {
+  const pid_t child = fork();
+  if (child == 0) _exit(static_cast<int>(cuda::Probe().gpus.size()));
+  int status = 0;
+  return child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status)
+                                                                               : 0;
+}
+
 int Launch(Request& request) {
   if (request.line.command == Command::kPlan && !request.line.calibrate) return RunPlan(request);
   std::vector<int> caught =
@@ -47,6 +64,11 @@ int Launch(Request& request) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return PrintError(place.status());
     if (Attempt only; place->has_value()) return RunRank(request, place->value(), only);
+    if (const config::Config& config = request.config.config(); IsFineTuning(config)) {
+      const bool trains = request.line.command == Command::kTrain;
+      request.line.ranks =
+          trains && config.device() != config::Config::CPU ? std::max(1, CountGpus()) : 1;
+    }
   }
   request.world.may_share_gpus = request.line.is_demo();
   return LaunchRanks(request, caught);
@@ -67,6 +89,12 @@ int TrainerMain(int argc, char** argv, Registry registry) {
     absl::PrintF("Tessera %s\nBackends: %s\n", Version(), BuiltInBackends());
     return 0;
   }
+  // `bazel run` starts a binary in its runfiles.
+  if (const char* const typed_in = std::getenv("BUILD_WORKING_DIRECTORY");
+      typed_in && chdir(typed_in) != 0) {
+    return PrintError(BadInput(DescribeFileError("enter", typed_in)));
+  }
+  if (line->command == Command::kTokenize) return PrintError(ExecTokenize(line->tokenize_flags));
   // c10d logs each retry of a connection, and each error that it also throws.
   if (std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
 

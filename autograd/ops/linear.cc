@@ -70,16 +70,83 @@ Tensors Matmuls(const at::Tensor& x, const Tensors& weights, const Tensors& bias
   return products;
 }
 
-// The inputs are x, the weights and the biases. All but the biases are saved.
-Tensors LinearsBackward(const Backward& in, Kernels kernels) {
+// The low-rank updates of some of the layers that share an input. One matmul applies all their `a`
+// factors, and its result, the hidden features, has each update's columns in turn.
+class Updates {
+ public:
+  explicit Updates(const std::vector<LowRank>& updates) {
+    for (size_t i = 0; i < updates.size(); ++i) {
+      if (!updates[i].defined()) continue;
+      layers_.push_back(i);
+      ranks_.push_back(updates[i].a.size(0));
+      scales_.push_back(updates[i].scale);
+    }
+  }
+
+  size_t size() const { return layers_.size(); }
+
+  Tensors Factors(const std::vector<LowRank>& updates, at::Tensor LowRank::* factor) const {
+    Tensors factors;
+    for (const size_t layer : layers_) factors.push_back(updates[layer].*factor);
+    return factors;
+  }
+
+  // Adds the updates to the layers' `products`. Returns the scaled hidden features.
+  at::Tensor AddTo(const Tensors& products, const at::Tensor& rows, const at::Tensor& all_a,
+                   const Tensors& bs, Kernels kernels) const {
+    const at::NoGradGuard no_grad;
+    at::Tensor hidden = at::empty({rows.size(0), all_a.size(0)}, rows.options());
+    Multiply(hidden, {{rows, all_a.t()}}, kernels);
+    const Tensors parts = hidden.split_with_sizes(ranks_, 1);
+    for (size_t i = 0; i < size(); ++i) {
+      const at::Tensor target = products[layers_[i]].view({rows.size(0), bs[i].size(0)});
+      Multiply(target, {{parts[i].mul_(scales_[i]), bs[i].t()}}, kernels, target);
+    }
+    return hidden;
+  }
+
+  // Sets the factors' `gradients`, which are the last ones, and returns the updates' term of the
+  // input's gradient. `saved` has the hidden features, all `a` factors as one, and each `b`.
+  Terms::value_type Backpropagate(const Backward& in, std::span<const at::Tensor> saved,
+                                  const at::Tensor& rows, const Tensors& grads, Tensors& gradients,
+                                  Kernels kernels) const {
+    const size_t first_a = gradients.size() - 2 * size();
+    const at::Tensor dhidden = at::empty_like(saved[0]);
+    const Tensors hidden = saved[0].split_with_sizes(ranks_, 1);
+    const Tensors dparts = dhidden.split_with_sizes(ranks_, 1);
+    for (size_t i = 0; i < size(); ++i) {
+      const at::Tensor& dy = grads[layers_[i]];
+      Multiply(dparts[i], {{dy, saved[2 + i]}}, kernels);
+      dparts[i].mul_(scales_[i]);
+      const size_t b = first_a + size() + i;
+      gradients[b] = GradientOf(in, b, dy.t(), hidden[i], kernels);
+    }
+    const auto fill = [&](const at::Tensor& target, bool adds) {
+      Multiply(target, {{dhidden.t(), rows}}, kernels, adds ? target : at::Tensor());
+    };
+    const at::TensorOptions wide = rows.options().dtype(at::toOpMathType(rows.scalar_type()));
+    std::ranges::move(FillGradients(in, first_a, ranks_, {rows.size(1)}, wide, fill),
+                      &gradients[first_a]);
+    return {dhidden, saved[1]};
+  }
+
+ private:
+  std::vector<size_t> layers_;
+  std::vector<int64_t> ranks_;
+  std::vector<double> scales_;
+};
+
+// The inputs are x, the weights, the biases, and the updates' `a` and then `b` factors. Saved are
+// x, the weights, and what the updates need.
+Tensors LinearsBackward(const Backward& in, const Updates& updates, Kernels kernels) {
   const at::Tensor& x = in.saved[0];
   const at::Tensor rows = AsRows(x);
-  const auto weights = std::span(in.saved).subspan(1);
-  const size_t count = weights.size();
+  const size_t count = in.grads.size();
+  const auto weights = std::span(in.saved).subspan(1, count);
   Tensors grads;
   for (const at::Tensor& grad : in.grads) grads.push_back(AsRows(grad).to(x.dtype()));
 
-  Tensors gradients(1 + 2 * count);
+  Tensors gradients(in.wanted.size());
   Terms terms;
   const auto joins = [&](size_t i) { return IsBeside(grads[i - 1], grads[i]); };
   for (const Run& run : RunsOf(weights, kernels, joins)) {
@@ -95,6 +162,10 @@ Tensors LinearsBackward(const Backward& in, Kernels kernels) {
     fill(1 + count + run.first, {},
          [&](const at::Tensor& target, bool adds) { SumRows(dy, target, adds, kernels); });
   }
+  if (updates.size() > 0) {
+    terms.push_back(updates.Backpropagate(in, std::span(in.saved).subspan(1 + count), rows, grads,
+                                          gradients, kernels));
+  }
   if (in.wanted[0]) {
     gradients[0] = at::empty(x.sizes(), x.options());
     Multiply(gradients[0].view(rows.sizes()), terms, kernels);
@@ -103,12 +174,31 @@ Tensors LinearsBackward(const Backward& in, Kernels kernels) {
 }
 
 Tensors LinearsInto(at::ScalarType dtype, const at::Tensor& x, const Tensors& weights,
-                    const Tensors& biases, Kernels kernels) {
-  const Tensors saved = Joined({x}, weights);
-  return Differentiable(
-      "Linear", Joined(saved, biases),
-      Replay::Costly(weights.size(), [&] { return Matmuls(x, weights, biases, dtype, kernels); }),
-      saved, [kernels](const Backward& in) { return LinearsBackward(in, kernels); });
+                    const Tensors& biases, Kernels kernels,
+                    const std::vector<LowRank>& given = {}) {
+  const Updates updates(given);
+  const bool has_updates = updates.size() > 0;
+  const Tensors as = updates.Factors(given, &LowRank::a);
+  const Tensors bs = updates.Factors(given, &LowRank::b);
+  at::Tensor all_a;
+  if (has_updates) {
+    const at::NoGradGuard no_grad;
+    all_a = as.size() == 1 ? as[0] : at::cat(as);
+  }
+  Tensors results = Replay::Costly(weights.size() + (has_updates ? 1 : 0), [&] {
+    Tensors products = Matmuls(x, weights, biases, dtype, kernels);
+    if (has_updates) products.push_back(updates.AddTo(products, AsRows(x), all_a, bs, kernels));
+    return products;
+  });
+  Tensors saved = Joined({x}, weights);
+  const Tensors inputs = Joined(Joined(Joined(saved, biases), as), bs);
+  if (has_updates) {
+    saved = Joined(Joined(std::move(saved), {results.back(), all_a}), bs);
+    results.pop_back();
+  }
+  return Differentiable("Linear", inputs, results, saved, [updates, kernels](const Backward& in) {
+    return LinearsBackward(in, updates, kernels);
+  });
 }
 
 }  // namespace
@@ -118,18 +208,24 @@ at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
   return Linears(x, {weight}, {bias}, kernels)[0];
 }
 
-Tensors Linears(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
-                Kernels kernels) {
+at::Tensor LowRankProduct(const at::Tensor& x, const LowRank& update, Kernels kernels) {
+  return Linear(Linear(x, update.a, {}, kernels) * update.scale, update.b, {}, kernels);
+}
+
+Tensors Linears(const at::Tensor& x, const Tensors& weights, const Tensors& biases, Kernels kernels,
+                const std::vector<LowRank>& updates) {
   TORCH_CHECK(!weights.empty() && biases.size() == weights.size(),
               "A linear layer needs a weight, and for each a bias that may be undefined");
   if (kernels == Kernels::kAten && !Replay::Keeps(Replay::Kind::kResult)) {
     Tensors products;
     for (size_t i = 0; i < weights.size(); ++i) {
       products.push_back(at::linear(x, weights[i], biases[i]));
+      if (updates.empty() || !updates[i].defined()) continue;
+      products[i] = products[i] + LowRankProduct(x, updates[i], kernels);
     }
     return products;
   }
-  return LinearsInto(x.scalar_type(), x, weights, biases, kernels);
+  return LinearsInto(x.scalar_type(), x, weights, biases, kernels, updates);
 }
 
 at::Tensor WideLinear(const at::Tensor& x, const at::Tensor& weight,

@@ -20,7 +20,8 @@ void MultiplyByKernel(const at::Tensor& target, const Terms& terms, const at::Te
   const bool sums_apart = terms.size() > 1 && target.scalar_type() != at::kFloat;
   const at::Tensor partial =
       sums_apart ? at::empty(target.sizes(), target.options().dtype(at::kFloat)) : target;
-  at::Tensor so_far = addend.defined() ? Dense(addend).expand_as(target) : addend;
+  at::Tensor so_far =
+      addend.defined() && !addend.is_same(target) ? Dense(addend).expand_as(target) : addend;
   for (size_t i = 0; i < terms.size(); ++i) {
     const at::Tensor a = WithUnitStride(terms[i].first);
     const at::Tensor b = WithUnitStride(terms[i].second);
@@ -63,7 +64,8 @@ void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
                    (target.scalar_type() == at::kFloat || target.scalar_type() == at::kBFloat16);
   for (const auto& [a, b] : terms) {
     TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0) && a.dtype() == b.dtype() &&
-                    target.sizes().equals({a.size(0), b.size(1)}) && target.is_contiguous(),
+                    target.sizes().equals({a.size(0), b.size(1)}) &&
+                    (target.is_contiguous() || target.stride(1) == 1),
                 "Cannot multiply ", a.dtype(), " ", a.sizes(), " by ", b.dtype(), " ", b.sizes(),
                 " into ", target.sizes());
     CheckDevices({target, a, b, addend});

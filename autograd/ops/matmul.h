@@ -21,9 +21,9 @@ using Terms = std::vector<std::pair<at::Tensor, at::Tensor>>;
 // Whether matmuls of tensors like `x` use our CPU kernel, which computes in float32.
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels);
 
-// Sets the contiguous matrix `target`, of any floating dtype, to the sum of the terms and `addend`.
-// `addend` is undefined, or `target` itself, or a bias [columns]. With a float32 target, the fast
-// forms never round a term to the operands' dtype.
+// Sets the matrix `target`, of any floating dtype and with contiguous rows, to the sum of the terms
+// and `addend`. `addend` is undefined, or `target` itself, or a bias [columns]. With a float32
+// target, the fast forms never round a term to the operands' dtype.
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend = {});
 

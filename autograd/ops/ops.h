@@ -36,11 +36,25 @@ namespace tessera::ops {
 at::Tensor Linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                   Kernels kernels);
 
+// A low-rank update of a linear layer's weight, scale * b * a, as in LoRA. It may be undefined.
+struct LowRank {
+  bool defined() const { return a.defined(); }
+
+  at::Tensor a;  // [rank, in]
+  at::Tensor b;  // [out, rank]
+  double scale = 1;
+};
+
+// What the update adds to a linear layer's result for `x`.
+at::Tensor LowRankProduct(const at::Tensor& x, const LowRank& update, Kernels kernels);
+
 // Linear for several weights. Weights that are adjacent in memory, with biases that are too, are
 // fused into one matmul, and their results are views of one tensor. Backward is fused likewise if
-// the results' gradients arrive side by side in one tensor.
+// the results' gradients arrive side by side in one tensor. `updates` is empty, or has an entry for
+// each weight, whose matmuls accumulate straight into the result and into the gradient of `x`.
 std::vector<at::Tensor> Linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
-                                const std::vector<at::Tensor>& biases, Kernels kernels);
+                                const std::vector<at::Tensor>& biases, Kernels kernels,
+                                const std::vector<LowRank>& updates = {});
 
 // Linear without a bias, with a result in at least float32. `prepare` is applied to the weight
 // after any conversion to the matmul's dtype.

@@ -62,6 +62,20 @@ TEST_P(OpsTest, LinearsThatAreOneProductAndThatAreNot) {
   }
 }
 
+TEST_P(OpsTest, LinearsWithLowRankUpdatesOfSome) {
+  for (const int64_t rows : {0, 7}) {
+    const auto updated = [](const Tensors& t, Kernels k) {
+      return at::cat(ops::Linears(t[0], t[1].chunk(3), Tensors(3), k,
+                                  {{t[2], t[3], 0.3}, {}, {t[4], t[5], 0.5}}),
+                     -1);
+    };
+    ExpectReference(updated,
+                    {Distinct({2, rows, 11}), Distinct({54, 11}, 1), Distinct({3, 11}, 2),
+                     Distinct({18, 3}, 3), Distinct({2, 11}, 4), Distinct({18, 2}, 5)},
+                    4);
+  }
+}
+
 // The sizes cross each kind of block, and leave each width of tile.
 TEST_P(OpsTest, ProductsOfAnyLayoutAreExactAndTheSameOnAnyThreads) {
   const int threads = at::get_num_threads();

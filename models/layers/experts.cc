@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "autograd/collectives.h"
 #include "autograd/grouped_matmul.h"
 #include "autograd/ops/experts.h"
 
@@ -19,6 +20,7 @@ class Experts::Weight : public LinearBase {
     Reshard(weight(), sharding);
   }
 
+  using LinearBase::adapter;
   using LinearBase::CheckReady;
   using LinearBase::matmul;
 };
@@ -68,19 +70,66 @@ at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices,
     return biases.empty() ? y : y + biases[i];
   };
   const auto activate = [&](const at::Tensor& gate, const at::Tensor& up) {
-    return ops::Glu(activation_, biased(gate, 0), biased(up, 1), kernels_);
+    const at::Tensor whole_gate = biased(WithAdapters(gate, rows, gates_, dispatch), 0);
+    return ops::Glu(activation_, whole_gate, biased(WithAdapters(up, rows, ups_, dispatch), 1),
+                    kernels_);
   };
-  if (!HasFp8() && ops::CanGroup(ins, 2, kernels_) && ops::CanGroup(outs, 1, kernels_)) {
+  at::Tensor hidden;
+  at::Tensor y;
+  if (!HasFp8() && AreTrainedAlike() && ops::CanGroup(ins, 2, kernels_) &&
+      ops::CanGroup(outs, 1, kernels_)) {
     const at::Tensor ends = dispatch.Ends();
     const std::vector<at::Tensor> both = ops::GroupedLinears(rows, ins, 2, ends);
-    return dispatch.Combine(
-        biased(ops::GroupedLinears(activate(both[0], both[1]), outs, 1, ends)[0], 2), gates);
+    hidden = activate(both[0], both[1]);
+    y = ops::GroupedLinears(hidden, outs, 1, ends)[0];
+  } else {
+    const int64_t hidden_dim = groups_.tensor.LocalRange(hidden_dim_).size();
+    const at::Tensor gate = Multiply(rows, gates_, dispatch.rows(), hidden_dim);
+    hidden = activate(gate, Multiply(rows, ups_, dispatch.rows(), hidden_dim));
+    y = Multiply(hidden, downs_, dispatch.rows(), dim_);
   }
-  const int64_t hidden_dim = groups_.tensor.LocalRange(hidden_dim_).size();
-  const at::Tensor gate = Multiply(rows, gates_, dispatch.rows(), hidden_dim);
-  const at::Tensor up = Multiply(rows, ups_, dispatch.rows(), hidden_dim);
-  return dispatch.Combine(biased(Multiply(activate(gate, up), downs_, dispatch.rows(), dim_), 2),
-                          gates);
+  return dispatch.Combine(biased(WithAdapters(y, hidden, downs_, dispatch), 2), gates);
+}
+
+// Adds to `y`, the product of `x` and `weights`, the updates of those weights' adapters.
+at::Tensor Experts::WithAdapters(const at::Tensor& y, const at::Tensor& x, const Weights& weights,
+                                 const Dispatch& dispatch) const {
+  const auto is_adapted = [](const auto& weight) { return weight->adapter().defined(); };
+  const auto first = std::ranges::find_if(weights, is_adapted);
+  if (first == weights.end()) return y;
+  const ops::LowRank like = (*first)->adapter();
+  const int64_t rank = like.b.size(1);
+  const Range owned = groups_.expert.LocalRange(std::ssize(weights));
+  std::vector<at::Tensor> as;
+  std::vector<at::Tensor> bs;
+  for (int64_t i = 0; const auto& weight : weights) {
+    const auto [a, b, scale] = weight->adapter();
+    as.push_back(a.defined() ? a : at::zeros({rank, x.size(1)}, x.options()));
+    bs.push_back(a.defined() ? b : at::zeros({y.size(1), rank}, x.options()));
+    // The tensor group splits one factor, and each rank gets a part of the other's gradient.
+    at::Tensor& whole = &weights == &downs_ ? bs.back() : as.back();
+    if (owned.begin <= i && i < owned.end) whole = Copy(whole, groups_.tensor);
+    ++i;
+  }
+  const auto multiply = [&](const at::Tensor& rows, const std::vector<at::Tensor>& factors,
+                            int64_t out) {
+    const std::vector own(factors.begin() + owned.begin, factors.begin() + owned.end);
+    return std::ranges::all_of(weights, is_adapted) && ops::CanGroup(own, 1, kernels_)
+               ? ops::GroupedLinears(rows, own, 1, dispatch.Ends())[0]
+               : GroupedMatmul(rows, factors, dispatch.rows(), out, {kernels_});
+  };
+  return y + multiply(multiply(x, as, rank) * like.scale, bs, y.size(1));
+}
+
+// Whether each of the three weights is frozen in all experts or in none. Otherwise, ranks that look
+// only at their own experts could disagree on whether there is a backward.
+bool Experts::AreTrainedAlike() const {
+  const auto are_alike = [](const Weights& weights) {
+    return std::ranges::all_of(weights, [&](const auto& one) {
+      return one->weight().requires_grad() == weights[0]->weight().requires_grad();
+    });
+  };
+  return are_alike(gates_) && are_alike(ups_) && are_alike(downs_);
 }
 
 // Looks up each row's expert in the three tables of biases. The tensor group's results are summed,

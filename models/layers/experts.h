@@ -31,7 +31,10 @@ class Experts : public ShardedModule {
   using Weights = std::vector<std::shared_ptr<Weight>>;
 
   bool HasFp8() const;
+  bool AreTrainedAlike() const;
   std::vector<at::Tensor> BiasesOfRows(const Dispatch& dispatch, int64_t rows) const;
+  at::Tensor WithAdapters(const at::Tensor& y, const at::Tensor& x, const Weights& weights,
+                          const Dispatch& dispatch) const;
   static at::Tensor Multiply(const at::Tensor& x, const Weights& weights,
                              const std::vector<int64_t>& rows, int64_t out);
 

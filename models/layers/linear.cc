@@ -1,12 +1,30 @@
 #include "models/layers/linear.h"
 
 #include <algorithm>
+#include <cmath>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "autograd/redistribute.h"
 
 namespace tessera {
+namespace {
+
+// One of an adapter's two matrices: the layer's weight, with `rank` in place of the size of `dim`.
+class AdapterFactor : public ShardedModule {
+ public:
+  AdapterFactor(const Sharding& layer, int64_t dim, int64_t rank, Init init)
+      : weight_(AddParameter(
+            "weight", layer.Unsplit(dim, Placement::Replicated()).Resized(dim, rank), init)) {}
+
+  const at::Tensor& weight() const { return weight_; }
+
+ private:
+  at::Tensor weight_;
+};
+
+}  // namespace
 
 LinearBase::LinearBase(int64_t in, int64_t out, const LinearOptions& options)
     : matmul_{options.kernels},
@@ -14,10 +32,24 @@ LinearBase::LinearBase(int64_t in, int64_t out, const LinearOptions& options)
   if (options.bias) bias_ = AddParameter("bias", Sharding({out}), {});
 }
 
+void LinearBase::AddAdapter(int64_t rank, double scale) {
+  const Sharding sharding = ListParameters(*this).at(0).sharding;
+  // The variance of PEFT's uniform distribution.
+  const Init random{.deviation = 1 / std::sqrt(3 * static_cast<double>(sharding.whole_shape()[1]))};
+  adapter_ = {register_module("lora_A", std::make_shared<AdapterFactor>(sharding, 0, rank, random))
+                  ->weight(),
+              register_module("lora_B", std::make_shared<AdapterFactor>(sharding, 1, rank, Init()))
+                  ->weight(),
+              scale};
+  uses_adapter_ = true;
+}
+
 std::vector<ops::OpUse> LinearBase::Ops() const {
   using enum ops::Op;
-  if (matmul_.fp8) return {{kFp8Cast}, {kFp8Matmul}, {kTranspose}};
-  return {{kMatmul}, {kGradientSum}};
+  if (!matmul_.fp8) return {{kMatmul}, {kGradientSum}};
+  std::vector<ops::OpUse> uses = {{kFp8Cast}, {kFp8Matmul}, {kTranspose}};
+  if (adapter_.defined()) uses.push_back({kMatmul});
+  return uses;
 }
 
 at::Tensor Linear::forward(const at::Tensor& x, const Sharding& held) const {
@@ -36,12 +68,17 @@ std::vector<at::Tensor> Linear::Together(const std::vector<const Linear*>& layer
   }
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> biases;
+  std::vector<ops::LowRank> adapters;
   for (const Linear* layer : layers) {
     layer->CheckReady();
     weights.push_back(AlignWith(layer->weight(), held));
     biases.push_back(layer->bias().defined() ? AlignWith(layer->bias(), held) : at::Tensor());
+    ops::LowRank& adapter = adapters.emplace_back(layer->adapter());
+    if (!adapter.defined()) continue;
+    adapter.a = AlignWith(adapter.a, held);
+    adapter.b = AlignWith(adapter.b, held);
   }
-  return MultiplyLocally(x, weights, biases, options);
+  return MultiplyLocally(x, weights, biases, options, adapters);
 }
 
 ParallelLinear::ParallelLinear(int64_t in, int64_t out, Group group, const Style& style,
@@ -71,7 +108,7 @@ void ParallelLinear::ShardParameters() {
 
 Projection ParallelLinear::AsProjection() const {
   CheckReady();
-  return {weight(), bias(), out_, group_, style_, matmul(), async_, own_outputs_};
+  return {weight(), bias(), out_, group_, style_, matmul(), async_, own_outputs_, adapter()};
 }
 
 at::Tensor ColumnParallelLinear::forward(const at::Tensor& x) const {

@@ -33,6 +33,11 @@ class LinearBase : public ShardedModule {
  public:
   // Runs the layer's matmuls in fp8, with scales shared over this group. See MatmulOptions.
   void EnableFp8(const Group& scales) { matmul_.fp8 = scales; }
+  // Adds a LoRA adapter, whose parameters are "lora_A.weight" and "lora_B.weight", as in PEFT. It
+  // starts as no change, and never runs in fp8. The layer must already have its final style.
+  void AddAdapter(int64_t rank, double scale);
+  void set_uses_adapter(bool uses) { uses_adapter_ = uses; }
+
   const at::Tensor& weight() const { return weight_; }
   std::vector<ops::OpUse> Ops() const override;
 
@@ -41,11 +46,14 @@ class LinearBase : public ShardedModule {
 
   const MatmulOptions& matmul() const { return matmul_; }
   const at::Tensor& bias() const { return bias_; }
+  ops::LowRank adapter() const { return uses_adapter_ ? adapter_ : ops::LowRank(); }
 
  private:
   MatmulOptions matmul_;
   at::Tensor weight_;  // This rank's shard of [out, in].
   at::Tensor bias_;    // This rank's shard of [out], or undefined.
+  ops::LowRank adapter_;
+  bool uses_adapter_ = false;
 };
 
 // A replicated layer: each rank has the whole weight, and gets its full gradient.

@@ -5,12 +5,15 @@
 #include <ATen/core/grad_mode.h>
 
 #include <algorithm>
+#include <limits>
+#include <utility>
 
 #include "autograd/collectives.h"
 #include "autograd/differentiable.h"
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/matmul.h"
+#include "parallel/range.h"
 
 namespace tessera {
 namespace {
@@ -66,6 +69,97 @@ int64_t PaddedClasses(int64_t classes, at::Device device) {
   return ops::CapabilityOf(device) > 0 ? RoundUp(classes, gpu::kPackSize) : classes;
 }
 
+// One pass over the logits of an output layer, a chunk of tokens at a time.
+struct ChunkedPass {
+  struct Wants {
+    bool dx = false;
+    bool dweight = false;
+    bool hits = false;
+    at::Tensor factors;  // If defined, the gradients are of the losses times these.
+  };
+
+  // Each is undefined unless it is wanted, and has a first dim of tokens, except `dweight`.
+  struct Results {
+    at::Tensor each;
+    at::Tensor hits;
+    at::Tensor dx;
+    at::Tensor dweight;
+  };
+
+  Results Run(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& targets,
+              Wants wants) const {
+    TORCH_CHECK(weight.sizes().equals({group.LocalRange(vocab_size).size(), x.size(-1)}) &&
+                    x.sizes().slice(0, x.dim() - 1) == targets.sizes() && chunk > 0,
+                "An input of shape ", x.sizes(), " and a weight of shape ", weight.sizes(),
+                " do not go with targets of shape ", targets.sizes(), ", ",
+                group.LocalRange(vocab_size).size(), " of ", vocab_size, " classes and chunks of ",
+                chunk);
+    CheckTargets(targets, vocab_size);
+    const at::Tensor rows = x.detach().reshape({targets.numel(), x.size(-1)});
+    const at::Tensor ids = targets.reshape(-1);
+    if (wants.factors.defined()) wants.factors = wants.factors.reshape({ids.numel(), 1});
+    // A GPU's host would have to wait to learn how many targets there are.
+    if (!ids.is_cpu() || CountTargets(ids) == ids.numel()) {
+      return OverRows(rows, weight.detach(), ids, wants);
+    }
+    const at::Tensor kept = ids.ne(kIgnoredTarget).nonzero().squeeze(1);
+    if (wants.factors.defined()) wants.factors = wants.factors.index_select(0, kept);
+    Results results =
+        OverRows(rows.index_select(0, kept), weight.detach(), ids.index_select(0, kept), wants);
+    for (at::Tensor* const some : {&results.each, &results.hits, &results.dx}) {
+      if (!some->defined()) continue;
+      *some = at::zeros(Resized(some->sizes(), 0, ids.numel()), some->options())
+                  .index_copy_(0, kept, *some);
+    }
+    return results;
+  }
+
+  Results OverRows(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& targets,
+                   const Wants& wants) const {
+    const at::TensorOptions wide = rows.options().dtype(at::toOpMathType(rows.scalar_type()));
+    const int64_t tokens = rows.size(0);
+    const int64_t classes = weight.size(0);
+    // Rows of zeros give logits of 0, which the loss leaves out.
+    const int64_t padding = PaddedClasses(classes, rows.device()) - classes;
+    const at::Tensor table =
+        padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
+    Results out{.each = at::empty({tokens}, wide)};
+    if (wants.hits) out.hits = at::empty({tokens}, wide.dtype(at::kBool));
+    if (wants.dx) out.dx = at::empty(rows.sizes(), rows.options());
+    if (wants.dweight) out.dweight = at::empty(table.sizes(), wide);
+    if (wants.dweight && tokens == 0) out.dweight.zero_();
+    const at::Tensor scaled =
+        wants.dweight && wants.factors.defined() ? (rows * wants.factors).to(rows.dtype()) : rows;
+    for (const Range range : Chunks({0, tokens}, chunk)) {
+      const auto part = [&](const at::Tensor& all) { return all.slice(0, range.begin, range.end); };
+      const at::Tensor logits = at::empty({range.size(), table.size(0)}, rows.options());
+      ops::Multiply(logits, {{part(rows), table.t()}}, kernels);
+      const at::Tensor real = logits.narrow(1, 0, classes);
+      if (wants.hits) part(out.hits).copy_(IsLikeliest(real, part(targets), vocab_size, group));
+      part(out.each).copy_(
+          wants.dx || wants.dweight
+              ? LossesAndGradient(real, part(targets), vocab_size, group, kernels)
+              : EntropiesOf(real, part(targets), vocab_size, group, kernels).losses);
+      if (wants.dx) ops::Multiply(part(out.dx), {{logits, table}}, kernels);
+      if (!wants.dweight) continue;
+      ops::Multiply(out.dweight, {{logits.t(), part(scaled)}}, kernels,
+                    range.begin > 0 ? out.dweight : at::Tensor());
+    }
+    if (wants.dx && wants.factors.defined()) out.dx.mul_(wants.factors);
+    if (wants.dweight) out.dweight = out.dweight.narrow(0, 0, classes);
+    return out;
+  }
+
+  int64_t vocab_size;
+  Group group;
+  int64_t chunk;
+  Kernels kernels;
+};
+
+at::Tensor ShapedAs(const at::Tensor& x, const at::Tensor& like) {
+  return x.defined() ? x.view(like.sizes()) : x;
+}
+
 }  // namespace
 
 int64_t CountTargets(const at::Tensor& targets) {
@@ -85,48 +179,55 @@ at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor&
       .losses.view(targets.sizes());
 }
 
+at::Tensor IsLikeliest(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
+                       const Group& group) {
+  const Range own = group.LocalRange(vocab_size);
+  const at::TensorOptions exact = logits.options().dtype(at::kDouble);
+  // The largest of this rank's logits, and its token.
+  at::Tensor best = at::full(Resized(logits.sizes(), logits.dim() - 1, 2),
+                             -std::numeric_limits<double>::infinity(), exact);
+  if (own.size() > 0) {
+    const auto [values, indices] = logits.detach().max(-1);
+    best = at::stack({values.to(exact), (indices + own.begin).to(exact)}, -1);
+  }
+  const at::Tensor all = Gather(best.unsqueeze(0), 0, group.size(), group);
+  const at::Tensor winners = std::get<1>(all.select(-1, 0).max(0, /*keepdim=*/true));
+  return all.select(-1, 1).gather(0, winners).squeeze(0).eq(targets);
+}
+
 ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
                                 const at::Tensor& targets, int64_t vocab_size, const Group& group,
-                                int64_t chunk, Kernels kernels) {
-  const Range own = group.LocalRange(vocab_size);
-  TORCH_CHECK(weight.sizes().equals({own.size(), x.size(-1)}) &&
-                  x.sizes().slice(0, x.dim() - 1) == targets.sizes() && chunk > 0,
-              "An input of shape ", x.sizes(), " and a weight of shape ", weight.sizes(),
-              " do not go with targets of shape ", targets.sizes(), ", ", own.size(), " of ",
-              vocab_size, " classes and chunks of ", chunk);
-  const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
+                                int64_t chunk, Kernels kernels, at::Tensor* hits) {
   const auto wants = [](const at::Tensor& t) {
     return at::GradMode::is_enabled() && t.requires_grad();
   };
-  const int64_t tokens = targets.numel();
-  const at::Tensor dx = wants(x) ? at::empty(x.sizes(), x.options()) : at::Tensor();
-  // Rows of zeros give logits of 0, which the loss leaves out.
-  const int64_t padding = PaddedClasses(own.size(), x.device()) - own.size();
-  const at::Tensor table =
-      padding == 0 ? weight.detach() : at::constant_pad_nd(weight.detach(), {0, 0, 0, padding});
-  const at::Tensor dweight = wants(weight) ? at::empty(table.sizes(), wide) : at::Tensor();
-  if (dweight.defined() && tokens == 0) dweight.zero_();
-  const at::Tensor each = at::empty({tokens}, wide);
-  const at::Tensor rows = x.detach().reshape({tokens, x.size(-1)});
-  CheckTargets(targets, vocab_size);
-  for (const Range range : Chunks({0, tokens}, chunk)) {
-    const auto part = [&](const at::Tensor& all) { return all.slice(0, range.begin, range.end); };
-    const at::Tensor logits = at::empty({range.size(), table.size(0)}, x.options());
-    ops::Multiply(logits, {{part(rows), table.t()}}, kernels);
-    const at::Tensor real = logits.narrow(1, 0, own.size());
-    const at::Tensor chosen = part(targets.reshape(-1));
-    part(each).copy_(dx.defined() || dweight.defined()
-                         ? LossesAndGradient(real, chosen, vocab_size, group, kernels)
-                         : EntropiesOf(real, chosen, vocab_size, group, kernels).losses);
-    if (dx.defined()) ops::Multiply(part(dx.view(rows.sizes())), {{logits, table}}, kernels);
-    if (!dweight.defined()) continue;
-    ops::Multiply(dweight, {{logits.t(), part(rows)}}, kernels,
-                  range.begin > 0 ? dweight : at::Tensor());
-  }
-  return {each.view(targets.sizes()),
-          Differentiable("ChunkedCrossEntropy", {x, weight}, {each.sum()},
-                         {dx, dweight.defined() ? dweight.narrow(0, 0, own.size()) : dweight},
-                         [kernels](const Backward& in) { return ScaleGradients(in, kernels); })[0]};
+  const auto [each, found, dx, dweight] = ChunkedPass{vocab_size, group, chunk, kernels}.Run(
+      x, weight, targets, {wants(x), wants(weight), hits != nullptr});
+  if (hits != nullptr) *hits = ShapedAs(found, targets);
+  return {
+      ShapedAs(each, targets),
+      Differentiable("ChunkedCrossEntropy", {x, weight}, {each.sum()}, {ShapedAs(dx, x), dweight},
+                     [kernels](const Backward& in) { return ScaleGradients(in, kernels); })[0]};
+}
+
+at::Tensor ChunkedTokenLosses(const at::Tensor& x, const at::Tensor& weight,
+                              const at::Tensor& targets, int64_t vocab_size, const Group& group,
+                              int64_t chunk, Kernels kernels) {
+  const ChunkedPass pass{vocab_size, group, chunk, kernels};
+  const auto backward = [pass](const Backward& in) {
+    const ChunkedPass::Results results =
+        pass.Run(in.saved[0], in.saved[1], in.saved[2],
+                 {.dx = in.wanted[0], .dweight = in.wanted[1], .factors = in.grads[0]});
+    Tensors gradients = {ShapedAs(results.dx, in.saved[0]), results.dweight};
+    if (const auto place = in.wanted[1] ? in.PlaceFor(1) : std::nullopt) {
+      ops::Accumulate(std::exchange(gradients[1], {}), {}, place->tensor, place->adds,
+                      pass.kernels);
+    }
+    return gradients;
+  };
+  return Differentiable("ChunkedTokenLosses", {x, weight},
+                        {ShapedAs(pass.Run(x, weight, targets, {}).each, targets)},
+                        {x, weight, targets}, backward)[0];
 }
 
 std::optional<int64_t> LossChunk(int64_t tokens, int64_t dim, int64_t classes, at::Device device) {

@@ -25,6 +25,11 @@ at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor&
                                      int64_t vocab_size, const Group& group,
                                      Kernels kernels = Kernels::kFast);
 
+// Returns whether each target is the likeliest token, the first among equals. The arguments are
+// those of VocabParallelCrossEntropy.
+at::Tensor IsLikeliest(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
+                       const Group& group);
+
 struct ChunkedLoss {
   at::Tensor each;  // Each token's loss, with no gradient.
   at::Tensor sum;   // The sum of `each`, which is differentiable.
@@ -33,10 +38,18 @@ struct ChunkedLoss {
 // The output layer fused with its cross-entropy. The logits are `x` [..., dim] times `weight`
 // [vocab_size / tp, dim], transposed. Only the logits of `chunk` tokens exist at a time, so the
 // gradients are computed during forward. Each rank has all of `x`, and gets the partial gradient
-// that comes from its shard of the vocabulary.
+// that comes from its shard of the vocabulary. If `hits` is given, it gets the result of
+// IsLikeliest. On a CPU, ignored targets cost nothing.
 ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
                                 const at::Tensor& targets, int64_t vocab_size, const Group& group,
-                                int64_t chunk, Kernels kernels = Kernels::kFast);
+                                int64_t chunk, Kernels kernels = Kernels::kFast,
+                                at::Tensor* hits = nullptr);
+
+// Like ChunkedCrossEntropy, but each token's loss is differentiable. Backward computes the logits
+// again.
+at::Tensor ChunkedTokenLosses(const at::Tensor& x, const at::Tensor& weight,
+                              const at::Tensor& targets, int64_t vocab_size, const Group& group,
+                              int64_t chunk, Kernels kernels = Kernels::kFast);
 
 // Returns a chunk size for ChunkedCrossEntropy, or nullopt if there are so few tokens that all
 // their logits, with their gradient, take less memory than one chunk and the weight's gradient

@@ -134,6 +134,26 @@ class Application {
     return AlignWith(parameter, sharers);
   }
 
+  // Where the ranks split the weight, each gets only a part of the gradient of the adapter's other
+  // factor, which it holds whole.
+  ops::LowRank PrepareAdapter(const Projection& projection, const Sharding& sharers) const {
+    const auto& [a, b, scale] = projection.adapter;
+    if (!a.defined()) return {};
+    const Style::Split split = projection.style.split;
+    return {AlignWith(split == Style::kColumnWise ? Copy(a, group_) : a, sharers),
+            Prepare(projection, split == Style::kRowWise ? Copy(b, group_) : b, sharers), scale};
+  }
+
+  // An adapter's update beside an overlapped matmul. Only its narrow hidden features are resharded:
+  // from `from` to `to` along the group.
+  at::Tensor AdapterAcross(const ops::LowRank& adapter, Placement from, Placement to) const {
+    const Kernels kernels = first_.matmul.kernels;
+    ShardedTensor hidden{ops::Linear(input_.local, adapter.a, {}, kernels) * adapter.scale,
+                         input_.sharding.Resized(-1, adapter.a.size(0)).With(group_, from)};
+    hidden.MoveTo(group_, to);
+    return ops::Linear(hidden.local, adapter.b, {}, kernels);
+  }
+
   // Reshards the input to `taken`, and returns the matmuls with their biases added.
   Tensors Matmuls(Placement taken, const Sharding& sharers) {
     const std::optional<int64_t> length = first_.async && taken == Placement::Copied()
@@ -142,35 +162,46 @@ class Application {
     if (!length) input_.MoveTo(group_, taken);
     Tensors weights;
     Tensors biases;
+    std::vector<ops::LowRank> adapters;
     for (const Projection& projection : projections_) {
       weights.push_back(Prepare(projection, projection.weight, sharers));
       biases.push_back(Prepare(projection, projection.bias, sharers));
+      adapters.push_back(PrepareAdapter(projection, sharers));
     }
-    if (!length) return Multiply(weights, biases);
+    if (!length) return Multiply(weights, biases, adapters);
     input_.sharding.CheckLocal(input_.local);
-    return WithBiases(GatherMatmul(input_.local, weights, input_.sharding.Along(group_).dim,
-                                   *length, group_, first_.matmul),
-                      biases);
+    const Placement held = input_.sharding.Along(group_);
+    Tensors results = WithBiases(
+        GatherMatmul(input_.local, weights, held.dim, *length, group_, first_.matmul), biases);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (adapters[i].defined()) results[i] = results[i] + AdapterAcross(adapters[i], held, taken);
+    }
+    return results;
   }
 
-  Tensors Multiply(const Tensors& weights, const Tensors& biases) const {
-    return MultiplyLocally(input_.local, weights, biases, first_.matmul);
+  Tensors Multiply(const Tensors& weights, const Tensors& biases,
+                   const std::vector<ops::LowRank>& adapters) const {
+    return MultiplyLocally(input_.local, weights, biases, first_.matmul, adapters);
   }
 
   // The bias is added once, after the sum over ranks.
   ShardedTensor RowWise(const Projection& projection) const {
-    const at::Tensor weight = Prepare(projection, projection.weight,
-                                      input_.sharding.With(group_, Placement::Replicated()));
+    const Sharding sharers = input_.sharding.With(group_, Placement::Replicated());
+    const at::Tensor weight = Prepare(projection, projection.weight, sharers);
+    const ops::LowRank adapter = PrepareAdapter(projection, sharers);
     const Placement stop = StyleOutputPlacement(projection);
     const Sharding summed = Output(projection, stop);
     if (group_.size() == 1 && projection.bias.defined()) {
-      return {Multiply({weight}, {AlignWith(projection.bias, summed)})[0], summed};
+      return {Multiply({weight}, {AlignWith(projection.bias, summed)}, {adapter})[0], summed};
     }
-    const at::Tensor y =
-        projection.async && SequenceLength(summed, group_)
-            ? MatmulReduceScatter(input_.local, weight, stop.dim, group_, projection.matmul)
-            : Redistribute(Multiply({weight}, Tensors(1))[0],
-                           Output(projection, Placement::Partial()), summed);
+    at::Tensor y;
+    if (projection.async && SequenceLength(summed, group_)) {
+      y = MatmulReduceScatter(input_.local, weight, stop.dim, group_, projection.matmul);
+      if (adapter.defined()) y = y + AdapterAcross(adapter, Placement::Partial(), stop);
+    } else {
+      y = Redistribute(Multiply({weight}, Tensors(1), {adapter})[0],
+                       Output(projection, Placement::Partial()), summed);
+    }
     return {projection.bias.defined() ? y + AlignWith(projection.bias, summed) : y, summed};
   }
 
@@ -191,9 +222,14 @@ Placement Projection::Gives(const Sharding& from) const {
 }
 
 Tensors MultiplyLocally(const at::Tensor& x, const Tensors& weights, const Tensors& biases,
-                        const MatmulOptions& options) {
-  if (options.fp8) return WithBiases(Matmul(x, weights, options), biases);
-  return ops::Linears(x, weights, biases, options.kernels);
+                        const MatmulOptions& options, const std::vector<ops::LowRank>& adapters) {
+  if (!options.fp8) return ops::Linears(x, weights, biases, options.kernels, adapters);
+  Tensors results = WithBiases(Matmul(x, weights, options), biases);
+  for (size_t i = 0; i < adapters.size(); ++i) {
+    if (!adapters[i].defined()) continue;
+    results[i] = results[i] + ops::LowRankProduct(x, adapters[i], options.kernels);
+  }
+  return results;
 }
 
 Tensors Project(std::vector<Projection> projections, const at::Tensor& x, const Sharding& from,

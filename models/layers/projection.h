@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "autograd/matmul_options.h"
+#include "autograd/ops/ops.h"
 #include "models/layers/style.h"
 #include "parallel/group.h"
 #include "parallel/range.h"
@@ -32,6 +33,8 @@ struct Projection {
   // If set, the output features that this rank gets from a split by feature, in place of its
   // SplitRange. A column-wise weight is then replicated.
   std::optional<Range> own_outputs;
+  // LoRA's update, if any. `a` is split as the weight's columns are, and `b` as its rows.
+  ops::LowRank adapter;
 };
 
 // Applies each projection to `x`, which is sharded as `from`, and returns the results placed as
@@ -40,9 +43,10 @@ struct Projection {
 std::vector<at::Tensor> Project(std::vector<Projection> projections, const at::Tensor& x,
                                 const Sharding& from, Placement to);
 
-// `x` times each weight, transposed, plus its bias if that is defined.
+// `x` times each weight, transposed, plus its bias and its adapter's update if those are defined.
 std::vector<at::Tensor> MultiplyLocally(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                         const std::vector<at::Tensor>& biases,
-                                        const MatmulOptions& options);
+                                        const MatmulOptions& options,
+                                        const std::vector<ops::LowRank>& adapters = {});
 
 }  // namespace tessera

@@ -48,6 +48,15 @@ at::Tensor Regrouping::Share(const at::Tensor& ids, int64_t padding) const {
   return module.AllGather(own.squeeze(2), 1, module.size() * capacity);
 }
 
+at::Tensor Regrouping::Unshare(const at::Tensor& values) const {
+  if (!groups_) return values;
+  const auto& [stream, tensor, module, capacity] = *groups_;
+  const std::vector<int64_t>& shape = stream.whole_shape();
+  const int64_t length = tensor.LocalRange(shape[1]).size();
+  const at::Tensor own = Scatter(values, 1, module).narrow(1, 0, shape[0] * length);
+  return Gather(own.reshape({shape[0], length}), 1, shape[1], tensor);
+}
+
 at::Tensor Regrouping::Sum(const at::Tensor& values) const {
   return groups_ ? Reduce(Scatter(values, 1, groups_->module).sum(), groups_->tensor)
                  : values.sum();

@@ -40,6 +40,9 @@ class Regrouping {
 
   // All-gathers the ids of all of the module's tokens, from replicated `ids` [batch, sequence].
   at::Tensor Share(const at::Tensor& ids, int64_t padding) const;
+  // The inverse of Share, for differentiable per-token `values`.
+  at::Tensor Unshare(const at::Tensor& values) const;
+
   // Sums per-token `values` over the stream's own tokens. `values` is replicated, is shaped like
   // the result of Share, and is 0 for padding.
   at::Tensor Sum(const at::Tensor& values) const;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <utility>
 
@@ -72,15 +73,31 @@ const RotaryEmbedding::Tables& RotaryEmbedding::Cached(int64_t length, bool is_l
       kept.device() == options.device()) {
     return cache;
   }
-  at::Tensor angles = at::outer(at::arange(length, at::kDouble), frequencies_);
+  cache = Compute(0, length, is_long, options);
+  return cache;
+}
+
+RotaryEmbedding::Tables RotaryEmbedding::Compute(int64_t begin, int64_t end, bool is_long,
+                                                 const at::TensorOptions& options) const {
+  at::Tensor angles = at::outer(at::arange(begin, end, at::kDouble), frequencies_);
   if (scaling_.kind == Kind::kLongRope) {
     angles /= at::tensor(is_long ? scaling_.long_factors : scaling_.short_factors, at::kDouble);
   }
   const auto table = [&](const at::Tensor& x) {
-    return (x * scaling_.Magnitude()).to(options.device(), dtype);
+    return (x * scaling_.Magnitude())
+        .to(options.device(), at::toOpMathType(options.dtype().toScalarType()));
   };
-  cache = {table(angles.cos()), table(angles.sin())};
-  return cache;
+  return {table(angles.cos()), table(angles.sin())};
+}
+
+RotaryEmbedding::Tables RotaryEmbedding::ForLast(int64_t length,
+                                                 const at::TensorOptions& options) const {
+  return Compute(length - 1, length, IsLong(length), options);
+}
+
+int64_t RotaryEmbedding::SameUpTo(int64_t length) const {
+  return scaling_.kind == Kind::kLongRope && !IsLong(length) ? scaling_.original_length
+                                                             : std::numeric_limits<int64_t>::max();
 }
 
 const RotaryEmbedding::Tables& RotaryEmbedding::For(int64_t length,

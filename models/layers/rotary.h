@@ -81,7 +81,14 @@ class RotaryEmbedding {
   // each. Every document gets the angles that it would get alone.
   Tables ForPacked(const at::Tensor& positions, const at::TensorOptions& options);
 
+  // Returns the tables of one row, for the last position of a sequence of `length`.
+  Tables ForLast(int64_t length, const at::TensorOptions& options) const;
+
+  // The greatest length at which the first `length` positions keep their angles.
+  int64_t SameUpTo(int64_t length) const;
+
  private:
+  Tables Compute(int64_t begin, int64_t end, bool is_long, const at::TensorOptions& options) const;
   bool IsLong(int64_t length) const;
   const Tables& Cached(int64_t length, bool is_long, const at::TensorOptions& options,
                        Tables& cache) const;

@@ -29,7 +29,7 @@ void SelfAttention::AddOutputProjection(int64_t value_dim, int64_t dim,
 at::Tensor SelfAttention::forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
                                   const RotaryEmbedding::Tables& rotary,
                                   const ops::Visibility& mask, const Regrouping& output,
-                                  const Dropout& dropout) const {
+                                  const Dropout& dropout, LayerKvCache* cache) const {
   CheckReady();
   const Group& context = groups_.context;
   const int64_t sequence = rotary.cos.dim() - 2;
@@ -40,14 +40,14 @@ at::Tensor SelfAttention::forward(const at::Tensor& x, const Sharding& from, con
       stream.Resized(-1, output_features_)
           .With(tensor(), heads.are_sharded ? Placement::Split(-1) : Placement::Replicated());
   const at::Tensor entered = output.Enter(
-      Attend(std::move(heads), rotary.cos.size(sequence), mask, dropout).flatten(2), mixed);
+      Attend(std::move(heads), rotary.cos.size(sequence), mask, dropout, cache).flatten(2), mixed);
   return output.Leave(
       o_proj_->forward(entered, output.Inside(stream),
                        output.Inside(mixed).Along(groups_.output.value_or(tensor()))));
 }
 
 at::Tensor SelfAttention::Attend(Heads heads, int64_t length, const ops::Visibility& mask,
-                                 const Dropout& dropout) const {
+                                 const Dropout& dropout, LayerKvCache* cache) const {
   const Group& context = groups_.context;
   const Group by_head = heads.are_sharded ? tensor() : Group();
   const int64_t query_heads = heads.qkv[0].size(2);
@@ -67,8 +67,12 @@ at::Tensor SelfAttention::Attend(Heads heads, int64_t length, const ops::Visibil
     };
   }
   const std::vector<at::Tensor>& qkv = heads.qkv;
-  return AllToAll(ops::CausalAttention(qkv[0], qkv[1], qkv[2], kernels_, mask, options).output, 2,
-                  query_heads, 1, context);
+  const bool continues = cache != nullptr && !cache->empty();
+  if (cache != nullptr) cache->Append(qkv[1], qkv[2]);
+  return AllToAll(
+      continues ? cache->Attend(qkv[0], scale_, options.sinks)
+                : ops::CausalAttention(qkv[0], qkv[1], qkv[2], kernels_, mask, options).output,
+      2, query_heads, 1, context);
 }
 
 ops::OpUse SelfAttention::AttentionUse(int64_t head_dim) const {

@@ -11,6 +11,7 @@
 #include <optional>
 #include <vector>
 
+#include "models/kv_cache.h"
 #include "models/layers/linear.h"
 #include "models/layers/regrouping.h"
 #include "models/layers/rotary.h"
@@ -42,7 +43,8 @@ class SelfAttention : public ShardedModule {
   // is sharded as `from`. `mask` comes from ops::AttentionMask or ops::Visibility::Of, and with
   // `dropout` must be for Kernels::kAten. If the query projection's style leaves its output
   // unsharded, each rank attends with all heads. The shardings describe this rank's
-  // context-parallel part of the sequence, while `rotary` and `mask` cover the whole sequence.
+  // context-parallel part of the sequence, while `rotary` and `mask` cover the whole sequence. With
+  // a `cache` that is not empty, the sequence is one token, which follows those in the cache.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary,
                      const ops::Visibility& mask = {}) const {
@@ -50,7 +52,8 @@ class SelfAttention : public ShardedModule {
   }
   at::Tensor forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary, const ops::Visibility& mask = {},
-                     const Regrouping& output = {}, const Dropout& dropout = nullptr) const;
+                     const Regrouping& output = {}, const Dropout& dropout = nullptr,
+                     LayerKvCache* cache = nullptr) const;
 
  protected:
   struct Heads {
@@ -76,7 +79,7 @@ class SelfAttention : public ShardedModule {
 
  private:
   at::Tensor Attend(Heads heads, int64_t length, const ops::Visibility& mask,
-                    const Dropout& dropout) const;
+                    const Dropout& dropout, LayerKvCache* cache) const;
 
   int64_t heads_;
   AttentionGroups groups_;

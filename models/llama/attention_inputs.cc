@@ -19,6 +19,10 @@ bool AttentionInputsCache::Serves(const LlamaOptions& layer) const {
 AttentionInputs AttentionInputsCache::For(const MicroBatch& batch, const at::Tensor& x,
                                           Kernels kernels) {
   const int64_t length = batch.tensors.at("tokens").size(1);
+  if (KvCache* const cache = batch.cache) {
+    if (cache->length > 0) return {rotary_.ForLast(cache->length + 1, x.options())};
+    cache->max_length = std::min(cache->max_length, rotary_.SameUpTo(length));
+  }
   const int64_t window = layer_.sliding_window > 0 ? layer_.sliding_window : length;
   const RotaryEmbedding::Tables& rotary = rotary_.For(length, x.options());
   const bool packed = batch.tensors.contains("positions");

@@ -135,9 +135,14 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
                                     path_ + ".self_attn.probabilities");
     };
   }
+  KvCache* const all_layers = stream.batch().cache;
+  LayerKvCache* const cache =
+      all_layers != nullptr
+          ? &all_layers->layers.try_emplace(path_, options_.sliding_window).first->second
+          : nullptr;
   const auto [residual, input, input_held] = enter(attention_norms_, x, {});
   at::Tensor branch = attention_->forward(input, input_held, held, inputs.rotary, inputs.visibility,
-                                          stream.To(layout_.o_proj), dropout);
+                                          stream.To(layout_.o_proj), dropout, cache);
   const auto [sum, normed, from] =
       enter(mlp_norms_, residual, Finish(branch, attention_norms_, stream, ".self_attn"));
 

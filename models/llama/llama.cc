@@ -3,24 +3,23 @@
 #include <torch/nn/modules/container/modulelist.h>
 
 #include <algorithm>
+#include <iterator>
 #include <string>
 #include <vector>
 
-#include "autograd/collectives.h"
-#include "autograd/redistribute.h"
+#include "models/layers/dpo.h"
 #include "models/layers/embedding.h"
 #include "models/layers/linear.h"
 #include "models/layers/loss.h"
 #include "models/layers/norm.h"
 #include "models/llama/block.h"
+#include "models/llama/head.h"
 #include "parallel/status.h"
 
 namespace tessera {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-
-constexpr const char* kCrossEntropy = "cross_entropy";
 
 // The multiply-adds of a block's forward for one token, in a sample of `length` tokens.
 int64_t ProductsPerToken(const LlamaOptions& layer, int64_t length) {
@@ -98,26 +97,40 @@ class Llama final : public Model {
       }
     }
     Tensors head = norm_->parameters();
-    head.push_back((head_ ? head_->parameters() : embedding_->parameters())[0]);
+    std::ranges::copy(head_ ? head_->parameters() : embedding_->parameters(),
+                      std::back_inserter(head));
     stages.push_back({"lm_head", head, [this](const Tensors& x, const MicroBatch& batch) {
-                        return Stage::Output{
-                            .loss_sums = {{kCrossEntropy, LossSum(x[0], ResidualLayoutOf(batch))}}};
+                        return Conclude(x[0], ResidualLayoutOf(batch));
                       }});
     return stages;
   }
 
   std::vector<LossTerm> LossTerms() const override {
-    const LossTerm cross_entropy{
-        kCrossEntropy, 1, [](const Batch& batch) { return CountTargets(batch.at("targets")); }};
+    const auto targets = [](const Batch& batch) { return CountTargets(batch.at("targets")); };
+    std::vector<LossTerm> terms = {
+        {LlamaHead::kCrossEntropy, 1, targets},
+        {.name = LlamaHead::kAccuracy, .weight = 0, .count = targets, .only_in_validation = true}};
+    if (dpo_beta_) terms = DpoTerms();
     const int64_t layers = std::ranges::count_if(
         blocks_, [](const Layer& layer) { return layer.block->options().moe.experts > 0; });
-    if (layers == 0) return {cross_entropy};
+    if (layers == 0) return terms;
     const auto each = [layers](const Batch& batch) { return batch.at("tokens").size(0) * layers; };
-    return {cross_entropy,
-            {LlamaBlock::kBalance, options_.moe.balance_weight, each, /*is_auxiliary=*/true},
-            {LlamaBlock::kBusiest, 0, each},
-            {LlamaBlock::kIdle, 0, each}};
+    terms.insert(terms.end(),
+                 {{LlamaBlock::kBalance, options_.moe.balance_weight, each, /*is_auxiliary=*/true},
+                  {LlamaBlock::kBusiest, 0, each},
+                  {LlamaBlock::kIdle, 0, each}});
+    return terms;
   }
+
+  bool generates() const override { return true; }
+
+  bool UseDpo(double beta) override {
+    dpo_beta_ = beta;
+    return true;
+  }
+
+  // Dropout would make the model differ from its reference before it has learned anything.
+  void train(bool on) override { Model::train(on && !dpo_beta_); }
 
   std::vector<ops::OpUse> Ops() const override {
     std::vector<ops::OpUse> uses = {{ops::Op::kCrossEntropy}};
@@ -188,45 +201,29 @@ class Llama final : public Model {
     const Batch& batch = stream.batch().tensors;
     if (batch.contains("positions")) return stream.Part("positions");
     const Range own = layout_.context.LocalRange(batch.at("tokens").size(1));
-    return at::arange(own.begin, own.end, tokens.options()).expand_as(tokens);
+    const int64_t cached = stream.batch().cache != nullptr ? stream.batch().cache->length : 0;
+    return at::arange(cached + own.begin, cached + own.end, tokens.options()).expand_as(tokens);
   }
 
-  at::Tensor LossSum(const at::Tensor& x, const ResidualLayout& stream) const {
-    const Regrouping regrouping = stream.To(layout_.lm_head);
+  Stage::Output Conclude(const at::Tensor& x, const ResidualLayout& stream) const {
     const Sharding normed = norm_->Gives(stream.held());
-    const Sharding inside = regrouping.Inside(normed);
-    const Projection head = head_ ? head_->AsProjection() : embedding_->AsProjection();
-    const bool by_vocabulary = head.Gives(inside).is_split();
-    const Group classes = by_vocabulary ? head_group_ : Group();
     at::Tensor features = norm_->forward(x, stream.held(), normed);
     // The output layer is linear, and its input is much smaller than the logits.
     if (options_.logit_scale != 1) features = features * options_.logit_scale;
-    const at::Tensor entered = regrouping.Enter(features, normed);
-    const at::Tensor targets = regrouping.Share(stream.Part("targets"), kIgnoredTarget);
-    const std::optional<int64_t> chunk = LossChunk(
-        targets.numel(), options_.dim, CeilDiv(options_.vocab_size, classes.size()), x.device());
-    // With a single chunk, chunking gains less than overlapping the all-gather does.
-    const bool overlaps = head.async && classes.size() > 1 && chunk == targets.numel();
-    if (chunk && !overlaps && layout_.kernels == Kernels::kFast &&
-        head.style == Style{by_vocabulary ? Style::kColumnWise : Style::kReplicated}) {
-      const Sharding from = inside.Spanning(head_group_);
-      const Sharding whole =
-          from.With(head_group_, by_vocabulary ? Placement::Copied() : Placement::Replicated());
-      const auto [each, sum] = ChunkedCrossEntropy(Redistribute(entered, from, whole), head.weight,
-                                                   targets, options_.vocab_size, classes, *chunk);
-      // The value counts this rank's own samples, and the gradient those of the head's whole group.
-      return Reduce(regrouping.Sum(each) + (sum - sum.detach()), layout_.context);
-    }
-    const at::Tensor logits = Project(
-        {head}, entered, inside, by_vocabulary ? Placement::Split(-1) : Placement::Replicated())[0];
-    const at::Tensor losses =
-        VocabParallelCrossEntropy(logits, targets, options_.vocab_size, classes, layout_.kernels);
-    return Reduce(regrouping.Sum(losses), layout_.context);
+    const LlamaHead head(head_ ? head_->AsProjection() : embedding_->AsProjection(), layout_,
+                         stream, features, normed);
+    if (stream.batch().cache != nullptr) return {.prediction = head.NextLogits()};
+    if (!dpo_beta_) return {.loss_sums = head.LossSums(/*counts_hits=*/!is_training())};
+    const Batch& batch = stream.batch().tensors;
+    const at::Tensor margins = PairMargins(head.TokenLosses(), batch);
+    if (!batch.contains(kReferenceMargins)) return {.prediction = margins};
+    return {.loss_sums = DpoSums(margins, batch, *dpo_beta_)};
   }
 
   LlamaOptions options_;
   ModelLayout layout_;
   Group head_group_;
+  std::optional<double> dpo_beta_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::shared_ptr<VocabParallelEmbedding> positions_;  // Null unless positions are learned.
   std::vector<Layer> blocks_;

@@ -56,6 +56,8 @@ std::vector<Case> Cases() {
   const std::string fp8 = "fp8 { enabled: true }";
   const std::string recompute = "recompute { every: 1 }";
   const std::string accumulate = "data { micro_batch_size: 1 }";
+  const std::string lora = "lora { rank: 8 alpha: 8 }";
+  const std::string dpo = "loss { dpo { beta: 0.5 } } data { sequence_length: 64 }";
   std::vector<Case> cases = {
       {"Plain", {}},
       {"BiasesTiedAccumulated", {biases}, 1, accumulate},
@@ -66,6 +68,10 @@ std::vector<Case> Cases() {
       {"ExpertsPacked", {kExperts, kPacked}, 1, recompute},
       {"Fp8", {fp8}},
       {"Evoformer", {kAlignedEvoformer}, 1, recompute},
+      {"Lora", {lora, biases}},
+      {"ExpertsLoraPacked", {lora, kExperts, kPacked}, 1, recompute},
+      {"ExpertsLoraOnExpert", {lora, kExperts}, 2, Parallel("expert { degree: 2 }")},
+      {"PackedDpo", {lora, kPacked, dpo}},
       {"PackedOnFsdp", {kPacked}, 2},
       {"PackedOnContext", {kPacked}, 2, Parallel("context { degree: 2 }")},
       {"BiasesOnTensor", {biases}, 2, Tensor("degree: 2")},

@@ -1,5 +1,6 @@
 #include "tests/gpu/models.h"
 
+#include "autograd/random.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -8,9 +9,16 @@ absl::StatusOr<Job> TryAlignedJob(World& world, const Texts& texts, const std::s
   Texts all = {kAlignedLlama};
   all.insert(all.end(), texts.begin(), texts.end());
   TESSERA_ASSIGN_OR_RETURN(const MergedConfig config, TinyConfig(all));
-  return TryJob(config, world, [&](Registry& registry) {
+  absl::StatusOr<Job> job = TryJob(config, world, [&](Registry& registry) {
     if (!config.config().model().has_evoformer()) AddLinesAsExamples(registry, text);
   });
+  if (!job.ok()) return job;
+  // An adapter whose B is still 0 would hide most faults.
+  for (const auto& [name, region, values] : job->engine().State()) {
+    if (!name.ends_with("lora_B.weight")) continue;
+    values.detach().view(-1).copy_(RandomNormal({1, name}, region.box, region.elements) / 10);
+  }
+  return job;
 }
 
 std::vector<double> TakeSteps(Job& job, int steps) {

@@ -6,6 +6,8 @@ LENGTH, BATCH = 19, 3
 SAMPLES = f"""data {{ files: 'tokens.npy' sequence_length: {LENGTH} global_batch_size: {BATCH}
     shuffle: false }}"""
 PRETRAINED = "model { pretrained: 'model' } " + SAMPLES
+FLOAT64 = "parallelism { data { param_dtype: FLOAT64 } }"
+UNCHANGED = "steps: 1 optimizer { learning_rate: 0 }"
 
 
 def save_tokens():

@@ -14,10 +14,8 @@ from families import FAMILIES, exact_model, save_family
 from models import ONE_STEP, batches_of, edit_config, gradients_of, load_model, loss_of
 from programs import column, train, trainer
 from safetensors.torch import load_file, save_file
-from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
+from samples import BATCH, FLOAT64, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
 
-FLOAT64 = "parallelism { data { param_dtype: FLOAT64 } }"
-UNCHANGED = "steps: 1 optimizer { learning_rate: 0 }"
 
 
 def gradients_in_transformers_names(out):

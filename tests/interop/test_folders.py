@@ -10,12 +10,11 @@ from families import save_family
 from models import SIZES, batches_of, edit_config, load_model, loss_of, save_model
 from programs import column, losses, train, trainer
 from safetensors.torch import load_file, save_file
-from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, save_tokens
+from samples import BATCH, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
 from tokenizers import Tokenizer, models
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 WEIGHTS = "model/model.safetensors"
-UNCHANGED = "steps: 1 optimizer { learning_rate: 0 }"
 
 
 def store(weights):

@@ -33,7 +33,7 @@ constexpr const char* kVerses =
     "Seven, eight,\nlay them straight;\nNine, ten,\na big fat hen;\nEleven, twelve,\ndig and "
     "delve;\n";
 
-TokenFile LinesOf(const std::string& text) {
+TokenFile LinesOf(const std::string& text, bool are_pairs) {
   std::vector<int64_t> starts = {0};
   for (int64_t i = 1; i <= std::ssize(text); ++i) {
     if (text[i - 1] == '\n' || i == std::ssize(text)) starts.push_back(i);
@@ -43,7 +43,8 @@ TokenFile LinesOf(const std::string& text) {
     return std::vector(starts.begin() + some.begin, starts.begin() + some.end);
   };
   return {.tokens = TokenArray(file, 0, std::ssize(text), {}),
-          .examples = {{file, std::ssize(starts) - 1, read}}};
+          .examples = {{file, std::ssize(starts) - 1, read}},
+          .has_pairs = are_pairs};
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ void AddLinesAsExamples(Registry& registry, const std::string& text) {
   registry.AddSource<config::Data>(
       [text](const config::Data& data, const SourceRequest& request) -> Registry::SourceOrError {
         if (request.validation) return nullptr;
-        return MakeTokenSource({LinesOf(text.empty() ? kVerses : text)},
+        return MakeTokenSource({LinesOf(text.empty() ? kVerses : text, request.wants_pairs)},
                                {.sequence_length = data.sequence_length(),
                                 .shuffle_seed = 1,
                                 .pack = data.pack(),

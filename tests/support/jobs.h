@@ -41,6 +41,7 @@ inline constexpr const char* kTinyEvoformer = R"pb(
 absl::StatusOr<MergedConfig> TinyConfig(const Texts& texts);
 
 // Makes the data the bytes of `text`, or by default of some verses, with an example in each line.
+// Under DPO, the lines are chosen and rejected in turn.
 void AddLinesAsExamples(Registry& registry, const std::string& text = "");
 
 // Creates a job from a tiny config. With `data.pack` and no files, it reads those verses. `add` may

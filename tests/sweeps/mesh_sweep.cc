@@ -20,6 +20,7 @@
 #include "tests/support/rng.h"
 #include "tests/support/soak.h"
 #include "trainer/checkpoint/checkpoints.h"
+#include "trainer/job/generation.h"
 
 namespace tessera {
 namespace {
@@ -42,9 +43,11 @@ void ExpectToResume(const Platform& platform, const Texts& subject,
     Job job = TryJob(world, first.second).value();
     const WholeTensors actual = Gradients(job, 1);
     job.Update();
-    EXPECT_EQ(Checkpoints::Open(world, folder(world), {.one_file = second.first % 3 == 0})
-                  ->Save(job.State(), {1, {{"position", job.position()}}}),
-              absl::OkStatus());
+    EXPECT_EQ(
+        Checkpoints::Open(world, folder(world), {.one_file = second.first % 3 == 0})
+            ->Save(job.State(),
+                   {1, {{"position", job.position()}}, {{"reference", job.SavedReference()}}}),
+        absl::OkStatus());
     if (world.rank() == 0) ExpectAsOnOneRank(actual, subject, 1);
   });
   platform.Run(second.first, [&](World& world) {
@@ -53,6 +56,7 @@ void ExpectToResume(const Platform& platform, const Texts& subject,
     InitialState initial{
         .resumes = true, .steps_done = 1, .position = checkpoint.notes().counters.at("position")};
     initial.stored = checkpoint.stored();
+    initial.reference_margins = checkpoint.notes().files.at("reference");
     Job job = TryJob(world, second.second, nullptr, initial).value();
     const WholeTensors actual = Gradients(job, 2);
     if (world.rank() > 0) return;
@@ -102,6 +106,73 @@ TEST_P(FamilySweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
   const Subject subject(rng, kDecoderVariants.at(GetParam() % kDecoderVariants.size()));
   ExpectTwoDrawsToAgree(Platforms().front(), subject, rng);
 }
+
+// Each family in turn, or now and then any model, with one of the ways to fine-tune it.
+class FineTuningSweep : public testing::TestWithParam<size_t> {
+ protected:
+  static Subject DrawSubject(Rng& rng) {
+    const size_t family = GetParam() % (kDecoderVariants.size() + 2);
+    return family < kDecoderVariants.size() ? Subject(rng, kDecoderVariants.at(family))
+                                            : Subject(rng);
+  }
+};
+
+TEST_P(FineTuningSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
+  Rng rng(GetParam());
+  Subject subject = DrawSubject(rng);
+  const std::string lora = "lora { rank: 3 alpha: 2 }";
+  const std::string dpo = "loss { dpo { beta: 0.5 } } data { pack: true sequence_length: 71 }";
+  Texts ways = {
+      lora,
+      "lora { rank: 2 modules: '*' } optimizer { groups { pattern: '*norm*' frozen: false } }"};
+  if (subject.is_llama) {
+    ways.insert(ways.end(),
+                {lora + dpo, dpo,
+                 "optimizer { groups { pattern: '*s.0.*' frozen: true } groups { pattern: "
+                 "'*embed*' frozen: true } }",
+                 subject.has_experts ? "lora { rank: 2 modules: ['*.2.w1', '*.w2'] }" : lora});
+  }
+  subject.texts.push_back(ways[GetParam() % ways.size()] + "optimizer { learning_rate: 0.01 }");
+  ExpectTwoDrawsToAgree(Platforms().front(), subject, rng);
+}
+
+TEST_P(FineTuningSweep, TheKvCacheOnAnyLayoutGivesTheLogitsOfAWholeForwardOnOneRank) {
+  Rng rng(GetParam());
+  Subject subject = DrawSubject(rng);
+  if (!subject.is_llama || subject.is_fp8) return;  // fp8's scales depend on the other tokens.
+  const Draw draw(rng, subject, std::min(Platforms().front().max_ranks, 8));
+  const std::vector<int64_t> prompt = {7, 200, 31};
+  const auto logits_after = [](Job& job, at::IntArrayRef tokens, KvCache& cache) {
+    const at::Tensor fresh = at::tensor(tokens.slice(cache.length)).unsqueeze(0);
+    return job.runner().Predict(
+        {{.tensors = {{"tokens", fresh}}, .most_samples = 1, .cache = &cache}})[0];
+  };
+  Platforms().front().Run(draw.ranks(), [&](World& world) {
+    Job job = TryJob(world, draw.texts()).value();
+    const TokenIds added =
+        Continue(job.runner(), world.Everyone(), prompt, {.max_tokens = 5}).value();
+    KvCache cache;
+    logits_after(job, prompt, cache);
+    cache.length = std::ssize(prompt);
+    TokenIds tokens = prompt;
+    tokens.push_back(added.at(0));
+    const at::Tensor cached = logits_after(job, tokens, cache);
+    if (world.rank() + 1 < world.size()) return;
+    World alone;
+    Job whole = TryJob(alone, subject.texts).value();
+    tokens = prompt;
+    for (const int64_t token : added) {
+      KvCache empty;
+      const at::Tensor logits = logits_after(whole, tokens, empty);
+      EXPECT_EQ(token, logits.argmax().item<int64_t>());
+      if (tokens.size() == prompt.size() + 1) EXPECT_TRUE(Near(cached.cpu(), logits, 1e-10));
+      tokens.push_back(token);
+    }
+  });
+  if (HasFailure()) ADD_FAILURE() << draw.ranks() << " ranks: " << absl::StrJoin(draw.texts(), " ");
+}
+
+INSTANTIATE_TEST_SUITE_P(Draws, FineTuningSweep, testing::Range<size_t>(0, Soaks() ? 312 : 18));
 
 INSTANTIATE_TEST_SUITE_P(Draws, FamilySweep,
                          testing::Range<size_t>(0, kDecoderVariants.size() * (Soaks() ? 20 : 2)),

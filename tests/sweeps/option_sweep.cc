@@ -120,19 +120,30 @@ std::vector<Place> Places() {
 
 class OptionSweep : public testing::TestWithParam<Place> {};
 
-TEST_P(OptionSweep, GivesTheGradientsOfOneRank) {
-  const auto& [platform, seed] = GetParam();
+void ExpectGradientsOfOneRank(const Place& place, const std::string& more) {
+  const auto& [platform, seed] = place;
   const int ranks = std::min(platform.max_ranks, 4);
   const Draw draw(seed, ranks);
+  const auto with_more = [&](Texts texts) {
+    texts.push_back(more);
+    return texts;
+  };
   platform.Run(ranks, [&](World& world) {
-    const WholeTensors actual = Gradients(world, draw.All());
+    const WholeTensors actual = Gradients(world, with_more(draw.All()));
     if (world.rank() > 0) return;
     World alone;
-    for (const auto& [name, wanted] : Gradients(alone, draw.model())) {
+    for (const auto& [name, wanted] : Gradients(alone, with_more(draw.model()))) {
       ASSERT_TRUE(Near(actual.at(name), wanted, 1e-10)) << name;
     }
   });
-  if (HasFailure()) ADD_FAILURE() << absl::StrJoin(draw.All(), "\n");
+  if (testing::Test::HasFailure()) ADD_FAILURE() << absl::StrJoin(draw.All(), "\n");
+}
+
+TEST_P(OptionSweep, GivesTheGradientsOfOneRank) { ExpectGradientsOfOneRank(GetParam(), ""); }
+
+TEST_P(OptionSweep, GivesTheGradientsOfOneRankWithLora) {
+  ExpectGradientsOfOneRank(
+      GetParam(), "lora { rank: 3 alpha: 2 modules: '*' } optimizer { learning_rate: 0.01 }");
 }
 
 INSTANTIATE_TEST_SUITE_P(Draws, OptionSweep, testing::ValuesIn(Places()), [](const auto& test) {

@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from endurance import report_endurance
+from lora import report_lora
 from planning import report_plan, report_search
 from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
@@ -149,6 +150,7 @@ def main() -> None:
             "checkpoints",
             "start",
             "evoformer",
+            "lora",
             "plan",
             "search",
             "endurance",
@@ -156,14 +158,16 @@ def main() -> None:
         default="speed",
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
-        "loading, or the time to a first step by corpus; the speed and memory of an Evoformer; "
+        "loading, or the time to a first step by corpus; the speed and memory of an Evoformer, "
+        "or of LoRA on SmolLM2; "
         "how well `plan` predicts and searches; or whether 20,000 steps leak",
     )
     args = parser.parse_args()
     use_cores(args.ranks)
     print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report == "evoformer":
-        report_evoformer(args.trainer, args.dtype, args.peers, args.rounds)
+    if args.report in ("evoformer", "lora"):
+        report = report_lora if args.report == "lora" else report_evoformer
+        report(args.trainer, args.dtype, args.peers, args.rounds)
         return
     if args.report == "endurance":
         report_endurance(args.trainer, args.dtype, args.ranks)

@@ -57,4 +57,6 @@ class Trunk:
         return f"model {{ evoformer {{ {fields} }} }}"
 
 
+LORA_BATCH, LORA_LENGTH, LORA_STEPS = 2, 1024, WARM_UP_STEPS + 3
+
 TRUNK_SEQUENCES, TRUNK_RESIDUES, TRUNK_STEPS = 64, 128, 6

@@ -30,7 +30,7 @@ in_order() {
 }
 
 in_order '//trainer/... + //configs/...' //models/... //autograd/... //kernels/... //base/... //parallel/...
-in_order //trainer:trainer_main //trainer/{cli,planner,families,job}/... //trainer:registry \
+in_order //trainer:trainer_main //trainer/{cli,prepare,planner,families,job}/... //trainer:registry \
   //trainer/{report,config,checkpoint,optimizer,data_parallel,pipeline,data}/...
 # In the trainer, only the families and the protein readers know a particular model.
 known='//models/llama:all + //models/evoformer:all'

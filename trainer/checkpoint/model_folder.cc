@@ -99,7 +99,8 @@ absl::Status WriteWeights(const fs::path& path, const std::vector<SafetensorsEnt
 }
 
 absl::Status WriteFiles(const fs::path& folder, const StoredTensors& weights, at::ScalarType dtype,
-                        SideFiles files, int64_t max_file_bytes, std::vector<fs::path>& written) {
+                        SideFiles files, int64_t max_file_bytes, const std::string& weights_file,
+                        std::vector<fs::path>& written) {
   std::vector<std::vector<SafetensorsEntry>> groups;
   int64_t total = 0;
   for (int64_t room = 0; const auto& [name, tensor] : weights.tensors) {
@@ -114,7 +115,7 @@ absl::Status WriteFiles(const fs::path& folder, const StoredTensors& weights, at
   }
   Json index = {{"metadata", {{"total_size", total}}}};
   for (size_t i = 0; i < groups.size(); ++i) {
-    const std::string name = groups.size() == 1 ? kWeightsFile
+    const std::string name = groups.size() == 1 ? weights_file
                                                 : absl::StrFormat("model-%05d-of-%05d.safetensors",
                                                                   i + 1, groups.size());
     std::ranges::stable_sort(groups[i], std::greater(), [](const SafetensorsEntry& entry) {
@@ -126,7 +127,7 @@ absl::Status WriteFiles(const fs::path& folder, const StoredTensors& weights, at
   if (groups.size() > 1) files[kWeightsIndex] = index.dump(2) + "\n";
   for (const bool config : {false, true}) {
     for (const auto& [name, content] : files) {
-      if ((name == kModelConfig) != config) continue;
+      if ((name == kModelConfig || name == kAdapterConfig) != config) continue;
       const fs::path path = PathOfSideFile(folder, name);
       if (std::error_code error; fs::create_directory(path.parent_path(), error)) {
         written.push_back(path.parent_path());
@@ -172,8 +173,8 @@ bool HasTokenizer(const SideFiles& files) {
 }
 
 absl::Status WriteModelFolder(const fs::path& folder, const StoredTensors& weights,
-                              at::ScalarType dtype, const SideFiles& files,
-                              int64_t max_file_bytes) {
+                              at::ScalarType dtype, const SideFiles& files, int64_t max_file_bytes,
+                              const std::string& weights_file) {
   std::error_code error;
   const bool created = fs::create_directories(folder, error);
   if (error) {
@@ -184,7 +185,8 @@ absl::Status WriteModelFolder(const fs::path& folder, const StoredTensors& weigh
                     " is not empty, and nothing in it is replaced. Name a new folder.");
   }
   std::vector<fs::path> written;
-  absl::Status status = WriteFiles(folder, weights, dtype, files, max_file_bytes, written);
+  absl::Status status =
+      WriteFiles(folder, weights, dtype, files, max_file_bytes, weights_file, written);
   if (status.ok()) return status;
   for (const fs::path& path : std::views::reverse(written)) fs::remove(path, error);
   if (created) fs::remove(folder, error);

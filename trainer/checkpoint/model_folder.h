@@ -9,11 +9,13 @@
 
 #include "absl/status/statusor.h"
 #include "parallel/group.h"
+#include "trainer/checkpoint/safetensors.h"
 #include "trainer/checkpoint/stored_tensors.h"
 
 namespace tessera {
 
 inline constexpr const char* kModelConfig = "config.json";
+inline constexpr const char* kAdapterConfig = "adapter_config.json";
 
 // The contents of the model's config and tokenizer files, by file name.
 using SideFiles = std::map<std::string, std::string>;
@@ -26,10 +28,11 @@ SideFiles SideFilesAmong(const std::map<std::string, std::string>& files);
 bool HasTokenizer(const SideFiles& files);
 
 // Writes `weights`, cast to `dtype` unless they keep their own, and `files` into a new or empty
-// folder. kModelConfig is written last, and after an error everything written is removed. Weights
+// folder. The config is written last, and after an error everything written is removed. Weights
 // larger than `max_file_bytes` are split into several files with an index.
 absl::Status WriteModelFolder(const std::filesystem::path& folder, const StoredTensors& weights,
                               at::ScalarType dtype, const SideFiles& files,
-                              int64_t max_file_bytes = 5'000'000'000);
+                              int64_t max_file_bytes = 5'000'000'000,
+                              const std::string& weights_file = kWeightsFile);
 
 }  // namespace tessera

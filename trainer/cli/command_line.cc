@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -18,13 +20,17 @@
 
 // In --help, a description's text up to its first space, such as "=FILE", is appended to the flag's
 // name.
+DEFINE_bool(adapter, false,
+            " For export: writes LoRA's adapter as a PEFT folder, and does not merge it.");
 DEFINE_string(against, "",
               "='TEXTPROTO' For verify: compares with this change to the config, on the same "
               "ranks.");
 DEFINE_int32(as_rank, 0,
              "=R For plan: shows this rank, and not the one that needs the most memory.");
+DEFINE_bool(best, false, " Like --step: the checkpoint with the lowest validation loss.");
 DEFINE_bool(calibrate, false,
             " For plan: measures this machine, and prints a file for --hardware.");
+DEFINE_bool(chat, false, " For generate: makes the prompt a user's message in the chat template.");
 DEFINE_string(config, "", "=FILE A textproto, as configs/config.proto describes. Later ones win.");
 DEFINE_string(dtype, "", "=T For export: float32 (the default), bfloat16 or float16.");
 DEFINE_string(hardware, "",
@@ -34,15 +40,21 @@ DEFINE_int32(hosts, 1, "=N The job has N hosts, each with --ranks. They meet at 
 DEFINE_bool(json, false, " For plan: prints JSON.");
 DEFINE_int32(max_restarts, 0,
              "=N For train: after a failure, restarts the ranks and resumes, up to N times.");
+DEFINE_int64(max_tokens, 0, "=N For generate: the most tokens to add; 128 by default.");
 DEFINE_string(out, "", "=DIR For checkpoints, metrics and logs. train defaults to runs/TIME.");
-DEFINE_int32(ranks, 1,
-             "=N Starts N processes on this host. Without it, torchrun, mpirun or srun\ndecides; "
-             "failing that, it is 1 with a --config and 2 without.");
+DEFINE_string(prompt, "",
+              "=TEXT For generate: the text to continue. It may be given several times.");
+DEFINE_int32(
+    ranks, 1,
+    "=N Starts N processes on this host. Without it, torchrun, mpirun or srun\ndecides; "
+    "failing that, it is 1 with a --config and 2 without, but\nfine-tuning takes every GPU.");
 DEFINE_string(rendezvous, "", "=HOST:PORT The first of the --hosts, and a free port there.");
 DEFINE_bool(search, false,
             " For plan: ranks the layouts that fit, and prints the best as a config.");
 DEFINE_string(set, "", "='TEXTPROTO' Wins over all files. Later ones win.");
-DEFINE_int64(step, 0, "=N For eval and export: the checkpoint of this step, and not the newest.");
+DEFINE_int64(step, 0,
+             "=N For eval, export and generate: the checkpoint of this step, not the newest.");
+DEFINE_double(temperature, 0, "=T For generate: samples if above 0. By default it is greedy.");
 DEFINE_string(to, "", "=DIR For export: a new or empty folder.");
 DEFINE_string(trace, "",
               "[=STEPS] For train and plan: writes a Chrome trace of steps such as 3,10-12.");
@@ -52,12 +64,14 @@ namespace {
 
 using Command = CommandLine::Command;
 
-constexpr std::array kCommands = {"train", "eval", "verify", "export", "plan", "check"};
+constexpr std::array kCommands = {"train", "eval",  "verify",   "export",
+                                  "plan",  "check", "generate", "tokenize"};
 
 constexpr int kMaxLocalRanks = 256;
 constexpr int kMaxHosts = 4096;
 constexpr int kMaxRestarts = 1000;
 constexpr int kMaxPlannedRanks = 1 << 20;
+constexpr int64_t kMaxNewTokens = 1 << 24;
 constexpr int64_t kMaxTracedSteps = 1000;
 
 struct Bounds {
@@ -203,14 +217,25 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
   if (!line.againsts.empty() && line.command != Command::kVerify) {
     return BadInput("--against belongs to the command verify.");
   }
-  if ((line.to || line.dtype) && !exports) {
-    return BadInput(line.to ? "--to" : "--dtype", " belongs to the command export.");
+  const bool generates = line.command == Command::kGenerate;
+  for (const auto& [flag, is_given, command] :
+       {std::tuple{"--to", line.to.has_value(), Command::kExport},
+        {"--dtype", line.dtype.has_value(), Command::kExport},
+        {"--adapter", line.adapter, Command::kExport},
+        {"--prompt", !line.generate.prompts().empty(), Command::kGenerate},
+        {"--chat", line.generate.has_chat(), Command::kGenerate},
+        {"--max_tokens", line.generate.has_max_tokens(), Command::kGenerate},
+        {"--temperature", line.generate.has_temperature(), Command::kGenerate}}) {
+    if (!is_given || line.command == command) continue;
+    return BadInput(flag, " belongs to the command ", CommandLine::NameOf(command), ".");
   }
-  if (line.step && !exports && line.command != Command::kEval) {
-    return BadInput("--step belongs to the commands eval and export.");
+  if (line.step && line.best) return BadInput("--step does not go with --best.");
+  const char* const choice = line.best ? "--best" : "--step";
+  if ((line.step || line.best) && !exports && !generates && line.command != Command::kEval) {
+    return BadInput(choice, " belongs to the commands eval, export and generate.");
   }
-  if ((exports || line.step) && !line.out) {
-    return BadInput(exports ? "export" : "--step", " needs --out=DIR, the folder of a run.");
+  if ((exports || line.step || line.best) && !line.out) {
+    return BadInput(exports ? "export" : choice, " needs --out=DIR, the folder of a run.");
   }
   if (line.command == Command::kCheck && line.out)
     return BadInput("check writes nothing, and takes no --out.");
@@ -222,6 +247,8 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
 absl::Status BadNumber(const std::string& name, const std::string& value) {
   const std::string start = absl::StrCat("--", name, " is ", value, ", but must be a ");
   if (name == "step") return BadInput(start, "whole number.");
+  if (name == "temperature") return BadInput(start, "number of 0 or more.");
+  if (name == "max_tokens") return BadInput(start, "number from 1 to ", kMaxNewTokens, ".");
   if (name == "ranks") {
     return BadInput(start, "number from 1 to ", kMaxLocalRanks, ", or for plan to ",
                     kMaxPlannedRanks, ".");
@@ -251,6 +278,16 @@ absl::Status SetFlag(const gflags::CommandLineFlagInfo& flag,
     const int number = (line.*bounds.field).emplace(*static_cast<const int32_t*>(flag.flag_ptr));
     if (number < bounds.min || number > bounds.max) return BadNumber(name, text);
   }
+  if ((name == "max_tokens" && (FLAGS_max_tokens < 1 || FLAGS_max_tokens > kMaxNewTokens)) ||
+      (name == "temperature" && (!std::isfinite(FLAGS_temperature) || FLAGS_temperature < 0))) {
+    return BadNumber(name, text);
+  }
+  if (name == "chat") line.generate.set_chat(true);
+  if (name == "max_tokens") line.generate.set_max_tokens(FLAGS_max_tokens);
+  if (name == "prompt") line.generate.add_prompts(FLAGS_prompt);
+  if (name == "temperature") line.generate.set_temperature(FLAGS_temperature);
+  line.adapter = FLAGS_adapter;
+  line.best = FLAGS_best;
   line.calibrate = FLAGS_calibrate;
   line.json = FLAGS_json;
   line.search = FLAGS_search;
@@ -290,7 +327,10 @@ absl::StatusOr<CommandLine> CommandLine::Parse(std::span<const std::string> argu
                         "\" is one argument too many. Is a value missing its quotes?");
       }
       TESSERA_ASSIGN_OR_RETURN(line.command, ParseCommand(argument));
-      continue;
+      if (line.command != Command::kTokenize) continue;
+      if (i > 0) return BadInput("tokenize must come before its flags.");
+      line.tokenize_flags.assign(arguments.begin() + 1, arguments.end());
+      return line;
     }
     const size_t start = argument.starts_with("--") ? 2 : 1;
     const size_t equals = argument.find('=');

@@ -9,12 +9,24 @@
 #include <string_view>
 #include <vector>
 #include "absl/status/statusor.h"
+#include "configs/config.pb.h"
 #include "parallel/range.h"
 
 namespace tessera {
 
 struct CommandLine {
-  enum class Command : uint8_t { kTrain, kEval, kVerify, kExport, kPlan, kCheck, kHelp, kVersion };
+  enum class Command : uint8_t {
+    kTrain,
+    kEval,
+    kVerify,
+    kExport,
+    kPlan,
+    kCheck,
+    kGenerate,
+    kTokenize,
+    kHelp,
+    kVersion
+  };
 
   // `arguments` exclude the program's name. A flag is --name=value, --name value or, for a switch,
   // --name.
@@ -25,7 +37,8 @@ struct CommandLine {
 
   // With no config and no --ranks, the trainer runs a demo on two ranks.
   bool is_demo() const {
-    return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck;
+    return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck &&
+           command != Command::kGenerate;
   }
   int RanksToStart() const { return ranks.value_or(is_demo() ? 2 : 1); }
 
@@ -42,9 +55,14 @@ struct CommandLine {
   std::optional<int> max_restarts;
   std::optional<std::string> out;
   std::optional<int64_t> step;
+  bool best = false;
   std::optional<std::string> to;
+  bool adapter = false;
   std::optional<c10::ScalarType> dtype;
   std::optional<std::vector<Range>> trace;  // The steps to trace. Empty for a bare --trace.
+
+  config::Generate generate;                // The flags of that command.
+  std::vector<std::string> tokenize_flags;  // All that follows that command, unparsed.
 
   // For plan.
   std::vector<std::string> hardware;

@@ -23,6 +23,9 @@ absl::Status Verify(const Invocation& call);
 // `export`: writes a checkpoint as a folder in the model's own format.
 absl::Status Export(const Invocation& call);
 
+// `generate`: prints what a checkpoint, or the config's weights, add to a prompt.
+absl::Status Generate(const Invocation& call);
+
 // `plan`: predicts memory, traffic and time. It runs in this process alone, and starts no ranks.
 absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry);
 

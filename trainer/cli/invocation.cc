@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_join.h"
 #include "base/process.h"
@@ -9,6 +10,7 @@
 #include "parallel/status.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/cli/job_facts.h"
+#include "trainer/job/best_checkpoints.h"
 #include "trainer/job/stored_model.h"
 #include "trainer/report/log.h"
 #include "trainer/report/out_folder.h"
@@ -17,17 +19,39 @@ namespace tessera {
 
 absl::StatusOr<Checkpoint> Invocation::FindCheckpoint() const {
   const std::string& out = line.out.value();
+  const auto choose = [&]() -> absl::StatusOr<std::string> {
+    if (!line.best) return out;
+    const std::vector<BestCheckpoint> best = ListBest(CheckpointsIn(out));
+    if (!best.empty()) return best[0].folder;
+    return BadInput("--best finds no checkpoint in ", out,
+                    ". The run needs validation data, and checkpoint.keep_best.");
+  };
+  TESSERA_ASSIGN_OR_RETURN(const std::string path, FromFirstRank(world.Everyone(), choose));
   TESSERA_ASSIGN_OR_RETURN(
       std::optional<Checkpoint> found,
-      FindCheckpointAt(world.Everyone(), out,
+      FindCheckpointAt(world.Everyone(), path,
                        config.config().parallelism().fsdp().load_monolith_rank0_only(), line.step));
   if (!found) {
     return BadInput("There is no checkpoint in ", out,
                     ". --out must name the folder of a run, or of one of its checkpoints.",
-                    line.to ? "" : " Without --out, eval takes the weights that the config gives.");
+                    line.to ? ""
+                            : " Without --out, " + CommandLine::NameOf(line.command) +
+                                  " takes the weights that the config gives.");
   }
   ReportPassedOver(*found);
   return *std::move(found);
+}
+
+absl::StatusOr<Invocation::Loaded> Invocation::Load(Job::Purpose purpose) const {
+  Loaded loaded;
+  if (line.out) {
+    TESSERA_ASSIGN_OR_RETURN(loaded.checkpoint, FindCheckpoint());
+  }
+  TESSERA_ASSIGN_OR_RETURN(
+      loaded.prepared, loaded.checkpoint
+                           ? Prepared::OwnRun(*loaded.checkpoint, config, registry, world, purpose)
+                           : Prepared::NewRun(config, registry, world, purpose));
+  return loaded;
 }
 
 void Invocation::ReportPassedOver(const Checkpoint& checkpoint) const {
@@ -45,8 +69,10 @@ absl::Status Invocation::LogInto(const std::string& folder, const std::string& c
   return absl::OkStatus();
 }
 
-void Invocation::Introduce(const Job& job) const {
-  console.SayLines(FormatFacts(FactsOf(job, world)));
+void Invocation::Introduce(const Job& job, const Facts& more) const {
+  Facts facts = FactsOf(job, world);
+  facts.insert(facts.end(), more.begin(), more.end());
+  console.SayLines(FormatFacts(facts));
   if (!config.config().parallelism().fsdp().verbose()) return;
   const Group& pipeline = job.engine().groups().pipeline;
   const std::string own =

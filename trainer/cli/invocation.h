@@ -1,6 +1,7 @@
 // The context of a command on one rank, and the setup steps that the commands share.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,7 @@
 #include "trainer/config/merged_config.h"
 #include "trainer/job/job.h"
 #include "trainer/job/run_context.h"
+#include "trainer/prepare/prepared.h"
 #include "trainer/registry.h"
 #include "trainer/report/console.h"
 
@@ -21,14 +23,22 @@ struct Invocation : RunContext {
   // Creates the folder, and starts each rank's log in it. A collective.
   absl::Status LogInto(const std::string& folder, const std::string& command = "") const;
 
-  // Returns the checkpoint in --out that --step names, or else the newest undamaged one. It is an
-  // error if there is none. A collective.
+  // Returns the checkpoint in --out that --step or --best names, or else the newest undamaged one.
+  // It is an error if there is none. A collective.
   absl::StatusOr<Checkpoint> FindCheckpoint() const;
 
   void ReportPassedOver(const Checkpoint& checkpoint) const;
 
-  // Prints the layout, the model, its weights and the data.
-  void Introduce(const Job& job) const;
+  // Prepares a job that only uses weights: those of FindCheckpoint if there is an --out, and
+  // otherwise the config's. A collective.
+  struct Loaded {
+    std::optional<Checkpoint> checkpoint;
+    Prepared prepared;
+  };
+  absl::StatusOr<Loaded> Load(Job::Purpose purpose) const;
+
+  // Prints the layout, the model, its weights and the data, and then `more`.
+  void Introduce(const Job& job, const Facts& more = {}) const;
 };
 
 // Job::Create, with errors that name the config's file and line. It also checks that all ranks see

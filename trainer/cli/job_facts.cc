@@ -43,11 +43,16 @@ std::string DescribeShare(const World& world) {
 Facts FactsOf(const Job& job, const World& world) {
   const Settings& settings = job.settings();
   const std::string share = DescribeShare(world);
+  const int64_t all = job.CountParameters();
+  const int64_t trainable = job.CountParameters(/*only_trainable=*/true);
   Facts facts = {
       {"Layout",
        absl::StrCat(job.DescribeLayout(), "; ", world.DescribeBackends(), "; ", share, " a rank")},
-      {"Model", absl::StrCat(FormatCount(job.CountParameters()), " parameters, computing in ",
-                             FormatDtype(settings.engine.param_dtype.value()),
+      {"Model", absl::StrCat(FormatCount(all), " parameters, ",
+                             job.training() != nullptr && trainable < all
+                                 ? FormatCount(trainable) + " of them trained, "
+                                 : "",
+                             "computing in ", FormatDtype(settings.engine.param_dtype.value()),
                              settings.layers.fp8 ? " and fp8" : "", ", reducing in ",
                              FormatDtype(settings.engine.reduce_dtype.value()))},
       {"Weights", job.weights_source().empty() ? "initial" : job.weights_source()}};

@@ -9,7 +9,6 @@
 #include "trainer/cli/commands.h"
 #include "trainer/config/messages.h"
 #include "trainer/families/token_data.h"
-#include "trainer/job/stored_model.h"
 #include "trainer/planner/calibrate.h"
 #include "trainer/planner/summary.h"
 #include "trainer/report/out_folder.h"
@@ -46,11 +45,18 @@ absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
 }  // namespace
 
 absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry) {
-  TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, registry, Group()));
+  TESSERA_ASSIGN_OR_RETURN(const Hardware hardware, HardwareFor(line, config.config()));
+  World alone;
+  TESSERA_ASSIGN_OR_RETURN(const Prepared prepared,
+                           Prepared::NewRun(config, registry, alone, Job::Purpose::kTrain,
+                                            Machines::Planned(hardware, line.RanksToStart())));
+  config = prepared.config;
+  if (!line.json && !line.search && !prepared.facts.empty()) {
+    absl::PrintF("%s\n", FormatFacts(prepared.facts));
+  }
   if (!config.config().data().has_pack() && TrainsOnChats(config.config().data())) {
     TESSERA_RETURN_IF_ERROR(config.MergeText("data { pack: true }", "the chats in data"));
   }
-  TESSERA_ASSIGN_OR_RETURN(const Hardware hardware, HardwareFor(line, config.config()));
   const PlanRequest request{.ranks = line.RanksToStart(), .as_rank = line.as_rank};
   if (line.as_rank >= request.ranks) {
     return BadInput("--as_rank is ", line.as_rank.value(), ", but the ranks are 0 to ",

@@ -1,12 +1,8 @@
 #include "trainer/cli/request.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "base/files.h"
 #include "parallel/status.h"
 #include "trainer/cli/command_line.h"
 #include "trainer/config/messages.h"
@@ -16,11 +12,6 @@ namespace tessera {
 
 absl::StatusOr<Request> Request::Load(CommandLine line, Registry registry) {
   Request request{.line = std::move(line), .registry = std::move(registry)};
-  // `bazel run` starts a binary in its runfiles.
-  if (const char* const typed_in = std::getenv("BUILD_WORKING_DIRECTORY");
-      typed_in && chdir(typed_in) != 0) {
-    return BadInput(DescribeFileError("enter", typed_in));
-  }
   for (const std::string& file : request.line.configs) {
     TESSERA_RETURN_IF_ERROR(request.config.MergeFile(file));
   }
@@ -43,6 +34,8 @@ std::map<std::string, std::string> Request::Facts() const {
                 {"--out", line.out ? "given" : "not given"},
                 {"--trace", line.trace ? "given" : "not given"}});
   if (line.step) facts["--step"] = absl::StrCat(*line.step);
+  if (line.best) facts["--best"] = "given";
+  if (line.command == CommandLine::Command::kGenerate) facts["the prompts"] = ToText(line.generate);
   return facts;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -31,7 +32,7 @@ std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) 
   int64_t number = 0;
   for (std::string line; std::getline(stream, line); ++number) {
     if (number % stride != 0 && stream.peek() != EOF &&
-        !absl::StrContains(line, "validation_loss")) {
+        !absl::StrContains(line, "validation_loss") && !absl::StrContains(line, "generations")) {
       continue;
     }
     absl::StatusOr<Json> json = ParseJsonObject(line, file.string());
@@ -70,6 +71,22 @@ Figure DrawMemory(const Json& line) {
                   {{"After forward", {weights, 0, optimizer, bytes("activation_bytes")}},
                    {"Before the update", {weights, bytes("gradient_bytes"), optimizer}},
                    {"Peak of tensors", peak("peak_tensor_bytes")}});
+}
+
+// For each prompt, what the model made of it at the latest validations.
+void AddGenerations(const std::vector<Json>& lines, Page& page) {
+  constexpr size_t kMaxShown = 20;
+  std::map<std::string, Facts> by_prompt;
+  for (const Json& line : lines) {
+    for (Json entry : line.value("generations", Json())) {
+      if (!entry.is_object() || !entry["prompt"].is_string() || !entry["text"].is_string())
+        continue;
+      Facts& texts = by_prompt[entry["prompt"]];
+      if (texts.size() == kMaxShown) texts.erase(texts.begin());
+      texts.emplace_back("Step " + DumpJson(line.value("step", Json())), entry["text"]);
+    }
+  }
+  for (const auto& [prompt, texts] : by_prompt) page.AddFacts(texts, prompt);
 }
 
 Facts FactsWithSteps(const Job& job, const World& world) {
@@ -144,6 +161,7 @@ absl::Status RunReport::Write(const std::filesystem::path& folder) const {
                page.AddFacts(FactsWithSteps(job_, call_.world));
                page.AddFigure(
                    "Loss", DrawCurves({CurveOf(lines, "loss"), CurveOf(lines, "validation_loss")}));
+               AddGenerations(lines, page);
                page.AddFigure("Throughput", DrawCurves({CurveOf(lines, "tokens_per_second")}));
                page.AddFigure("The mesh", DrawMesh(job_.layout(), call_.world.HostNumbers()));
                if (!lines.empty()) {

@@ -21,7 +21,7 @@
 #include "trainer/job/initial_state.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/run_notes.h"
-#include "trainer/job/stored_model.h"
+#include "trainer/prepare/prompts.h"
 #include "trainer/report/out_folder.h"
 
 namespace tessera {
@@ -38,11 +38,10 @@ struct Out {
 
 // Everything that a run starts from.
 struct Start {
-  MergedConfig config;
   std::optional<Out> out;  // A new folder is created only once the job has passed its checks.
   std::optional<Checkpoint> resumed;
-  std::vector<std::string> changes;  // How the settings differ from those of `resumed`.
-  InitialState initial;
+  Prepared prepared;
+  std::optional<Prompts> prompts;
 };
 
 absl::StatusOr<Out> OpenOutFolder(const Invocation& call) {
@@ -79,32 +78,45 @@ absl::StatusOr<std::string> LookAtOut(const std::optional<std::string>& out) {
 
 absl::StatusOr<Start> FindStart(const Invocation& call) {
   const Group everyone = call.world.Everyone();
-  Start start{call.config};
+  Start start;
   TESSERA_ASSIGN_OR_RETURN(const std::string used,
                            FromFirstRank(everyone, [&] { return LookAtOut(call.line.out); }));
   if (!used.empty()) {
     TESSERA_ASSIGN_OR_RETURN(Out out, OpenOutFolder(call));
     start.resumed = start.out.emplace(std::move(out)).newest;
   }
-  if (!start.resumed) {
-    TESSERA_RETURN_IF_ERROR(AddStoredModelFields(start.config, call.registry, everyone));
-    TESSERA_ASSIGN_OR_RETURN(start.initial,
-                             InitialState::OfNewRun(start.config, call.registry, everyone));
-    return start;
-  }
-  call.ReportPassedOver(*start.resumed);
-  TESSERA_RETURN_IF_ERROR(AddResumedFields(start.config, *start.resumed));
-  if (start.config.config().init().from().empty()) {
-    TESSERA_RETURN_IF_ERROR(AddStoredModelFields(start.config, call.registry, everyone));
-  }
-  absl::StatusOr<std::vector<std::string>> changes =
-      ListChanges(*start.resumed, start.config, call.registry);
-  TESSERA_RETURN_IF_ERROR(Agree(everyone, changes.status()));
-  start.changes = *std::move(changes);
+  if (start.resumed) call.ReportPassedOver(*start.resumed);
+  constexpr Job::Purpose kTrain = Job::Purpose::kTrain;
   TESSERA_ASSIGN_OR_RETURN(
-      start.initial,
-      InitialState::OfOwnRun(*start.resumed, start.config.config(), /*resumes=*/true));
+      start.prepared,
+      start.resumed
+          ? Prepared::OwnRun(*start.resumed, call.config, call.registry, call.world, kTrain)
+          : Prepared::NewRun(call.config, call.registry, call.world, kTrain));
+  start.prepared.initial.on_reference_progress = [&call](int64_t done, int64_t total) {
+    call.console.Progress(absl::StrCat("DPO's reference: ", FormatCount(done), " of ",
+                                       FormatCount(total), " samples"),
+                          /*keep=*/false);
+    return Agree(call.world.Everyone(),
+                 PendingStop(std::nullopt) == StopRequest::kSignal
+                     ? absl::CancelledError("Stopped by a signal before the first step.")
+                     : absl::OkStatus());
+  };
   return start;
+}
+
+absl::Status EncodePrompts(const Invocation& call, const Job& job, Start& start) {
+  const config::Config& config = start.prepared.config.config();
+  config::Generate generate = config.generate();
+  if (generate.prompts().empty()) return absl::OkStatus();
+  if (!generate.has_chat()) generate.set_chat(start.prepared.has_chats);
+  absl::StatusOr<Prompts> prompts =
+      Prompts::Encode(call.world.Everyone(), generate, config.seed(), job.runner().model(),
+                      start.prepared.initial.side_files);
+  if (absl::IsInvalidArgument(prompts.status())) {
+    return call.config.Locate(BadInput("generate.prompts: ", prompts.status().message()));
+  }
+  TESSERA_ASSIGN_OR_RETURN(start.prompts, std::move(prompts));
+  return absl::OkStatus();
 }
 
 // How long to wait for the data's hashes. The other ranks wait for the first in a collective, which
@@ -115,8 +127,7 @@ std::chrono::milliseconds PatienceForHashes(const Job& job) {
 }
 
 void Introduce(const Invocation& call, const Job& job, const Start& start, Facts more) {
-  call.Introduce(job);
-  for (const std::string& change : start.changes) more.emplace_back("Changed", change);
+  call.Introduce(job, start.prepared.facts);
   more.emplace_back("Output", fs::absolute(start.out.value().folder));
   call.console.SayLines(FormatFacts(more));
 }
@@ -138,9 +149,13 @@ absl::Status Conclude(const Invocation& call, const Job& job, const std::string&
 absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Start& start) {
   Out& out = start.out.value();
   const int64_t first_step = job.steps_done();
-  RunNotes notes{first_step, job.position(), call.registry.WithDefaults(start.config.config()),
-                 job.source().Identity(), std::move(start.initial.side_files)};
-  notes.origin = start.initial.origin;
+  InitialState& initial = start.prepared.initial;
+  RunNotes notes{first_step, job.position(), call.registry.WithDefaults(start.prepared.Recorded()),
+                 job.source().Identity(), std::move(initial.side_files)};
+  notes.origin = initial.origin;
+  notes.base = initial.base;
+  notes.reference_margins = job.SavedReference();
+  notes.choices = start.prepared.choices;
   notes.has_former_defaults = start.resumed && RunNotes::Of(*start.resumed)->has_former_defaults;
   const SettingsRecord settings{out.folder, first_step,
                                 start.resumed ? start.resumed->notes().files.at(kConfigNote) : ""};
@@ -167,9 +182,14 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
 
   const absl::Time begin = absl::Now();
   RunReport report(call, job);
-  const absl::StatusOr<StopRequest> stop =
-      RunSteps(call, {job, hashes, saver, record, std::bind_front(&RunReport::Wants, &report),
-                      std::bind_front(&RunReport::Add, &report)});
+  Training training{job,
+                    hashes,
+                    saver,
+                    record,
+                    std::bind_front(&RunReport::Wants, &report),
+                    std::bind_front(&RunReport::Add, &report)};
+  if (start.prompts) training.generate = [&] { return start.prompts->Continue(job.runner()); };
+  const absl::StatusOr<StopRequest> stop = RunSteps(call, training);
   const absl::Duration took = absl::Now() - begin;
   // A failed run needs its report the most. A report that cannot be written does not fail a run.
   if (job.steps_done() > first_step) {
@@ -188,9 +208,10 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
 
 absl::Status Train(const Invocation& call) {
   TESSERA_ASSIGN_OR_RETURN(Start start, FindStart(call));
-  TESSERA_ASSIGN_OR_RETURN(Job job,
-                           CreateJob(start.config, call.registry, call.world, start.initial));
-  start.initial.borrowed.reset();
+  TESSERA_ASSIGN_OR_RETURN(
+      Job job, CreateJob(start.prepared.config, call.registry, call.world, start.prepared.initial));
+  start.prepared.initial.borrowed.reset();
+  start.prepared.initial.stored.reset();
   TESSERA_RETURN_IF_ERROR(CheckTracedSteps(call.line, job));
   std::string stored_hashes;
   if (start.resumed) {
@@ -205,6 +226,7 @@ absl::Status Train(const Invocation& call) {
         "validate it, use eval.");
     return absl::OkStatus();
   }
+  TESSERA_RETURN_IF_ERROR(EncodePrompts(call, job, start));
   DataHashes hashes(call.world.Everyone(), job.source().Files(),
                     job.validation() ? job.validation()->source().Files() : std::vector<FileSet>(),
                     stored_hashes, PatienceForHashes(job));

@@ -15,7 +15,9 @@ Commands:
   verify   Compares each parameter's gradient over a few steps: the layout's with one rank's in
            float64, and then that of the run's own dtypes and kernels with float64.
   export   Writes the checkpoint in --out as a folder in the model's own format, such as
-           Hugging Face's.
+           Hugging Face's. LoRA's adapters are merged.
+  generate Prints the continuation of --prompt, by the checkpoint in --out or the config's weights.
+  tokenize Turns text and chats into a token file. It has its own flags: see tokenize --help.
   plan     Predicts memory, traffic and time for --ranks, in one process with no GPU.
   check    Holds this machine's kernels, and the collectives among --ranks, to their references,
            and measures their rates.
@@ -27,6 +29,9 @@ Flags:
 Examples, in which `tools/bazel run //trainer --` can stand for `tessera`:
   tessera --set='data { files: "corpus/*.txt" } steps: 1000'
   tessera --config=configs/hsdp_tp.textproto --ranks=8
+  tessera --out=runs/a --set='model { pretrained: "HuggingFaceTB/SmolLM2-135M-Instruct" }
+                              data { files: "chats.jsonl" } lora {} epochs: 2'
+  tessera generate --out=runs/a --chat --prompt='Who are you?'
   tessera verify --config=configs/tp.textproto --ranks=2
   tessera plan --config=configs/llama3_70b.textproto --ranks=512 --search
   tessera export --out=runs/first --to=my-model --dtype=bfloat16

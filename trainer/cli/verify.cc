@@ -3,8 +3,6 @@
 
 #include "parallel/status.h"
 #include "trainer/cli/commands.h"
-#include "trainer/job/initial_state.h"
-#include "trainer/job/stored_model.h"
 #include "trainer/job/verification.h"
 
 namespace tessera {
@@ -33,10 +31,9 @@ absl::Status Verify(const Invocation& call) {
     // No CUDA graph: verify overrides expert routing from the host, and changes the weights between
     // steps.
     TESSERA_RETURN_IF_ERROR(config.MergeText("cuda_graph: false", "verify"));
-    TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, call.registry, world.Everyone()));
-    TESSERA_ASSIGN_OR_RETURN(const InitialState initial,
-                             InitialState::OfNewRun(config, call.registry, world.Everyone()));
-    return CreateJob(config, call.registry, world, initial);
+    TESSERA_ASSIGN_OR_RETURN(const Prepared prepared,
+                             Prepared::NewRun(config, call.registry, world, Job::Purpose::kTrain));
+    return CreateJob(prepared.config, call.registry, world, prepared.initial);
   };
   const auto introduce = [&](const Job& job) {
     if (call.line.out) TESSERA_RETURN_IF_ERROR(call.LogInto(*call.line.out, "verify"));

@@ -30,6 +30,8 @@ class MergedConfig {
   void Clear(const std::string& path);
 
   const config::Config& config() const { return config_; }
+  // For replacing a value by one that means the same, so that its location still holds.
+  config::Config& mutable_config() { return config_; }
 
   // Where a field was last set: "FILE:LINE", or the origin of a text. Empty if it was never set.
   std::string WhereSet(const std::string& path) const;

@@ -64,6 +64,8 @@ struct DataParallelOptions {
   // in one pass. All-gathers then need no cast, and with one shard no copy either. See
   // DataParallelEngine::UpdateWeights.
   bool keeps_rounded_weights = false;
+  // The names of frozen parameters that are held only in the compute dtype.
+  std::set<std::string> without_master;
   // Selects, by name, parameters that are replicated rather than sharded. Their gradients are still
   // reduced.
   std::function<bool(const std::string&)> is_unsharded;

@@ -119,7 +119,7 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     const BucketKey key{
         user.mapped(),
         &home,
-        at::promoteTypes(own, compute),
+        options.without_master.contains(parameter.name) ? compute : at::promoteTypes(own, compute),
         compute,
         options.device.value_or(tensor.device()),
         tensor.requires_grad(),

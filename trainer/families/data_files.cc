@@ -58,26 +58,6 @@ std::vector<std::string> WithListed(std::vector<std::string> files, const Source
   return files;
 }
 
-// Checks that no validation file is also a training file, as a pattern such as "*.txt" easily
-// matches both. If the overlap is allowed, returns a remark on it.
-absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
-                                         const SourceRequest& request) {
-  const config::Data& data = *request.data;
-  std::set<std::pair<uint64_t, uint64_t>> trained;
-  for (const std::string& name : WithListed(FindTrainingFiles(data), request)) {
-    if (const auto file = InputFile::Open(name); file.ok()) trained.insert(file->identity());
-  }
-  for (const std::string& name : WithListed(held_out, request)) {
-    const absl::StatusOr<InputFile> file = InputFile::Open(name);
-    if (!file.ok() || !trained.contains(file->identity())) continue;
-    if (data.validate_on_training_files() || !request.trains) return name + " is a training file";
-    return BadInput(name, " is in ", data.files().empty() ? "data.sources" : "data.files",
-                    " too, so its loss would not be that of held-out data. Leave it out of one "
-                    "list, or set data.validate_on_training_files to true.");
-  }
-  return "";
-}
-
 Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources,
                                 const SourceRequest& request, const OpenParts& open) {
   std::vector<FileLists> parts;
@@ -101,6 +81,24 @@ Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources,
 }
 
 }  // namespace
+
+absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
+                                         const SourceRequest& request) {
+  const config::Data& data = *request.data;
+  std::set<std::pair<uint64_t, uint64_t>> trained;
+  for (const std::string& name : WithListed(FindTrainingFiles(data), request)) {
+    if (const auto file = InputFile::Open(name); file.ok()) trained.insert(file->identity());
+  }
+  for (const std::string& name : WithListed(held_out, request)) {
+    const absl::StatusOr<InputFile> file = InputFile::Open(name);
+    if (!file.ok() || !trained.contains(file->identity())) continue;
+    if (data.validate_on_training_files() || !request.trains) return name + " is a training file";
+    return BadInput(name, " is in ", data.files().empty() ? "data.sources" : "data.files",
+                    " too, so its loss would not be that of held-out data. Leave it out of one "
+                    "list, or set data.validate_on_training_files to true.");
+  }
+  return "";
+}
 
 Registry::SourceOrError MixSources(const SourceRequest& request, const OpenParts& open) {
   const config::Data& data = *request.data;

@@ -28,6 +28,11 @@ using OpenParts = std::function<absl::StatusOr<Sources>(const std::vector<FileLi
 // result is null if the request is for validation and there is no validation data.
 Registry::SourceOrError MixSources(const SourceRequest& request, const OpenParts& open);
 
+// Checks that no validation file is also a training file, as a pattern such as "*.txt" easily
+// matches both. If the overlap is allowed, returns a remark on it.
+absl::StatusOr<std::string> CheckHeldOut(const std::vector<std::string>& held_out,
+                                         const SourceRequest& request);
+
 // The training files, without those of any source whose patterns cannot be expanded.
 std::vector<std::string> FindTrainingFiles(const config::Data& data);
 

@@ -19,6 +19,7 @@
 #include "trainer/families/built_ins.h"
 #include "trainer/families/hugging_face/config_file.h"
 #include "trainer/families/hugging_face/multimodal.h"
+#include "trainer/families/hugging_face/peft_layers.h"
 #include "trainer/families/hugging_face/quantized.h"
 
 namespace tessera {
@@ -169,7 +170,7 @@ absl::Status ImportDecoderWeights(const config::Llama& message, ImportedWeights&
 // Puts the trained text model back into the multimodal model that it came from.
 absl::Status Rewrap(const Json& wrapper, ExportedModel& exported) {
   absl::StatusOr<StoredTensors> stored = OpenSafetensors(exported.origin);
-  if (!stored.ok() || ReadJsonObject(exported.origin / "config.json").value_or(Json()) != wrapper) {
+  if (!stored.ok() || ReadJsonObject(exported.origin / kModelConfig).value_or(Json()) != wrapper) {
     return BadInput(
         "The model is part of a multimodal one, whose other tensors are in the folder that it came "
         "from. That is no longer ",
@@ -205,6 +206,14 @@ absl::Status ExportDecoder(const config::Llama& message, ExportedModel& exported
                   ", which no longer fits the multimodal model that it came from.");
 }
 
+absl::StatusOr<PeftLayers> DecoderPeftLayers(const config::Llama& message, const Json& config) {
+  TESSERA_ASSIGN_OR_RETURN(const LlamaOptions options,
+                           OptionsFrom<LlamaOptions>(message).Resolve(/*tensor_degree=*/1));
+  const absl::StatusOr<FamilyModel> base = ReadTextModel(config, "");
+  if (!base.ok()) return PeftLayers();
+  return PeftLayersOf(*base->family, options, TextConfigOf(config).has_value());
+}
+
 }  // namespace
 
 void AddLlama(Registry& registry) {
@@ -216,7 +225,8 @@ void AddLlama(Registry& registry) {
        .import_weights = ImportDecoderWeights,
        .export_model = ExportDecoder,
        .fill_defaults = FillDefaults<LlamaOptions>,
-       .adapt_config = AdaptDecoderConfig});
+       .adapt_config = AdaptDecoderConfig,
+       .peft_layers = DecoderPeftLayers});
 }
 
 }  // namespace tessera

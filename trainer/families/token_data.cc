@@ -69,7 +69,7 @@ absl::StatusOr<std::vector<int64_t>> FirstStarts(const config::Data& data,
 // sample.
 TokenFile BlankFile(const config::Data& data, const SourceRequest& request) {
   std::vector<int64_t> all = {0, data.sequence_length() + 1};
-  if (data.pack() && !request.validation) {
+  if (data.pack() && !request.validation && !request.wants_pairs) {
     const absl::StatusOr<std::vector<int64_t>> real = FirstStarts(data, request);
     if (real.ok()) all = *real;
     if (ops::CapabilityOf(at::kMeta) > 0) {
@@ -79,12 +79,14 @@ TokenFile BlankFile(const config::Data& data, const SourceRequest& request) {
               : "No examples could be read, so each is taken to fill a sample, which is slowest.");
     }
   }
+  if (request.wants_pairs) all = {0, all[1] / 2 + 1, all[1] + 1};
   const DataFile zeros = DataFile::InMemory("a blank", std::string(all.back(), '\0'));
   const auto starts = [all](Range examples) {
     return std::vector(all.begin() + examples.begin, all.begin() + examples.end);
   };
   return {.tokens = TokenArray(zeros, 0, all.back(), {}),
-          .examples = {{zeros, std::ssize(all) - 1, starts}}};
+          .examples = {{zeros, std::ssize(all) - 1, starts}},
+          .has_pairs = request.wants_pairs};
 }
 
 absl::StatusOr<TokenFiles> OpenPart(const FileLists& part, const config::Data& data,
@@ -103,6 +105,18 @@ absl::StatusOr<TokenFiles> OpenPart(const FileLists& part, const config::Data& d
   return files;
 }
 
+absl::Status CheckPairs(const TokenFile& file, bool is_packed, const SourceRequest& request) {
+  if (file.has_pairs && !request.wants_pairs) {
+    return BadInput("These are pairs of chosen and rejected answers. Set loss { dpo {} }.");
+  }
+  if (request.wants_pairs && !file.has_pairs) {
+    return BadInput(R"(loss.dpo needs records with "chosen" and "rejected", but )", file.name(),
+                    " has none.");
+  }
+  if (!request.wants_pairs || is_packed) return absl::OkStatus();
+  return BadInput("data.pack is false, but loss.dpo needs its pairs packed.");
+}
+
 absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const config::Data& data,
                                 const SourceRequest& request) {
   TokenSourceOptions options{.sequence_length = data.sequence_length(),
@@ -112,7 +126,10 @@ absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const confi
   std::vector<TokenFiles> files;
   for (const FileLists& part : parts) {
     TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), OpenPart(part, data, request));
-    for (const TokenFile& file : files.back()) options.needs_positions |= options.Packs(file);
+    for (const TokenFile& file : files.back()) {
+      TESSERA_RETURN_IF_ERROR(CheckPairs(file, options.Packs(file), request));
+      options.needs_positions |= options.Packs(file);
+    }
   }
   if (data.truncate() && !options.needs_positions && !request.validation && !request.shapes_only) {
     return BadInput("data.truncate is true, but nothing is packed. Set data.pack to true.");

@@ -31,6 +31,7 @@ absl::StatusOr<CheckpointSettings> CheckpointSettings::From(const config::Config
   const config::Fsdp& fsdp = config.parallelism().fsdp();
   for (const auto& [field, value] : {std::pair{"every_steps", given.every_steps()},
                                      {"keep_last", given.keep_last()},
+                                     {"keep_best", given.keep_best()},
                                      {"keep_every_steps", given.keep_every_steps()}}) {
     if (value < 0) return BadInput("checkpoint.", field, " is ", value, ", but must be 0 or more.");
   }
@@ -38,6 +39,9 @@ absl::StatusOr<CheckpointSettings> CheckpointSettings::From(const config::Config
   if (!given.enabled() && config.has_max_seconds()) {
     return BadInput(
         "max_seconds would stop a run that cannot be resumed, as checkpoint.enabled is false.");
+  }
+  if (!given.enabled() && given.keep_best() > 0) {
+    return BadInput("checkpoint.keep_best is above 0, but checkpoint.enabled is false.");
   }
   const std::string type = absl::AsciiStrToLower(fsdp.state_dict_type());
   if (type != "sharded" && type != "full") {
@@ -47,6 +51,7 @@ absl::StatusOr<CheckpointSettings> CheckpointSettings::From(const config::Config
   CheckpointSettings settings{.enabled = given.enabled(),
                               .background = given.background(),
                               .every_steps = given.every_steps(),
+                              .keep_best = given.keep_best(),
                               .name_template = fsdp.sharded_ckpt_prefix_dir(),
                               .options = {.keep_last = given.keep_last(),
                                           .keep_every_steps = given.keep_every_steps(),

@@ -28,6 +28,7 @@ struct CheckpointSettings {
   bool background = true;
   std::optional<double> every_seconds;
   int64_t every_steps = 0;
+  int64_t keep_best = 0;
   std::string name_template;
   CheckpointOptions options;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,8 @@
 #include "trainer/checkpoint/load.h"
 #include "trainer/checkpoint/model_folder.h"
 #include "trainer/config/merged_config.h"
+#include "trainer/job/base_weights.h"
+#include "trainer/job/reference_margins.h"
 #include "trainer/registry.h"
 
 namespace tessera {
@@ -25,6 +28,14 @@ struct InitialState {
   // out.
   static absl::StatusOr<InitialState> OfOwnRun(const Checkpoint& checkpoint,
                                                const config::Config& config, bool resumes);
+
+  // Opens the base of a checkpoint at `path`, checks its content, and records the new place. A
+  // collective.
+  absl::StatusOr<StoredTensors> OpenBase(const std::string& path, const config::Model& model,
+                                         const Registry& registry, const Group& group);
+  // Like OpenBase, and adds the tensors that the checkpoint leaves out to `stored`.
+  absl::Status AddBase(const std::string& path, const config::Model& model,
+                       const Registry& registry, const Group& group);
 
   std::optional<StoredTensors> stored;
   LoadOptions options;
@@ -43,6 +54,12 @@ struct InitialState {
   std::optional<Checkpoint> borrowed;
 
   std::string origin;  // See RunNotes.
+
+  std::optional<Base> base;           // Set if the run freezes stored weights.
+  std::set<std::string> from_base;    // If the base is left out, the tensors that it supplies.
+  bool has_trained_adapters = false;  // Whether a new run goes on with adapters.
+  std::string reference_margins;
+  OnProgress on_reference_progress;  // Optional. It follows the computation of those margins.
 };
 
 }  // namespace tessera

@@ -18,6 +18,7 @@
 #include "base/phase.h"
 #include "parallel/agree.h"
 #include "parallel/status.h"
+#include "trainer/checkpoint/adapters.h"
 #include "trainer/job/model_groups.h"
 #include "trainer/job/preflight.h"
 
@@ -34,6 +35,15 @@ int64_t BytesBehind(const std::vector<at::Tensor>& tensors) {
     }
   }
   return bytes;
+}
+
+int64_t CountElements(const Model& model, bool only_trainable) {
+  int64_t count = 0;
+  for (const Parameter& parameter : ListParameters(model)) {
+    if (only_trainable && !parameter.tensor.requires_grad()) continue;
+    count += c10::multiply_integers(parameter.sharding.whole_shape());
+  }
+  return count;
 }
 
 absl::StatusOr<int64_t> LastStep(const Settings& settings, const InitialState& initial,
@@ -92,6 +102,8 @@ std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& wo
 struct Job::Parts {
   static absl::StatusOr<Parts> Create(const config::Config& config, const Registry& registry,
                                       World& world, Purpose purpose, const InitialState& initial);
+  absl::Status OpenData(const config::Config& config, const Registry& registry, const World& world,
+                        Purpose purpose, const InitialState& initial);
 
   Settings settings;
   Layout layout;
@@ -129,13 +141,22 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
 
   TESSERA_ASSIGN_OR_RETURN(const auto in_fp8,
                            settings.layers.ApplyTo(*parts.model, model_layout.tensor, scales));
+  TESSERA_ASSIGN_OR_RETURN(parts.settings.engine.without_master,
+                           ChooseTrainable(*parts.model, settings.lora, settings.update));
+  for (const Parameter& parameter : ListParameters(*parts.model)) {
+    if (purpose == Purpose::kGenerate) parts.settings.engine.without_master.insert(parameter.name);
+  }
+  if (settings.dpo_beta && !parts.model->UseDpo(*settings.dpo_beta)) {
+    return BadInput("loss.dpo is set, but this kind of model cannot be trained on preferences.");
+  }
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
   if (purpose == Purpose::kTrain) {
     TESSERA_ASSIGN_OR_RETURN(parts.optimizer,
                              registry.MakeOptimizer(config.optimizer(), settings.kernels));
     TESSERA_RETURN_IF_ERROR(settings.update.CheckGroups(ListParameters(*parts.model)));
   }
-  TESSERA_RETURN_IF_ERROR(CheckModelFits(*parts.model, parts.optimizer.get(), world));
+  TESSERA_RETURN_IF_ERROR(
+      CheckModelFits(*parts.model, parts.optimizer.get(), parts.settings.engine, world));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
@@ -143,51 +164,69 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   }
   TESSERA_ASSIGN_OR_RETURN(
       parts.plan, StagePlan::Create(*parts.model, settings.stages, layout.pipeline_degree()));
+  if (purpose != Purpose::kGenerate) {
+    TESSERA_RETURN_IF_ERROR(parts.OpenData(config, registry, world, purpose, initial));
+  }
+  return parts;
+}
 
+absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& registry,
+                                  const World& world, Purpose purpose,
+                                  const InitialState& initial) {
   SourceRequest request{.data = &config.data(),
                         .seed = config.seed(),
-                        .input = parts.model->input(),
-                        .vocab_size = parts.model->vocab_size(),
+                        .input = model->input(),
+                        .vocab_size = model->vocab_size(),
                         .has_tokenizer = HasTokenizer(initial.side_files),
                         .shapes_only = world.device().is_meta(),
-                        .trains = purpose == Purpose::kTrain};
+                        .trains = purpose == Purpose::kTrain,
+                        .wants_pairs = settings.dpo_beta.has_value()};
   if (purpose == Purpose::kTrain) {
-    TESSERA_ASSIGN_OR_RETURN(parts.train, registry.MakeSource(config.model(), request));
-    if (!parts.train || parts.train->size() < 1) {
+    TESSERA_ASSIGN_OR_RETURN(train, registry.MakeSource(config.model(), request));
+    if (!train || train->size() < 1) {
       return BadInput("data has no samples to train on.");
     }
-    TESSERA_ASSIGN_OR_RETURN(parts.settings.schedule.last_step,
-                             LastStep(settings, initial, parts.train->size()));
-    TESSERA_ASSIGN_OR_RETURN(const Batch shapes, parts.train->Read({}));
+    TESSERA_ASSIGN_OR_RETURN(settings.schedule.last_step,
+                             LastStep(settings, initial, train->size()));
+    TESSERA_ASSIGN_OR_RETURN(const Batch shapes, train->Read({}));
     TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
     // Steps with collectives or copies to the host are not captured as CUDA graphs. Nor are models
     // with buffers, which the trial replay would update a second time.
-    parts.may_capture = config.cuda_graph() && world.size() == 1 &&
-                        ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
-                        !settings.stages.offload_blocks && parts.model->buffers().empty() &&
-                        parts.model->IsCapturable(shapes);
-    if (const std::optional<double> flops = parts.model->FlopsPerSample(shapes)) {
-      parts.flops_per_step = *flops * static_cast<double>(settings.batch.global_size);
+    may_capture = config.cuda_graph() && world.size() == 1 &&
+                  ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
+                  !settings.stages.offload_blocks && model->buffers().empty() &&
+                  model->IsCapturable(shapes);
+    if (const std::optional<double> flops = model->FlopsPerSample(shapes)) {
+      // One of a linear layer's three matmuls is for its weight's gradient, which a frozen one
+      // lacks.
+      const double frozen =
+          1 - static_cast<double>(CountElements(*model, /*only_trainable=*/true)) /
+                  static_cast<double>(CountElements(*model, /*only_trainable=*/false));
+      flops_per_step = *flops * (1 - frozen / 3) * static_cast<double>(settings.batch.global_size);
     }
   }
   request.validation = true;
-  TESSERA_ASSIGN_OR_RETURN(parts.validation, registry.MakeSource(config.model(), request));
-  if (!parts.validation && purpose == Purpose::kEvaluate) {
+  TESSERA_ASSIGN_OR_RETURN(validation, registry.MakeSource(config.model(), request));
+  if (!validation && purpose == Purpose::kEvaluate) {
     return BadInput("There is nothing to evaluate on. Set data.validation_files.");
   }
-  if (!parts.validation && config.validate_every_steps() > 0) {
+  if (!validation && settings.checkpoint.keep_best > 0) {
+    return BadInput("checkpoint.keep_best is ", settings.checkpoint.keep_best,
+                    ", but there is nothing to validate on. Set data.validation_files.");
+  }
+  if (!validation && config.validate_every_steps() > 0 && config.generate().prompts().empty()) {
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
-  const int64_t length = (parts.train ? parts.train : parts.validation)->tokens_per_sample();
-  if (const std::optional<int64_t> most = parts.model->max_length(); most && length > *most) {
+  const int64_t length = (train ? train : validation)->tokens_per_sample();
+  if (const std::optional<int64_t> most = model->max_length(); most && length > *most) {
     return BadInput("data.sequence_length is ", length, ", but the model has learned only ", *most,
                     " positions.");
   }
   if (world.rank() == 0 && !request.shapes_only && !initial.resumes) {
-    TESSERA_RETURN_IF_ERROR(CheckTargets(*parts.model, parts.train.get(), parts.validation.get()));
+    TESSERA_RETURN_IF_ERROR(CheckTargets(*model, train.get(), validation.get()));
   }
-  return parts;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& registry,
@@ -203,6 +242,9 @@ absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& re
   if (initial.stored) TESSERA_RETURN_IF_ERROR(job.Restore(initial, everyone));
   // Casts the weights to the compute dtype before the first step.
   job.engine().UpdateWeights([] {});
+  if (job.settings_.dpo_beta && purpose != Purpose::kGenerate) {
+    TESSERA_RETURN_IF_ERROR(job.SetUpReference(initial, world));
+  }
   return job;
 }
 
@@ -227,12 +269,20 @@ absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
   const Shards state = State();
   const auto left = LoadShards(everyone, initial.stored.value(), state, initial.options);
   if (!left.ok()) return BadInput(initial.field, left.status().message(), initial.hint);
+  std::map<std::string, const Parameter*> by_name;
+  for (const Parameter& parameter : parameters_) {
+    by_name[parameter.name] = &parameter;
+    if (!parameter.tensor.requires_grad() && initial.from_base.contains(parameter.name)) {
+      left_out_.insert(parameter.name);
+    }
+  }
   std::map<std::string, at::Tensor> fresh;
   for (const auto& [name, region, values] : state) {
     if (!left->contains(name)) continue;
-    if (initial.resumes || !name.starts_with(kOptimizerPrefix)) fresh[name] = at::empty({0});
-    const auto parameter = std::ranges::find(parameters_, name, &Parameter::name);
-    if (parameter == parameters_.end() || !parameter->init) continue;
+    const bool is_always_new = name.starts_with(kOptimizerPrefix) || IsAdapterFactor(name);
+    if (initial.resumes || !is_always_new) fresh[name] = at::empty({0});
+    const Parameter* const parameter = by_name[name];
+    if (parameter == nullptr || !parameter->init) continue;
     values.detach().view(-1).copy_(
         parameter->InitialValues(settings_.batch.seed, region.elements, values.device()));
   }
@@ -251,10 +301,46 @@ Shards Job::State() const {
   return state;
 }
 
+Shards Job::SavedState() const {
+  Shards state = State();
+  std::erase_if(state, [this](const Shard& shard) { return left_out_.contains(shard.name); });
+  return state;
+}
+
+absl::Status Job::SetUpReference(const InitialState& initial, World& world) {
+  reference_.emplace(world.Everyone(), initial.reference_margins);
+  const auto is_fixed = [](const Parameter& parameter) {
+    return IsAdapterFactor(parameter.name) || !parameter.tensor.requires_grad();
+  };
+  const auto updates_buffers = [](const StagePlan::Entry& entry) {
+    return entry.stage.update_buffers != nullptr;
+  };
+  const bool keeps_reference = !initial.has_trained_adapters &&
+                               std::ranges::all_of(ListParameters(runner_.model()), is_fixed) &&
+                               std::ranges::none_of(runner_.plan().entries, updates_buffers);
+  if (keeps_reference || steps_done_ > 0 || world.device().is_meta()) return absl::OkStatus();
+  for (const Loader* const loader : {train_.get(), validation_.get()}) {
+    if (loader == nullptr) continue;
+    for (const BatchSource* const part : loader->source().Parts()) {
+      // The loader must not outlive the job's source, so it reads nothing ahead.
+      BatchOptions options = settings_.batch;
+      options.prefetch = false;
+      Loader own({std::shared_ptr<void>(), part}, world, layout_, options);
+      TESSERA_RETURN_IF_ERROR(reference_->Add(runner_, own, initial.on_reference_progress));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::Complete(std::vector<MicroBatch>& batches) {
+  return reference_ ? reference_->Attach(runner_, batches) : absl::OkStatus();
+}
+
 absl::StatusOr<Job::Step> Job::Backpropagate() {
   TESSERA_ASSIGN_OR_RETURN(
-      const std::vector<MicroBatch> batches,
+      std::vector<MicroBatch> batches,
       train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
+  TESSERA_RETURN_IF_ERROR(Complete(batches));
   const bool may_skip = skipped_in_a_row_ < settings_.max_skipped_steps && !diverged_.is_meta();
   const std::vector<at::Tensor> buffers = may_skip ? CopyBuffers() : std::vector<at::Tensor>();
   SeedLibtorch(SeedOfStep(settings_.batch.seed, steps_done_ + 1, random_stream_),
@@ -333,8 +419,9 @@ void Job::RollBack(const Snapshot& snapshot) {
 
 absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
   TESSERA_ASSIGN_OR_RETURN(
-      const std::vector<MicroBatch> batches,
+      std::vector<MicroBatch> batches,
       train_->Read(position, position + settings_.batch.global_size, steps_done_));
+  TESSERA_RETURN_IF_ERROR(Complete(batches));
   const std::vector<at::Tensor> buffers = CopyBuffers();
   Result result{runner_.Interpret(runner_.Backpropagate(runner_.Prepare(batches)).cpu()),
                 engine().GradientNorm(settings_.kernels).item<double>()};
@@ -345,7 +432,8 @@ absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
 
 absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& should_cancel) {
   SeedLibtorch(SeedOfStep(settings_.batch.seed, /*step=*/0, random_stream_), engine().device());
-  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, should_cancel));
+  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, should_cancel,
+                                                           std::bind_front(&Job::Complete, this)));
   const double loss = losses.total;
   if (std::isfinite(loss)) return losses;
   return absl::AbortedError(
@@ -363,12 +451,8 @@ Job::StateBytes Job::MeasureState() const {
           runner_.activation_bytes()};
 }
 
-int64_t Job::CountParameters() const {
-  int64_t count = 0;
-  for (const Parameter& parameter : ListParameters(runner_.model())) {
-    count += c10::multiply_integers(parameter.sharding.whole_shape());
-  }
-  return count;
+int64_t Job::CountParameters(bool only_trainable) const {
+  return CountElements(runner_.model(), only_trainable);
 }
 
 std::map<std::string, std::string> Job::DataIdentities() const {

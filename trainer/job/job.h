@@ -14,6 +14,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,7 @@
 #include "parallel/world.h"
 #include "trainer/data/loader.h"
 #include "trainer/job/initial_state.h"
+#include "trainer/job/reference_margins.h"
 #include "trainer/job/runner.h"
 #include "trainer/job/settings.h"
 #include "trainer/job/step_graph.h"
@@ -35,7 +37,7 @@ namespace tessera {
 
 class Job {
  public:
-  enum class Purpose : uint8_t { kTrain, kEvaluate };
+  enum class Purpose : uint8_t { kTrain, kEvaluate, kGenerate };
 
   struct Step {
     int64_t number;
@@ -96,6 +98,11 @@ class Job {
 
   // This rank's shards of the weights, buffers and optimizer state, for checkpoints.
   Shards State() const;
+  // The part of State that checkpoints store: all but the frozen tensors of a base that is left
+  // out.
+  Shards SavedState() const;
+  // For checkpoints: DPO's reference margins, if they were computed once. Otherwise empty.
+  std::string SavedReference() const { return reference_ ? reference_->ToBytes() : ""; }
 
   int64_t steps_done() const { return steps_done_; }
   int64_t last_step() const { return settings_.schedule.last_step; }
@@ -115,11 +122,12 @@ class Job {
   const Layout& layout() const { return layout_; }
   const Facts& kernels() const { return kernels_; }  // On a GPU, the kernels that are in use.
   StepGraph& graph() { return graph_; }
+  Runner& runner() { return runner_; }
   const Runner& runner() const { return runner_; }
   const DataParallelEngine& engine() const { return runner_.engine(); }
   StateBytes MeasureState() const;
 
-  int64_t CountParameters() const;  // Of the whole model.
+  int64_t CountParameters(bool only_trainable = false) const;  // Of the whole model.
 
   // Such as "4 ranks as FSDP 2, tensor 2 with sequence parallelism".
   std::string DescribeLayout() const;
@@ -131,6 +139,8 @@ class Job {
   Job(Parts parts, World& world);
 
   absl::Status Restore(const InitialState& initial, const Group& everyone);
+  absl::Status SetUpReference(const InitialState& initial, World& world);
+  absl::Status Complete(std::vector<MicroBatch>& batches);
   std::vector<at::Tensor> CopyBuffers() const;
   void RestoreBuffers(const std::vector<at::Tensor>& copies) const;
 
@@ -154,6 +164,8 @@ class Job {
   int64_t steps_done_ = 0;
   int64_t position_ = 0;
   std::string weights_source_;
+  std::set<std::string> left_out_;  // Of checkpoints.
+  std::optional<ReferenceMargins> reference_;
 };
 
 }  // namespace tessera

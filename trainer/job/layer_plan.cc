@@ -6,24 +6,10 @@
 #include "base/name_patterns.h"
 #include "models/layers/linear.h"
 #include "parallel/status.h"
+#include "trainer/job/named_layers.h"
 
 namespace tessera {
 namespace {
-
-template <typename Layer>
-struct Layers {
-  explicit Layers(const Model& model) {
-    for (const auto& item : model.named_modules("", /*include_self=*/false)) {
-      if (auto* const layer = dynamic_cast<Layer*>(item.value().get())) {
-        names.push_back(item.key());
-        by_name[item.key()] = layer;
-      }
-    }
-  }
-
-  std::vector<std::string> names;  // In the model's order.
-  std::map<std::string, Layer*> by_name;
-};
 
 absl::Status Restyle(const std::vector<LayerPlan::Rule>& rules, Layers<Styled> layers,
                      const Group& tensor) {
@@ -58,17 +44,8 @@ absl::Status Restyle(const std::vector<LayerPlan::Rule>& rules, Layers<Styled> l
 absl::StatusOr<std::set<std::string>> EnableFp8(Model& model,
                                                 const std::vector<std::string>& skipped,
                                                 const Group& scales) {
-  std::set<const c10::TensorImpl*> in_blocks;
-  for (const Stage& stage : model.Stages()) {
-    if (!stage.is_block) continue;
-    for (const at::Tensor& parameter : stage.parameters) {
-      in_blocks.insert(parameter.unsafeGetTensorImpl());
-    }
-  }
   Layers<LinearBase> layers(model);
-  std::erase_if(layers.names, [&](const std::string& name) {
-    return !in_blocks.contains(layers.by_name[name]->weight().unsafeGetTensorImpl());
-  });
+  layers.names = LinearLayersOfBlocks(model, layers);
   TESSERA_ASSIGN_OR_RETURN(const auto left,
                            ChooseNames("fp8.skip_modules", skipped, layers.names,
                                        "the blocks' linear layers, which alone use fp8"));

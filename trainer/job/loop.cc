@@ -65,6 +65,7 @@ class Loop {
         record_(training.record),
         wants_timeline_(training.wants_timeline),
         add_timeline_(training.add_timeline),
+        generate_(training.generate),
         peak_flops_(PeakFlops(context, job_)),
         progress_(job_.last_step()) {}
 
@@ -230,7 +231,7 @@ class Loop {
       saver_.Confirm(step - 1, result.losses.total);
     }
     StepMetrics metrics = MetricsOf(launched, result);
-    const bool validates = IsMilestone(step) && job_.validation() != nullptr;
+    const bool validates = IsMilestone(step) && (job_.validation() != nullptr || generate_);
     if (validates && step == job_.last_step()) {
       Record([&](RunRecord& record) { return record.Add(metrics); });
       Save();
@@ -241,18 +242,38 @@ class Loop {
       Record([&](RunRecord& record) { return record.Add(metrics); });
     }
     if (validates) RecordPictures(step);
+    if (metrics.validation_loss && error_.ok()) {
+      SyncRecord();
+      Fail(saver_.KeepIfBest(*metrics.validation_loss));
+      watch_.Lap();
+    }
     const Group everyone = context_.world.Everyone();
     for (const StepCallback& callback : context_.registry.step_callbacks()) {
       Fail(Agree(everyone, Catching([&] { return callback(metrics, everyone); })));
     }
     context_.console.Progress(progress_.Next(metrics),
                               /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
+    for (const auto& [prompt, text] : metrics.generations) {
+      context_.console.Say(absl::StrCat("  ", prompt, " -> ", text));
+    }
   }
 
-  // Returns whether it has added validation losses to `metrics`. A stop signal cuts validation
-  // short, as a scheduler's warning leaves no time for it.
+  // Returns whether it has added anything to `metrics`. A stop signal cuts validation short, as a
+  // scheduler's warning leaves no time for it.
   bool Validate(StepMetrics& metrics) {
-    if (!error_.ok()) return false;
+    if (!error_.ok() || (job_.validation() != nullptr && !AddLosses(metrics))) return false;
+    if (!generate_ || IsSignalled()) return true;
+    // Text that cannot be shown is no reason to stop a run.
+    const absl::StatusOr<Generations> generations = generate_();
+    watch_.Lap();
+    if (!generations.ok()) {
+      context_.console.Say(absl::StrCat("Nothing was generated. ", generations.status().message()));
+    }
+    metrics.generations = generations.value_or(Generations());
+    return true;
+  }
+
+  bool AddLosses(StepMetrics& metrics) {
     absl::StatusOr<Losses> losses =
         Attempt([this] { return job_.Validate([this] { return IsSignalled(); }); });
     watch_.Lap();
@@ -339,6 +360,7 @@ class Loop {
   std::optional<RunRecord>& record_;
   decltype(Training::wants_timeline) wants_timeline_;
   decltype(Training::add_timeline) add_timeline_;
+  decltype(Training::generate) generate_;
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;

@@ -22,6 +22,8 @@ struct Training {
   // Whether to record the timeline of a step, and the callback that receives that timeline.
   std::function<bool(int64_t step)> wants_timeline;
   std::function<void(int64_t step, const std::vector<Interval>&)> add_timeline;
+  // Optional. Continues the config's prompts, at each validation. A collective.
+  std::function<absl::StatusOr<Generations>()> generate;
 };
 
 // Runs to the job's last step, or until any rank is asked to stop or has an error. In each case it

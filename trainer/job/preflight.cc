@@ -106,14 +106,18 @@ bool HasFreeMemory(int64_t bytes) {
   return true;
 }
 
-absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer, const World& world) {
+absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer,
+                            const DataParallelOptions& engine, const World& world) {
   if (!world.device().is_cpu()) return absl::OkStatus();
   double bytes = 0;
   for (const Parameter& parameter : ListParameters(model)) {
     const bool has_state = optimizer != nullptr && parameter.tensor.requires_grad();
     const double copies = 1 + (has_state ? optimizer->StateNames().size() : 0);
+    const size_t width = engine.without_master.contains(parameter.name)
+                             ? at::elementSize(engine.param_dtype.value())
+                             : sizeof(float);
     bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
-             copies * sizeof(float);
+             copies * static_cast<double>(width);
   }
   return CheckFits(
       bytes, world,
@@ -158,12 +162,15 @@ absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const
                                    const BatchSource* validation) {
   if (ops::Gpu::Of(world.device()) == nullptr) return Facts();
   const int parts = layout.mesh().Size(Layout::DataAxes());
+  // A job that only generates has no data.
+  constexpr int64_t kPromptLength = 128;
+  const BatchSource* const source = train != nullptr ? train : validation;
   KernelNeeds needs{.uses = {{ops::Op::kRandom}},
                     .device = world.device(),
                     .dtype = settings.engine.param_dtype.value(),
                     .samples = CeilDiv(CeilDiv(settings.batch.global_size, parts),
                                        settings.batch.MicroBatches(parts)),
-                    .length = (train != nullptr ? train : validation)->tokens_per_sample(),
+                    .length = source != nullptr ? source->tokens_per_sample() : kPromptLength,
                     .recomputes = train == nullptr || settings.stages.recompute_every == 1};
   const auto add = [&](const std::vector<ops::OpUse>& more) {
     needs.uses.insert(needs.uses.end(), more.begin(), more.end());
@@ -171,7 +178,7 @@ absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const
   if (settings.kernels == Kernels::kFast) {
     if (train != nullptr) add(OpsOf(model, IsPacked(train)));
     if (train != nullptr && !settings.engine.cpu_offload) add({{ops::Op::kAdamW}});
-    if (validation != nullptr && (train == nullptr || IsPacked(validation) != IsPacked(train))) {
+    if (train == nullptr || (validation != nullptr && IsPacked(validation) != IsPacked(train))) {
       add(OpsOf(model, IsPacked(validation)));
     }
   } else if (settings.layers.fp8) {

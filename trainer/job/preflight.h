@@ -18,7 +18,8 @@ namespace tessera {
 
 // On a CPU, it is an error if the weights and optimizer state exceed the hosts' memory. `optimizer`
 // is null in a job that only evaluates.
-absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer, const World& world);
+absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer,
+                            const DataParallelOptions& engine, const World& world);
 
 // It is an error if a global batch exceeds the hosts' memory. `shapes` is a batch of no samples.
 absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const World& world);

@@ -24,6 +24,8 @@ constexpr const char* kSkipped = "skipped_in_a_row";      // Left out if it is 0
 constexpr const char* kConfigVersion = "config_version";  // Left out for version 1.
 constexpr const char* kData = "data.txt";
 constexpr const char* kDataHashes = "data-hashes.txt";
+constexpr const char* kReference = "reference-margins.bin";
+constexpr const char* kChoices = "choices.textproto";
 
 // What a config of version 1 meant by leaving these fields out.
 constexpr int64_t kCurrentConfigVersion = 2;
@@ -42,6 +44,7 @@ constexpr const char* kFormerDefaults = R"pb(
 // by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.alignments.validation_draws",
+                                                             "data.chat_template",
                                                              "data.check_content",
                                                              "data.files",
                                                              "data.global_batch_size",
@@ -56,6 +59,7 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "device",
                                                              "epochs",
                                                              "fp8",
+                                                             "generate",
                                                              "init.allow_missing",
                                                              "kernels",
                                                              "max_seconds",
@@ -130,15 +134,25 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
   TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfigNote), ConfigFileOf(checkpoint)));
   config::Config stored = config.config();
   WriteOutDefaults(stored);
+  const auto note = [&files](const char* name) {
+    return files.contains(name) ? files.at(name) : "";
+  };
+  std::optional<Base> base;
+  if (files.contains(kBaseNote)) {
+    TESSERA_ASSIGN_OR_RETURN(base, Base::Parse(files.at(kBaseNote), kBaseNote));
+  }
   return RunNotes{step,
                   counters.at(kPosition),
                   std::move(stored),
                   files.at(kData),
                   SideFilesAmong(files),
                   counters.contains(kSkipped) ? counters.at(kSkipped) : 0,
-                  files.contains(kDataHashes) ? files.at(kDataHashes) : "",
+                  note(kDataHashes),
                   !counters.contains(kConfigVersion),
-                  files.contains(kOriginNote) ? files.at(kOriginNote) : ""};
+                  note(kOriginNote),
+                  std::move(base),
+                  note(kReference),
+                  note(kChoices)};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
@@ -149,6 +163,9 @@ CheckpointNotes RunNotes::ToNotes() const {
   notes.files[kData] = data;
   if (!origin.empty()) notes.files[kOriginNote] = origin;
   if (!data_hashes.empty()) notes.files[kDataHashes] = data_hashes;
+  if (base) notes.files[kBaseNote] = base->ToText();
+  if (!reference_margins.empty()) notes.files[kReference] = reference_margins;
+  if (!choices.empty()) notes.files[kChoices] = choices;
   return notes;
 }
 
@@ -162,19 +179,27 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
   for (const auto& [path, value] : Flatten(kept.config())) {
     if (stored[path] != value) kept.Clear(path);
   }
+  TESSERA_RETURN_IF_ERROR(kept.MergeText(notes.choices, ConfigFileOf(checkpoint)));
+  if (config.config().parallelism().fsdp().has_mixed_precision()) {
+    kept.Clear("parallelism.data.param_dtype");
+  }
   config::Config base = kept.config();
-  if (!config.config().init().from().empty()) *base.mutable_model() = notes.config.model();
+  if (TakesStoredModel(config.config(), notes)) *base.mutable_model() = notes.config.model();
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
   return absl::OkStatus();
 }
 
+bool TakesStoredModel(const config::Config& config, const RunNotes& notes) {
+  return !config.init().from().empty() || notes.base || notes.config.model().has_revision();
+}
+
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
-                                                     const MergedConfig& config,
+                                                     const config::Config& config,
                                                      const Registry& registry) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   // The run may be older than some of the model's fields.
   const config::Config before = registry.WithDefaults(notes.config);
-  const config::Config now = registry.WithDefaults(config.config());
+  const config::Config now = registry.WithDefaults(config);
   const std::vector<std::string> refused =
       ListDifferences(before, now, [](const std::string& path) {
         return std::ranges::none_of(kMayChange,
@@ -201,6 +226,10 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   config::Config base;
   *base.mutable_model() = notes.config.model();
   *base.mutable_data() = notes.config.data();
+  *base.mutable_loss() = notes.config.loss();
+  *base.mutable_generate() = notes.config.generate();
+  *base.mutable_optimizer()->mutable_groups() = notes.config.optimizer().groups();
+  if (notes.config.has_lora()) *base.mutable_lora() = notes.config.lora();
   base.set_seed(notes.config.seed());
   if (!config.config().has_fp8()) *base.mutable_fp8() = notes.config.fp8();
   const config::Parallelism& now = config.config().parallelism();
@@ -213,11 +242,11 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   *base.mutable_parallelism()->mutable_fsdp()->mutable_load_planner() =
       parallelism.fsdp().load_planner();
   config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
-  const std::vector<std::string> differences =
-      ListDifferences(registry.WithDefaults(notes.config), registry.WithDefaults(config.config()),
-                      [](const std::string& path) {
-                        return IsWithin(path, "model") && !path.ends_with("dropout");
-                      });
+  const std::vector<std::string> differences = ListDifferences(
+      registry.WithDefaults(notes.config), registry.WithDefaults(config.config()),
+      [](const std::string& path) {
+        return IsWithin(path, "lora") || (IsWithin(path, "model") && !path.ends_with("dropout"));
+      });
   if (differences.empty()) return config;
   return BadInput(checkpoint.folder().string(),
                   " is of another model:", std::string_view(Indented(differences)),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "trainer/checkpoint/checkpoint.h"
 #include "trainer/checkpoint/model_folder.h"
 #include "trainer/config/merged_config.h"
+#include "trainer/job/base_weights.h"
 #include "trainer/registry.h"
 
 namespace tessera {
@@ -31,24 +33,30 @@ struct RunNotes {
   bool has_former_defaults = false;  // Whether the run began under config version 1.
   // The absolute path of the folder that the side files and the first weights came from, or empty.
   std::string origin;
+  std::optional<Base> base;
+  std::string reference_margins;  // As ReferenceMargins writes them.
+  std::string choices;  // A textproto of the settings that the trainer chose, and a resume keeps.
 };
 
 inline constexpr const char* kConfigNote = "config.textproto";
 inline constexpr const char* kOriginNote = "origin.txt";
 
 // Fills the unset fields of `config` that a resumed run must keep: settings whose default has
-// changed, and the model that the run took from init.from.
+// changed, and those that the trainer chose. If TakesStoredModel, also the model.
 absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint);
+
+// Whether a resumed run takes the model's fields from its checkpoint, and needs no config.json.
+bool TakesStoredModel(const config::Config& config, const RunNotes& notes);
 
 // Returns a line for each setting that differs from the checkpoint's. It is an error if a setting
 // differs that a resumed run may not change.
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
-                                                     const MergedConfig& config,
+                                                     const config::Config& config,
                                                      const Registry& registry);
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity);
 
-// For `eval` and `export`: returns `config` merged over the model and data of the checkpoint's run.
-// It is an error if `config` changes the model.
+// For the commands that only use a checkpoint: returns `config` merged over the model, loss and
+// data of the checkpoint's run. It is an error if `config` changes the model.
 absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config,
                                           const Registry& registry);
 

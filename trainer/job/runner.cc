@@ -59,6 +59,7 @@ struct StageCall {
     }
     pictures = std::move(output.pictures);
     tally = std::move(output.tally);
+    prediction = std::move(output.prediction);
     return output.activations;
   }
 
@@ -68,6 +69,7 @@ struct StageCall {
   std::vector<std::string> terms;
   Pictures pictures;
   at::Tensor tally;
+  at::Tensor prediction;
 };
 
 // The peak of the activation memory over a schedule. `bytes` is what each forward saves, by chunk
@@ -113,7 +115,7 @@ Runner::Runner(std::shared_ptr<Model> model, World& world, const Layout& layout,
 }
 
 Runner::Inputs Runner::Prepare(std::vector<MicroBatch> batches) const {
-  const at::Tensor counts = Count(batches);
+  const at::Tensor counts = Count(batches, /*validates=*/false);
   data_.AllReduce(counts);
   return {std::move(batches), CopyToDevice(Factors(counts), engine_.device()),
           CopyToDevice(counts, engine_.device())};
@@ -147,19 +149,21 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   return Means(sums, counts);
 }
 
-absl::StatusOr<Losses> Runner::Evaluate(Loader& loader,
-                                        const std::function<bool()>& should_cancel) {
+absl::StatusOr<Losses> Runner::Evaluate(
+    Loader& loader, const std::function<bool()>& should_cancel,
+    const std::function<absl::Status(std::vector<MicroBatch>&)>& complete) {
   const at::NoGradGuard no_grad;
   model_->eval();
-  const at::Tensor counts = Count({});
+  const at::Tensor counts = Count({}, /*validates=*/true);
   const at::Tensor sums = at::zeros_like(counts, engine_.device());
   Pictures pictures;
   const int64_t size = loader.source().size();
   for (int64_t position = 0; position < size; position += loader.batch_size()) {
     if (should_cancel && should_cancel()) return absl::CancelledError();
-    TESSERA_ASSIGN_OR_RETURN(const std::vector<MicroBatch> batches,
+    TESSERA_ASSIGN_OR_RETURN(std::vector<MicroBatch> batches,
                              loader.Read(position, size, /*step=*/0));
-    counts.add_(Count(batches));
+    if (complete) TESSERA_RETURN_IF_ERROR(complete(batches));
+    counts.add_(Count(batches, /*validates=*/true));
     const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
       sums.add_(Forward(chunk, batches[micro_batch], {}, activations, /*tallies=*/nullptr,
                         position == 0 && micro_batch == 0 ? &pictures : nullptr));
@@ -175,11 +179,27 @@ absl::StatusOr<Losses> Runner::Evaluate(Loader& loader,
   return losses;
 }
 
+Tensors Runner::Predict(const std::vector<MicroBatch>& batches) {
+  const at::NoGradGuard no_grad;
+  model_->eval();
+  Tensors predictions(batches.size());
+  const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
+    Forward(chunk, batches[micro_batch], {}, activations, /*tallies=*/nullptr, /*pictures=*/nullptr,
+            &predictions[micro_batch]);
+    return ChunkOutput{std::move(activations)};
+  };
+  RunSchedule(plan_.partition.ForEvaluation(static_cast<int>(batches.size())),
+              engine_.groups().pipeline, engine_.device(), forward);
+  return predictions;
+}
+
 // Each term's count in the batches: [terms], in float64 on the CPU, where the batches still are.
-at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
+at::Tensor Runner::Count(const std::vector<MicroBatch>& batches, bool validates) const {
   std::vector<int64_t> counts(terms_.size());
   for (const MicroBatch& batch : batches) {
-    for (size_t i = 0; i < terms_.size(); ++i) counts[i] += terms_[i].count(batch.tensors);
+    for (size_t i = 0; i < terms_.size(); ++i) {
+      if (validates || !terms_[i].only_in_validation) counts[i] += terms_[i].count(batch.tensors);
+    }
   }
   return at::tensor(counts).to(at::kDouble);
 }
@@ -187,7 +207,8 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches) const {
 // Runs one pipeline chunk, and replaces `activations` with its outputs. Returns the chunk's sum of
 // each loss term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
-                           Tensors& activations, Tallies* tallies, Pictures* pictures) const {
+                           Tensors& activations, Tallies* tallies, Pictures* pictures,
+                           at::Tensor* prediction) const {
   if (batch.on_host.empty()) batch.on_host = batch.tensors;
   for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
@@ -208,6 +229,7 @@ at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& optio
       at::Tensor& sum = sums[term - terms_.begin()];
       sum = sum + activations.back();
     }
+    if (prediction) *prediction = call->prediction;
     if (pictures) pictures->merge(call->pictures);
     if (tallies == nullptr || !entry.stage.update_buffers) continue;
     at::Tensor& tally = (*tallies)[stages_[unit]];

@@ -73,9 +73,14 @@ class Runner {
 
   // Computes the losses over all samples of the loader's source, with no dropout. Before each batch
   // it calls `should_cancel`, if set, and returns kCancelled if that returns true. `should_cancel`
-  // must return the same on all ranks.
-  absl::StatusOr<Losses> Evaluate(Loader& loader,
-                                  const std::function<bool()>& should_cancel = nullptr);
+  // must return the same on all ranks. `complete`, if set, adds to each batch what its loss needs.
+  absl::StatusOr<Losses> Evaluate(
+      Loader& loader, const std::function<bool()>& should_cancel = nullptr,
+      const std::function<absl::Status(std::vector<MicroBatch>&)>& complete = nullptr);
+
+  // Runs the micro-batches with no dropout and no gradients, and returns each one's prediction. On
+  // all but the last pipeline stage, those are undefined.
+  Tensors Predict(const std::vector<MicroBatch>& batches);
 
   // Converts the result of Backpropagate, once copied to the CPU, to Losses. Not a collective.
   Losses Interpret(const at::Tensor& means) const;
@@ -83,9 +88,10 @@ class Runner {
  private:
   using Tallies = std::map<size_t, at::Tensor>;  // By the stage's index in the plan.
 
-  at::Tensor Count(const std::vector<MicroBatch>& batches) const;
+  at::Tensor Count(const std::vector<MicroBatch>& batches, bool validates) const;
   at::Tensor Forward(int chunk, MicroBatch batch, const PassOptions& options, Tensors& activations,
-                     Tallies* tallies, Pictures* pictures = nullptr) const;
+                     Tallies* tallies, Pictures* pictures = nullptr,
+                     at::Tensor* prediction = nullptr) const;
   void UpdateBuffers(const Tallies& tallies) const;
   at::Tensor Factors(const at::Tensor& counts) const;
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;

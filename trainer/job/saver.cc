@@ -15,6 +15,7 @@
 #include "parallel/agree.h"
 #include "parallel/status.h"
 #include "trainer/checkpoint/directory.h"
+#include "trainer/job/best_checkpoints.h"
 #include "trainer/job/preflight.h"
 #include "trainer/report/log.h"
 
@@ -37,7 +38,7 @@ Saver::Saver(const RunContext& context, const Job& job, const DataHashes& hashes
 
 absl::Status Saver::Prepare() {
   if (!settings_.enabled) return absl::OkStatus();
-  absl::Status prepared = checkpoints_.Prepare(job_.State(), notes_.ToNotes());
+  absl::Status prepared = checkpoints_.Prepare(job_.SavedState(), notes_.ToNotes());
   if (prepared.ok()) return prepared;
   if (absl::IsFailedPrecondition(prepared)) {
     return BadInput(
@@ -61,6 +62,7 @@ std::string Saver::Describe() const {
     if (steps > 0)
       times.push_back(steps == 1 ? "every step" : "every " + FormatCount(steps) + " steps");
   }
+  if (settings_.keep_best > 0) times.emplace_back("at the best validations");
   times.emplace_back("on a stop and at the end");
   return absl::StrJoin(times, ", ");
 }
@@ -75,6 +77,26 @@ absl::Status Saver::StartSave(SaveKind kind) {
 }
 
 absl::Status Saver::Save() { return Save(SaveKind::kRequested, /*background=*/false); }
+
+absl::Status Saver::KeepIfBest(double loss) {
+  if (settings_.keep_best == 0) return absl::OkStatus();
+  const Group everyone = context_.world.Everyone();
+  const auto judge = [&]() -> std::string {
+    const std::vector<BestCheckpoint> best = ListBest(folder_);
+    return std::ssize(best) < settings_.keep_best || loss < best[settings_.keep_best - 1].loss
+               ? "best"
+               : "";
+  };
+  if (FromFirstRank(everyone, judge).value().empty()) return absl::OkStatus();
+  // As a timed checkpoint, it is pruned once better ones have replaced it. It must be complete
+  // before it replaces another.
+  const int64_t step = job_.steps_done();
+  TESSERA_RETURN_IF_ERROR(Save(settings_.IsDue(step) ? SaveKind::kRequested : SaveKind::kTimed,
+                               /*background=*/false));
+  return Agree(everyone, everyone.rank() == 0
+                             ? MarkBest({loss, folder_ / names_.at(step)}, settings_.keep_best)
+                             : absl::OkStatus());
+}
 
 absl::Status Saver::Save(SaveKind kind, bool background) {
   const absl::Time start = absl::Now();
@@ -93,8 +115,8 @@ absl::Status Saver::Save(SaveKind kind, bool background) {
     borrowed_.reset();
   }
   const absl::Status saved =
-      background ? checkpoints_.StartSave(job_.State(), notes_.ToNotes(), saving_, kind)
-                 : checkpoints_.Save(job_.State(), notes_.ToNotes(), saving_, kind);
+      background ? checkpoints_.StartSave(job_.SavedState(), notes_.ToNotes(), saving_, kind)
+                 : checkpoints_.Save(job_.SavedState(), notes_.ToNotes(), saving_, kind);
   last_save_ = absl::Now();
   stall_seconds_ = absl::ToDoubleSeconds(last_save_ - start);
   Log(absl::StrFormat("Saving step %d held up training for %.4f s.", notes_.step, stall_seconds_));

@@ -41,6 +41,8 @@ class Saver {
   absl::Status StartSave(SaveKind kind);
   absl::Status Save();
 
+  // Saves the job's state, and keeps it, if this validation loss is among the best.
+  absl::Status KeepIfBest(double loss);
   // Waits for the background save, if there is one, and returns its status. Each status is returned
   // only once.
   absl::Status Wait();

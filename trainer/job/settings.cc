@@ -29,6 +29,7 @@ absl::Status CheckCounts(const config::Config& config) {
       {"data.micro_batch_size", micro, 1, kMaxSamples},
       {"optimizer.max_skipped_steps", config.optimizer().max_skipped_steps(), 0, kMaxSteps},
       {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMaxSteps},
+      {"generate.max_tokens", config.generate().max_tokens(), 1, kMaxTokens},
   });
 }
 
@@ -46,6 +47,10 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
     TESSERA_RETURN_IF_ERROR(
         CheckNotNegative({{"groups.weight_decay", group.weight_decay()},
                           {"groups.learning_rate_scale", group.learning_rate_scale()}}));
+    if (group.frozen() && (group.has_weight_decay() || group.learning_rate_scale() != 1)) {
+      return BadInput("optimizer.groups freezes \"", group.pattern(),
+                      "\", which then takes no weight decay and no learning rate.");
+    }
   }
   // A stored config has the defaults written out, so only other values count as set.
   const config::Optimizer& usual = config::Optimizer::default_instance();
@@ -108,7 +113,8 @@ UpdateOptions UpdateOptionsFrom(const config::Optimizer& optimizer) {
     options.groups.push_back(
         {group.pattern(),
          group.has_weight_decay() ? std::optional(group.weight_decay()) : std::nullopt,
-         group.learning_rate_scale()});
+         group.learning_rate_scale(),
+         group.has_frozen() ? std::optional(group.frozen()) : std::nullopt});
   }
   return options;
 }
@@ -143,6 +149,13 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
   TESSERA_ASSIGN_OR_RETURN(const DataParallelOptions engine, EngineOptionsFrom(config));
   TESSERA_ASSIGN_OR_RETURN(const LayerPlan layers, LayerPlanFrom(config));
   TESSERA_ASSIGN_OR_RETURN(const StageOptions stages, StageOptionsFrom(config));
+  TESSERA_ASSIGN_OR_RETURN(const std::optional<LoraOptions> lora, LoraOptions::From(config));
+  TESSERA_ASSIGN_OR_RETURN(const auto beta, AboveZero("loss.dpo.beta", config.loss().has_dpo(),
+                                                      config.loss().dpo().beta()));
+  TESSERA_RETURN_IF_ERROR(
+      CheckNotNegative({{"generate.temperature", config.generate().temperature()}}));
+  TESSERA_RETURN_IF_ERROR(
+      CheckFractions({{"data.validation_share", config.data().validation_share()}}));
   const config::Optimizer& optimizer = config.optimizer();
   const config::Data& data = config.data();
   const Kernels kernels =
@@ -164,7 +177,9 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
       .epochs = epochs,
       .max_seconds = max_seconds,
       .peak_flops_per_rank = peak,
-      .checkpoint = checkpoint};
+      .checkpoint = checkpoint,
+      .lora = lora,
+      .dpo_beta = beta};
 }
 
 }  // namespace tessera

@@ -13,6 +13,7 @@
 #include "trainer/job/checkpoint_settings.h"
 #include "trainer/job/layout_settings.h"
 #include "trainer/job/parallelism_settings.h"
+#include "trainer/job/trainable.h"
 #include "trainer/optimizer/schedule.h"
 #include "trainer/optimizer/sharded_optimizer.h"
 
@@ -39,6 +40,8 @@ struct Settings {
   std::optional<double> max_seconds;
   std::optional<double> peak_flops_per_rank;
   CheckpointSettings checkpoint;
+  std::optional<LoraOptions> lora;
+  std::optional<double> dpo_beta;
 };
 
 }  // namespace tessera

@@ -37,7 +37,7 @@ absl::StatusOr<StoredModel> OfPretrained(const fs::path& folder, const config::M
                                          const Registry& registry) {
   if (std::error_code error; !fs::is_directory(folder, error)) {
     return BadInput("model.pretrained: There is no folder ", folder.string(),
-                    ". To get a model from the Hub, use //tools:hf.");
+                    ". A model on the Hugging Face Hub is named OWNER/NAME.");
   }
   if ((Manifest::IsIn(folder) || Exists(CheckpointsIn(folder))) && !Exists(folder / kModelConfig)) {
     return BadInput("model.pretrained: ", folder.string(),
@@ -84,6 +84,7 @@ absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) 
     TESSERA_RETURN_IF_ERROR(parsed);
     StoredModel stored{config.config().model(), folder / note};
     stored.model.clear_pretrained();
+    stored.model.clear_revision();
     stored.model.clear_from_scratch();
     return stored;
   }

@@ -11,22 +11,20 @@
 #include "parallel/status.h"
 
 namespace tessera {
-namespace {
 
-// Null if no group matches.
-const ParameterGroup* GroupOf(const Parameter& parameter, const UpdateOptions& options) {
-  const auto group = std::ranges::find_if(options.groups, [&](const ParameterGroup& candidate) {
-    return Matches(candidate.pattern, parameter.name);
-  });
-  return group == options.groups.end() ? nullptr : &*group;
+const ParameterGroup* UpdateOptions::GroupOf(const std::string& name) const {
+  const auto group = std::ranges::find_if(
+      groups, [&](const ParameterGroup& candidate) { return Matches(candidate.pattern, name); });
+  return group == groups.end() ? nullptr : &*group;
 }
-
-}  // namespace
 
 absl::Status UpdateOptions::CheckGroups(const std::vector<Parameter>& parameters) const {
   std::set<const ParameterGroup*> used;
   for (const Parameter& parameter : parameters) {
-    if (parameter.tensor.requires_grad()) used.insert(GroupOf(parameter, *this));
+    const ParameterGroup* const group = GroupOf(parameter.name);
+    if (group != nullptr && (parameter.tensor.requires_grad() || group->frozen == true)) {
+      used.insert(group);
+    }
   }
   for (const ParameterGroup& group : groups) {
     if (used.contains(&group)) continue;
@@ -52,7 +50,7 @@ ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Optimizer> optimizer,
                            .rounded = rounded.empty() ? at::Tensor() : rounded.at(i)};
     for (at::Tensor& state : update.state) state = at::zeros_like(parameter.tensor);
 
-    const ParameterGroup* const match = GroupOf(parameter, options);
+    const ParameterGroup* const match = options.GroupOf(parameter.name);
     const ParameterGroup group = match != nullptr ? *match : ParameterGroup();
     const double decay = parameter.sharding.whole_shape().size() > 1 ? options.weight_decay : 0;
     groups_[{group.weight_decay.value_or(decay), group.learning_rate_scale}].push_back(

@@ -25,10 +25,12 @@ struct ParameterGroup {
   std::string pattern;
   std::optional<double> weight_decay;
   double learning_rate_scale = 1;
+  std::optional<bool> frozen;  // For whoever builds the model. Here, `requires_grad` decides.
 };
 
 struct UpdateOptions {
-  // It is an error if a group gets none of the model's trainable parameters.
+  const ParameterGroup* GroupOf(const std::string& name) const;  // Null if none matches.
+  // It is an error if a group gets no parameter or, unless it freezes, no trainable one.
   absl::Status CheckGroups(const std::vector<Parameter>& parameters) const;
 
   double weight_decay = 0;             // For parameters of two dims or more.

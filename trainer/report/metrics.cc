@@ -13,6 +13,28 @@
 #include "base/format.h"
 
 namespace tessera {
+namespace {
+
+// The terms that the progress line shows beside a loss.
+std::string Accuracies(const std::map<std::string, double>& terms) {
+  std::string text;
+  if (terms.contains("reward_margin")) {
+    text = absl::StrFormat("  margin %.3f", terms.at("reward_margin"));
+  }
+  for (const char* const name : {"reward_accuracy", "token_accuracy"}) {
+    if (!terms.contains(name)) continue;
+    absl::StrAppendFormat(&text, "  accuracy %.1f%%", 100 * terms.at(name));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::optional<double> PerplexityOf(const std::map<std::string, double>& terms) {
+  const auto entropy = terms.find("cross_entropy");
+  if (entropy == terms.end() || !std::isfinite(std::exp(entropy->second))) return std::nullopt;
+  return std::exp(entropy->second);
+}
 
 nlohmann::ordered_json StepMetrics::ToJson() const {
   nlohmann::ordered_json line = {{"step", step}};
@@ -35,6 +57,9 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
   line.update(ValidationToJson());
+  for (const auto& [prompt, text] : generations) {
+    line["generations"].push_back({{"prompt", prompt}, {"text", text}});
+  }
   return line;
 }
 
@@ -42,6 +67,9 @@ nlohmann::ordered_json StepMetrics::ValidationToJson() const {
   nlohmann::ordered_json line = nlohmann::ordered_json::object();
   if (validation_loss) line["validation_loss"] = *validation_loss;
   for (const auto& [name, value] : validation_terms) line.emplace("validation_" + name, value);
+  if (const std::optional<double> perplexity = PerplexityOf(validation_terms)) {
+    line["validation_perplexity"] = *perplexity;
+  }
   return line;
 }
 
@@ -50,16 +78,24 @@ std::string ProgressLine::Next(const StepMetrics& metrics) {
   const auto steps = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
   seconds_ += (metrics.seconds - seconds_) / steps;
   const auto width = static_cast<int>(absl::StrCat(last_step_).size());
+  std::string validation;
+  if (metrics.validation_loss) {
+    validation = absl::StrFormat("  validation loss %.4f", *metrics.validation_loss);
+    if (const std::optional<double> perplexity = PerplexityOf(metrics.validation_terms)) {
+      absl::StrAppendFormat(&validation, "  perplexity %.4g", *perplexity);
+    }
+    validation += Accuracies(metrics.validation_terms);
+  }
   return absl::StrFormat(
-      "step %*d/%d  %s  %s tokens/s%s  %s  %s left%s", width, metrics.step, last_step_,
+      "step %*d/%d  %s%s  lr %.1e  grad norm %.3g  %s tokens/s%s  %s  %s left%s", width,
+      metrics.step, last_step_,
       metrics.loss ? absl::StrFormat("loss %.4f", *metrics.loss) : "no target",
+      Accuracies(metrics.terms), metrics.learning_rate, metrics.grad_norm,
       FormatCount(std::llround(static_cast<double>(metrics.tokens) / seconds_)),
       metrics.mfu ? absl::StrFormat("  MFU %.1f%%", 100 * *metrics.mfu * metrics.seconds / seconds_)
                   : "",
       FormatBytes(metrics.peak_device_bytes.value_or(metrics.peak_rss_bytes)),
-      FormatDuration(seconds_ * static_cast<double>(last_step_ - metrics.step)),
-      metrics.validation_loss ? absl::StrFormat("  validation loss %.4f", *metrics.validation_loss)
-                              : "");
+      FormatDuration(seconds_ * static_cast<double>(last_step_ - metrics.step)), validation);
 }
 
 int64_t PeakRssBytes() {

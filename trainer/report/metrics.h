@@ -8,8 +8,16 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 namespace tessera {
+
+// Prompts, each with the text that the model has added to it.
+using Generations = std::vector<std::pair<std::string, std::string>>;
+
+// The exponential of the term "cross_entropy", if there is one and the result is finite.
+std::optional<double> PerplexityOf(const std::map<std::string, double>& terms);
 
 struct StepMetrics {
   int64_t step = 0;
@@ -33,8 +41,9 @@ struct StepMetrics {
   std::optional<double> mfu;  // From 0 to 1.
   std::optional<double> validation_loss;
   std::map<std::string, double> validation_terms;
+  Generations generations;
 
-  // ToJson is a line of metrics.jsonl. ValidationToJson has only its validation fields.
+  // ToJson is a line of metrics.jsonl. ValidationToJson has only its validation's numbers.
   nlohmann::ordered_json ToJson() const;
   nlohmann::ordered_json ValidationToJson() const;
 };

@@ -36,7 +36,8 @@ std::string EscapeMarkup(std::string_view text) {
       text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
 }
 
-void Page::AddFacts(const Facts& facts) {
+void Page::AddFacts(const Facts& facts, const std::string& heading) {
+  if (!heading.empty()) absl::StrAppend(&body_, Element("h2", heading), "\n");
   body_ += "<dl>\n";
   for (const auto& [name, value] : facts) {
     absl::StrAppend(&body_, Element("dt", name), Element("dd", value), "\n");

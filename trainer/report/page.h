@@ -25,7 +25,7 @@ class Page {
  public:
   explicit Page(std::string title) : title_(std::move(title)) {}
 
-  void AddFacts(const Facts& facts);
+  void AddFacts(const Facts& facts, const std::string& heading = "");
   void AddTable(const std::string& heading, const Table& table);
   // An empty figure is left out, with its heading.
   void AddFigure(const std::string& heading, const Figure& figure);

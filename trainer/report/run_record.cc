@@ -79,6 +79,7 @@ absl::Status RunRecord::Add(const StepMetrics& metrics) {
   last_line_ = DumpJson(line) + '\n';
   TESSERA_RETURN_IF_ERROR(AppendToFile(metrics_file(), last_line_));
   line.erase("step");
+  line.erase("generations");
   return events_.value().Add(metrics.step, line);
 }
 

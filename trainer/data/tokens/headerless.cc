@@ -24,7 +24,8 @@ constexpr int64_t kMinToJudge = 32;
 constexpr std::array kTokenSuffixes = {".bin", ".npy", ".ds", ".tok", ".tokens"};
 
 constexpr const char* kIfText =
-    " If it is text, give it to //tools:tokenize, or end its name with .txt to train on its bytes.";
+    " If it is text, give it to `tessera tokenize`, or end its name with .txt to train on its "
+    "bytes.";
 
 TokenArray As(const DataFile& file, int64_t width) {
   return {file, 0, file.size() / width, {.width = width}};
@@ -167,7 +168,7 @@ absl::Status RefuseArchives(const DataFile& file, std::string_view head) {
     if (head.starts_with(magic)) {
       return BadInput(
           file.name(), " is a ", kind,
-          " file, and not tokens. Unpack it, and give any text in it to //tools:tokenize.");
+          " file, and not tokens. Unpack it, and give any text in it to `tessera tokenize`.");
     }
   }
   return absl::OkStatus();

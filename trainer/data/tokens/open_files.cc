@@ -4,11 +4,16 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "base/files.h"
 #include "parallel/status.h"
 #include "trainer/data/tokens/formats.h"
 #include "trainer/data/tokens/sidecars.h"
@@ -18,24 +23,55 @@ namespace {
 
 namespace fs = std::filesystem;
 
+std::vector<std::string> Glob(const std::string& pattern) {
+  glob_t found{};
+  const absl::Cleanup free_found = [&] { globfree(&found); };
+  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) != 0) return {};
+  return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
+}
+
+// Like a shell's globstar, ** enters no hidden folder and follows no link. It matches only files.
+void GlobAtAnyDepth(const std::string& pattern, std::set<std::string>& names) {
+  std::error_code error;
+  const size_t stars = pattern.starts_with("**/") ? 0 : ("." + pattern).find("/**/");
+  if (stars == std::string::npos) {
+    for (const std::string& name : Glob(pattern)) {
+      if (!fs::is_directory(name, error)) names.insert(name);
+    }
+    return;
+  }
+  const std::string before = pattern.substr(0, stars);
+  GlobAtAnyDepth(before + pattern.substr(stars + 3), names);
+  for (const std::string& folder : Glob(before + "*")) {
+    if (!fs::is_directory(fs::symlink_status(folder, error))) continue;
+    const std::string escaped = absl::StrReplaceAll(
+        folder, {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}, {"~", "\\~"}});
+    GlobAtAnyDepth(escaped + "/" + pattern.substr(stars), names);
+  }
+}
+
 absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   std::error_code error;
   if (fs::exists(pattern, error)) return std::vector{pattern};  // Even with a [ in it.
+  std::vector<std::string> names;
   if (absl::StrContains(pattern, "**")) {
-    return BadInput("\"", pattern,
-                    "\" has a **, but a pattern does not descend into folders. List one for each "
-                    "depth, such as [\"a/*.txt\", \"a/*/*.txt\"].");
+    for (const std::string_view part : absl::StrSplit(pattern, '/')) {
+      if (part == "**" || !absl::StrContains(part, "**")) continue;
+      return BadInput("\"", pattern, "\" has a ** within a name. Write it as in \"a/**/*.txt\".");
+    }
+    std::set<std::string> found;
+    GlobAtAnyDepth(pattern.ends_with("**") ? pattern + "/*" : pattern, found);
+    names.assign(found.begin(), found.end());
+  } else {
+    names = Glob(pattern);
   }
-  glob_t found{};
-  const absl::Cleanup free_found = [&] { globfree(&found); };
-  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_TILDE, nullptr, &found) != 0) {
+  if (names.empty()) {
     return BadInput("No file matches \"", pattern, "\"",
                     pattern.starts_with('/') || pattern.starts_with('~')
                         ? ""
                         : " in " + fs::current_path(error).string(),
                     ".");
   }
-  std::vector<std::string> names(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   if (!std::ranges::all_of(names, IsSidecar)) std::erase_if(names, IsSidecar);
   std::ranges::sort(names);  // By bytes: the locale may differ between hosts.
   return names;
@@ -89,6 +125,20 @@ absl::StatusOr<std::vector<std::string>> FindDataFiles(const std::vector<std::st
     all.insert(all.end(), names.begin(), names.end());
   }
   return all;
+}
+
+bool IsUntokenized(const std::string& name) {
+  const auto has_any = [](const fs::path& path, std::initializer_list<const char*> extensions) {
+    return std::ranges::count(extensions, path.extension()) > 0;
+  };
+  fs::path path = absl::AsciiStrToLower(name);
+  if (has_any(path, {".gz", ".bz2", ".xz", ".zst"})) path.replace_extension();
+  if (IsSidecar(name) || !has_any(path, {".txt", ".md", ".rst", ".json", ".jsonl", ".ndjson",
+                                         ".csv", ".tsv", ".parquet", ".arrow", ".feather"})) {
+    return false;
+  }
+  const std::string head = ReadStart(name).value_or("");
+  return !IsNumpy(head) && !IsLlmC(head);
 }
 
 absl::StatusOr<std::vector<TokenFile>> OpenTokenFiles(const std::vector<std::string>& patterns,

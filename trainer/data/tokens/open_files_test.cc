@@ -160,7 +160,7 @@ TEST_F(OpenFilesTest, TextBooleansAndBytesNeverPassForWiderTokens) {
 TEST_F(OpenFilesTest, ArchivesAndTextForATokenizerAreRefused) {
   EXPECT_THAT(Open("\x1F\x8B\x08" + Bytes(ids_, 2)), IsBadInput("is a gzip file"));
   EXPECT_THAT(Open("Some words.", {.has_tokenizer = true}, "a.txt"),
-              IsBadInput("//tools:tokenize"));
+              IsBadInput("tessera tokenize"));
 }
 
 TEST_F(OpenFilesTest, OlmoCoresLabelMasksGoWithTheirTokens) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "parallel/status.h"
 
@@ -55,26 +56,41 @@ absl::Status ForEachExample(const TokenFile& file, const std::function<void(int6
 
 absl::StatusOr<Packing> Packing::Create(const TokenFile& file, int64_t length, bool truncate) {
   if (!file.examples) {
-    return BadInput("data.pack is true, but nothing says where the examples of ", file.name(),
-                    " end. Write it with //tools:tokenize, and keep the files that come with it.");
+    return BadInput(
+        "data.pack is true, but nothing says where the examples of ", file.name(),
+        " end. Write it with `tessera tokenize`, and keep the files that come with it.");
   }
   Packing packing;
   packing.examples_ = *file.examples;
   packing.length_ = length;
+  packing.together_ = file.has_pairs ? 2 : 1;
   RowFiller filler(length);
   int64_t longest = 0;
   int64_t count = 0;
-  TESSERA_RETURN_IF_ERROR(ForEachExample(file, [&](int64_t tokens) {
+  int64_t tokens = 1;  // Of the examples that stay together, as if they were one.
+  bool has_broken_pair = file.examples->count % packing.together_ != 0;
+  TESSERA_RETURN_IF_ERROR(ForEachExample(file, [&](int64_t own) {
+    has_broken_pair |= file.has_pairs && own < 2;
+    tokens += own - 1;
+    if (++count % packing.together_ != 0) return;
     longest = std::max(longest, tokens);
     if (tokens - 1 > length) ++packing.truncated_;
-    const bool starts_row = filler.Add(tokens) == packing.rows_;
-    if (starts_row && packing.rows_++ % kRowsPerIndexEntry == 0) packing.marks_.push_back(count);
-    ++count;
+    packing.used_places_ += std::clamp<int64_t>(tokens - 1, 0, length);
+    const bool starts_row = filler.Add(std::exchange(tokens, 1)) == packing.rows_;
+    if (starts_row && packing.rows_++ % kRowsPerIndexEntry == 0) {
+      packing.marks_.push_back(count - packing.together_);
+    }
   }));
-  if (packing.truncated_ > 0 && !truncate) {
+  if (has_broken_pair) {
+    return BadInput(file.name(), " has a pair that lacks one of its answers. Tokenize it again.");
+  }
+  if (packing.truncated_ > 0 && (!truncate || file.has_pairs)) {
     return BadInput("data.sequence_length is ", length, ", which is too short for ",
-                    packing.truncated_, " of the ", count, " examples of ", file.name(), ". Use ",
-                    longest - 1, ", or cut them with data.truncate.");
+                    packing.truncated_, " of the ", count / packing.together_,
+                    file.has_pairs ? " pairs of " : " examples of ", file.name(), ". Use ",
+                    longest - 1,
+                    file.has_pairs ? ", as both answers of a pair must fit, whole."
+                                   : ", or cut them with data.truncate.");
   }
   packing.marks_.push_back(count);
   if (longest < 2) packing.rows_ = 0;
@@ -87,10 +103,11 @@ absl::StatusOr<std::vector<Range>> Packing::Row(int64_t row) const {
                            examples_.starts({marks_[mark], marks_[mark + 1] + 1}));
   RowFiller filler(length_);
   std::vector<Range> examples;
-  for (size_t i = 0; i + 1 < starts.size(); ++i) {
-    const int64_t tokens = starts[i + 1] - starts[i];
-    if (filler.Add(tokens) == row % kRowsPerIndexEntry && tokens > 1) {
-      examples.push_back({starts[i], starts[i] + std::min(tokens, length_ + 1)});
+  for (int64_t first = 0; first + together_ < std::ssize(starts); first += together_) {
+    const int64_t tokens = starts[first + together_] - starts[first] - (together_ - 1);
+    if (filler.Add(tokens) != row % kRowsPerIndexEntry || tokens < 2) continue;
+    for (int64_t i = first; i < first + together_; ++i) {
+      examples.push_back({starts[i], std::min(starts[i + 1], starts[i] + length_ + 1)});
     }
   }
   // Every row had an example when Create checked the offsets, so the file must have changed.

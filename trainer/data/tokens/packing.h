@@ -1,7 +1,8 @@
 // Sequence packing: puts a file's examples into rows of a fixed length, in order. A row takes
 // examples until the next does not fit.
 //
-// An example of n tokens takes n - 1 positions, because its last token is only a target.
+// An example of n tokens takes n - 1 positions, because its last token is only a target. In a file
+// of pairs, both examples of a pair go into one row.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +22,7 @@ class Packing {
 
   int64_t rows() const { return rows_; }
   int64_t truncated() const { return truncated_; }
+  int64_t used_places() const { return used_places_; }  // Those of all rows that are not padding.
 
   // Returns the token range of each example in `row`, leaving out those too short to have a target.
   absl::StatusOr<std::vector<Range>> Row(int64_t row) const;
@@ -31,7 +33,9 @@ class Packing {
 
   TokenFile::Examples examples_;
   int64_t length_ = 0;
+  int64_t together_ = 1;  // How many consecutive examples stay together.
   int64_t rows_ = 0;
+  int64_t used_places_ = 0;
   int64_t truncated_ = 0;
   std::vector<int64_t> marks_;  // Those examples' indices, then the number of examples.
 };

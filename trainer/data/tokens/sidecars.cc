@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 // A sidecar's name is the token file's, with its extension replaced by one of these.
 constexpr const char* kMask = ".mask.npy";
 constexpr const char* kStarts = ".starts.npy";
+constexpr const char* kInfo = ".info.json";
 constexpr const char* kMegatronIndex = ".idx";
 constexpr const char* kOlmoSpans = ".csv.gz";
 
@@ -125,7 +126,8 @@ absl::Status AddOlmoSpans(const std::string& name, TokenFile& file) {
 }  // namespace
 
 bool IsSidecar(const std::string& name) {
-  if (name.ends_with(kMask) || name.ends_with(kStarts) || name.ends_with(kMegatronIndex)) {
+  if (name.ends_with(kMask) || name.ends_with(kStarts) || name.ends_with(kInfo) ||
+      name.ends_with(kMegatronIndex)) {
     return true;
   }
   const std::string own = fs::path(name).filename();
@@ -146,6 +148,13 @@ bool HasChatSidecars(const std::string& given, const TokenFileOptions& options) 
           (is_olmo && Beside(name, kOlmoSpans)));
 }
 
+absl::StatusOr<std::optional<TokenInfo>> FindTokenInfo(const std::string& name,
+                                                       const TokenFileOptions& options) {
+  const std::optional<std::string> file = Beside(SidecarBase(name, options), kInfo);
+  if (!file || absl::EndsWithIgnoreCase(name, ".txt")) return std::nullopt;
+  return TokenInfo::Read(*file);
+}
+
 absl::Status AddSidecars(TokenFile& file, const TokenFileOptions& options) {
   const std::string home = SidecarBase(file.name(), options);
   const std::optional<std::string> own_mask = Beside(home, kMask);
@@ -155,6 +164,8 @@ absl::Status AddSidecars(TokenFile& file, const TokenFileOptions& options) {
     if (options.check_content) TESSERA_RETURN_IF_ERROR(CheckIsMask(file.mask.value()));
   }
   if (const std::optional<std::string> name = Beside(home, kStarts)) {
+    TESSERA_ASSIGN_OR_RETURN(const std::optional<TokenInfo> info, FindTokenInfo(home, options));
+    file.has_pairs = info && info->kind == TokenInfo::Kind::kPairs;
     return AddStarts(*name, file);
   }
   const std::optional<std::string> spans =

@@ -31,6 +31,7 @@ struct TokenFile {
   std::string format;              // Empty for the bytes of a text.
   std::optional<TokenArray> mask;  // 0 for each token that is not to be predicted.
   std::optional<Examples> examples;
+  bool has_pairs = false;  // Each chosen answer is followed by a rejected one, for DPO.
 };
 
 struct TokenFileOptions {

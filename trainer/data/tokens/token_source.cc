@@ -124,7 +124,13 @@ class TokenSource final : public BatchSource {
       }
     }
     int64_t truncated = 0;
-    for (const auto& [file, packing] : packings_) truncated += packing.truncated();
+    int64_t used = 0;
+    int64_t places = 0;
+    for (const auto& [file, packing] : packings_) {
+      truncated += packing.truncated();
+      used += packing.used_places();
+      places += packing.rows() * options_.sequence_length;
+    }
     std::vector<std::string> remarks(formats.begin(), formats.end());
     if (unused > 0) remarks.push_back(absl::StrCat(unused, " too short for a sample"));
     if (packings_.size() == files_->size()) {
@@ -132,6 +138,7 @@ class TokenSource final : public BatchSource {
     } else if (!packings_.empty()) {
       remarks.push_back(absl::StrCat(packings_.size(), " packed"));
     }
+    if (places > 0) remarks.push_back(absl::StrCat(100 * used / places, "% full"));
     if (truncated > 0) remarks.push_back(absl::StrCat(truncated, " examples truncated"));
     if (!options_.remark.empty()) remarks.push_back(options_.remark);
     return absl::StrCat(

@@ -20,7 +20,9 @@
 namespace tessera {
 
 struct TokenSourceOptions {
-  bool Packs(const TokenFile& file) const { return pack.value_or(file.has_chats()); }
+  bool Packs(const TokenFile& file) const {
+    return pack.value_or(file.has_chats() || file.has_pairs);
+  }
 
   int64_t sequence_length = 1;
   std::optional<uint64_t> shuffle_seed;  // Without one, samples come in order.

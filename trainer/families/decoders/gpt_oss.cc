@@ -72,7 +72,8 @@ Conversions GptOssTensors(const LlamaOptions& options) {
 }  // namespace
 
 Family GptOss() {
-  return {"gpt_oss", "GptOssForCausalLM",
+  return {"gpt_oss",
+          "GptOssForCausalLM",
           R"({"vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880,
               "num_hidden_layers": 36, "num_attention_heads": 64, "num_key_value_heads": 8,
               "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true, "sliding_window": 128,
@@ -81,7 +82,10 @@ Family GptOss() {
                                   "original_max_position_embeddings": 4096},
               "num_local_experts": 128, "num_experts_per_tok": 4, "output_router_logits": false,
               "router_aux_loss_coef": 0.001})",
-          MapGptOss, GptOssTensors};
+          MapGptOss,
+          GptOssTensors,
+          /*ignores_auto_map=*/false,
+          /*interleaves_gates=*/true};
 }
 
 }  // namespace tessera

@@ -23,6 +23,8 @@ struct Family {
   Conversions (*map_tensors)(const LlamaOptions&) = nullptr;
   // Whether its folders name code of their own, which transformers has since built in.
   bool ignores_auto_map = false;
+  // Whether the outputs of an expert's gate and up layers alternate in their fused weight.
+  bool interleaves_gates = false;
 };
 using Families = std::vector<Family>;
 

@@ -1,0 +1,52 @@
+"""Trains LoRA on a model's folder with transformers and PEFT, and prints one JSON line: the seconds
+and the loss of each step, and the peak memory."""
+
+import argparse
+import json
+import resource
+import time
+
+import numpy as np
+import peft
+import torch
+import transformers
+from workloads import DTYPES, LORA_BATCH, LORA_LENGTH, LORA_STEPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("tokens")
+    parser.add_argument("dtype", choices=DTYPES)
+    parser.add_argument("mode", choices=("eager", "compiled"))
+    args = parser.parse_args()
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=getattr(torch, args.dtype), use_cache=False
+    )
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = peft.get_peft_model(base, config).train()
+    if args.mode == "compiled":
+        for block in base.model.layers:
+            block.compile()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    tokens = torch.as_tensor(np.load(args.tokens).astype(np.int64))
+    seconds, losses = [], []
+    for rows in tokens.unfold(0, LORA_LENGTH + 1, LORA_LENGTH).split(LORA_BATCH)[:LORA_STEPS]:
+        start = time.perf_counter()
+        # As transformers' Trainer does: the adapters are float32, and their matmuls are not.
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.dtype == "bfloat16"):
+            targets = rows[:, 1:].contiguous()
+            loss = model(rows[:, :-1].contiguous(), labels=targets, shift_labels=targets).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+        losses.append(loss.item())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps({"seconds": seconds, "losses": losses, "peak_rss_bytes": peak}))
+
+
+if __name__ == "__main__":
+    main()
