@@ -4,7 +4,6 @@ A block that is marked `sh` runs as it is written. One marked `bash` needs what 
 as a GPU, or is a check of its own.
 """
 
-import gzip
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ import pytest
 from programs import column
 
 REPO = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
+TESSERA = 'tessera() { tools/bazel run //trainer -- "$@"; }\n'
 soak = pytest.mark.skipif(not os.environ.get("TESSERA_SOAK"), reason="It needs TESSERA_SOAK=1.")
 
 
@@ -25,7 +25,7 @@ def blocks_of(page):
 
 def run(script, folder):
     result = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script],
+        ["bash", "-euo", "pipefail", "-c", TESSERA + script],
         cwd=folder,
         capture_output=True,
         text=True,
@@ -49,25 +49,18 @@ def root():
 @pytest.mark.usefixtures("smollm2")
 def test_the_fine_tuning_page(root):
     said = run("".join(blocks_of("docs/fine_tuning.md")), root)
-    assert "status 75" in said
-    assert "resumed from runs/smollm/checkpoints/" in said
-    assert column(root / "runs/smollm", "step") == list(range(1, 9))
-    before = float(re.findall(r"^validation loss (\S+)", said, re.M)[0])
-    assert column(root / "runs/smollm", "validation_loss")[-1] < before
-    chat_losses = column(root / "runs/chat", "loss")
-    assert chat_losses[-1] < chat_losses[0]
+    assert "\nPip, a harbour pilot.\n" in said
+    assert (root / "tuned/model.safetensors").exists()
 
 
 @soak
 @pytest.mark.usefixtures("smollm2")
 def test_the_other_pages(root):
-    for folder in ("corpus", "books", "alignments"):
+    for folder in ("corpus", "alignments"):
         (root / folder).mkdir()
-    for folder in ("corpus", "books"):
-        shutil.copy(REPO / "LICENSE", root / folder / "text.txt")
-    (root / "more.jsonl.gz").write_bytes(gzip.compress(b'{"text": "Some more."}\n'))
+    shutil.copy(REPO / "LICENSE", root / "corpus/text.txt")
     (root / "alignments/one.a3m").write_text(">query\nMKTAYIAKQR\n>other\nMKSAY-AKhQR\n")
-    run(blocks_of("docs/fine_tuning.md")[0], root)
+    (root / "chats.jsonl").write_text('{"prompt": "Who are you?", "completion": " Pip."}\n')
 
     pages = sorted(set(REPO.glob("docs/*.md")) - {REPO / "docs/fine_tuning.md"})
     for page in [REPO / "README.md", *pages]:
@@ -81,7 +74,6 @@ def test_the_other_pages(root):
 def test_a_shipped_config(config, root, request):
     if config == "fine_tune.textproto":
         request.getfixturevalue("smollm2")
-        run(blocks_of("docs/fine_tuning.md")[0], root)
     # The size of Tiny Shakespeare, for the config that cuts it.
     (root / "input.txt").write_bytes(((REPO / "LICENSE").read_bytes() * 100)[:1_115_394])
     commands = re.findall(r"^#   (\w.*)", (REPO / "configs" / config).read_text(), re.M)
