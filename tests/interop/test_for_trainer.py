@@ -36,7 +36,6 @@ TOKENIZE = {
     "files": ["a.jsonl"],
     "tokenizer": "model",
     "cache": "cache",
-    "chat_template": "",
     "field": "",
     "validation_share": 0,
 }
@@ -94,10 +93,8 @@ def test_tokens_are_cached_by_content():
         return not serve(request)["cached"]
 
     assert is_new(TOKENIZE) and "validation" not in serve(TOKENIZE)
-    own = moved | {"chat_template": FORMS["qwen3"].template}
-    assert is_new(own)
     Path("moved/chat_template.jinja").write_text(FORMS["gemma"].template)
-    assert is_new(moved) and not is_new(own)
+    assert is_new(moved)
     write_lines("a.jsonl", CHATS[::-1])
     assert is_new(request)
 
@@ -120,7 +117,7 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(monkeypatch):
     assert not serve(TOKENIZE)["cached"]
 
 
-def test_errors_name_the_configs_fields_and_unused_ones_are_allowed():
+def test_errors_name_the_configs_fields():
     save_form(Form(None, "</s>"))
     write_lines("a.jsonl", CHATS)
     assert "a.jsonl:1: " in serve(TOKENIZE, 2) and "data.chat_template" in serve(TOKENIZE, 2)
@@ -130,8 +127,16 @@ def test_errors_name_the_configs_fields_and_unused_ones_are_allowed():
     assert "data.validation_share" in serve(TOKENIZE | {"validation_share": 0.5}, 2)
     assert "Cannot read gone.txt" in serve(TOKENIZE | {"files": ["gone.txt"]}, 2)
     assert not any(path.is_dir() for path in Path("cache").iterdir())
-    tokens = serve(TOKENIZE | {"field": "body", "chat_template": "unused"})["tokens"]
-    assert "chat_template" not in info_of(tokens.removesuffix(".npy"))
+
+
+def test_records_must_have_the_field_but_a_text_file_needs_none():
+    save_form("qwen2.5")
+    write_lines("a.jsonl", [{"text": "a"}])
+    said = serve(TOKENIZE | {"field": "body"}, 2)
+    assert 'a.jsonl:1: There is no field "body"' in said and "data.field" in said
+    Path("a.txt").write_text("a")
+    tokens = serve(TOKENIZE | {"files": ["a.txt"], "field": "body"})["tokens"]
+    assert info_of(tokens.removesuffix(".npy"))["examples"] == 1
     write_lines("a.jsonl", [{"body": "a"}, {"text": "b"}])
     assert 'a.jsonl:2: There is no field "body"' in serve(TOKENIZE | {"field": "body"}, 2)
 

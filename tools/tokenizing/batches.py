@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from encoder import Encoded, Encoder
-from errors import BadInput, brief
+from errors import brief
 from preview import preview
 from readers import Piece
 from records import (
@@ -16,6 +16,7 @@ from records import (
     Row,
     Text,
     fields_of,
+    located,
     missing_field,
     parse_field,
     parse_record,
@@ -55,8 +56,6 @@ class Survey:
     first_pair: str = ""  # Its place.
     first_other: str = ""
     has_chats: bool = False
-    has_field: bool = False
-    lacks_field: BadInput | None = None  # For the first record that lacks it.
     lowest_hash: int = 1 << 64
     highest_hash: int = -1
 
@@ -64,8 +63,6 @@ class Survey:
         self.first_pair = self.first_pair or later.first_pair
         self.first_other = self.first_other or later.first_other
         self.has_chats |= later.has_chats
-        self.has_field |= later.has_field
-        self.lacks_field = self.lacks_field or later.lacks_field
         self.lowest_hash = min(self.lowest_hash, later.lowest_hash)
         self.highest_hash = max(self.highest_hash, later.highest_hash)
 
@@ -100,7 +97,6 @@ def batches(items: Iterable[Row | Text | Piece]) -> Iterator[Batch]:
 class BatchTokenizer:
     encoder: Encoder
     field: str
-    field_is_optional: bool
     held_out_below: int  # A record whose 64-bit hash is lower goes to validation.
 
     def _block_for(self, content: Document | str, result: Tokenized) -> Block:
@@ -112,17 +108,13 @@ class BatchTokenizer:
         survey.highest_hash = max(survey.highest_hash, hashed)
         return result.validation if hashed < self.held_out_below else result.training
 
-    def _parse(self, row: Row, survey: Survey) -> Document:
+    def _parse(self, row: Row) -> Document:
         record = fields_of(row, self.field)
-        if self.field and self.field in record:
-            survey.has_field = True
-            return parse_field(record, self.field)
-        if self.field:
-            error = missing_field(record, f'"{brief(self.field)}"', "Name one with --field.")
-            if not self.field_is_optional:
-                raise error
-            survey.lacks_field = survey.lacks_field or error.at(row.place)
-        return parse_record(record)
+        if not self.field:
+            return parse_record(record)
+        if self.field not in record:
+            raise missing_field(record, f'"{brief(self.field)}"', "Name one with --field.")
+        return parse_field(record, self.field)
 
     def _add(self, document: Document, place: str, result: Tokenized) -> None:
         examples = self.encoder.encode(document)
@@ -138,23 +130,12 @@ class BatchTokenizer:
             survey.first_other = survey.first_other or place
         survey.has_chats |= isinstance(document, Chat)
 
-    def _add_row(self, row: Row, result: Tokenized) -> None:
-        try:
-            self._add(self._parse(row, result.survey), row.place, result)
-        except BadInput as error:
-            raise error.at(row.place) from error
-        except RecursionError as error:
-            raise BadInput(f"{row.place}: The record is nested too deeply.") from error
-        except UnicodeEncodeError as error:
-            raise BadInput(
-                f"{row.place}: A \\u escape is only half of a character.", "Take it out."
-            ) from error
-
     def __call__(self, batch: Batch) -> Tokenized:
         result = Tokenized()
         for item in batch:
             if isinstance(item, Row):
-                self._add_row(item, result)
+                with located(item):
+                    self._add(self._parse(item), item.place, result)
             elif isinstance(item, Text):
                 self._add(item, "a text file", result)
             else:

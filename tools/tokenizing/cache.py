@@ -13,7 +13,7 @@ from pathlib import Path
 import runtime
 from errors import BadInput
 from formats import format_of
-from options import Options
+from options import ChoiceOptions, Options
 from tokenizer_files import TEMPLATE_PATTERNS, TOKENIZER_PATTERNS, implied_by_model, read_object
 
 TOKENS = "tokens.npy"
@@ -51,31 +51,41 @@ def remembered_digest(path: Path, cache: Path) -> str:
     return digest
 
 
-def describe_tokenizer(folder: Path, has_own_template: bool) -> dict[str, object]:
-    patterns = TOKENIZER_PATTERNS + (TEMPLATE_PATTERNS if has_own_template else ())
+def describe_tokenizer(folder: Path) -> dict[str, object]:
     files: dict[str, object] = {
         str(path.relative_to(folder)): digest_of(path)
-        for pattern in patterns
+        for pattern in TOKENIZER_PATTERNS + TEMPLATE_PATTERNS
         for path in folder.glob(pattern)
     }
     config = read_object(folder / "tokenizer_config.json")
-    if not has_own_template:
-        config.pop("chat_template", None)
     return files | {"tokenizer_config.json": config, "implied": implied_by_model(folder)}
 
 
-def key_of(options: Options, cache: Path) -> str:
+def key_of(options: Options | ChoiceOptions, cache: Path) -> str:
+    settings = {k: v for k, v in vars(options).items() if k not in ("files", "tokenizer")}
     description = {
         "files": [(format_of(path), remembered_digest(path, cache)) for path in options.files],
-        "tokenizer": describe_tokenizer(options.tokenizer, not options.chat_template),
-        "options": [options.field, options.eos, options.chat_template, options.validation_share],
+        "tokenizer": describe_tokenizer(options.tokenizer),
+        "options": settings,
         "source": {path.name: digest_of(path) for path in Path(__file__).parent.glob("*.py")},
         "versions": runtime.versions(),
     }
     return hashlib.sha256(json.dumps(description, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def cached_tokens(options: Options, cache: Path) -> tuple[Path, bool]:
+def write_tokens(options: Options | ChoiceOptions, out: Path) -> None:
+    runtime.require_tokenizing()
+    if isinstance(options, ChoiceOptions):
+        from choice_files import tokenize_questions
+
+        tokenize_questions(options, out)
+    else:
+        from corpus import tokenize_files
+
+        tokenize_files(options, out)
+
+
+def cached_tokens(options: Options | ChoiceOptions, cache: Path) -> tuple[Path, bool]:
     """The token file, and whether it was there already or made by another process."""
     try:
         for path in options.files:
@@ -96,14 +106,11 @@ def cached_tokens(options: Options, cache: Path) -> tuple[Path, bool]:
             fcntl.flock(lock, fcntl.LOCK_EX)
         if (folder / TOKENS).exists():
             return folder / TOKENS, True
-        runtime.require_tokenizing()
-        from corpus import tokenize_files
-
         partial = folder.with_suffix(".partial")
         for leftover in partial, folder:  # Of a run that was killed, or of a half-deleted entry.
             shutil.rmtree(leftover, ignore_errors=True)
         try:
-            tokenize_files(options, partial / TOKENS)
+            write_tokens(options, partial / TOKENS)
             for path, version in zip(options.files, versions, strict=True):
                 if version_of(path) != version:
                     raise BadInput(f"{path} changed while it was tokenized.", "Start again.")

@@ -41,7 +41,7 @@ def read_files(options: Options, progress: Progress) -> Iterator[Row | Text | Pi
         def advance(count: int, end: int = end) -> None:
             progress.advance(min(count, end - progress.done))  # A table's index is read twice.
 
-        yield from read_file(path, options.field, size, advance)
+        yield from read_file(path, [options.field], size, advance)
         progress.advance(end - progress.done)
 
 
@@ -51,8 +51,6 @@ def check_records_agree(survey: Survey) -> None:
             f"{survey.first_pair} is a preference pair, but {survey.first_other} is not.",
             "Tokenize pairs apart from other data.",
         )
-    if survey.has_field and survey.lacks_field:
-        raise survey.lacks_field
 
 
 def write_all(options: Options, job: BatchTokenizer, writers: list[TokenWriter]) -> Survey:
@@ -71,7 +69,7 @@ def write_all(options: Options, job: BatchTokenizer, writers: list[TokenWriter])
                     writer.end_text()
     if not any(writer.examples for writer in writers):
         raise BadInput("The inputs hold no text.")
-    if options.chat_template and not survey.has_chats and not options.allows_unused:
+    if options.chat_template and not survey.has_chats:
         raise BadInput("The inputs have no messages.", "Leave out --chat_template.")
     return survey
 
@@ -87,11 +85,11 @@ def tokenize_files(options: Options, out: Path) -> list[Written]:
     for _ in range(2):
         with ExitStack() as stack:
             writers = [stack.enter_context(closing(TokenWriter(path, encoder))) for path in paths]
-            job = BatchTokenizer(encoder, options.field, options.allows_unused, threshold)
+            job = BatchTokenizer(encoder, options.field, threshold)
             survey = write_all(options, job, writers)
             if all(writer.examples for writer in writers):
-                template = options.chat_template if survey.has_chats else ""
-                infos = [writer.finish(bool(survey.first_pair), template) for writer in writers]
+                has_pairs = bool(survey.first_pair)
+                infos = [writer.finish(has_pairs, options.chat_template) for writer in writers]
                 for writer in reversed(writers):
                     writer.publish()
                 return list(map(Written, paths, infos, (writer.labelled for writer in writers)))

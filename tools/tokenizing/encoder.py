@@ -37,6 +37,8 @@ class Encoder:
         if self._eos_text not in self._vocabulary:
             raise BadInput(f"{self._eos_text} is no token of {path}, so it cannot end a document.")
         self.eos = self._vocabulary[self._eos_text]
+        bos = self._tokenizer.bos_token_id
+        self.bos_or_eos: int = self.eos if bos is None else bos
         self.largest_id = max(self._vocabulary.values())
         self._added = set(self._tokenizer.added_tokens_decoder)
         self._backend = self._tokenizer.backend_tokenizer
@@ -74,12 +76,16 @@ class Encoder:
         """Its ids, as far as possible those that it has within the whole text."""
         if piece.before:
             # With the text before it, a tokenizer does not take the piece for a beginning.
-            ids, before = self._ids(piece.before + piece.text), self._ids(piece.before)
+            ids, before = (
+                self.encode_bare(piece.before + piece.text),
+                self.encode_bare(piece.before),
+            )
             if ids[: len(before)] == before:  # Or a token spans the cut, and must not be dropped.
                 return ids[len(before) :]
-        return self._ids(piece.text)
+        return self.encode_bare(piece.text)
 
-    def _ids(self, text: str) -> list[int]:
+    def encode_bare(self, text: str) -> list[int]:
+        """With neither BOS nor EOS."""
         text.encode()  # Half of a surrogate pair fails more clearly here than in the tokenizer.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
@@ -87,8 +93,13 @@ class Encoder:
     def _missing_opening(self, ids: list[int]) -> list[int]:
         return [] if ids[: len(self.opening)] == self.opening else self.opening
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """With BOS if the tokenizer adds one, and no EOS."""
+        ids = self.encode_bare(text)
+        return self._missing_opening(ids) + ids
+
     def _of_text(self, text: str) -> Encoded:
-        ids = self._ids(text)
+        ids = self.encode_bare(text)
         return Encoded(self._missing_opening(ids) + ids + [self.eos] * (ids[-1:] != [self.eos]))
 
     def _label(
@@ -98,7 +109,7 @@ class Encoder:
         if is_escaped:
             segments = [Segment(self._control.rename(text), label) for text, label in segments]
         whole = "".join(segment.text for segment in segments)
-        whole.encode()  # As in `_ids`.
+        whole.encode()  # As in `encode_bare`.
         if is_escaped:
             ids, offsets = self._control.encode_renamed(whole)
         else:

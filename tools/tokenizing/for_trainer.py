@@ -34,7 +34,7 @@ def download(request: Json) -> Json:
 
 
 def tokenize(request: Json) -> Json:
-    """{files, tokenizer, cache, chat_template, field, validation_share}
+    """{files, tokenizer, cache, field, validation_share}
     -> {tokens, validation if a share is held out, cached}
     """
     from cache import cached_tokens
@@ -45,15 +45,31 @@ def tokenize(request: Json) -> Json:
         files=list(map(Path, request["files"])),
         tokenizer=Path(request["tokenizer"]),
         field=request.get("field", ""),
-        chat_template=request.get("chat_template", ""),
         validation_share=float(request.get("validation_share", 0)),
-        allows_unused=True,
     )
     tokens, is_cached = cached_tokens(options, Path(request["cache"]))
     reply = {"tokens": str(tokens), "cached": is_cached}
     if options.validation_share:
         reply["validation"] = str(validation_path(tokens))
     return reply
+
+
+def choices(request: Json) -> Json:
+    """{files, tokenizer, cache, max_questions, max_length} -> {tokens, cached}"""
+    from cache import cached_tokens
+    from options import ChoiceOptions
+
+    try:
+        options = ChoiceOptions(
+            files=list(map(Path, request["files"])),
+            tokenizer=Path(request["tokenizer"]),
+            max_questions=request.get("max_questions", 0),
+            max_length=request.get("max_length", 0),
+        )
+        tokens, is_cached = cached_tokens(options, Path(request["cache"]))
+    except BadInput as error:
+        raise error.at("data.choice_sets") from error
+    return {"tokens": str(tokens), "cached": is_cached}
 
 
 def encode(request: Json) -> Json:
@@ -75,7 +91,7 @@ def decode(request: Json) -> Json:
     return {"texts": decode_continuations(folder, request["prompts"], request["continuations"])}
 
 
-COMMANDS = {command.__name__: command for command in (download, tokenize, encode, decode)}
+COMMANDS = {command.__name__: command for command in (download, tokenize, choices, encode, decode)}
 
 
 def serve(request_path: Path) -> tuple[Json, int]:

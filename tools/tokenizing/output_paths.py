@@ -17,3 +17,7 @@ def paths_of(tokens: Path) -> OutputPaths:
 
 def validation_path(tokens: Path) -> Path:
     return tokens.with_suffix(".validation" + tokens.suffix)
+
+
+def questions_path(tokens: Path) -> Path:
+    return tokens.with_suffix(".questions.json")

@@ -8,7 +8,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -176,12 +176,14 @@ def read_json(stream: TextIO, path: Path) -> Iterator[Row]:
     return read_json_lines(stream, path, line, first)
 
 
-def column_name(name: str, field: str) -> str:
+def column_name(name: str, extra_fields: Collection[str]) -> str:
     """Spreadsheets' headers often have capitals."""
-    return name.lower() if name != field and name.lower() in FIELDS else name
+    return name.lower() if name not in extra_fields and name.lower() in FIELDS else name
 
 
-def read_csv(stream: TextIO, path: Path, delimiter: str, field: str) -> Iterator[Row]:
+def read_csv(
+    stream: TextIO, path: Path, delimiter: str, extra_fields: Collection[str]
+) -> Iterator[Row]:
     fix = (
         f"The first line must name the columns, {'tabs' if delimiter.isspace() else 'commas'} must "
         'separate the cells, and a cell with those or with quotes must be quoted, with "" for ".'
@@ -196,7 +198,7 @@ def read_csv(stream: TextIO, path: Path, delimiter: str, field: str) -> Iterator
             if not any(map(str.strip, cells)):
                 continue
             if not header:
-                header = [column_name(name.strip(), field) for name in cells]
+                header = [column_name(name.strip(), extra_fields) for name in cells]
                 if len(set(filter(None, header))) < len(list(filter(None, header))):
                     raise BadInput(f"{place}: Two columns have one name: {brief(header)}.", fix)
             elif len(cells) != len(header):
@@ -236,9 +238,9 @@ def decompressed(raw: Any, compression: str) -> Any:
 
 
 def read_file(
-    path: Path, field: str, piece_characters: int, advance: Callable[[int], None]
+    path: Path, extra_fields: Collection[str], piece_characters: int, advance: Callable[[int], None]
 ) -> Iterator[Row | Text | Piece]:
-    """`advance` gets the numbers of bytes as they are read."""
+    """`extra_fields` are read beside `FIELDS`. `advance` gets the numbers of bytes read."""
     kind, compression = format_of(path)
     try:
         with io.BufferedReader(CountedFile(path, advance), 1 << 16) as raw:
@@ -247,14 +249,14 @@ def read_file(
                 runtime.require("pyarrow")
                 from tables import read_table
 
-                yield from read_table(source, path, field, MAX_CHARACTERS)
+                yield from read_table(source, path, extra_fields, MAX_CHARACTERS)
                 return
             is_csv = kind in ("csv", "tsv")
             stream = io.TextIOWrapper(
                 source, "utf-8-sig", errors="surrogateescape", newline="" if is_csv else None
             )
             if is_csv:
-                yield from read_csv(stream, path, "," if kind == "csv" else "\t", field)
+                yield from read_csv(stream, path, "," if kind == "csv" else "\t", extra_fields)
             elif kind == "json":
                 yield from read_json(stream, path)
             elif kind == "jsonl":

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -56,6 +58,21 @@ class Pair:
 
 
 Document = Text | Completion | Chat | Pair
+
+
+@contextmanager
+def located(row: Row) -> Iterator[None]:
+    """Leads the errors of parsing and tokenizing a row with its place."""
+    try:
+        yield
+    except BadInput as error:
+        raise error.at(row.place) from error
+    except RecursionError as error:
+        raise BadInput(f"{row.place}: The record is nested too deeply.") from error
+    except UnicodeEncodeError as error:
+        raise BadInput(
+            f"{row.place}: A \\u escape is only half of a character.", "Take it out."
+        ) from error
 
 
 def without_nulls(value: Any) -> Any:

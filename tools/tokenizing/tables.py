@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,19 @@ from records import FIELDS, Row
 BATCH_ROWS = 256
 
 
-def wanted(columns: list[str], field: str) -> list[str]:
+def wanted(columns: list[str], extra_fields: Collection[str]) -> list[str]:
     """The columns that a record can use. If there are none, an error is to list the others."""
-    return [name for name in columns if name in FIELDS or name == field] or columns
+    return [name for name in columns if name in FIELDS or name in extra_fields] or columns
 
 
-def parquet_batches(source: Any, field: str) -> Iterator[Any]:
+def parquet_batches(source: Any, extra_fields: Collection[str]) -> Iterator[Any]:
     file = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-    columns = wanted(file.schema_arrow.names, field)
+    columns = wanted(file.schema_arrow.names, extra_fields)
     for group in range(file.num_row_groups):
         yield from file.iter_batches(BATCH_ROWS, [group], columns, use_threads=False)
 
 
-def arrow_batches(source: Any, field: str) -> Iterator[Any]:
+def arrow_batches(source: Any, extra_fields: Collection[str]) -> Iterator[Any]:
     options = pyarrow.ipc.IpcReadOptions(use_threads=False)
     try:
         file = pyarrow.ipc.open_file(source, options=options)
@@ -38,12 +38,14 @@ def arrow_batches(source: Any, field: str) -> Iterator[Any]:
         source.seek(0)
         batches = pyarrow.ipc.open_stream(source, options=options)
     for batch in batches:
-        batch = batch.select(wanted(batch.schema.names, field))
+        batch = batch.select(wanted(batch.schema.names, extra_fields))
         for start in range(0, batch.num_rows, BATCH_ROWS):
             yield batch.slice(start, BATCH_ROWS)
 
 
-def read_table(source: Any, path: Path, field: str, max_bytes: int) -> Iterator[Row]:
+def read_table(
+    source: Any, path: Path, extra_fields: Collection[str], max_bytes: int
+) -> Iterator[Row]:
     kind, compression = format_of(path)
     number = 0
     with ExitStack() as stack:
@@ -53,7 +55,9 @@ def read_table(source: Any, path: Path, field: str, max_bytes: int) -> Iterator[
             copy.seek(0)
             source = copy
         try:
-            for batch in (parquet_batches if kind == "parquet" else arrow_batches)(source, field):
+            for batch in (parquet_batches if kind == "parquet" else arrow_batches)(
+                source, extra_fields
+            ):
                 size = batch.nbytes
                 for row in range(batch.num_rows if size > max_bytes else 0):
                     if batch.slice(row, 1).nbytes > max_bytes:
