@@ -10,6 +10,7 @@
 #include <fstream>
 #include <system_error>
 #include <tuple>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
@@ -29,6 +30,17 @@ std::string Describe(std::string_view verb, const std::filesystem::path& file,
 std::string WithHome(const std::string& path) {
   const char* const home = std::getenv("HOME");
   return home != nullptr && (path == "~" || path.starts_with("~/")) ? home + path.substr(1) : path;
+}
+
+std::filesystem::path CacheFolder() {
+  for (const auto& [variable, inside] : {std::pair{"TESSERA_CACHE", ""},
+                                         {"XDG_CACHE_HOME", "/tessera"},
+                                         {"HOME", "/.cache/tessera"}}) {
+    const char* const value = std::getenv(variable);
+    if (value != nullptr && *value != '\0')
+      return std::filesystem::absolute(std::string(value) + inside);
+  }
+  return std::filesystem::absolute(".cache/tessera");
 }
 
 absl::Status SyncToDisk(const std::filesystem::path& path) {

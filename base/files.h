@@ -51,6 +51,9 @@ bool Exists(const std::filesystem::path& path);
 // Expands a leading ~, which a shell leaves alone in --out=~/run and in a config.
 std::string WithHome(const std::string& path);
 
+// $TESSERA_CACHE, or by default ~/.cache/tessera, as an absolute path.
+std::filesystem::path CacheFolder();
+
 // Waits until a file, or the list of names in a folder, is on the disk.
 absl::Status SyncToDisk(const std::filesystem::path& path);
 

@@ -1,4 +1,5 @@
 #include "models/model.h"
+#include "parallel/status.h"
 
 namespace tessera {
 
@@ -12,6 +13,14 @@ Box MicroBatch::BoxOf(const Sharding& sharding) const {
 at::Tensor MicroBatch::Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
                                const std::string& site) const {
   return tessera::Dropout(x, probability, KeyFor(site), BoxOf(sharding));
+}
+
+absl::Status Model::SetLoss(const LossOptions& options) {
+  if (options == LossOptions()) return absl::OkStatus();
+  const char* const z_loss =
+      options.z_loss_weight > 0 ? "loss.z_loss_weight" : "loss.router_z_loss_weight";
+  return BadInput(options.dpo_beta ? "loss.dpo" : z_loss,
+                  " is set, but this kind of model has no such loss.");
 }
 
 }  // namespace tessera

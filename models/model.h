@@ -18,6 +18,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "autograd/axial.h"
 #include "autograd/dispatch.h"
 #include "autograd/ops/ops.h"
@@ -67,6 +68,7 @@ struct MicroBatch {
   // In generation, "tokens" is the only tensor, and continues the tokens in this cache. See
   // Model::generates.
   KvCache* cache = nullptr;
+  bool wants_token_losses = false;  // See Model::generates.
 
   // Dropout, and its key and box, for a tensor whose dim 0 is this micro-batch's samples. The mask
   // depends on the seed, `site`, the step and the position in the global batch, and never on the
@@ -87,6 +89,17 @@ struct LossTerm {
   // loss.
   bool is_auxiliary = false;
   bool only_in_validation = false;  // For a statistic that would slow training down.
+};
+
+// Changes to a model's own loss.
+struct LossOptions {
+  bool operator==(const LossOptions&) const = default;
+
+  // If set, the loss is that of models/layers/dpo.h. For a micro-batch without the reference's
+  // margins, the model's prediction is then its own margins.
+  std::optional<double> dpo_beta;
+  double z_loss_weight = 0;
+  double router_z_loss_weight = 0;
 };
 
 // A piece of the model, and the unit of data-parallel sharding: its parameters are gathered while
@@ -133,13 +146,12 @@ class Model : public ShardedModule {
   virtual bool splits_context() const { return false; }
 
   // Whether the model can generate text. For a micro-batch with a `cache`, its prediction is then
-  // the logits of the next token, [batch, vocab_size].
+  // the logits of the next token, [batch, vocab_size], and for one that `wants_token_losses`, each
+  // target's cross-entropy, [batch, sequence].
   virtual bool generates() const { return false; }
 
-  // Replaces the model's loss by that of models/layers/dpo.h, and returns false if the model
-  // cannot. For a micro-batch without the reference's margins, its prediction is then its own
-  // margins.
-  virtual bool UseDpo(double /*beta*/) { return false; }
+  // It is an error if the model has no such loss.
+  virtual absl::Status SetLoss(const LossOptions& options);
 
   // Whether the stages may be captured as a CUDA graph for batches of these shapes. Their launches
   // must then depend on no host value that changes from step to step, such as `batch.step` or

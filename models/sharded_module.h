@@ -57,6 +57,11 @@ class ShardedModule : public torch::nn::Module {
   // check them before its first step.
   virtual std::vector<ops::OpUse> Ops() const { return {}; }
 
+  // Multiplies the deviation with which this module's own parameters are initialized.
+  void ScaleInit(double factor) {
+    for (Parameter& parameter : added_) parameter.init.value().deviation *= factor;
+  }
+
  protected:
   // Registers a parameter, which stays empty until it is initialized.
   at::Tensor AddParameter(const std::string& name, Sharding sharding, Init init);

@@ -46,8 +46,11 @@ struct SourceRequest {
   // Set by `plan`, which looks at no values. The source should then open no file.
   bool shapes_only = false;
   bool trains = true;  // False if the command only evaluates.
-  bool wants_pairs =
-      false;  // Whether the loss is DPO's. models/layers/dpo.h describes its batches.
+  // Whether the loss is DPO's. models/layers/dpo.h describes its batches.
+  bool wants_pairs = false;
+  // The number that seeds the order of each part of a mixture, if that is not its index. A part
+  // keeps its number through the phases of a run.
+  std::vector<int64_t> streams;
 };
 
 // The tensors of safetensors files that a new run starts from.

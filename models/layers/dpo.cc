@@ -10,6 +10,8 @@ namespace {
 constexpr const char* kLoss = "dpo";
 constexpr const char* kMargin = "reward_margin";
 constexpr const char* kAccuracy = "reward_accuracy";
+// A smaller reward is rounding noise, as at the first step, where the model is its own reference.
+constexpr double kTie = 1e-9;
 
 at::Tensor ExampleIndices(const Batch& batch) { return batch.at("positions").eq(0).cumsum(1) - 1; }
 
@@ -47,7 +49,7 @@ std::map<std::string, at::Tensor> DpoSums(const at::Tensor& margins, const Batch
   const auto sum = [&](const at::Tensor& each) { return (each * has_pair).sum(); };
   return {{kLoss, sum(at::softplus(-rewards, 1, /*threshold=*/40))},
           {kMargin, sum(rewards.detach())},
-          {kAccuracy, sum(rewards.gt(0).to(at::kDouble))}};
+          {kAccuracy, sum(rewards.gt(kTie).to(at::kDouble))}};
 }
 
 }  // namespace tessera

@@ -199,7 +199,8 @@ TEST(CrossEntropyTest, InChunksMatchesAten) {
       (expected.sum() / 2).backward();
       const at::Tensor own_x = x.detach().to(dtype).requires_grad_();
       const at::Tensor own = group.LocalSlice(weight, 0).detach().to(dtype).requires_grad_();
-      const auto [each, sum] = ChunkedCrossEntropy(own_x, own, targets, 5, group, /*chunk=*/4);
+      const auto [each, sum, hits, z_losses] =
+          ChunkedCrossEntropy(own_x, own, targets, 5, group, /*chunk=*/4);
       (sum / 2).backward();
       group.AllReduce(own_x.grad());
       EXPECT_TRUE(Near(each, expected, tolerance));

@@ -20,6 +20,8 @@ namespace {
 
 // Each is [tokens].
 struct Entropies {
+  at::Tensor ZLosses() const { return logsumexp.square().masked_fill(ignored, 0); }
+
   at::Tensor losses;
   at::Tensor logsumexp;
   at::Tensor ignored;
@@ -40,15 +42,57 @@ Entropies EntropiesOf(const at::Tensor& logits, const at::Tensor& targets, int64
   return {(logsumexp - all.select(2, 1).sum(0)).masked_fill(ignored, 0), logsumexp, ignored};
 }
 
-// Returns the losses, and overwrites the logits with their gradient.
-at::Tensor LossesAndGradient(const at::Tensor& logits, const at::Tensor& targets,
+at::Tensor IsLikeliest(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
+                       const Group& group) {
+  const Range own = group.LocalRange(vocab_size);
+  const at::TensorOptions exact = logits.options().dtype(at::kDouble);
+  // The largest of this rank's logits, and its token.
+  at::Tensor best = at::full(Resized(logits.sizes(), logits.dim() - 1, 2),
+                             -std::numeric_limits<double>::infinity(), exact);
+  if (own.size() > 0) {
+    const auto [values, indices] = logits.detach().max(-1);
+    best = at::stack({values.to(exact), (indices + own.begin).to(exact)}, -1);
+  }
+  const at::Tensor all = Gather(best.unsqueeze(0), 0, group.size(), group);
+  const at::Tensor winners = std::get<1>(all.select(-1, 0).max(0, /*keepdim=*/true));
+  return all.select(-1, 1).gather(0, winners).squeeze(0).eq(targets);
+}
+
+// Returns the losses, and overwrites the logits with their gradient. With a `z_loss_weight`, that
+// includes the z-loss's gradient, and the result is complete.
+Entropies LossesAndGradient(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
+                            const Group& group, Kernels kernels, double z_loss_weight) {
+  if (group.size() == 1 && z_loss_weight == 0) {
+    return {ops::CrossEntropyInPlace(logits, targets, kernels)};
+  }
+  Entropies found = EntropiesOf(logits, targets, vocab_size, group, kernels);
+  const at::Tensor own = targets - group.LocalRange(vocab_size).begin;
+  const at::Tensor counted = found.ignored.logical_not().to(found.losses.dtype());
+  if (z_loss_weight == 0) {
+    ops::CrossEntropyGradientInPlace(logits, own, found.logsumexp, counted, kernels);
+    return found;
+  }
+  // The z-loss adds `extra` times the softmax. The kernel scales the target's -1 along with the
+  // softmax, which is then taken back.
+  const at::Tensor extra = found.logsumexp * counted * (2 * z_loss_weight);
+  ops::CrossEntropyGradientInPlace(logits, own, found.logsumexp, counted + extra, kernels);
+  if (logits.size(1) == 0) return found;
+  const at::Tensor places = own.clamp(0, logits.size(1) - 1);
+  logits.scatter_add_(1, places.unsqueeze(1),
+                      (extra * places.eq(own)).to(logits.dtype()).unsqueeze(1));
+  return found;
+}
+
+Entropies CheckedEntropiesOf(const at::Tensor& logits, const at::Tensor& targets,
                              int64_t vocab_size, const Group& group, Kernels kernels) {
-  if (group.size() == 1) return ops::CrossEntropyInPlace(logits, targets, kernels);
-  const Entropies found = EntropiesOf(logits, targets, vocab_size, group, kernels);
-  ops::CrossEntropyGradientInPlace(logits, targets - group.LocalRange(vocab_size).begin,
-                                   found.logsumexp,
-                                   found.ignored.logical_not().to(found.losses.dtype()), kernels);
-  return found.losses;
+  const Range own = group.LocalRange(vocab_size);
+  TORCH_CHECK(
+      logits.size(-1) == own.size() && logits.sizes().slice(0, logits.dim() - 1) == targets.sizes(),
+      "Logits of shape ", logits.sizes(), " do not go with targets of shape ", targets.sizes(),
+      " and ", own.size(), " of ", vocab_size, " classes");
+  CheckTargets(targets, vocab_size);
+  return EntropiesOf(logits.reshape({targets.numel(), own.size()}), targets.reshape(-1), vocab_size,
+                     group, kernels);
 }
 
 // Forward saved the gradients of the summed loss, so backward only scales them.
@@ -74,7 +118,7 @@ struct ChunkedPass {
   struct Wants {
     bool dx = false;
     bool dweight = false;
-    bool hits = false;
+    LossExtras extras;
     at::Tensor factors;  // If defined, the gradients are of the losses times these.
   };
 
@@ -82,6 +126,7 @@ struct ChunkedPass {
   struct Results {
     at::Tensor each;
     at::Tensor hits;
+    at::Tensor z_losses;
     at::Tensor dx;
     at::Tensor dweight;
   };
@@ -106,7 +151,7 @@ struct ChunkedPass {
     if (wants.factors.defined()) wants.factors = wants.factors.index_select(0, kept);
     Results results =
         OverRows(rows.index_select(0, kept), weight.detach(), ids.index_select(0, kept), wants);
-    for (at::Tensor* const some : {&results.each, &results.hits, &results.dx}) {
+    for (at::Tensor* const some : {&results.each, &results.hits, &results.z_losses, &results.dx}) {
       if (!some->defined()) continue;
       *some = at::zeros(Resized(some->sizes(), 0, ids.numel()), some->options())
                   .index_copy_(0, kept, *some);
@@ -124,7 +169,9 @@ struct ChunkedPass {
     const at::Tensor table =
         padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
     Results out{.each = at::empty({tokens}, wide)};
-    if (wants.hits) out.hits = at::empty({tokens}, wide.dtype(at::kBool));
+    const auto [wants_hits, z_loss_weight] = wants.extras;
+    if (wants_hits) out.hits = at::empty({tokens}, wide.dtype(at::kBool));
+    if (z_loss_weight > 0) out.z_losses = at::empty({tokens}, wide);
     if (wants.dx) out.dx = at::empty(rows.sizes(), rows.options());
     if (wants.dweight) out.dweight = at::empty(table.sizes(), wide);
     if (wants.dweight && tokens == 0) out.dweight.zero_();
@@ -135,11 +182,13 @@ struct ChunkedPass {
       const at::Tensor logits = at::empty({range.size(), table.size(0)}, rows.options());
       ops::Multiply(logits, {{part(rows), table.t()}}, kernels);
       const at::Tensor real = logits.narrow(1, 0, classes);
-      if (wants.hits) part(out.hits).copy_(IsLikeliest(real, part(targets), vocab_size, group));
-      part(out.each).copy_(
+      if (wants_hits) part(out.hits).copy_(IsLikeliest(real, part(targets), vocab_size, group));
+      const Entropies found =
           wants.dx || wants.dweight
-              ? LossesAndGradient(real, part(targets), vocab_size, group, kernels)
-              : EntropiesOf(real, part(targets), vocab_size, group, kernels).losses);
+              ? LossesAndGradient(real, part(targets), vocab_size, group, kernels, z_loss_weight)
+              : EntropiesOf(real, part(targets), vocab_size, group, kernels);
+      part(out.each).copy_(found.losses);
+      if (z_loss_weight > 0) part(out.z_losses).copy_(found.ZLosses());
       if (wants.dx) ops::Multiply(part(out.dx), {{logits, table}}, kernels);
       if (!wants.dweight) continue;
       ops::Multiply(out.dweight, {{logits.t(), part(scaled)}}, kernels,
@@ -168,46 +217,39 @@ int64_t CountTargets(const at::Tensor& targets) {
 
 at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
                                      int64_t vocab_size, const Group& group, Kernels kernels) {
-  const Range own = group.LocalRange(vocab_size);
-  TORCH_CHECK(
-      logits.size(-1) == own.size() && logits.sizes().slice(0, logits.dim() - 1) == targets.sizes(),
-      "Logits of shape ", logits.sizes(), " do not go with targets of shape ", targets.sizes(),
-      " and ", own.size(), " of ", vocab_size, " classes");
-  CheckTargets(targets, vocab_size);
-  return EntropiesOf(logits.reshape({targets.numel(), own.size()}), targets.reshape(-1), vocab_size,
-                     group, kernels)
+  return CheckedEntropiesOf(logits, targets, vocab_size, group, kernels)
       .losses.view(targets.sizes());
 }
 
-at::Tensor IsLikeliest(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
-                       const Group& group) {
-  const Range own = group.LocalRange(vocab_size);
-  const at::TensorOptions exact = logits.options().dtype(at::kDouble);
-  // The largest of this rank's logits, and its token.
-  at::Tensor best = at::full(Resized(logits.sizes(), logits.dim() - 1, 2),
-                             -std::numeric_limits<double>::infinity(), exact);
-  if (own.size() > 0) {
-    const auto [values, indices] = logits.detach().max(-1);
-    best = at::stack({values.to(exact), (indices + own.begin).to(exact)}, -1);
+SummedLoss SummedCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
+                              int64_t vocab_size, const Group& group, Kernels kernels,
+                              const LossExtras& extras) {
+  const Entropies found = CheckedEntropiesOf(logits, targets, vocab_size, group, kernels);
+  SummedLoss loss{ShapedAs(found.losses.detach(), targets), found.losses.sum()};
+  if (extras.hits) loss.hits = IsLikeliest(logits, targets, vocab_size, group);
+  if (extras.z_loss_weight > 0) {
+    const at::Tensor z_losses = found.ZLosses();
+    loss.z_losses = ShapedAs(z_losses.detach(), targets);
+    loss.sum = loss.sum.add(z_losses.sum(), extras.z_loss_weight);
   }
-  const at::Tensor all = Gather(best.unsqueeze(0), 0, group.size(), group);
-  const at::Tensor winners = std::get<1>(all.select(-1, 0).max(0, /*keepdim=*/true));
-  return all.select(-1, 1).gather(0, winners).squeeze(0).eq(targets);
+  return loss;
 }
 
-ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
-                                const at::Tensor& targets, int64_t vocab_size, const Group& group,
-                                int64_t chunk, Kernels kernels, at::Tensor* hits) {
+SummedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& targets, int64_t vocab_size, const Group& group,
+                               int64_t chunk, Kernels kernels, const LossExtras& extras) {
   const auto wants = [](const at::Tensor& t) {
     return at::GradMode::is_enabled() && t.requires_grad();
   };
-  const auto [each, found, dx, dweight] = ChunkedPass{vocab_size, group, chunk, kernels}.Run(
-      x, weight, targets, {wants(x), wants(weight), hits != nullptr});
-  if (hits != nullptr) *hits = ShapedAs(found, targets);
-  return {
-      ShapedAs(each, targets),
-      Differentiable("ChunkedCrossEntropy", {x, weight}, {each.sum()}, {ShapedAs(dx, x), dweight},
-                     [kernels](const Backward& in) { return ScaleGradients(in, kernels); })[0]};
+  const auto [each, hits, z_losses, dx, dweight] =
+      ChunkedPass{vocab_size, group, chunk, kernels}.Run(x, weight, targets,
+                                                         {wants(x), wants(weight), extras});
+  const at::Tensor sum = each.sum();
+  if (z_losses.defined()) sum.add_(z_losses.sum(), extras.z_loss_weight);
+  return {ShapedAs(each, targets),
+          Differentiable("ChunkedCrossEntropy", {x, weight}, {sum}, {ShapedAs(dx, x), dweight},
+                         [kernels](const Backward& in) { return ScaleGradients(in, kernels); })[0],
+          ShapedAs(hits, targets), ShapedAs(z_losses, targets)};
 }
 
 at::Tensor ChunkedTokenLosses(const at::Tensor& x, const at::Tensor& weight,

@@ -25,25 +25,34 @@ at::Tensor VocabParallelCrossEntropy(const at::Tensor& logits, const at::Tensor&
                                      int64_t vocab_size, const Group& group,
                                      Kernels kernels = Kernels::kFast);
 
-// Returns whether each target is the likeliest token, the first among equals. The arguments are
-// those of VocabParallelCrossEntropy.
-at::Tensor IsLikeliest(const at::Tensor& logits, const at::Tensor& targets, int64_t vocab_size,
-                       const Group& group);
-
-struct ChunkedLoss {
-  at::Tensor each;  // Each token's loss, with no gradient.
-  at::Tensor sum;   // The sum of `each`, which is differentiable.
+struct LossExtras {
+  bool hits = false;
+  double z_loss_weight = 0;
 };
+
+// All but `sum` have the shape of the targets, and no gradient.
+struct SummedLoss {
+  at::Tensor each;  // Each token's cross-entropy.
+  at::Tensor sum;   // The sum of `each` and of the weighted `z_losses`.
+  // The extras, if they were asked for: whether the target is the likeliest token, the first among
+  // equals, and the square of the logits' log-sum-exp, or 0 for an ignored target.
+  at::Tensor hits;
+  at::Tensor z_losses;
+};
+
+// The arguments are those of VocabParallelCrossEntropy.
+SummedLoss SummedCrossEntropy(const at::Tensor& logits, const at::Tensor& targets,
+                              int64_t vocab_size, const Group& group, Kernels kernels,
+                              const LossExtras& extras);
 
 // The output layer fused with its cross-entropy. The logits are `x` [..., dim] times `weight`
 // [vocab_size / tp, dim], transposed. Only the logits of `chunk` tokens exist at a time, so the
 // gradients are computed during forward. Each rank has all of `x`, and gets the partial gradient
-// that comes from its shard of the vocabulary. If `hits` is given, it gets the result of
-// IsLikeliest. On a CPU, ignored targets cost nothing.
-ChunkedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
-                                const at::Tensor& targets, int64_t vocab_size, const Group& group,
-                                int64_t chunk, Kernels kernels = Kernels::kFast,
-                                at::Tensor* hits = nullptr);
+// that comes from its shard of the vocabulary. On a CPU, ignored targets cost nothing.
+SummedLoss ChunkedCrossEntropy(const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& targets, int64_t vocab_size, const Group& group,
+                               int64_t chunk, Kernels kernels = Kernels::kFast,
+                               const LossExtras& extras = {});
 
 // Like ChunkedCrossEntropy, but each token's loss is differentiable. Backward computes the logits
 // again.

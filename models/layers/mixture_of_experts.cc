@@ -58,8 +58,12 @@ MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sh
   const auto [probabilities, choices, gates] = router_->Route(logits, selection_bias_, forced);
   const at::Tensor y =
       experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
-  return {Redistribute(y.view(tokens.sizes()), own, stream),
-          ExpertLoad::Of(probabilities, choices, tensor_, context_)};
+  Output output{Redistribute(y.view(tokens.sizes()), own, stream),
+                ExpertLoad::Of(probabilities, choices, tensor_, context_)};
+  if (computes_z_loss_) {
+    output.z_loss = Reduce(Reduce(logits.logsumexp(-1).square().sum(), tensor_), context_);
+  }
+  return output;
 }
 
 int64_t MixtureOfExperts::FirstPosition(int64_t length) const {

@@ -54,6 +54,7 @@ class MixtureOfExperts : public ShardedModule {
   struct Output {
     at::Tensor y;
     ExpertLoad load;
+    at::Tensor z_loss;  // If asked for: the sum over tokens of the router's squared log-sum-exp.
   };
 
   // `tensor` and `context` are the groups that shard the residual stream.
@@ -64,6 +65,8 @@ class MixtureOfExperts : public ShardedModule {
   // `x` is [batch, sequence, dim], sharded as `from`, and the result is sharded as `stream`. Both
   // shardings describe this rank's context-parallel part of the sequence.
   Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
+
+  void ComputeZLoss() { computes_z_loss_ = true; }
 
   // Balances the load without a loss, as DeepSeek-V3 does: moves each expert's selection bias by
   // `rate`, up if its entry of `counts` [experts] is below the mean, and down if it is above.
@@ -86,6 +89,7 @@ class MixtureOfExperts : public ShardedModule {
   std::shared_ptr<Experts> experts_;
   at::Tensor selection_bias_;  // May be undefined.
   RoutingHook routing_hook_;
+  bool computes_z_loss_ = false;
 };
 
 }  // namespace tessera

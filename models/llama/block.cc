@@ -152,13 +152,23 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
     branch = mlp.Leave(mlp_->forward(mlp.Enter(normed, from), mlp.Inside(from), mlp.Inside(held)));
   }
   if (moe_) {
-    const auto [routed, load] = moe_->forward(normed, from, held);
+    const auto [routed, load, z_loss] = moe_->forward(normed, from, held);
     branch = mlp_ ? branch + routed : routed;
     output.loss_sums = {{kBalance, load.balance}, {kBusiest, load.busiest}, {kIdle, load.idle}};
+    if (z_loss.defined()) output.loss_sums[kRouterZLoss] = z_loss;
     if (options_.moe.bias_update_rate > 0) output.tally = load.counts.sum(0);
   }
   output.activations = {sum + Finish(branch, mlp_norms_, stream, ".mlp")};
   return output;
+}
+
+void LlamaBlock::ScaleOutputInit(double factor) const {
+  for (const auto& child : named_modules("", /*include_self=*/false)) {
+    const std::string& name = child.key();
+    if (name.ends_with(".o_proj") || name.ends_with(".down_proj") || name.ends_with(".w2")) {
+      dynamic_cast<ShardedModule&>(*child.value()).ScaleInit(factor);
+    }
+  }
 }
 
 void LlamaBlock::UpdateSelectionBias(const at::Tensor& tally) const {

@@ -55,6 +55,7 @@ class LlamaBlock : public ShardedModule {
   static constexpr const char* kBalance = "expert_balance";
   static constexpr const char* kBusiest = "busiest_expert_load";
   static constexpr const char* kIdle = "idle_experts";
+  static constexpr const char* kRouterZLoss = "router_z_loss";  // After EmitRouterZLoss.
 
   // `options` are resolved, and are from LlamaOptions::ForLayer.
   LlamaBlock(std::string path, LlamaOptions options, ModelLayout layout);
@@ -68,6 +69,12 @@ class LlamaBlock : public ShardedModule {
   Stage::Output forward(const at::Tensor& x, const ResidualLayout& stream,
                         const AttentionInputs& inputs) const;
   void UpdateSelectionBias(const at::Tensor& tally) const;
+
+  void EmitRouterZLoss() const {
+    if (moe_) moe_->ComputeZLoss();
+  }
+  // Scales the initial weights of the layers that write to the residual stream.
+  void ScaleOutputInit(double factor) const;
 
  private:
   // The norms around attention, or around the feed-forward network. Either may be null.

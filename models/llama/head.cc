@@ -23,24 +23,22 @@ LlamaHead::LlamaHead(Projection output, const ModelLayout& layout, const Residua
       by_vocabulary_(output_.Gives(inside_).is_split()),
       classes_(by_vocabulary_ ? output_.group : Group()) {}
 
-std::map<std::string, at::Tensor> LlamaHead::LossSums(bool counts_hits) const {
+std::map<std::string, at::Tensor> LlamaHead::LossSums(bool counts_hits,
+                                                      double z_loss_weight) const {
   const at::Tensor targets = Targets();
+  const LossExtras extras{counts_hits, z_loss_weight};
+  const std::optional<int64_t> chunk = Chunk(targets.numel());
+  const SummedLoss loss =
+      chunk ? ChunkedCrossEntropy(WholeFeatures(), output_.weight, targets, output_.outputs,
+                                  classes_, *chunk, Kernels::kFast, extras)
+            : SummedCrossEntropy(Logits(), targets, output_.outputs, classes_, layout_.kernels,
+                                 extras);
   const auto total = [&](const at::Tensor& own) { return Reduce(own, layout_.context); };
-  std::map<std::string, at::Tensor> sums;
-  at::Tensor hits;
-  if (const std::optional<int64_t> chunk = Chunk(targets.numel())) {
-    const ChunkedLoss loss =
-        ChunkedCrossEntropy(WholeFeatures(), output_.weight, targets, output_.outputs, classes_,
-                            *chunk, Kernels::kFast, counts_hits ? &hits : nullptr);
-    // The value counts this rank's own samples, and the gradient those of the head's whole group.
-    sums[kCrossEntropy] = total(regrouping_.Sum(loss.each) + (loss.sum - loss.sum.detach()));
-  } else {
-    const at::Tensor logits = Logits();
-    sums[kCrossEntropy] = total(regrouping_.Sum(
-        VocabParallelCrossEntropy(logits, targets, output_.outputs, classes_, layout_.kernels)));
-    if (counts_hits) hits = IsLikeliest(logits, targets, output_.outputs, classes_);
-  }
-  if (counts_hits) sums[kAccuracy] = total(regrouping_.Sum(hits.to(at::kDouble)));
+  // The value counts this rank's own samples, and the gradient those of the head's whole group.
+  std::map<std::string, at::Tensor> sums = {
+      {kCrossEntropy, total(regrouping_.Sum(loss.each) + (loss.sum - loss.sum.detach()))}};
+  if (counts_hits) sums[kAccuracy] = total(regrouping_.Sum(loss.hits.to(at::kDouble)));
+  if (z_loss_weight > 0) sums[kZLoss] = total(regrouping_.Sum(loss.z_losses));
   return sums;
 }
 

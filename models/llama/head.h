@@ -21,14 +21,16 @@ class LlamaHead {
  public:
   static constexpr const char* kCrossEntropy = "cross_entropy";
   static constexpr const char* kAccuracy = "token_accuracy";
+  static constexpr const char* kZLoss = "z_loss";
 
   // `features` are the final norm's output, sharded as `held`.
   LlamaHead(Projection output, const ModelLayout& layout, const ResidualLayout& stream,
             at::Tensor features, Sharding held);
 
   // The sum of the targets' cross-entropies and, if `counts_hits`, the number of targets that are
-  // the likeliest token.
-  std::map<std::string, at::Tensor> LossSums(bool counts_hits) const;
+  // the likeliest token. With a `z_loss_weight` there is also the z-loss. Its gradient comes,
+  // weighted, with that of the cross-entropy.
+  std::map<std::string, at::Tensor> LossSums(bool counts_hits, double z_loss_weight) const;
 
   // Each token's cross-entropy: [batch, sequence], differentiable.
   at::Tensor TokenLosses() const;

@@ -3,6 +3,7 @@
 #include <torch/nn/modules/container/modulelist.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <string>
 #include <vector>
@@ -65,6 +66,9 @@ class Llama final : public Model {
           {std::make_shared<LlamaBlock>(absl::StrCat("model.layers.", i), layer, layout),
            InputsFor(layer)});
       layers->push_back(blocks_.back().block);
+      if (options.depth_init == DepthInit::kUnscaled) continue;
+      const int64_t depth = options.depth_init == DepthInit::kByDepth ? options.layers : i + 1;
+      blocks_.back().block->ScaleOutputInit(1 / std::sqrt(2 * depth));
     }
     norm_ = decoder->register_module("norm", MakeNorm(options, layout.kernels));
     if (!options.tie_embeddings) {
@@ -110,27 +114,43 @@ class Llama final : public Model {
     std::vector<LossTerm> terms = {
         {LlamaHead::kCrossEntropy, 1, targets},
         {.name = LlamaHead::kAccuracy, .weight = 0, .count = targets, .only_in_validation = true}};
-    if (dpo_beta_) terms = DpoTerms();
-    const int64_t layers = std::ranges::count_if(
-        blocks_, [](const Layer& layer) { return layer.block->options().moe.experts > 0; });
+    if (loss_.dpo_beta) terms = DpoTerms();
+    if (loss_.z_loss_weight > 0) {
+      terms.push_back({LlamaHead::kZLoss, loss_.z_loss_weight, targets, /*is_auxiliary=*/true});
+    }
+    const int64_t layers = CountLayersWithExperts();
     if (layers == 0) return terms;
     const auto each = [layers](const Batch& batch) { return batch.at("tokens").size(0) * layers; };
     terms.insert(terms.end(),
                  {{LlamaBlock::kBalance, options_.moe.balance_weight, each, /*is_auxiliary=*/true},
                   {LlamaBlock::kBusiest, 0, each},
                   {LlamaBlock::kIdle, 0, each}});
+    if (loss_.router_z_loss_weight > 0) {
+      terms.push_back({LlamaBlock::kRouterZLoss, loss_.router_z_loss_weight,
+                       [layers](const Batch& batch) { return batch.at("tokens").numel() * layers; },
+                       /*is_auxiliary=*/true});
+    }
     return terms;
   }
 
   bool generates() const override { return true; }
 
-  bool UseDpo(double beta) override {
-    dpo_beta_ = beta;
-    return true;
+  absl::Status SetLoss(const LossOptions& options) override {
+    if (options.dpo_beta && options.z_loss_weight > 0) {
+      return BadInput("loss.z_loss_weight is for the cross-entropy, which loss.dpo replaces.");
+    }
+    if (options.router_z_loss_weight > 0) {
+      if (CountLayersWithExperts() == 0) {
+        return BadInput("loss.router_z_loss_weight is set, but the model has no experts.");
+      }
+      for (const auto& [block, inputs] : blocks_) block->EmitRouterZLoss();
+    }
+    loss_ = options;
+    return absl::OkStatus();
   }
 
   // Dropout would make the model differ from its reference before it has learned anything.
-  void train(bool on) override { Model::train(on && !dpo_beta_); }
+  void train(bool on) override { Model::train(on && !loss_.dpo_beta); }
 
   std::vector<ops::OpUse> Ops() const override {
     std::vector<ops::OpUse> uses = {{ops::Op::kCrossEntropy}};
@@ -168,6 +188,11 @@ class Llama final : public Model {
     std::shared_ptr<LlamaBlock> block;
     std::shared_ptr<AttentionInputsCache> inputs;
   };
+
+  int64_t CountLayersWithExperts() const {
+    return std::ranges::count_if(
+        blocks_, [](const Layer& layer) { return layer.block->options().moe.experts > 0; });
+  }
 
   std::shared_ptr<AttentionInputsCache> InputsFor(const LlamaOptions& layer) const {
     for (const auto& [block, inputs] : blocks_) {
@@ -213,17 +238,20 @@ class Llama final : public Model {
     const LlamaHead head(head_ ? head_->AsProjection() : embedding_->AsProjection(), layout_,
                          stream, features, normed);
     if (stream.batch().cache != nullptr) return {.prediction = head.NextLogits()};
-    if (!dpo_beta_) return {.loss_sums = head.LossSums(/*counts_hits=*/!is_training())};
+    if (stream.batch().wants_token_losses) return {.prediction = head.TokenLosses()};
+    if (!loss_.dpo_beta) {
+      return {.loss_sums = head.LossSums(/*counts_hits=*/!is_training(), loss_.z_loss_weight)};
+    }
     const Batch& batch = stream.batch().tensors;
     const at::Tensor margins = PairMargins(head.TokenLosses(), batch);
     if (!batch.contains(kReferenceMargins)) return {.prediction = margins};
-    return {.loss_sums = DpoSums(margins, batch, *dpo_beta_)};
+    return {.loss_sums = DpoSums(margins, batch, *loss_.dpo_beta)};
   }
 
   LlamaOptions options_;
   ModelLayout layout_;
   Group head_group_;
-  std::optional<double> dpo_beta_;
+  LossOptions loss_;
   std::shared_ptr<VocabParallelEmbedding> embedding_;
   std::shared_ptr<VocabParallelEmbedding> positions_;  // Null unless positions are learned.
   std::vector<Layer> blocks_;

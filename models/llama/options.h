@@ -84,6 +84,8 @@ struct LayerOverride {
 enum class NormKind : uint8_t { kRms, kZeroCenteredRms, kLayer };
 enum class NormPlacement : uint8_t { kBefore, kAfter, kBoth };
 
+enum class DepthInit : uint8_t { kUnscaled, kByDepth, kByLayer };
+
 struct LlamaOptions {
   int64_t vocab_size = 256;
   int64_t dim = 128;
@@ -99,6 +101,7 @@ struct LlamaOptions {
   bool mlp_bias = false;
   double dropout = 0;
   double init_std = 0.02;
+  DepthInit depth_init = DepthInit::kUnscaled;
   RopeScaling rope_scaling;
   bool qkv_bias = false;
   int64_t sliding_window = 0;
@@ -138,6 +141,7 @@ struct LlamaOptions {
     visit("mlp_bias", mlp_bias);
     visit("dropout", dropout);
     visit("init_std", init_std);
+    visit("depth_init", depth_init);
     visit("rope_scaling", rope_scaling);
     visit("qkv_bias", qkv_bias);
     visit("sliding_window", sliding_window);

@@ -27,8 +27,8 @@ TEST_F(TrainTest, WithNoArgumentsItLearnsOnTwoRanksAndPrintsNothingElse) {
   const Outcome outcome = Trainer({});
   ASSERT_THAT(outcome, Succeeds());
   EXPECT_THAT(outcome.out, HasSubstr("2 ranks as FSDP 2; shared memory"));
-  EXPECT_THAT(outcome.out,
-              ContainsRegex("step 300/300  loss [0-9.]+  [0-9,]+ tokens/s  [0-9]+ MiB  0s left"));
+  EXPECT_THAT(outcome.out, ContainsRegex("step 300/300  loss [0-9.]+  lr [0-9.e-]+  grad norm "
+                                         "[0-9.]+  [0-9,]+ tokens/s  [0-9]+ MiB  0s left"));
   const std::vector<std::string> lines = absl::StrSplit(outcome.out, '\n', absl::SkipEmpty());
   EXPECT_THAT(lines, Each(MatchesRegex("(Layout:|Model:|Weights:|Data:|Validation:|Saving:|Output:|"
                                        "step|Saved|Trained) [ -~]*")));

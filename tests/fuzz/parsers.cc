@@ -83,11 +83,12 @@ bool CheckTokens(std::string_view input) {
   TORCH_CHECK(all.size() >= 0 && std::cmp_less_equal(all.ByteOffsetOf(all.size()),
                                                      std::filesystem::file_size("t.bin")));
   for (const bool pack : {false, true}) {
-    const auto source = MakeTokenSource(*files, {.sequence_length = 3,
-                                                 .shuffle_seed = 1,
-                                                 .vocab_size = kVocabulary,
-                                                 .pack = pack,
-                                                 .truncate = pack});
+    const auto source = MakeTokenSource(
+        *files, {.sequence_length = 3,
+                 .shuffle_seed = 1,
+                 .vocab_size = kVocabulary,
+                 .pack = pack,
+                 .long_examples = pack ? LongExamples::kSplit : LongExamples::kRefuse});
     if (!Accepts(source) || (*source)->size() == 0) continue;
     const absl::StatusOr<Batch> batch =
         (*source)->Read({0, std::min<int64_t>((*source)->size() + 1, 20)});

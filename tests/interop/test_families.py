@@ -17,7 +17,6 @@ from safetensors.torch import load_file, save_file
 from samples import BATCH, FLOAT64, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
 
 
-
 def gradients_in_transformers_names(out):
     """They go through an export as if they were weights, which rounds them to float32."""
     Path("gradients").mkdir()

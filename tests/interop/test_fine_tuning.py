@@ -150,12 +150,16 @@ def test_text_goes_through_the_tokenizer_and_is_judged_as_transformers_would():
     data = "data { files: 'train.txt' validation_files: 'held-out.txt' sequence_length: 48 }"
     train("out", TINY, data, "steps: 30 optimizer { learning_rate: 1e-2 }")
     trainer("export", "--out=out", "--to=tuned")
-    ids = torch.tensor([[*tokenizer.encode(Path("held-out.txt").read_text()), tokenizer.eos_token_id]])
+    ids = torch.tensor(
+        [[*tokenizer.encode(Path("held-out.txt").read_text()), tokenizer.eos_token_id]]
+    )
     outputs = load_model("tuned")(ids, labels=ids)
     hits = outputs.logits[0, :-1].argmax(-1).eq(ids[0, 1:]).double().mean().item()
     assert 0 < hits < 1
     assert column("out", "validation_token_accuracy") == pytest.approx([hits])
-    assert column("out", "validation_perplexity") == pytest.approx([outputs.loss.exp().item()], rel=1e-4)
+    assert column("out", "validation_perplexity") == pytest.approx(
+        [outputs.loss.exp().item()], rel=1e-4
+    )
     both = "data { files: '*.txt' validation_files: 'held-out.txt' }"
     assert "held-out.txt is in data.files too" in train("leak", TINY, both, status=2)
 

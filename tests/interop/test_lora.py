@@ -8,7 +8,15 @@ import peft
 import pytest
 import torch
 from families import FAMILIES, exact_model, save_family
-from models import ONE_STEP, batches_of, gradients_of, load_model, loss_of, relative_error, save_model
+from models import (
+    ONE_STEP,
+    batches_of,
+    gradients_of,
+    load_model,
+    loss_of,
+    relative_error,
+    save_model,
+)
 from programs import RUNFILES, column, train, trainer
 from safetensors.torch import load_file, save_file
 from samples import BATCH, FLOAT64, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
@@ -119,7 +127,10 @@ def test_pefts_other_ranks_and_scales_keep_their_meaning(fields):
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"use_dora": True}, "use_dora is true"), ({"modules_to_save": ["lm_head"]}, "lm_head.weight")],
+    [
+        ({"use_dora": True}, "use_dora is true"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head.weight"),
+    ],
 )
 def test_an_adapter_that_is_more_than_lora_is_refused(fields, cause):
     save_base("llama")

@@ -53,11 +53,12 @@ void AddLinesAsExamples(Registry& registry, const std::string& text) {
   registry.AddSource<config::Data>(
       [text](const config::Data& data, const SourceRequest& request) -> Registry::SourceOrError {
         if (request.validation) return nullptr;
-        return MakeTokenSource({LinesOf(text.empty() ? kVerses : text, request.wants_pairs)},
-                               {.sequence_length = data.sequence_length(),
-                                .shuffle_seed = 1,
-                                .pack = data.pack(),
-                                .truncate = true});
+        return MakeTokenSource(
+            {LinesOf(text.empty() ? kVerses : text, request.wants_pairs)},
+            {.sequence_length = data.sequence_length(),
+             .shuffle_seed = 1,
+             .pack = data.pack(),
+             .long_examples = data.split() ? LongExamples::kSplit : LongExamples::kTruncate});
       });
 }
 

@@ -45,6 +45,10 @@ TEST(ChunkedLossTest, NoLayoutChangesIt) {
            "tensor { degree: 2 layer_plan { pattern: '*.up_proj' style: COLUMN_WISE } }"});
 }
 
+TEST(ChunkedLossTest, ItTakesTheZLossAlong) {
+  ExpectAtensGradients("loss { z_loss_weight: 0.1 }", {"", "tensor { degree: 2 }"});
+}
+
 TEST(ChunkedLossTest, ATiedWeightGetsBothGradients) {
   ExpectAtensGradients("model { llama { tie_embeddings: true } }",
                        {"tensor { degree: 2 }", "data { name: DDP }"});

@@ -132,7 +132,8 @@ TEST_P(FineTuningSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
                  "'*embed*' frozen: true } }",
                  subject.has_experts ? "lora { rank: 2 modules: ['*.2.w1', '*.w2'] }" : lora});
   }
-  subject.texts.push_back(ways[GetParam() % ways.size()] + "optimizer { learning_rate: 0.01 }");
+  subject.texts.insert(subject.texts.end(),
+                       {ways[GetParam() % ways.size()], "optimizer { learning_rate: 0.01 }"});
   ExpectTwoDrawsToAgree(Platforms().front(), subject, rng);
 }
 
@@ -172,6 +173,61 @@ TEST_P(FineTuningSweep, TheKvCacheOnAnyLayoutGivesTheLogitsOfAWholeForwardOnOneR
   if (HasFailure()) ADD_FAILURE() << draw.ranks() << " ranks: " << absl::StrJoin(draw.texts(), " ");
 }
 
+// The same models, with a draw of the options for pretraining. Most have Muon.
+class RecipeSweep : public FineTuningSweep {
+ protected:
+  static Subject DrawRecipe(Rng& rng) {
+    Subject subject = DrawSubject(rng);
+    Texts options = {"optimizer { state_dtype: BFLOAT16 }",
+                     "data { batch_ramp { start_size: 2 increment: 1 steps: 3 } }",
+                     "optimizer { schedule { warmup_tokens: 50 decay: INVERSE_SQRT } }",
+                     "optimizer { skip_spikes { window: 2 deviations: 0.01 } }"};
+    if (subject.is_llama) {
+      options.insert(options.end(),
+                     {"loss { z_loss_weight: 0.1 }", "model { llama { depth_init: BY_LAYER } }",
+                      "data { pack: true split: true }"});
+    }
+    if (subject.has_experts) options.emplace_back("loss { router_z_loss_weight: 0.1 }");
+    std::erase_if(options, [&](const std::string&) { return rng.OneIn(2); });
+    subject.texts.insert(subject.texts.end(), options.begin(), options.end());
+    subject.texts.push_back(rng.Any(
+        {"", "optimizer { muon {} }", "optimizer { muon {} } lora { rank: 3 }",
+         "optimizer { muon { nesterov: false momentum: 0.5 scale: ORIGINAL } }",
+         "optimizer { muon { newton_schulz_steps: 3 } groups { pattern: '*s.1.*' optimizer: ADAMW "
+         "} groups { pattern: '*' optimizer: MUON } }"}));
+    subject.texts.emplace_back("optimizer { learning_rate: 0.003 }");
+    return subject;
+  }
+};
+
+TEST_P(RecipeSweep, TwoLayoutsInTurnGiveTheGradientsOfOneRank) {
+  Rng rng(GetParam());
+  const Subject subject = DrawRecipe(rng);
+  const std::vector<Platform> platforms = Platforms();
+  const Platform& platform = platforms[GetParam() % platforms.size()];
+  ExpectTwoDrawsToAgree(platform.is_slow ? platforms.front() : platform, subject, rng);
+}
+
+INSTANTIATE_TEST_SUITE_P(Draws, RecipeSweep, testing::Range<size_t>(0, Soaks() ? 312 : 18));
+
+TEST(WholeMesh, EveryRankSkipsTheSameSpikes) {
+  const Texts subject = {Parallel("data { param_dtype: FLOAT64 }"),
+                         "optimizer { muon {} skip_spikes { window: 4 deviations: 0.5 } }"};
+  const Platform platform = Platforms().front();
+  if (platform.max_ranks < 4) GTEST_SKIP() << "It takes 4 ranks.";
+  platform.Run(4, [&](World& world) {
+    Job job = TryJob(world, {subject[0], subject[1], Parallel("pipeline { degree: 2 }")}).value();
+    int spikes = 0;
+    for (int step = 1; step <= 8; ++step) {
+      spikes += job.Read(job.Backpropagate().value())->is_spike ? 1 : 0;
+      job.Update();
+    }
+    EXPECT_GT(spikes, 0);
+    const WholeTensors actual = Gradients(job, 1);
+    if (world.rank() == 0) ExpectAsOnOneRank(actual, subject, 9);
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Draws, FineTuningSweep, testing::Range<size_t>(0, Soaks() ? 312 : 18));
 
 INSTANTIATE_TEST_SUITE_P(Draws, FamilySweep,
@@ -187,24 +243,27 @@ INSTANTIATE_TEST_SUITE_P(Draws, MeshSweep, testing::ValuesIn(Places()), [](const
 });
 
 TEST(WholeMesh, NoAxisButThatOfTheExpertsWaitsForTheDevice) {
+  constexpr const char* kRecipe =
+      "optimizer { muon {} skip_spikes {} state_dtype: BFLOAT16 } loss { z_loss_weight: 0.1 }";
   for (const Platform& platform : Platforms()) {
     if (!platform.forbid_waits || platform.max_ranks < 4) continue;
-    platform.Run(4, [&](World& world) {
-      Job job =
-          TryJob(world, {Parallel("pipeline { degree: 2 } context { degree: 2 } mlp { "
-                                  "tensor_degree: 2 } lm_head { tensor_degree: 2 }"),
-                         Fsdp("limit_all_gathers: false"),
-                         "model { llama { tie_embeddings: true } } data { micro_batch_size: 2 }"})
-              .value();
-      Gradients(job, 1);  // It uploads the rotary tables.
-      platform.forbid_waits(true);
-      EXPECT_EQ(ErrorOf([&] {
-                  job.Update();
-                  std::ignore = job.Backpropagate();
-                }),
-                "no error");
-      platform.forbid_waits(false);
-    });
+    for (const char* const recipe : {"", kRecipe})
+      platform.Run(4, [&](World& world) {
+        Job job =
+            TryJob(world, {Parallel("pipeline { degree: 2 } context { degree: 2 } mlp { "
+                                    "tensor_degree: 2 } lm_head { tensor_degree: 2 }"),
+                           Fsdp("limit_all_gathers: false"), recipe,
+                           "model { llama { tie_embeddings: true } } data { micro_batch_size: 2 }"})
+                .value();
+        Gradients(job, 1);  // It uploads the rotary tables.
+        platform.forbid_waits(true);
+        EXPECT_EQ(ErrorOf([&] {
+                    job.Update();
+                    std::ignore = job.Backpropagate();
+                  }),
+                  "no error");
+        platform.forbid_waits(false);
+      });
   }
 }
 

@@ -72,6 +72,7 @@ absl::StatusOr<Sources> Match(const StoredTensors& stored, const std::vector<Sha
     const RuleMatch match = Apply(options.rules, name);
     if (match.skip) continue;
     if (!wanted.contains(match.name)) {
+      if (options.may_be_extra && options.may_be_extra(match.name)) continue;
       extra.push_back(match.name == name ? name : absl::StrCat(name, ", as ", match.name));
     } else if (!sources.emplace(match.name, name).second) {
       return BadInput("Both ", sources[match.name], " and ", name, " would be loaded as ",

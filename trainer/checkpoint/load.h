@@ -21,6 +21,8 @@ struct LoadOptions {
   std::function<bool(const std::string&)> may_be_missing;
   // The first rank reads and sends every rank's shards. Only that rank needs a valid `stored`.
   bool first_rank_reads = false;
+  // Returns true for the names of stored tensors that the state need not have.
+  std::function<bool(const std::string&)> may_be_extra;
 };
 
 // Fills `state` in place. A collective. Each rank reads only its own elements, a chunk at a time,

@@ -95,4 +95,17 @@ StoredTensor Interleaved(const StoredTensor& even, const StoredTensor& odd, size
   });
 }
 
+StoredTensor Averaged(const std::vector<StoredTensor>& parts) {
+  const at::ScalarType dtype = at::promoteTypes(parts[0].dtype, at::kFloat);
+  return StoredTensor::Computed(
+      dtype, parts[0].shape, [=](const StoredTensor::Ranges& ranges) -> absl::StatusOr<at::Tensor> {
+        at::Tensor sum;
+        for (const StoredTensor& part : parts) {
+          TESSERA_ASSIGN_OR_RETURN(const at::Tensor values, part.Read(ranges));
+          sum = sum.defined() ? sum + values : values.to(at::kDouble);
+        }
+        return (sum / std::ssize(parts)).to(dtype);
+      });
+}
+
 }  // namespace tessera

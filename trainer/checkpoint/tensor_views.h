@@ -28,4 +28,7 @@ StoredTensor Concatenated(const std::vector<StoredTensor>& parts);
 StoredTensor Stacked(const std::vector<StoredTensor>& parts);
 StoredTensor Interleaved(const StoredTensor& even, const StoredTensor& odd, size_t dim);
 
+// The mean of floating-point tensors of one shape, in at least float32.
+StoredTensor Averaged(const std::vector<StoredTensor>& parts);
+
 }  // namespace tessera

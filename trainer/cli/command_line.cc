@@ -27,6 +27,10 @@ DEFINE_string(against, "",
               "ranks.");
 DEFINE_int32(as_rank, 0,
              "=R For plan: shows this rank, and not the one that needs the most memory.");
+DEFINE_string(
+    average_with, "",
+    "=LIST For export: averages with these steps of the run, or other runs or\ncheckpoints, "
+    "as in 800,900,runs/b.");
 DEFINE_bool(best, false, " Like --step: the checkpoint with the lowest validation loss.");
 DEFINE_bool(calibrate, false,
             " For plan: measures this machine, and prints a file for --hardware.");
@@ -222,12 +226,17 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
        {std::tuple{"--to", line.to.has_value(), Command::kExport},
         {"--dtype", line.dtype.has_value(), Command::kExport},
         {"--adapter", line.adapter, Command::kExport},
+        {"--average_with", !line.average_with.empty(), Command::kExport},
         {"--prompt", !line.generate.prompts().empty(), Command::kGenerate},
         {"--chat", line.generate.has_chat(), Command::kGenerate},
         {"--max_tokens", line.generate.has_max_tokens(), Command::kGenerate},
         {"--temperature", line.generate.has_temperature(), Command::kGenerate}}) {
     if (!is_given || line.command == command) continue;
     return BadInput(flag, " belongs to the command ", CommandLine::NameOf(command), ".");
+  }
+  if (line.adapter && !line.average_with.empty()) {
+    return BadInput(
+        "--adapter does not go with --average_with, as a mean of adapters has a higher rank.");
   }
   if (line.step && line.best) return BadInput("--step does not go with --best.");
   const char* const choice = line.best ? "--best" : "--step";
@@ -292,6 +301,13 @@ absl::Status SetFlag(const gflags::CommandLineFlagInfo& flag,
   line.json = FLAGS_json;
   line.search = FLAGS_search;
   if (name == "against") line.againsts.push_back(FLAGS_against);
+  if (name == "average_with") {
+    for (const std::string_view item : absl::StrSplit(FLAGS_average_with, ',')) {
+      const std::string stripped(absl::StripAsciiWhitespace(item));
+      if (stripped.empty()) return BadInput("--average_with has an empty entry.");
+      line.average_with.push_back(WithHome(stripped));
+    }
+  }
   if (name == "config") line.configs.push_back(WithHome(FLAGS_config));
   if (name == "hardware") line.hardware.push_back(FLAGS_hardware);
   if (name == "set") line.sets.push_back(FLAGS_set);

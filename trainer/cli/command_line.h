@@ -58,6 +58,7 @@ struct CommandLine {
   bool best = false;
   std::optional<std::string> to;
   bool adapter = false;
+  std::vector<std::string> average_with;  // Steps of the run, or paths.
   std::optional<c10::ScalarType> dtype;
   std::optional<std::vector<Range>> trace;  // The steps to trace. Empty for a bare --trace.
 

@@ -21,7 +21,9 @@ absl::Status Eval(const Invocation& call) {
   const bool writes = checkpoint && checkpoint->folder().parent_path() == CheckpointsIn(out);
   if (writes) TESSERA_RETURN_IF_ERROR(call.LogInto(out, "eval"));
   call.Introduce(job, prepared.facts);
-  TESSERA_ASSIGN_OR_RETURN(const Losses losses, job.Validate());
+  TESSERA_ASSIGN_OR_RETURN(const Validation::Result result, job.Validate());
+  const Losses& losses = result.losses;
+  for (const std::string& line : DescribeScores(result.scores)) call.console.Say(line);
   if (job.runner().model().LossTerms().size() > 1) {
     for (const auto& [name, mean] : losses.terms) {
       call.console.Say(absl::StrFormat("%s %.6f", name, mean));
@@ -30,7 +32,7 @@ absl::Status Eval(const Invocation& call) {
   if (const std::optional<double> perplexity = PerplexityOf(losses.terms)) {
     call.console.Say(absl::StrFormat("perplexity %.6g", *perplexity));
   }
-  call.console.Say(absl::StrFormat("validation loss %.6f", losses.primary.value()));
+  if (losses.primary) call.console.Say(absl::StrFormat("validation loss %.6f", *losses.primary));
   return Agree(call.world.Everyone(),
                writes && call.world.rank() == 0
                    ? WritePictures(out / kEvalPicturesFolder, job.steps_done(), losses.pictures)

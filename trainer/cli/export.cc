@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "base/files.h"
 #include "base/format.h"
@@ -16,9 +20,11 @@
 #include "trainer/checkpoint/adapters.h"
 #include "trainer/checkpoint/model_folder.h"
 #include "trainer/checkpoint/peft_folder.h"
+#include "trainer/checkpoint/tensor_views.h"
 #include "trainer/cli/commands.h"
 #include "trainer/job/initial_state.h"
 #include "trainer/job/run_notes.h"
+#include "trainer/job/stored_model.h"
 #include "trainer/prepare/model_sources.h"
 
 namespace tessera {
@@ -46,6 +52,7 @@ class Exporter {
 
   absl::Status Open(const Checkpoint& checkpoint, const RunNotes& notes) {
     const Group everyone = call_.world.Everyone();
+    folder_ = checkpoint.folder();
     MergedConfig config = call_.config;
     std::string moved = TakeMovedBase(everyone, notes, config);
     if (moved.empty()) moved = BroadcastText(everyone, TakeOrigin(notes, config), 0);
@@ -67,7 +74,8 @@ class Exporter {
     return initial_.base && !call_.line.adapter ? AddFrozenFromBase(moved) : absl::OkStatus();
   }
 
-  absl::Status WriteModel() {
+  // Makes the weights those of the plain model.
+  absl::Status Merge() {
     StoredTensors& weights = initial_.stored.value();
     // A save_planner may have left some parameters out.
     for (const Parameter& parameter : ListParameters(*model_)) {
@@ -82,6 +90,34 @@ class Exporter {
     for (const std::string& name : frozen_) {
       if (weights.tensors.contains(name)) weights.tensors[name] = Widened(weights.tensors[name]);
     }
+    return absl::OkStatus();
+  }
+
+  // Replaces the merged weights by their mean with those of `others`. Integers stay as they are.
+  absl::Status AverageWith(std::span<const Exporter> others) {
+    auto& own = initial_.stored.value().tensors;
+    std::map<std::string, std::vector<StoredTensor>> all;
+    for (const Exporter& other : others) {
+      const auto& theirs = other.initial_.stored.value().tensors;
+      const auto fits = [](const auto& a, const auto& b) {
+        return a.first == b.first && a.second.shape == b.second.shape;
+      };
+      if (!std::ranges::equal(own, theirs, fits)) {
+        return BadInput("--average_with: ", other.initial_.description, ", is of another model.");
+      }
+      for (const auto& [name, tensor] : theirs) all[name].push_back(tensor);
+      absl::StrAppend(&initial_.description, &other == others.data() ? ", averaged with " : " and ",
+                      other.folder_.string());
+    }
+    for (auto& [name, parts] : all) {
+      parts.push_back(own[name]);
+      if (at::isFloatingType(own[name].dtype)) own[name] = Averaged(parts);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteModel() {
+    StoredTensors& weights = initial_.stored.value();
     std::string& json = initial_.side_files[kModelConfig];
     ExportedModel exported{std::move(weights), ParseJsonObject(json, "").value_or(Json::object()),
                            dtype_, trained_.data().sequence_length(), initial_.origin};
@@ -187,22 +223,53 @@ class Exporter {
   const Invocation& call_;
   config::Config trained_;
   at::ScalarType dtype_;
+  std::filesystem::path folder_;
   InitialState initial_;
   std::optional<LoraOptions> lora_;
   std::shared_ptr<Model> model_;
   std::set<std::string> frozen_;
 };
 
+// The checkpoint to export, and those of --average_with.
+absl::StatusOr<std::vector<Checkpoint>> FindCheckpoints(const Invocation& call) {
+  std::vector<Checkpoint> all;
+  TESSERA_ASSIGN_OR_RETURN(Checkpoint first, call.FindCheckpoint());
+  all.push_back(std::move(first));
+  for (const std::string& item : call.line.average_with) {
+    int64_t step = 0;
+    const bool is_step = absl::SimpleAtoi(item, &step);
+    TESSERA_ASSIGN_OR_RETURN(
+        std::optional<Checkpoint> found,
+        FindCheckpointAt(call.world.Everyone(), is_step ? call.line.out.value() : item,
+                         call.config.config().parallelism().fsdp().load_monolith_rank0_only(),
+                         is_step ? std::optional(step) : std::nullopt));
+    if (!found) return BadInput("--average_with names ", item, ", where there is no checkpoint.");
+    call.ReportPassedOver(*found);
+    const auto is_same = [&](const Checkpoint& other) {
+      return std::filesystem::weakly_canonical(other.folder()) ==
+             std::filesystem::weakly_canonical(found->folder());
+    };
+    if (std::ranges::none_of(all, is_same)) all.push_back(*std::move(found));
+  }
+  return all;
+}
+
 }  // namespace
 
 absl::Status Export(const Invocation& call) {
-  TESSERA_ASSIGN_OR_RETURN(const Checkpoint checkpoint, call.FindCheckpoint());
-  TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
-  Exporter exporter(call, notes);
-  TESSERA_RETURN_IF_ERROR(exporter.Open(checkpoint, notes));
-  const auto write = call.line.adapter ? &Exporter::WriteAdapter : &Exporter::WriteModel;
-  return Agree(call.world.Everyone(),
-               call.world.rank() == 0 ? (exporter.*write)() : absl::OkStatus());
+  TESSERA_ASSIGN_OR_RETURN(const std::vector<Checkpoint> checkpoints, FindCheckpoints(call));
+  std::vector<Exporter> exporters;
+  for (const Checkpoint& checkpoint : checkpoints) {
+    TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+    TESSERA_RETURN_IF_ERROR(exporters.emplace_back(call, notes).Open(checkpoint, notes));
+  }
+  const auto write = [&] {
+    if (call.line.adapter) return exporters[0].WriteAdapter();
+    for (Exporter& exporter : exporters) TESSERA_RETURN_IF_ERROR(exporter.Merge());
+    TESSERA_RETURN_IF_ERROR(exporters[0].AverageWith(std::span(exporters).subspan(1)));
+    return exporters[0].WriteModel();
+  };
+  return Agree(call.world.Everyone(), call.world.rank() == 0 ? write() : absl::OkStatus());
 }
 
 }  // namespace tessera

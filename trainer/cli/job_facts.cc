@@ -76,11 +76,19 @@ Facts FactsOf(const Job& job, const World& world) {
     } else if (settings.stages.pipeline != PipelineOptions()) {
       facts.emplace_back("Pipeline", "none, as parallelism.pipeline.degree is 1");
     }
-    facts.emplace_back("Data", absl::StrCat(Describe(training->source()), ", ",
-                                            settings.batch.global_size, " a step"));
+    facts.emplace_back("Data",
+                       absl::StrCat(Describe(training->source()), ", ", settings.batch.global_size,
+                                    " a step", settings.schedule.ramp ? " after a ramp" : ""));
   }
-  if (job.validation() != nullptr)
-    facts.emplace_back("Validation", Describe(job.validation()->source()));
+  const auto& [main, sets, choices] = job.validation().sources();
+  if (main) facts.emplace_back("Validation", Describe(*main));
+  for (const auto& [name, source] : sets) {
+    facts.emplace_back("Validation", absl::StrCat(name, ": ", Describe(*source)));
+  }
+  for (const ChoiceSet& set : choices) {
+    facts.emplace_back("Choices",
+                       absl::StrCat(set.name(), ": ", Several(set.questions(), "question")));
+  }
   return facts;
 }
 

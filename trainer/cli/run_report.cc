@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <fstream>
+#include <initializer_list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -32,7 +35,8 @@ std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) 
   int64_t number = 0;
   for (std::string line; std::getline(stream, line); ++number) {
     if (number % stride != 0 && stream.peek() != EOF &&
-        !absl::StrContains(line, "validation_loss") && !absl::StrContains(line, "generations")) {
+        !absl::StrContains(line, "validation_loss") && !absl::StrContains(line, '/') &&
+        !absl::StrContains(line, "generations")) {
       continue;
     }
     absl::StatusOr<Json> json = ParseJsonObject(line, file.string());
@@ -41,13 +45,13 @@ std::vector<Json> ReadMetrics(const std::filesystem::path& file, int64_t steps) 
   return lines;
 }
 
-std::optional<double> NumberIn(const Json& line, const char* key) {
+std::optional<double> NumberIn(const Json& line, const std::string& key) {
   const auto value = line.find(key);
   return value != line.end() && value->is_number() ? std::optional(value->get<double>())
                                                    : std::nullopt;
 }
 
-Curve CurveOf(const std::vector<Json>& lines, const char* key) {
+Curve CurveOf(const std::vector<Json>& lines, const std::string& key) {
   Curve curve{key};
   for (const Json& line : lines) {
     const std::optional<double> step = NumberIn(line, "step");
@@ -56,6 +60,38 @@ Curve CurveOf(const std::vector<Json>& lines, const char* key) {
     }
   }
   return curve;
+}
+
+// A curve for each metric whose name ends in one of `endings`.
+std::vector<Curve> CurvesEndingIn(const std::vector<Json>& lines,
+                                  std::initializer_list<std::string_view> endings) {
+  std::set<std::string> keys;
+  for (const Json& line : lines) {
+    for (const auto& [key, value] : line.items()) {
+      for (const std::string_view ending : endings) {
+        if (key.ends_with(ending)) keys.insert(key);
+      }
+    }
+  }
+  std::vector<Curve> curves;
+  curves.reserve(keys.size());
+  for (const std::string& key : keys) curves.push_back(CurveOf(lines, key));
+  return curves;
+}
+
+void AddCurves(const std::vector<Json>& lines, Page& page) {
+  constexpr bool kLogarithmic = true;
+  page.AddFigure("Loss",
+                 DrawCurves({CurveOf(lines, "loss"), CurveOf(lines, "validation_loss")},
+                            /*is_logarithmic=*/std::ranges::none_of(lines, [](const Json& line) {
+                              return NumberIn(line, "loss").value_or(1) <= 0;
+                            })));
+  page.AddFigure("Validation sets", DrawCurves(CurvesEndingIn(lines, {"/loss"}), kLogarithmic));
+  page.AddFigure("Bits per byte",
+                 DrawCurves(CurvesEndingIn(lines, {"bits_per_byte"}), kLogarithmic));
+  page.AddFigure("Multiple choice", DrawCurves(CurvesEndingIn(lines, {"/acc", "/acc_norm"})));
+  page.AddFigure("Learning rate", DrawCurves({CurveOf(lines, "learning_rate")}));
+  page.AddFigure("Gradient norm", DrawCurves({CurveOf(lines, "grad_norm")}, kLogarithmic));
 }
 
 Figure DrawMemory(const Json& line) {
@@ -159,8 +195,7 @@ absl::Status RunReport::Write(const std::filesystem::path& folder) const {
                const std::vector<Json> lines = ReadMetrics(folder / kMetrics, job_.steps_done());
                Page page("A run of " + job_.DescribeLayout());
                page.AddFacts(FactsWithSteps(job_, call_.world));
-               page.AddFigure(
-                   "Loss", DrawCurves({CurveOf(lines, "loss"), CurveOf(lines, "validation_loss")}));
+               AddCurves(lines, page);
                AddGenerations(lines, page);
                page.AddFigure("Throughput", DrawCurves({CurveOf(lines, "tokens_per_second")}));
                page.AddFigure("The mesh", DrawMesh(job_.layout(), call_.world.HostNumbers()));

@@ -21,6 +21,7 @@
 #include "trainer/job/initial_state.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/run_notes.h"
+#include "trainer/job/stored_model.h"
 #include "trainer/prepare/prompts.h"
 #include "trainer/report/out_folder.h"
 
@@ -76,6 +77,34 @@ absl::StatusOr<std::string> LookAtOut(const std::optional<std::string>& out) {
   return Exists(CheckpointsIn(*out)) ? "used" : "";
 }
 
+// A config with both `phase` and `init.from` branches off that run.
+absl::StatusOr<Prepared> PrepareBranch(const Invocation& call) {
+  const config::Config& config = call.config.config();
+  TESSERA_ASSIGN_OR_RETURN(
+      std::optional<Checkpoint> trunk,
+      FindCheckpointAt(call.world.Everyone(), WithHome(config.init().from()),
+                       config.parallelism().fsdp().load_monolith_rank0_only()));
+  if (!trunk) {
+    return call.config.Locate(
+        BadInput("phase goes on from a checkpoint, but there is none in init.from (",
+                 config.init().from(), "). To take only the weights there, leave phase out."));
+  }
+  call.ReportPassedOver(*trunk);
+  TESSERA_ASSIGN_OR_RETURN(Prepared prepared,
+                           Prepared::OwnRun(*trunk, call.config, call.registry, call.world,
+                                            Job::Purpose::kTrain, /*branches=*/true));
+  prepared.initial.borrowed = std::move(trunk);
+  return prepared;
+}
+
+absl::StatusOr<Prepared> Prepare(const Invocation& call, const std::optional<Checkpoint>& resumed) {
+  constexpr Job::Purpose kTrain = Job::Purpose::kTrain;
+  const config::Config& config = call.config.config();
+  if (resumed) return Prepared::OwnRun(*resumed, call.config, call.registry, call.world, kTrain);
+  if (!config.phase().empty() && !config.init().from().empty()) return PrepareBranch(call);
+  return Prepared::NewRun(call.config, call.registry, call.world, kTrain);
+}
+
 absl::StatusOr<Start> FindStart(const Invocation& call) {
   const Group everyone = call.world.Everyone();
   Start start;
@@ -86,12 +115,7 @@ absl::StatusOr<Start> FindStart(const Invocation& call) {
     start.resumed = start.out.emplace(std::move(out)).newest;
   }
   if (start.resumed) call.ReportPassedOver(*start.resumed);
-  constexpr Job::Purpose kTrain = Job::Purpose::kTrain;
-  TESSERA_ASSIGN_OR_RETURN(
-      start.prepared,
-      start.resumed
-          ? Prepared::OwnRun(*start.resumed, call.config, call.registry, call.world, kTrain)
-          : Prepared::NewRun(call.config, call.registry, call.world, kTrain));
+  TESSERA_ASSIGN_OR_RETURN(start.prepared, Prepare(call, start.resumed));
   start.prepared.initial.on_reference_progress = [&call](int64_t done, int64_t total) {
     call.console.Progress(absl::StrCat("DPO's reference: ", FormatCount(done), " of ",
                                        FormatCount(total), " samples"),
@@ -153,6 +177,8 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
   RunNotes notes{first_step, job.position(), call.registry.WithDefaults(start.prepared.Recorded()),
                  job.source().Identity(), std::move(initial.side_files)};
   notes.origin = initial.origin;
+  notes.tokens = job.TokensAt(job.position());
+  notes.phase = job.phase();
   notes.base = initial.base;
   notes.reference_margins = job.SavedReference();
   notes.choices = start.prepared.choices;
@@ -172,8 +198,12 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
   TESSERA_RETURN_IF_ERROR(call.LogInto(out.folder));
 
   Facts facts = {{"Saving", saver.Describe()}};
+  if (!job.phase().earlier.empty()) {
+    facts.emplace_back("Phase", absl::StrCat(start.prepared.given.phase(), ", ",
+                                             job.phase().Describe(job.source())));
+  }
   if (!remark.empty()) facts.emplace_back("Record", remark);
-  if (start.resumed && hashes.unknown() > 0) {
+  if (start.resumed && !initial.starts_phase && hashes.unknown() > 0) {
     facts.emplace_back("Unhashed",
                        absl::StrCat(FormatCount(hashes.unknown()),
                                     " of the data's files, which are only spot-checked"));
@@ -182,10 +212,12 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
 
   const absl::Time begin = absl::Now();
   RunReport report(call, job);
+  int64_t tokens = 0;
   Training training{job,
                     hashes,
                     saver,
                     record,
+                    tokens,
                     std::bind_front(&RunReport::Wants, &report),
                     std::bind_front(&RunReport::Add, &report)};
   if (start.prompts) training.generate = [&] { return start.prompts->Continue(job.runner()); };
@@ -198,9 +230,8 @@ absl::Status TakeSteps(const Invocation& call, Job& job, DataHashes& hashes, Sta
     }
   }
   TESSERA_RETURN_IF_ERROR(stop.status());
-  call.console.Say(absl::StrCat(
-      "Trained on ", FormatCount((job.steps_done() - first_step) * job.tokens_per_step()),
-      " tokens in ", FormatDuration(absl::ToDoubleSeconds(took)), "."));
+  call.console.Say(absl::StrCat("Trained on ", FormatCount(tokens), " tokens in ",
+                                FormatDuration(absl::ToDoubleSeconds(took)), "."));
   return Conclude(call, job, out.folder, *stop);
 }
 
@@ -214,10 +245,14 @@ absl::Status Train(const Invocation& call) {
   start.prepared.initial.stored.reset();
   TESSERA_RETURN_IF_ERROR(CheckTracedSteps(call.line, job));
   std::string stored_hashes;
-  if (start.resumed) {
+  if (start.resumed && !start.prepared.initial.starts_phase) {
     TESSERA_RETURN_IF_ERROR(
         Agree(call.world.Everyone(), CheckSameData(*start.resumed, job.source().Identity())));
     stored_hashes = RunNotes::Of(*start.resumed).value().data_hashes;
+  }
+  if (job.steps_done() == job.last_step() && start.prepared.initial.starts_phase) {
+    return BadInput("The new phase has no step to take, as the run ends at step ", job.last_step(),
+                    ". Raise steps, tokens or epochs, which count from the start of the run.");
   }
   if (job.steps_done() == job.last_step()) {
     Introduce(call, job, start, {});
@@ -227,8 +262,7 @@ absl::Status Train(const Invocation& call) {
     return absl::OkStatus();
   }
   TESSERA_RETURN_IF_ERROR(EncodePrompts(call, job, start));
-  DataHashes hashes(call.world.Everyone(), job.source().Files(),
-                    job.validation() ? job.validation()->source().Files() : std::vector<FileSet>(),
+  DataHashes hashes(call.world.Everyone(), job.source().Files(), job.validation().Files(),
                     stored_hashes, PatienceForHashes(job));
   TESSERA_RETURN_IF_ERROR(hashes.Verify());
   if (!start.out) {

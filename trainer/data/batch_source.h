@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,13 @@ class BatchSource {
 
   // Used for the throughput metrics.
   virtual int64_t tokens_per_sample() const = 0;
+
+  // How many of the tokens of a batch from this source are padding, which those metrics leave out.
+  // A source that never pads returns nullopt.
+  virtual std::optional<int64_t> CountPadding(const Batch&) const { return std::nullopt; }
+
+  // Whether each token is one byte of a text, so that the loss can be given in bits per byte.
+  virtual bool tokens_are_bytes() const { return false; }
 
   // A description for the start of the run's output, such as "2 files".
   virtual std::string Describe() const = 0;

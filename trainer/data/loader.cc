@@ -34,17 +34,20 @@ Loader::MicroBatches Loader::Read(int64_t position, int64_t end, int64_t step) {
   const auto batch_at = [&](int64_t begin) {
     return Range{begin, std::min(begin + batch_size(), end)};
   };
-  const Range positions = batch_at(position);
+  return Read(batch_at(position), batch_at(batch_at(position).end), step);
+}
+
+Loader::MicroBatches Loader::Read(Range positions, Range next, int64_t step) {
   std::future<MicroBatches> ahead = std::move(ahead_);
   if (ahead.valid()) ahead.wait();
   MicroBatches batches = ahead.valid() && expected_ == positions ? ahead.get() : MicroBatches();
   // Read now if nothing was prefetched, or if the prefetch failed: its cause may be gone by now.
   if (!batches.ok()) batches = part_.Read(positions);
   TESSERA_RETURN_IF_ERROR(Agree(everyone_, batches.status()));
-  if (thread_ && positions.end < end) {
-    expected_ = batch_at(positions.end);
+  if (thread_ && next.size() > 0) {
+    expected_ = next;
     const auto task = std::make_shared<std::packaged_task<MicroBatches()>>(
-        [part = part_, next = expected_] { return part.Read(next); });
+        [part = part_, next] { return part.Read(next); });
     ahead_ = task->get_future();
     thread_->run([task] { (*task)(); });
   }

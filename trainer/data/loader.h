@@ -48,6 +48,8 @@ class Loader {
   // micro-batches. Every rank gets the same number of them, so some may be empty. A collective: if
   // any rank fails, all return the same error.
   MicroBatches Read(int64_t position, int64_t end, int64_t step);
+  // The same for batches that differ in size. `next` is the batch to prefetch, and may be empty.
+  MicroBatches Read(Range positions, Range next, int64_t step);
 
  private:
   // This rank's part of every batch.

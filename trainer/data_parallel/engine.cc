@@ -142,6 +142,16 @@ std::vector<Parameter> DataParallelEngine::parameters() const {
   return held;
 }
 
+std::vector<ShardPlacement> DataParallelEngine::placements() const {
+  std::vector<ShardPlacement> all;
+  for (const Units::Part& part : units_->parts) {
+    for (const Bucket::Slot& slot : part.bucket->slots()) {
+      all.push_back({part.reducer->groups(), slot.place, part.bucket->size()});
+    }
+  }
+  return all;
+}
+
 const DataParallelGroups& DataParallelEngine::groups() const { return units_->groups; }
 
 at::Device DataParallelEngine::device() const { return units_->device(); }

@@ -75,6 +75,7 @@ class DataParallelEngine {
 
   // The parameters that this rank's pipeline stage holds.
   std::vector<Parameter> parameters() const;
+  std::vector<ShardPlacement> placements() const;  // One for each of parameters().
   const DataParallelGroups& groups() const;
   at::Device device() const;
 

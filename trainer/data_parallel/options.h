@@ -14,6 +14,7 @@
 
 #include "parallel/group.h"
 #include "parallel/layout.h"
+#include "parallel/range.h"
 #include "parallel/world.h"
 
 namespace tessera {
@@ -34,6 +35,19 @@ struct DataParallelGroups {
   static DataParallelGroups Of(World& world, const Layout& layout,
                                std::optional<Layout::Module> module = {},
                                const std::set<int>& pipeline_ranks = {});
+};
+
+// Where the shards of one parameter lie. They are cut from the flattened part of the parameter that
+// its Sharding gives to this rank.
+struct ShardPlacement {
+  // The elements of that part that a member of `groups.shard` holds.
+  Range ElementsOf(int member) const {
+    return ClipTo(SplitRange(bucket_size, groups.shard.size(), member), in_bucket);
+  }
+
+  DataParallelGroups groups;
+  Range in_bucket;
+  int64_t bucket_size = 0;
 };
 
 struct DataParallelOptions {

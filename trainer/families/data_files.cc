@@ -63,7 +63,9 @@ Registry::SourceOrError OpenAll(const std::vector<config::Source>& sources,
   std::vector<FileLists> parts;
   for (const config::Source& source : sources) {
     if (parts.empty() || source.has_weight()) {
-      parts.push_back({.seed = request.seed + (uint64_t{parts.size()} << 32)});
+      const uint64_t stream =
+          request.streams.empty() ? parts.size() : request.streams[parts.size()];
+      parts.push_back({.seed = request.seed + (stream << 32)});
     }
     TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> names, FilesOf(source));
     parts.back().lists.emplace_back(source).mutable_files()->Assign(names.begin(), names.end());

@@ -121,8 +121,12 @@ absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const confi
                                 const SourceRequest& request) {
   TokenSourceOptions options{.sequence_length = data.sequence_length(),
                              .vocab_size = request.vocab_size,
-                             .pack = data.has_pack() ? std::optional(data.pack()) : std::nullopt,
-                             .truncate = data.truncate()};
+                             .pack = data.has_pack() ? std::optional(data.pack()) : std::nullopt};
+  if (data.truncate() && data.split()) {
+    return BadInput("data.truncate and data.split are both true. Choose one.");
+  }
+  if (data.truncate()) options.long_examples = LongExamples::kTruncate;
+  if (data.split()) options.long_examples = LongExamples::kSplit;
   std::vector<TokenFiles> files;
   for (const FileLists& part : parts) {
     TESSERA_ASSIGN_OR_RETURN(files.emplace_back(), OpenPart(part, data, request));
@@ -131,8 +135,10 @@ absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const confi
       options.needs_positions |= options.Packs(file);
     }
   }
-  if (data.truncate() && !options.needs_positions && !request.validation && !request.shapes_only) {
-    return BadInput("data.truncate is true, but nothing is packed. Set data.pack to true.");
+  if ((data.truncate() || data.split()) && !options.needs_positions && !request.validation &&
+      !request.shapes_only) {
+    return BadInput(data.split() ? "data.split" : "data.truncate",
+                    " is true, but nothing is packed. Set data.pack to true.");
   }
   Sources sources;
   for (size_t i = 0; i < parts.size(); ++i) {

@@ -15,6 +15,7 @@
 #include "trainer/job/stored_model.h"
 #include "trainer/job/trainable.h"
 #include "trainer/optimizer/sharded_optimizer.h"
+#include "trainer/optimizer/spike_detector.h"
 #include "trainer/report/out_folder.h"
 
 namespace tessera {
@@ -255,6 +256,17 @@ absl::Status InitialState::AddBase(const std::string& path, const config::Model&
   return absl::OkStatus();
 }
 
+void InitialState::StartPhase(RunPhase next) {
+  phase = std::move(next);
+  starts_phase = true;
+  // The losses of other data say nothing about spikes.
+  stored.value().tensors.erase(SpikeDetector::kStateName);
+  options.may_be_extra = IsOptimizerState;
+  options.may_be_missing = [others = options.may_be_missing](const std::string& name) {
+    return IsOptimizerState(name) || others(name);
+  };
+}
+
 absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint,
                                                     const config::Config& config, bool resumes) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
@@ -272,6 +284,7 @@ absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint
       .steps_done = notes.step,
       .position = notes.position,
       .skipped_in_a_row = notes.skipped_in_a_row,
+      .phase = notes.phase,
       .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
                                   ", after step ", notes.step),
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner.",

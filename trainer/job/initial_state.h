@@ -15,6 +15,7 @@
 #include "trainer/config/merged_config.h"
 #include "trainer/job/base_weights.h"
 #include "trainer/job/reference_margins.h"
+#include "trainer/job/run_phase.h"
 #include "trainer/registry.h"
 
 namespace tessera {
@@ -23,6 +24,9 @@ struct InitialState {
   // The state that `init` and `model.pretrained` describe. A collective.
   static absl::StatusOr<InitialState> OfNewRun(const MergedConfig& config, const Registry& registry,
                                                const Group& group);
+
+  // Makes a resuming job the first of a new phase, whose optimizer may have other state.
+  void StartPhase(RunPhase next);
 
   // The state in one of the run's own checkpoints. Unless `resumes`, the optimizer's state is left
   // out.
@@ -44,6 +48,8 @@ struct InitialState {
   int64_t steps_done = 0;
   int64_t position = 0;
   int64_t skipped_in_a_row = 0;
+  RunPhase phase;
+  bool starts_phase = false;  // Whether that phase begins with this job.
 
   std::string description;
   // The prefix and the suffix of an error in loading.

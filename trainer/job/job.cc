@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <set>
@@ -46,22 +45,6 @@ int64_t CountElements(const Model& model, bool only_trainable) {
   return count;
 }
 
-absl::StatusOr<int64_t> LastStep(const Settings& settings, const InitialState& initial,
-                                 int64_t samples) {
-  if (!settings.epochs) {
-    if (settings.schedule.last_step >= initial.steps_done) return settings.schedule.last_step;
-    return BadInput("steps is ", settings.schedule.last_step, ", but the run has taken ",
-                    initial.steps_done, " already.");
-  }
-  const double left =
-      *settings.epochs * static_cast<double>(samples) - static_cast<double>(initial.position);
-  const double steps =
-      static_cast<double>(initial.steps_done) +
-      std::ceil(std::max(left, 0.0) / static_cast<double>(settings.batch.global_size));
-  if (steps <= kMaxSteps) return static_cast<int64_t>(steps);
-  return BadInput("epochs is ", *settings.epochs, ", which takes more than ", kMaxSteps, " steps.");
-}
-
 absl::Status CheckFp8(const Settings& settings, at::Device device) {
   const bool is_emulated =
       settings.kernels == Kernels::kAten || settings.engine.param_dtype == at::kDouble;
@@ -90,11 +73,6 @@ uint64_t SeedOfStep(uint64_t seed, int64_t step, int64_t stream) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(absl::StrCat(seed, " ", step, " ", stream)));
 }
 
-std::unique_ptr<Loader> LoaderFor(std::unique_ptr<BatchSource> source, World& world,
-                                  const Layout& layout, const BatchOptions& options) {
-  return source ? std::make_unique<Loader>(std::move(source), world, layout, options) : nullptr;
-}
-
 }  // namespace
 
 // The parts of a job whose creation can fail through a user's mistake. Creating them allocates no
@@ -108,11 +86,13 @@ struct Job::Parts {
   Settings settings;
   Layout layout;
   std::shared_ptr<Model> model;
-  std::shared_ptr<Optimizer> optimizer;  // Null in a job that only evaluates.
+  OptimizerChoice optimizers;  // Empty in a job that only evaluates.
   std::unique_ptr<BatchSource> train;
-  std::unique_ptr<BatchSource> validation;
+  Validation::Sources validation;
+  RunPhase phase;
+  TrainingSchedule schedule;
   StagePlan plan;
-  std::optional<double> flops_per_step;
+  std::optional<double> flops_per_token;
   bool may_capture = false;
   Facts kernels;
 };
@@ -146,17 +126,15 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   for (const Parameter& parameter : ListParameters(*parts.model)) {
     if (purpose == Purpose::kGenerate) parts.settings.engine.without_master.insert(parameter.name);
   }
-  if (settings.dpo_beta && !parts.model->UseDpo(*settings.dpo_beta)) {
-    return BadInput("loss.dpo is set, but this kind of model cannot be trained on preferences.");
-  }
+  TESSERA_RETURN_IF_ERROR(parts.model->SetLoss(settings.loss));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
   if (purpose == Purpose::kTrain) {
-    TESSERA_ASSIGN_OR_RETURN(parts.optimizer,
+    TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<Optimizer> usual,
                              registry.MakeOptimizer(config.optimizer(), settings.kernels));
-    TESSERA_RETURN_IF_ERROR(settings.update.CheckGroups(ListParameters(*parts.model)));
+    TESSERA_ASSIGN_OR_RETURN(parts.optimizers,
+                             ChooseOptimizers(*parts.model, usual, settings, world.device()));
   }
-  TESSERA_RETURN_IF_ERROR(
-      CheckModelFits(*parts.model, parts.optimizer.get(), parts.settings.engine, world));
+  TESSERA_RETURN_IF_ERROR(CheckModelFits(*parts.model, parts.optimizers, parts.settings, world));
   if (config.parallelism().fsdp().te_shard_fp8_weight()) {
     parts.settings.engine.is_gathered_in_fp8 = [in_fp8](const std::string& name) {
       return in_fp8.contains(name);
@@ -180,14 +158,18 @@ absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& 
                         .has_tokenizer = HasTokenizer(initial.side_files),
                         .shapes_only = world.device().is_meta(),
                         .trains = purpose == Purpose::kTrain,
-                        .wants_pairs = settings.dpo_beta.has_value()};
+                        .wants_pairs = settings.loss.dpo_beta.has_value()};
   if (purpose == Purpose::kTrain) {
-    TESSERA_ASSIGN_OR_RETURN(train, registry.MakeSource(config.model(), request));
-    if (!train || train->size() < 1) {
-      return BadInput("data has no samples to train on.");
-    }
-    TESSERA_ASSIGN_OR_RETURN(settings.schedule.last_step,
-                             LastStep(settings, initial, train->size()));
+    phase = initial.phase;
+    TESSERA_ASSIGN_OR_RETURN(train, phase.OpenData(config.model(), registry, request));
+    TESSERA_ASSIGN_OR_RETURN(
+        schedule, TrainingSchedule::Create(
+                      settings.schedule,
+                      {.tokens_per_sample = train->tokens_per_sample(),
+                       .epoch_samples = train->size(),
+                       .samples_taken = phase.SamplesTakenAt(initial.position),
+                       .phase_start = {phase.step, phase.tokens},
+                       .now = {initial.steps_done, phase.TokensAt(initial.position, *train)}}));
     TESSERA_ASSIGN_OR_RETURN(const Batch shapes, train->Read({}));
     TESSERA_RETURN_IF_ERROR(CheckBatchFits(shapes, settings.batch.global_size, world));
     // Steps with collectives or copies to the host are not captured as CUDA graphs. Nor are models
@@ -202,29 +184,30 @@ absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& 
       const double frozen =
           1 - static_cast<double>(CountElements(*model, /*only_trainable=*/true)) /
                   static_cast<double>(CountElements(*model, /*only_trainable=*/false));
-      flops_per_step = *flops * (1 - frozen / 3) * static_cast<double>(settings.batch.global_size);
+      flops_per_token = *flops * (1 - frozen / 3) / static_cast<double>(train->tokens_per_sample());
     }
   }
-  request.validation = true;
-  TESSERA_ASSIGN_OR_RETURN(validation, registry.MakeSource(config.model(), request));
-  if (!validation && purpose == Purpose::kEvaluate) {
+  TESSERA_ASSIGN_OR_RETURN(validation,
+                           Validation::Sources::Open(config, registry, *model, request));
+  if (validation.All().empty() && purpose == Purpose::kEvaluate) {
     return BadInput("There is nothing to evaluate on. Set data.validation_files.");
   }
-  if (!validation && settings.checkpoint.keep_best > 0) {
+  if (!validation.main && settings.checkpoint.keep_best > 0) {
     return BadInput("checkpoint.keep_best is ", settings.checkpoint.keep_best,
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
-  if (!validation && config.validate_every_steps() > 0 && config.generate().prompts().empty()) {
+  if (validation.All().empty() && config.validate_every_steps() > 0 &&
+      config.generate().prompts().empty()) {
     return BadInput("validate_every_steps is ", config.validate_every_steps(),
                     ", but there is nothing to validate on. Set data.validation_files.");
   }
-  const int64_t length = (train ? train : validation)->tokens_per_sample();
+  const int64_t length = (train ? train.get() : validation.All()[0])->tokens_per_sample();
   if (const std::optional<int64_t> most = model->max_length(); most && length > *most) {
     return BadInput("data.sequence_length is ", length, ", but the model has learned only ", *most,
                     " positions.");
   }
-  if (world.rank() == 0 && !request.shapes_only && !initial.resumes) {
-    TESSERA_RETURN_IF_ERROR(CheckTargets(*model, train.get(), validation.get()));
+  if (world.rank() == 0 && !request.shapes_only && (!initial.resumes || initial.starts_phase)) {
+    TESSERA_RETURN_IF_ERROR(CheckTargets(*model, train.get(), validation.All()));
   }
   return absl::OkStatus();
 }
@@ -237,33 +220,50 @@ absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& re
   TESSERA_RETURN_IF_ERROR(Agree(everyone, parts.status()));
   TESSERA_ASSIGN_OR_RETURN(parts->kernels,
                            CheckKernels(world, parts->settings, parts->layout, *parts->model,
-                                        parts->train.get(), parts->validation.get()));
-  Job job(*std::move(parts), world);
+                                        parts->train.get(), parts->validation.All()));
+  Job job(*std::move(parts), world, initial.side_files);
   if (initial.stored) TESSERA_RETURN_IF_ERROR(job.Restore(initial, everyone));
   // Casts the weights to the compute dtype before the first step.
   job.engine().UpdateWeights([] {});
-  if (job.settings_.dpo_beta && purpose != Purpose::kGenerate) {
+  if (job.settings_.loss.dpo_beta && purpose != Purpose::kGenerate) {
     TESSERA_RETURN_IF_ERROR(job.SetUpReference(initial, world));
   }
   return job;
 }
 
-Job::Job(Parts parts, World& world)
+Job::Job(Parts parts, World& world, const SideFiles& side_files)
     : settings_(parts.settings),
       layout_(std::move(parts.layout)),
-      train_(LoaderFor(std::move(parts.train), world, layout_, settings_.batch)),
-      validation_(LoaderFor(std::move(parts.validation), world, layout_, settings_.batch)),
+      train_(parts.train
+                 ? std::make_unique<Loader>(std::move(parts.train), world, layout_, settings_.batch)
+                 : nullptr),
+      validation_(std::move(parts.validation), world, layout_, settings_.batch, side_files),
+      phase_(std::move(parts.phase)),
+      schedule_(parts.schedule),
       runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
       parameters_(runner_.engine().parameters()),
-      optimizer_(std::move(parts.optimizer), train_ ? parameters_ : std::vector<Parameter>(),
-                 settings_.update, engine().RoundedWeights()),
-      flops_per_step_(parts.flops_per_step),
+      optimizer_(HeldParameters(parts.optimizers), settings_.update),
+      flops_per_token_(parts.flops_per_token),
       kernels_(std::move(parts.kernels)),
       may_capture_(parts.may_capture),
       random_stream_(layout_.mesh().IndexInGroup(world.rank(), Layout::DataAxes()) *
                          layout_.pipeline_degree() +
                      engine().groups().pipeline.rank()),
-      diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {}
+      diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {
+  if (train_ && settings_.spikes) spikes_.emplace(*settings_.spikes, world.device());
+}
+
+std::vector<HeldParameter> Job::HeldParameters(const OptimizerChoice& optimizers) const {
+  const std::vector<ShardPlacement> placements = engine().placements();
+  const std::vector<at::Tensor> rounded = engine().RoundedWeights();
+  std::vector<HeldParameter> held;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const auto optimizer = optimizers.find(parameters_[i].name);
+    if (optimizer == optimizers.end()) continue;
+    held.push_back({parameters_[i], placements[i], optimizer->second, rounded[i]});
+  }
+  return held;
+}
 
 absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
   const Shards state = State();
@@ -280,7 +280,8 @@ absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
   for (const auto& [name, region, values] : state) {
     if (!left->contains(name)) continue;
     const bool is_always_new = name.starts_with(kOptimizerPrefix) || IsAdapterFactor(name);
-    if (initial.resumes || !is_always_new) fresh[name] = at::empty({0});
+    if ((initial.resumes || !is_always_new) && name != SpikeDetector::kStateName)
+      fresh[name] = at::empty({0});
     const Parameter* const parameter = by_name[name];
     if (parameter == nullptr || !parameter->init) continue;
     values.detach().view(-1).copy_(
@@ -298,6 +299,7 @@ absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
 Shards Job::State() const {
   Shards state = engine().State();
   if (train_) std::ranges::move(optimizer_.StateFor(state), std::back_inserter(state));
+  if (spikes_) state.push_back(spikes_->State());
   return state;
 }
 
@@ -319,15 +321,14 @@ absl::Status Job::SetUpReference(const InitialState& initial, World& world) {
                                std::ranges::all_of(ListParameters(runner_.model()), is_fixed) &&
                                std::ranges::none_of(runner_.plan().entries, updates_buffers);
   if (keeps_reference || steps_done_ > 0 || world.device().is_meta()) return absl::OkStatus();
-  for (const Loader* const loader : {train_.get(), validation_.get()}) {
-    if (loader == nullptr) continue;
-    for (const BatchSource* const part : loader->source().Parts()) {
-      // The loader must not outlive the job's source, so it reads nothing ahead.
-      BatchOptions options = settings_.batch;
-      options.prefetch = false;
-      Loader own({std::shared_ptr<void>(), part}, world, layout_, options);
-      TESSERA_RETURN_IF_ERROR(reference_->Add(runner_, own, initial.on_reference_progress));
-    }
+  std::vector<const BatchSource*> parts = validation_.sources().WithLoss();
+  if (train_) std::ranges::copy(source().Parts(), std::back_inserter(parts));
+  for (const BatchSource* const part : parts) {
+    // The loader must not outlive the job's source, so it reads nothing ahead.
+    BatchOptions options = settings_.batch;
+    options.prefetch = false;
+    Loader own({std::shared_ptr<void>(), part}, world, layout_, options);
+    TESSERA_RETURN_IF_ERROR(reference_->Add(runner_, own, initial.on_reference_progress));
   }
   return absl::OkStatus();
 }
@@ -336,23 +337,48 @@ absl::Status Job::Complete(std::vector<MicroBatch>& batches) {
   return reference_ ? reference_->Attach(runner_, batches) : absl::OkStatus();
 }
 
+Range Job::BatchAt(int64_t steps_done, int64_t position) const {
+  return {position, position + schedule_.BatchSizeAt({steps_done, TokensAt(position)})};
+}
+
+int64_t Job::CountTokens(const std::vector<MicroBatch>& batches, Range positions) const {
+  const int64_t places = positions.size() * source().tokens_per_sample();
+  int64_t padding = 0;
+  for (const MicroBatch& batch : batches) {
+    const std::optional<int64_t> own = source().CountPadding(batch.tensors);
+    if (!own) return places;
+    padding += *own;
+  }
+  const at::Tensor all = at::tensor(padding);
+  runner_.data_group().AllReduce(all);
+  return places - all.item<int64_t>();
+}
+
+double Job::EpochsAt(int64_t position) const {
+  return static_cast<double>(phase_.SamplesTakenAt(position)) /
+         static_cast<double>(source().size());
+}
+
 absl::StatusOr<Job::Step> Job::Backpropagate() {
-  TESSERA_ASSIGN_OR_RETURN(
-      std::vector<MicroBatch> batches,
-      train_->Read(position_, std::numeric_limits<int64_t>::max(), steps_done_ + 1));
+  const int64_t number = steps_done_ + 1;
+  const Range positions = BatchAt(steps_done_, position_);
+  TESSERA_ASSIGN_OR_RETURN(std::vector<MicroBatch> batches,
+                           train_->Read(positions, BatchAt(number, positions.end), number));
+  const int64_t tokens = CountTokens(batches, positions);
   TESSERA_RETURN_IF_ERROR(Complete(batches));
   const bool may_skip = skipped_in_a_row_ < settings_.max_skipped_steps && !diverged_.is_meta();
-  const std::vector<at::Tensor> buffers = may_skip ? CopyBuffers() : std::vector<at::Tensor>();
-  SeedLibtorch(SeedOfStep(settings_.batch.seed, steps_done_ + 1, random_stream_),
-               engine().device());
+  const std::vector<at::Tensor> buffers =
+      may_skip || spikes_ ? CopyBuffers() : std::vector<at::Tensor>();
+  SeedLibtorch(SeedOfStep(settings_.batch.seed, number, random_stream_), engine().device());
   const auto compute = [this](const Runner::Inputs& inputs) {
     const at::Tensor means = runner_.Backpropagate(inputs);
     const Phase phase("gradient norm");
     return at::cat({means, engine().GradientNorm(settings_.kernels).view(1)});
   };
   const Runner::Inputs inputs = runner_.Prepare(batches);
+  const bool is_ramping = positions.size() < settings_.batch.global_size;
   const at::Tensor readings =
-      may_capture_ ? graph_.Run(inputs, engine(), compute) : compute(inputs);
+      may_capture_ && !is_ramping ? graph_.Run(inputs, engine(), compute) : compute(inputs);
   grad_norm_ = readings[-1];
   const at::Tensor is_finite = readings.isfinite().all();
   const bool skips = may_skip && !is_finite.item<bool>();
@@ -362,17 +388,31 @@ absl::StatusOr<Job::Step> Job::Backpropagate() {
   } else {
     diverged_ = diverged_ | ~is_finite;
   }
-  return Step{steps_done_ + 1, position_ + settings_.batch.global_size, CopyToHost(readings),
+  at::Tensor is_spike = at::zeros_like(diverged_);
+  skips_update_ = diverged_;
+  if (spikes_ && !skips) {
+    const at::Tensor latest = at::stack({runner_.TotalOf(readings), grad_norm_});
+    is_spike = spikes_->IsSpike(latest);
+    spikes_->Add(latest);
+    skips_update_ = diverged_ | is_spike;
+    for (size_t i = 0; const at::Tensor& buffer : runner_.model().buffers()) {
+      buffer.copy_(at::where(is_spike, buffers.at(i++), buffer));
+    }
+  }
+  return Step{number,
+              positions,
+              tokens,
+              schedule_.RateAt({number, TokensAt(positions.end)}),
+              CopyToHost(at::cat({readings, is_spike.view(1).to(at::kDouble)})),
               skips};
 }
 
 void Job::Update() {
   const Phase phase("optimizer");
-  ++steps_done_;
-  position_ += settings_.batch.global_size;
+  position_ = BatchAt(steps_done_++, position_).end;
   if (skipped_in_a_row_ == 0) {
-    engine().UpdateWeights(
-        [this] { optimizer_.Step(settings_.schedule.RateAt(steps_done_), grad_norm_, diverged_); });
+    const double rate = schedule_.RateAt({steps_done_, TokensAt(position_)});
+    engine().UpdateWeights([&] { optimizer_.Step(rate, grad_norm_, skips_update_); });
   } else {
     engine().DropGradients();
   }
@@ -380,7 +420,8 @@ void Job::Update() {
 
 absl::StatusOr<Job::Result> Job::Read(const Step& step) const {
   const at::Tensor readings = step.readings.Wait();
-  Result result{runner_.Interpret(readings), readings[-1].item<double>()};
+  Result result{runner_.Interpret(readings), readings[-2].item<double>(),
+                readings[-1].item<bool>()};
   if (step.skipped || (std::isfinite(result.losses.total) && std::isfinite(result.grad_norm))) {
     return result;
   }
@@ -404,7 +445,7 @@ void Job::RestoreBuffers(const std::vector<at::Tensor>& copies) const {
 }
 
 Job::Snapshot Job::TakeSnapshot() const {
-  return {steps_done_, position_, skipped_in_a_row_, optimizer_.steps(), CopyBuffers()};
+  return {steps_done_, position_, skipped_in_a_row_, optimizer_.steps(), CopyBuffers(), spikes_};
 }
 
 void Job::RollBack(const Snapshot& snapshot) {
@@ -414,13 +455,13 @@ void Job::RollBack(const Snapshot& snapshot) {
   skipped_in_a_row_ = snapshot.skipped_in_a_row;
   optimizer_.set_steps(snapshot.optimizer_steps);
   RestoreBuffers(snapshot.buffers);
+  spikes_ = snapshot.spikes;
   diverged_ = at::zeros_like(diverged_);
 }
 
-absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
-  TESSERA_ASSIGN_OR_RETURN(
-      std::vector<MicroBatch> batches,
-      train_->Read(position, position + settings_.batch.global_size, steps_done_));
+absl::StatusOr<Job::Result> Job::Probe(Range positions) {
+  TESSERA_ASSIGN_OR_RETURN(std::vector<MicroBatch> batches,
+                           train_->Read(positions, {}, steps_done_));
   TESSERA_RETURN_IF_ERROR(Complete(batches));
   const std::vector<at::Tensor> buffers = CopyBuffers();
   Result result{runner_.Interpret(runner_.Backpropagate(runner_.Prepare(batches)).cpu()),
@@ -430,12 +471,13 @@ absl::StatusOr<Job::Result> Job::Probe(int64_t position) {
   return result;
 }
 
-absl::StatusOr<Losses> Job::Validate(const std::function<bool()>& should_cancel) {
+absl::StatusOr<Validation::Result> Job::Validate(const std::function<bool()>& should_cancel) {
   SeedLibtorch(SeedOfStep(settings_.batch.seed, /*step=*/0, random_stream_), engine().device());
-  TESSERA_ASSIGN_OR_RETURN(Losses losses, runner_.Evaluate(*validation_, should_cancel,
-                                                           std::bind_front(&Job::Complete, this)));
-  const double loss = losses.total;
-  if (std::isfinite(loss)) return losses;
+  TESSERA_ASSIGN_OR_RETURN(
+      Validation::Result result,
+      validation_.Run(runner_, should_cancel, std::bind_front(&Job::Complete, this)));
+  const double loss = result.losses.total;
+  if (std::isfinite(loss)) return result;
   return absl::AbortedError(
       absl::StrCat("The validation loss is ", loss, " after ", steps_done_, " steps."));
 }
@@ -458,7 +500,10 @@ int64_t Job::CountParameters(bool only_trainable) const {
 std::map<std::string, std::string> Job::DataIdentities() const {
   std::map<std::string, std::string> identities;
   if (train_) identities["the training data"] = train_->source().Identity();
-  if (validation_) identities["the validation data"] = validation_->source().Identity();
+  for (const BatchSource* const held_out : validation_.sources().All()) {
+    std::string& all = identities["the validation data"];
+    absl::StrAppend(&all, all.empty() ? "" : "; ", held_out->Identity());
+  }
   return identities;
 }
 

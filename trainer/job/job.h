@@ -26,10 +26,13 @@
 #include "parallel/world.h"
 #include "trainer/data/loader.h"
 #include "trainer/job/initial_state.h"
+#include "trainer/job/optimizer_choice.h"
 #include "trainer/job/reference_margins.h"
+#include "trainer/job/run_phase.h"
 #include "trainer/job/runner.h"
 #include "trainer/job/settings.h"
 #include "trainer/job/step_graph.h"
+#include "trainer/job/validation.h"
 #include "trainer/optimizer/sharded_optimizer.h"
 #include "trainer/registry.h"
 
@@ -41,14 +44,18 @@ class Job {
 
   struct Step {
     int64_t number;
-    int64_t samples_seen;  // Including this step's.
-    CopyToHost readings;   // The result of Runner::Backpropagate, followed by the gradient norm.
-    bool skipped = false;
+    Range positions;  // Of its samples.
+    int64_t tokens;   // Without padding.
+    double learning_rate;
+    // The result of Runner::Backpropagate, the gradient norm, and 1 for a spike or else 0.
+    CopyToHost readings;
+    bool skipped = false;  // For not being finite.
   };
 
   struct Result {
     Losses losses;
-    double grad_norm = 0;  // Before clipping.
+    double grad_norm = 0;   // Before clipping.
+    bool is_spike = false;  // If so, the step has changed nothing.
   };
 
   // The memory that this rank holds at the moment, in bytes.
@@ -67,6 +74,7 @@ class Job {
     int64_t skipped_in_a_row;
     int64_t optimizer_steps;
     std::vector<at::Tensor> buffers;
+    std::optional<SpikeDetector> spikes;
   };
 
   static absl::StatusOr<Job> Create(const config::Config& config, const Registry& registry,
@@ -89,12 +97,12 @@ class Job {
   Snapshot TakeSnapshot() const;
   void RollBack(const Snapshot& snapshot);
 
-  // As Runner::Evaluate, over the validation data. The error is kAborted if the loss is not finite.
-  absl::StatusOr<Losses> Validate(const std::function<bool()>& should_cancel = nullptr);
+  // As Validation::Run. The error is kAborted if the validation loss is not finite.
+  absl::StatusOr<Validation::Result> Validate(const std::function<bool()>& should_cancel = nullptr);
 
-  // The losses and gradient norm of the current weights on the training batch at `position`, finite
-  // or not. It leaves the job unchanged.
-  absl::StatusOr<Result> Probe(int64_t position);
+  // The losses and gradient norm of the current weights on the training samples at `positions`,
+  // finite or not. It leaves the job unchanged.
+  absl::StatusOr<Result> Probe(Range positions);
 
   // This rank's shards of the weights, buffers and optimizer state, for checkpoints.
   Shards State() const;
@@ -105,17 +113,17 @@ class Job {
   std::string SavedReference() const { return reference_ ? reference_->ToBytes() : ""; }
 
   int64_t steps_done() const { return steps_done_; }
-  int64_t last_step() const { return settings_.schedule.last_step; }
+  int64_t last_step() const { return schedule_.last_step(); }
   int64_t position() const { return position_; }  // The samples trained on so far.
   int64_t skipped_in_a_row() const { return skipped_in_a_row_; }
   const BatchSource& source() const { return train_->source(); }
-  int64_t tokens_per_step() const {
-    return settings_.batch.global_size * source().tokens_per_sample();
-  }
-  std::optional<double> FlopsPerStep() const { return flops_per_step_; }
-  // Each is null if the job has no such data.
-  const Loader* training() const { return train_.get(); }
-  const Loader* validation() const { return validation_.get(); }
+  // The tokens, with padding, and the passes over the current data, once the run is at `position`.
+  int64_t TokensAt(int64_t position) const { return phase_.TokensAt(position, source()); }
+  double EpochsAt(int64_t position) const;
+  const RunPhase& phase() const { return phase_; }
+  std::optional<double> flops_per_token() const { return flops_per_token_; }
+  const Loader* training() const { return train_.get(); }  // Null if the job does not train.
+  const Validation& validation() const { return validation_; }
   // Where the weights were loaded from. Empty if they were initialized from the seed.
   const std::string& weights_source() const { return weights_source_; }
   const Settings& settings() const { return settings_; }
@@ -136,30 +144,38 @@ class Job {
 
  private:
   struct Parts;
-  Job(Parts parts, World& world);
+  Job(Parts parts, World& world, const SideFiles& side_files);
 
   absl::Status Restore(const InitialState& initial, const Group& everyone);
   absl::Status SetUpReference(const InitialState& initial, World& world);
   absl::Status Complete(std::vector<MicroBatch>& batches);
+  std::vector<HeldParameter> HeldParameters(const OptimizerChoice& optimizers) const;
+  Range BatchAt(int64_t steps_done, int64_t position) const;
+  int64_t CountTokens(const std::vector<MicroBatch>& batches, Range positions) const;
   std::vector<at::Tensor> CopyBuffers() const;
   void RestoreBuffers(const std::vector<at::Tensor>& copies) const;
 
   Settings settings_;
   Layout layout_;
   std::unique_ptr<Loader> train_;
-  std::unique_ptr<Loader> validation_;
+  Validation validation_;
+  RunPhase phase_;
+  TrainingSchedule schedule_;
   Runner runner_;
   std::vector<Parameter> parameters_;
   ShardedOptimizer optimizer_;
-  std::optional<double> flops_per_step_;
+  std::optional<SpikeDetector> spikes_;
+  std::optional<double> flops_per_token_;
   Facts kernels_;
   bool may_capture_;
   StepGraph graph_;
   // Seeds libtorch's generator. Ranks that do the same work on the same samples have the same
   // value.
   int64_t random_stream_;
+  // These are scalars on the device. The first two are of the step that Update has to complete.
   at::Tensor grad_norm_;
-  at::Tensor diverged_;  // Both are scalars on the device.
+  at::Tensor skips_update_;
+  at::Tensor diverged_;
   int64_t skipped_in_a_row_ = 0;
   int64_t steps_done_ = 0;
   int64_t position_ = 0;

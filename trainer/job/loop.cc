@@ -66,6 +66,7 @@ class Loop {
         wants_timeline_(training.wants_timeline),
         add_timeline_(training.add_timeline),
         generate_(training.generate),
+        tokens_trained_(training.tokens_trained),
         peak_flops_(PeakFlops(context, job_)),
         progress_(job_.last_step()) {}
 
@@ -202,36 +203,36 @@ class Loop {
     const Job::Step& step = launched.step;
     StepMetrics metrics{
         .step = step.number,
-        .skipped = step.skipped,
+        .skipped = step.skipped || result.is_spike,
         .loss = result.losses.primary ? std::optional(result.losses.total) : std::nullopt,
         .terms = result.losses.terms,
         .grad_norm = result.grad_norm,
-        .learning_rate = job_.settings().schedule.RateAt(step.number),
-        .samples = job_.settings().batch.global_size,
-        .tokens = job_.tokens_per_step(),
-        .tokens_seen = step.samples_seen * job_.source().tokens_per_sample(),
-        .epoch =
-            static_cast<double>(step.samples_seen) / static_cast<double>(job_.source().size())};
+        .learning_rate = step.learning_rate,
+        .samples = step.positions.size(),
+        .tokens = step.tokens,
+        .tokens_seen = job_.TokensAt(step.positions.end),
+        .epoch = job_.EpochsAt(step.positions.end)};
     SyncMetrics(launched.state, metrics);
     metrics.seconds = watch_.Lap();
-    if (const std::optional<double> flops = job_.FlopsPerStep(); flops && peak_flops_) {
-      metrics.mfu = *flops / metrics.seconds / *peak_flops_;
+    if (const std::optional<double> flops = job_.flops_per_token(); flops && peak_flops_) {
+      metrics.mfu = *flops * static_cast<double>(step.tokens) / metrics.seconds / *peak_flops_;
     }
     return metrics;
   }
 
   void Report(const Launched& launched, const Job::Result& result) {
     const int64_t step = launched.step.number;
-    if (launched.step.skipped) {
-      context_.console.Say(absl::StrCat("Skipped step ", step, ", where the loss is ",
-                                        result.losses.total, " and the gradient norm is ",
-                                        result.grad_norm, "."));
+    if (launched.step.skipped || result.is_spike) {
+      context_.console.Say(absl::StrCat("Skipped step ", step, result.is_spike ? ", a spike" : "",
+                                        ", where the loss is ", result.losses.total,
+                                        " and the gradient norm is ", result.grad_norm, "."));
     } else if (result.losses.primary) {
-      finite_batch_ = launched.before.position;
+      finite_batch_ = launched.step.positions;
       saver_.Confirm(step - 1, result.losses.total);
     }
     StepMetrics metrics = MetricsOf(launched, result);
-    const bool validates = IsMilestone(step) && (job_.validation() != nullptr || generate_);
+    tokens_trained_ += metrics.tokens;
+    const bool validates = IsMilestone(step) && (!job_.validation().empty() || generate_);
     if (validates && step == job_.last_step()) {
       Record([&](RunRecord& record) { return record.Add(metrics); });
       Save();
@@ -253,6 +254,8 @@ class Loop {
     }
     context_.console.Progress(progress_.Next(metrics),
                               /*keep=*/IsMilestone(step) || stop_ != StopRequest::kNone);
+    for (const std::string& line : DescribeScores(metrics.scores))
+      context_.console.Say("  " + line);
     for (const auto& [prompt, text] : metrics.generations) {
       context_.console.Say(absl::StrCat("  ", prompt, " -> ", text));
     }
@@ -261,7 +264,7 @@ class Loop {
   // Returns whether it has added anything to `metrics`. A stop signal cuts validation short, as a
   // scheduler's warning leaves no time for it.
   bool Validate(StepMetrics& metrics) {
-    if (!error_.ok() || (job_.validation() != nullptr && !AddLosses(metrics))) return false;
+    if (!error_.ok() || (!job_.validation().empty() && !AddLosses(metrics))) return false;
     if (!generate_ || IsSignalled()) return true;
     // Text that cannot be shown is no reason to stop a run.
     const absl::StatusOr<Generations> generations = generate_();
@@ -274,20 +277,21 @@ class Loop {
   }
 
   bool AddLosses(StepMetrics& metrics) {
-    absl::StatusOr<Losses> losses =
+    absl::StatusOr<Validation::Result> result =
         Attempt([this] { return job_.Validate([this] { return IsSignalled(); }); });
     watch_.Lap();
-    if (absl::IsCancelled(losses.status())) {
+    if (absl::IsCancelled(result.status())) {
       context_.console.Say(
           "A signal cut validation short. The command eval validates a checkpoint.");
       return false;
     }
-    has_diverged_ |= absl::IsAborted(losses.status());
-    Fail(losses.status());
-    if (!losses.ok()) return false;
-    metrics.validation_loss = losses->primary;
-    metrics.validation_terms = losses->terms;
-    pictures_ = std::move(losses->pictures);
+    has_diverged_ |= absl::IsAborted(result.status());
+    Fail(result.status());
+    if (!result.ok()) return false;
+    metrics.validation_loss = result->losses.primary;
+    metrics.validation_terms = result->losses.terms;
+    metrics.scores = result->scores;
+    pictures_ = std::move(result->losses.pictures);
     return true;
   }
 
@@ -361,13 +365,14 @@ class Loop {
   decltype(Training::wants_timeline) wants_timeline_;
   decltype(Training::add_timeline) add_timeline_;
   decltype(Training::generate) generate_;
+  int64_t& tokens_trained_;
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;
   std::deque<Launched> launched_;  // The steps that are not reported yet.
   Pictures pictures_;              // From a validation that is not recorded yet.
 
-  std::optional<int64_t> finite_batch_;  // The position of the latest step that was not skipped.
+  std::optional<Range> finite_batch_;  // The samples of the latest step that was not skipped.
   bool has_diverged_ = false;
   bool is_time_to_save_ = false;
   StopRequest stop_ = StopRequest::kNone;

@@ -1,6 +1,7 @@
 // The training loop: it takes the steps, and reports, validates and saves along the way.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 
@@ -19,6 +20,7 @@ struct Training {
   DataHashes& hashes;
   Saver& saver;
   std::optional<RunRecord>& record;  // Set only on the first rank.
+  int64_t& tokens_trained;           // Each step adds its tokens, without padding.
   // Whether to record the timeline of a step, and the callback that receives that timeline.
   std::function<bool(int64_t step)> wants_timeline;
   std::function<void(int64_t step, const std::vector<Interval>&)> add_timeline;

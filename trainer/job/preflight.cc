@@ -106,23 +106,25 @@ bool HasFreeMemory(int64_t bytes) {
   return true;
 }
 
-absl::Status CheckModelFits(const Model& model, const Optimizer* optimizer,
-                            const DataParallelOptions& engine, const World& world) {
+absl::Status CheckModelFits(const Model& model, const OptimizerChoice& optimizers,
+                            const Settings& settings, const World& world) {
+  const DataParallelOptions& engine = settings.engine;
   if (!world.device().is_cpu()) return absl::OkStatus();
   double bytes = 0;
   for (const Parameter& parameter : ListParameters(model)) {
-    const bool has_state = optimizer != nullptr && parameter.tensor.requires_grad();
-    const double copies = 1 + (has_state ? optimizer->StateNames().size() : 0);
+    const auto optimizer = optimizers.find(parameter.name);
+    const size_t states =
+        optimizer != optimizers.end() ? optimizer->second->StateNames().size() : 0;
     const size_t width = engine.without_master.contains(parameter.name)
                              ? at::elementSize(engine.param_dtype.value())
                              : sizeof(float);
     bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
-             copies * static_cast<double>(width);
+             static_cast<double>(width + states * (settings.update.has_bfloat16_state ? 2 : 4));
   }
   return CheckFits(
       bytes, world,
-      optimizer != nullptr ? "model is too large: its weights and optimizer state"
-                           : "model is too large: its weights",
+      !optimizers.empty() ? "model is too large: its weights and optimizer state"
+                          : "model is too large: its weights",
       "Use a smaller model or more hosts. The command plan predicts what a job takes.");
 }
 
@@ -140,7 +142,7 @@ absl::Status CheckBatchFits(const Batch& shapes, int64_t global_size, const Worl
 }
 
 absl::Status CheckTargets(const Model& model, const BatchSource* train,
-                          const BatchSource* validation) {
+                          const std::vector<const BatchSource*>& validation) {
   // A source may draw its targets anew in each epoch, so one short epoch without any proves
   // nothing.
   constexpr int64_t kMinSamples = 1000;
@@ -151,20 +153,22 @@ absl::Status CheckTargets(const Model& model, const BatchSource* train,
     if (HasTargets(model, *part, {0, std::max(part->size(), kMinSamples)})) continue;
     return BadInput("The training data", part == train ? "" : " in " + part->Describe(), kCause);
   }
-  if (validation != nullptr && !HasTargets(model, *validation, {0, validation->size()})) {
-    return BadInput("The validation data", kCause);
+  for (const BatchSource* const set : validation) {
+    if (HasTargets(model, *set, {0, set->size()})) continue;
+    return BadInput("The validation data", validation.size() == 1 ? "" : " in " + set->Describe(),
+                    kCause);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const Layout& layout,
                                    const Model& model, const BatchSource* train,
-                                   const BatchSource* validation) {
+                                   const std::vector<const BatchSource*>& validation) {
   if (ops::Gpu::Of(world.device()) == nullptr) return Facts();
   const int parts = layout.mesh().Size(Layout::DataAxes());
   // A job that only generates has no data.
   constexpr int64_t kPromptLength = 128;
-  const BatchSource* const source = train != nullptr ? train : validation;
+  const BatchSource* const source = train != nullptr || validation.empty() ? train : validation[0];
   KernelNeeds needs{.uses = {{ops::Op::kRandom}},
                     .device = world.device(),
                     .dtype = settings.engine.param_dtype.value(),
@@ -178,8 +182,12 @@ absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const
   if (settings.kernels == Kernels::kFast) {
     if (train != nullptr) add(OpsOf(model, IsPacked(train)));
     if (train != nullptr && !settings.engine.cpu_offload) add({{ops::Op::kAdamW}});
-    if (train == nullptr || (validation != nullptr && IsPacked(validation) != IsPacked(train))) {
-      add(OpsOf(model, IsPacked(validation)));
+    if (source == nullptr) add(OpsOf(model, /*is_packed=*/false));
+    for (const bool is_packed : {false, true}) {
+      if ((train == nullptr || IsPacked(train) != is_packed) &&
+          std::ranges::count(validation, is_packed, IsPacked) > 0) {
+        add(OpsOf(model, is_packed));
+      }
     }
   } else if (settings.layers.fp8) {
     add({{ops::Op::kFp8Cast}});

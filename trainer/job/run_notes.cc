@@ -15,17 +15,23 @@
 #include "parallel/status.h"
 #include "trainer/checkpoint/manifest.h"
 #include "trainer/config/messages.h"
+#include "trainer/data/mixture.h"
 
 namespace tessera {
 namespace {
 
 constexpr const char* kPosition = "position";
-constexpr const char* kSkipped = "skipped_in_a_row";      // Left out if it is 0.
+constexpr const char* kSkipped = "skipped_in_a_row";  // Left out if it is 0.
+constexpr const char* kTokens = "tokens";  // Left out if it is the position times the length.
 constexpr const char* kConfigVersion = "config_version";  // Left out for version 1.
 constexpr const char* kData = "data.txt";
 constexpr const char* kDataHashes = "data-hashes.txt";
 constexpr const char* kReference = "reference-margins.bin";
 constexpr const char* kChoices = "choices.textproto";
+constexpr const char* kPhase = "phase.json";  // Left out in a run's first phase.
+
+constexpr const char* kPhaseHint =
+    " To make the change, name a new phase, as in phase: \"anneal\".";
 
 // What a config of version 1 meant by leaving these fields out.
 constexpr int64_t kCurrentConfigVersion = 2;
@@ -44,8 +50,10 @@ constexpr const char* kFormerDefaults = R"pb(
 // by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.alignments.validation_draws",
+                                                             "data.batch_ramp",
                                                              "data.chat_template",
                                                              "data.check_content",
+                                                             "data.choice_sets",
                                                              "data.files",
                                                              "data.global_batch_size",
                                                              "data.micro_batch_size",
@@ -54,6 +62,7 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "data.token_dtype",
                                                              "data.validate_on_training_files",
                                                              "data.validation_files",
+                                                             "data.validation_sets",
                                                              "cuda_graph",
                                                              "deterministic",
                                                              "device",
@@ -70,11 +79,27 @@ constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
                                                              "peak_flops_per_rank",
                                                              "recompute",
                                                              "steps",
+                                                             "tokens",
                                                              "validate_every_steps"});
+
+// The further fields that a new phase may change.
+constexpr auto kPhaseMayChange = std::to_array<std::string_view>(
+    {"data", "loss.router_z_loss_weight", "loss.z_loss_weight", "model.llama.attention_dropout",
+     "model.llama.dropout", "model.llama.embedding_dropout", "model.llama.layer_overrides",
+     "model.llama.moe.balance_weight", "model.llama.moe.bias_update_rate",
+     "model.llama.rope_scaling", "model.llama.rope_theta", "model.llama.sliding_window",
+     "optimizer", "phase"});
 
 bool IsWithin(std::string_view path, std::string_view field) {
   return path.starts_with(field) &&
          (path == field || path.find_first_of(".[", field.size()) == field.size());
+}
+
+bool MayChange(std::string_view path, Sequel sequel) {
+  const auto covers = [path](std::string_view field) { return IsWithin(path, field); };
+  return std::ranges::any_of(kMayChange, covers) ||
+         (sequel != Sequel::kSamePhase && std::ranges::any_of(kPhaseMayChange, covers)) ||
+         (sequel == Sequel::kBranch && path == "init.from");
 }
 
 std::string ConfigFileOf(const Checkpoint& checkpoint) {
@@ -141,6 +166,13 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
   if (files.contains(kBaseNote)) {
     TESSERA_ASSIGN_OR_RETURN(base, Base::Parse(files.at(kBaseNote), kBaseNote));
   }
+  RunPhase phase;
+  if (files.contains(kPhase)) {
+    TESSERA_ASSIGN_OR_RETURN(phase, RunPhase::Parse(files.at(kPhase), kPhase));
+  }
+  const int64_t tokens = counters.contains(kTokens)
+                             ? counters.at(kTokens)
+                             : counters.at(kPosition) * stored.data().sequence_length();
   return RunNotes{step,
                   counters.at(kPosition),
                   std::move(stored),
@@ -152,13 +184,17 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
                   note(kOriginNote),
                   std::move(base),
                   note(kReference),
-                  note(kChoices)};
+                  note(kChoices),
+                  tokens,
+                  std::move(phase)};
 }
 
 CheckpointNotes RunNotes::ToNotes() const {
   CheckpointNotes notes{step, {{kPosition, position}}, side_files};
   if (!has_former_defaults) notes.counters[kConfigVersion] = kCurrentConfigVersion;
   if (skipped_in_a_row > 0) notes.counters[kSkipped] = skipped_in_a_row;
+  if (tokens != position * config.data().sequence_length()) notes.counters[kTokens] = tokens;
+  if (!phase.earlier.empty()) notes.files[kPhase] = phase.ToText();
   notes.files[kConfigNote] = ToText(config);
   notes.files[kData] = data;
   if (!origin.empty()) notes.files[kOriginNote] = origin;
@@ -169,8 +205,39 @@ CheckpointNotes RunNotes::ToNotes() const {
   return notes;
 }
 
-absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint) {
+absl::StatusOr<RunPhase> PhaseAfter(const RunNotes& notes, const std::string& name) {
+  if (std::ranges::count(notes.phase.earlier, name) > 0) {
+    return BadInput("phase is \"", name, "\", but the run has gone on from there to \"",
+                    notes.config.phase(), "\". Give that phase's config, or a new name.");
+  }
+  std::vector<double> weights;
+  for (const config::Source& source : notes.config.data().sources()) {
+    if (source.has_weight() && !notes.config.data().has_custom())
+      weights.push_back(source.weight());
+  }
+  if (weights.empty()) weights.push_back(1);
+  RunPhase next =
+      notes.phase.EndedAt(notes.position, SplitIdentity(notes.data, weights.size()), weights);
+  next.step = notes.step;
+  next.tokens = notes.tokens;
+  next.earlier.push_back(notes.config.phase());
+  return next;
+}
+
+absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint,
+                              const Registry& registry) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
+  if (const config::Config& given = config.config(); !given.phase().empty()) {
+    config::Config base = notes.config;
+    base.clear_max_seconds();
+    if (!given.data().files().empty() || !given.data().sources().empty()) {
+      base.mutable_data()->clear_files();
+      base.mutable_data()->clear_sources();
+    }
+    registry.AdaptConfig(given.model(), *base.mutable_model());
+    config.MergeUnder(std::move(base), ConfigFileOf(checkpoint));
+    return absl::OkStatus();
+  }
   MergedConfig kept;
   if (notes.has_former_defaults) {
     TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
@@ -190,33 +257,36 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
 }
 
 bool TakesStoredModel(const config::Config& config, const RunNotes& notes) {
-  return !config.init().from().empty() || notes.base || notes.config.model().has_revision();
+  return !config.init().from().empty() || !config.phase().empty() || notes.base ||
+         notes.config.model().has_revision();
 }
 
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
                                                      const config::Config& config,
-                                                     const Registry& registry) {
+                                                     const Registry& registry, Sequel sequel) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   // The run may be older than some of the model's fields.
   const config::Config before = registry.WithDefaults(notes.config);
   const config::Config now = registry.WithDefaults(config);
-  const std::vector<std::string> refused =
-      ListDifferences(before, now, [](const std::string& path) {
-        return std::ranges::none_of(kMayChange,
-                                    [&](std::string_view field) { return IsWithin(path, field); });
-      });
+  const auto refused_in = [&](Sequel kind) {
+    return ListDifferences(before, now,
+                           [&](const std::string& path) { return !MayChange(path, kind); });
+  };
+  const std::vector<std::string> refused = refused_in(sequel);
   if (refused.empty()) return ListDifferences(before, now, [](const auto&) { return true; });
   return CannotResume(
       checkpoint, refused,
-      absl::StrCat("To go on as before, give --config=", ShellWord(ConfigFileOf(checkpoint)), "."));
+      absl::StrCat("To go on as before, give --config=", ShellWord(ConfigFileOf(checkpoint)), ".",
+                   refused_in(Sequel::kNewPhase).empty() ? kPhaseHint : ""));
 }
 
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity) {
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   if (notes.data == identity) return absl::OkStatus();
-  return CannotResume(checkpoint,
-                      {"data.files or data.sources had " + notes.data, "and now has " + identity},
-                      "The files may move, but their tokens, order and weights must stay.");
+  return CannotResume(
+      checkpoint, {"data.files or data.sources had " + notes.data, "and now has " + identity},
+      absl::StrCat("The files may move, but their tokens, order and weights must stay.",
+                   kPhaseHint));
 }
 
 absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedConfig config,

@@ -13,6 +13,7 @@
 #include "trainer/checkpoint/model_folder.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/job/base_weights.h"
+#include "trainer/job/run_phase.h"
 #include "trainer/registry.h"
 
 namespace tessera {
@@ -36,14 +37,25 @@ struct RunNotes {
   std::optional<Base> base;
   std::string reference_margins;  // As ReferenceMargins writes them.
   std::string choices;  // A textproto of the settings that the trainer chose, and a resume keeps.
+  int64_t tokens = 0;   // Seen so far, with padding.
+  RunPhase phase;
 };
 
 inline constexpr const char* kConfigNote = "config.textproto";
 inline constexpr const char* kOriginNote = "origin.txt";
 
 // Fills the unset fields of `config` that a resumed run must keep: settings whose default has
-// changed, and those that the trainer chose. If TakesStoredModel, also the model.
-absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint);
+// changed, and those that the trainer chose. If TakesStoredModel, also the model, and if the config
+// names a phase, all.
+absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint,
+                              const Registry& registry);
+
+// How a run goes on from a checkpoint.
+enum class Sequel : uint8_t { kSamePhase, kNewPhase, kBranch };
+
+// Returns the phase that starts at the checkpoint. It is an error if the run has been through one
+// of that name.
+absl::StatusOr<RunPhase> PhaseAfter(const RunNotes& notes, const std::string& name);
 
 // Whether a resumed run takes the model's fields from its checkpoint, and needs no config.json.
 bool TakesStoredModel(const config::Config& config, const RunNotes& notes);
@@ -52,7 +64,7 @@ bool TakesStoredModel(const config::Config& config, const RunNotes& notes);
 // differs that a resumed run may not change.
 absl::StatusOr<std::vector<std::string>> ListChanges(const Checkpoint& checkpoint,
                                                      const config::Config& config,
-                                                     const Registry& registry);
+                                                     const Registry& registry, Sequel sequel);
 absl::Status CheckSameData(const Checkpoint& checkpoint, const std::string& identity);
 
 // For the commands that only use a checkpoint: returns `config` merged over the model, loss and

@@ -266,6 +266,15 @@ at::Tensor Runner::Means(const at::Tensor& own_sums, const at::Tensor& counts) c
   return at::cat({own_sums / on_device.clamp_min(1), on_device});
 }
 
+at::Tensor Runner::TotalOf(const at::Tensor& means) const {
+  at::Tensor total = at::zeros({}, means.options());
+  for (int64_t i = 0; const LossTerm& term : terms_) {
+    if (term.weight != 0) total.add_(means[i], term.weight);
+    ++i;
+  }
+  return total;
+}
+
 Losses Runner::Interpret(const at::Tensor& means) const {
   Losses losses;
   for (size_t i = 0; i < terms_.size(); ++i) {

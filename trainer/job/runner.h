@@ -48,6 +48,7 @@ class Runner {
   const StagePlan& plan() const { return plan_; }
   const Partition& partition() const { return plan_.partition; }
   const DataParallelEngine& engine() const { return engine_; }
+  const Group& data_group() const { return data_; }
 
   // This rank's share of one global batch.
   struct Inputs {
@@ -81,6 +82,9 @@ class Runner {
   // Runs the micro-batches with no dropout and no gradients, and returns each one's prediction. On
   // all but the last pipeline stage, those are undefined.
   Tensors Predict(const std::vector<MicroBatch>& batches);
+
+  // Losses::total, from the result of Backpropagate, as a scalar on the device. Not a collective.
+  at::Tensor TotalOf(const at::Tensor& means) const;
 
   // Converts the result of Backpropagate, once copied to the CPU, to Losses. Not a collective.
   Losses Interpret(const at::Tensor& means) const;

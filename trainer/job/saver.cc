@@ -104,6 +104,7 @@ absl::Status Saver::Save(SaveKind kind, bool background) {
   if (!settings_.enabled || job_.steps_done() == notes_.step) return absl::OkStatus();
   notes_.step = job_.steps_done();
   notes_.position = job_.position();
+  notes_.tokens = job_.TokensAt(job_.position());
   notes_.skipped_in_a_row = job_.skipped_in_a_row();
   notes_.data_hashes = hashes_.ToText();
   TESSERA_ASSIGN_OR_RETURN(saving_, NextName());
@@ -142,7 +143,7 @@ absl::Status Saver::Conclude(const absl::Status& saved) {
 absl::StatusOr<std::string> Saver::NextName() const {
   return FromFirstRank(context_.world.Everyone(), [this] {
     const std::string usual =
-        settings_.NameFor(job_.position() / job_.source().size(), notes_.step);
+        settings_.NameFor(static_cast<int64_t>(job_.EpochsAt(job_.position())), notes_.step);
     std::string name = usual;
     for (int number = 2; IsInTheWay(folder_ / name); ++number)
       name = absl::StrCat(usual, "+", number);

@@ -21,28 +21,28 @@ absl::Status CheckCounts(const config::Config& config) {
   const config::Data& data = config.data();
   const int64_t micro = data.has_micro_batch_size() ? data.micro_batch_size() : 1;
   return CheckBounds({
-      {"steps", config.steps(), 1, kMaxSteps},
       {"validate_every_steps", config.validate_every_steps(), 0, kMaxSteps},
       {"recompute.every", config.recompute().every(), 0, kMaxSteps},
       {"data.sequence_length", data.sequence_length(), 1, kMaxTokens},
       {"data.global_batch_size", data.global_batch_size(), 1, kMaxSamples},
       {"data.micro_batch_size", micro, 1, kMaxSamples},
       {"optimizer.max_skipped_steps", config.optimizer().max_skipped_steps(), 0, kMaxSteps},
-      {"schedule.warmup_steps", config.optimizer().schedule().warmup_steps(), 0, kMaxSteps},
+      {"muon.newton_schulz_steps", config.optimizer().muon().newton_schulz_steps(), 1, 100},
+      {"skip_spikes.window", config.optimizer().skip_spikes().window(), 2, 1 << 20},
       {"generate.max_tokens", config.generate().max_tokens(), 1, kMaxTokens},
   });
 }
 
 absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
-  const config::Schedule& schedule = optimizer.schedule();
   TESSERA_RETURN_IF_ERROR(CheckNotNegative({
       {"optimizer.learning_rate", optimizer.learning_rate()},
       {"optimizer.weight_decay", optimizer.weight_decay()},
       {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
-      {"schedule.final_learning_rate", schedule.final_learning_rate()},
+      {"skip_spikes.deviations", optimizer.skip_spikes().deviations()},
   }));
-  TESSERA_RETURN_IF_ERROR(CheckFractions(
-      {{"optimizer.beta1", optimizer.beta1()}, {"optimizer.beta2", optimizer.beta2()}}));
+  TESSERA_RETURN_IF_ERROR(CheckFractions({{"optimizer.beta1", optimizer.beta1()},
+                                          {"optimizer.beta2", optimizer.beta2()},
+                                          {"muon.momentum", optimizer.muon().momentum()}}));
   for (const config::ParameterGroup& group : optimizer.groups()) {
     TESSERA_RETURN_IF_ERROR(
         CheckNotNegative({{"groups.weight_decay", group.weight_decay()},
@@ -50,6 +50,15 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
     if (group.frozen() && (group.has_weight_decay() || group.learning_rate_scale() != 1)) {
       return BadInput("optimizer.groups freezes \"", group.pattern(),
                       "\", which then takes no weight decay and no learning rate.");
+    }
+    if (group.has_optimizer() && (group.frozen() || !optimizer.has_muon())) {
+      return BadInput(
+          "optimizer.groups chooses an optimizer for \"", group.pattern(), "\", but ",
+          group.frozen() ? "also freezes it." : "there is only one. Add optimizer { muon {} }.");
+    }
+    if (group.has_optimizer() && group.optimizer() == config::ParameterGroup::ADAMW &&
+        optimizer.has_custom()) {
+      return BadInput("optimizer.groups chooses ADAMW, which optimizer.custom has replaced.");
     }
   }
   // A stored config has the defaults written out, so only other values count as set.
@@ -66,17 +75,6 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
   if (!std::isfinite(optimizer.epsilon()) || optimizer.epsilon() < 1e-37) {
     return BadInput("optimizer.epsilon is ", optimizer.epsilon(),
                     ", but must be a number of 1e-37 or more.");
-  }
-  if (schedule.final_learning_rate() > optimizer.learning_rate() &&
-      schedule.decay() != config::Schedule::CONSTANT) {
-    return BadInput("schedule.final_learning_rate is ", schedule.final_learning_rate(),
-                    ", but a decay cannot end above optimizer.learning_rate (",
-                    optimizer.learning_rate(), ").");
-  }
-  if (schedule.final_learning_rate() != 0 && schedule.decay() == config::Schedule::CONSTANT) {
-    return BadInput(
-        "schedule.final_learning_rate is ", schedule.final_learning_rate(),
-        ", but the rate is constant. Set schedule.decay to LINEAR or COSINE, or that rate to 0.");
   }
   return absl::OkStatus();
 }
@@ -106,28 +104,35 @@ absl::StatusOr<std::optional<double>> AboveZero(std::string_view field, bool is_
   return value;
 }
 
-UpdateOptions UpdateOptionsFrom(const config::Optimizer& optimizer) {
-  UpdateOptions options{.weight_decay = optimizer.weight_decay(),
-                        .max_grad_norm = optimizer.max_grad_norm()};
+UpdateOptions UpdateOptionsFrom(const config::Config& config) {
+  const config::Optimizer& optimizer = config.optimizer();
+  UpdateOptions options{
+      .weight_decay = optimizer.weight_decay(),
+      .max_grad_norm = optimizer.max_grad_norm(),
+      .has_bfloat16_state = optimizer.state_dtype() == config::Optimizer::BFLOAT16,
+      .seed = config.seed()};
   for (const config::ParameterGroup& group : optimizer.groups()) {
     options.groups.push_back(
         {group.pattern(),
          group.has_weight_decay() ? std::optional(group.weight_decay()) : std::nullopt,
          group.learning_rate_scale(),
          group.has_frozen() ? std::optional(group.frozen()) : std::nullopt});
+    if (!group.has_optimizer()) continue;
+    options.groups.back().uses_muon = group.optimizer() == config::ParameterGroup::MUON;
   }
   return options;
 }
 
-Schedule ScheduleFrom(const config::Config& config) {
-  const config::Schedule& given = config.optimizer().schedule();
-  Schedule schedule{.peak = config.optimizer().learning_rate(),
-                    .warmup_steps = given.warmup_steps(),
-                    .last_step = config.steps()};
-  if (given.has_final_learning_rate()) schedule.last = given.final_learning_rate();
-  if (given.decay() == config::Schedule::LINEAR) schedule.decay = Schedule::Decay::kLinear;
-  if (given.decay() == config::Schedule::COSINE) schedule.decay = Schedule::Decay::kCosine;
-  return schedule;
+std::optional<MuonOptions> MuonOptionsFrom(const config::Optimizer& optimizer,
+                                           const DataParallelOptions& engine, Kernels kernels) {
+  if (!optimizer.has_muon()) return std::nullopt;
+  const config::Muon& muon = optimizer.muon();
+  return MuonOptions{.momentum = muon.momentum(),
+                     .nesterov = muon.nesterov(),
+                     .newton_schulz_steps = muon.newton_schulz_steps(),
+                     .matches_adamw = muon.scale() == config::Muon::MATCH_ADAMW,
+                     .dtype = engine.param_dtype.value(),
+                     .kernels = kernels};
 }
 
 }  // namespace
@@ -136,8 +141,7 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
   TESSERA_RETURN_IF_ERROR(CheckCounts(config));
   TESSERA_RETURN_IF_ERROR(CheckOptimizer(config.optimizer()));
   TESSERA_ASSIGN_OR_RETURN(const WorldOptions world, WorldFrom(config));
-  TESSERA_ASSIGN_OR_RETURN(const auto epochs,
-                           AboveZero("epochs", config.has_epochs(), config.epochs()));
+  TESSERA_ASSIGN_OR_RETURN(const auto schedule, TrainingSchedule::Options::From(config));
   TESSERA_ASSIGN_OR_RETURN(
       const auto max_seconds,
       AboveZero("max_seconds", config.has_max_seconds(), config.max_seconds()));
@@ -153,7 +157,9 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
   TESSERA_ASSIGN_OR_RETURN(const auto beta, AboveZero("loss.dpo.beta", config.loss().has_dpo(),
                                                       config.loss().dpo().beta()));
   TESSERA_RETURN_IF_ERROR(
-      CheckNotNegative({{"generate.temperature", config.generate().temperature()}}));
+      CheckNotNegative({{"generate.temperature", config.generate().temperature()},
+                        {"loss.z_loss_weight", config.loss().z_loss_weight()},
+                        {"loss.router_z_loss_weight", config.loss().router_z_loss_weight()}}));
   TESSERA_RETURN_IF_ERROR(
       CheckFractions({{"data.validation_share", config.data().validation_share()}}));
   const config::Optimizer& optimizer = config.optimizer();
@@ -171,15 +177,19 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
       .batch = {data.global_batch_size(),
                 data.has_micro_batch_size() ? std::optional(data.micro_batch_size()) : std::nullopt,
                 config.seed(), data.prefetch()},
-      .update = UpdateOptionsFrom(optimizer),
-      .schedule = ScheduleFrom(config),
+      .update = UpdateOptionsFrom(config),
+      .schedule = schedule,
+      .muon = MuonOptionsFrom(optimizer, engine, kernels),
+      .spikes = optimizer.has_skip_spikes()
+                    ? std::optional(SpikeOptions{optimizer.skip_spikes().window(),
+                                                 optimizer.skip_spikes().deviations()})
+                    : std::nullopt,
       .max_skipped_steps = optimizer.max_skipped_steps(),
-      .epochs = epochs,
       .max_seconds = max_seconds,
       .peak_flops_per_rank = peak,
       .checkpoint = checkpoint,
       .lora = lora,
-      .dpo_beta = beta};
+      .loss = {beta, config.loss().z_loss_weight(), config.loss().router_z_loss_weight()}};
 }
 
 }  // namespace tessera

@@ -14,12 +14,12 @@
 #include "trainer/job/layout_settings.h"
 #include "trainer/job/parallelism_settings.h"
 #include "trainer/job/trainable.h"
-#include "trainer/optimizer/schedule.h"
+#include "trainer/job/training_schedule.h"
+#include "trainer/optimizer/muon.h"
 #include "trainer/optimizer/sharded_optimizer.h"
+#include "trainer/optimizer/spike_detector.h"
 
 namespace tessera {
-
-inline constexpr int64_t kMaxSteps = 1'000'000'000;
 
 struct Settings {
   // Checks everything that does not depend on the model, the data or the number of ranks.
@@ -34,14 +34,15 @@ struct Settings {
   StageOptions stages;
   BatchOptions batch;
   UpdateOptions update;
-  Schedule schedule;
+  TrainingSchedule::Options schedule;
+  std::optional<MuonOptions> muon;
+  std::optional<SpikeOptions> spikes;
   int64_t max_skipped_steps = 0;
-  std::optional<double> epochs;  // If set, the data decides the schedule's last step.
   std::optional<double> max_seconds;
   std::optional<double> peak_flops_per_rank;
   CheckpointSettings checkpoint;
   std::optional<LoraOptions> lora;
-  std::optional<double> dpo_beta;
+  LossOptions loss;
 };
 
 }  // namespace tessera

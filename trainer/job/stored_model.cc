@@ -65,7 +65,8 @@ absl::StatusOr<StoredModel> OfPublished(const fs::path& folder, const config::Mo
                   " To take only the tensors, link the file of weights into a folder of its own.");
 }
 
-// All checkpoints of a run have one model, so any whose config is undamaged will do.
+// Takes the first of `folders` whose config is undamaged. A run's checkpoints come newest first, as
+// a later phase may have changed the model's RoPE.
 absl::StatusOr<StoredModel> OfCheckpoints(const std::vector<fs::path>& folders) {
   const std::string note = absl::StrCat(kNotesPrefix, kConfigNote);
   for (const fs::path& folder : folders) {

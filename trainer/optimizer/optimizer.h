@@ -24,6 +24,8 @@
 
 namespace tessera {
 
+struct HeldParameter;
+
 // The arguments that all parameters of one Step call share.
 struct OptimizerStep {
   int64_t number = 1;  // Counts the updates, from 1.
@@ -45,6 +47,8 @@ struct ParameterUpdate {
   // Only for a fused optimizer: a copy of `weight` in the compute dtype, which the step must
   // refresh if it is defined.
   at::Tensor rounded;
+  // Only for an optimizer that is not elementwise. See held_parameter.h.
+  const HeldParameter* held = nullptr;
 };
 
 class Optimizer {
@@ -57,13 +61,19 @@ class Optimizer {
 
   // Called once a step for each set of parameters that share a learning rate and a weight decay,
   // with autograd off. Parameters without a gradient are left out. `plan` calls it on tensors
-  // without storage, so it must not read values on the host.
+  // without storage, so it must not read values on the host. If the state is stored in bfloat16, it
+  // is called for a piece of one parameter at a time, with that piece's state widened.
   virtual void Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) = 0;
 
   // A fused optimizer gets unclipped gradients in any dtype, and handles `gradient_scale`, `skip`
   // and `rounded` itself. For any other optimizer the trainer does, at the cost of two more passes
   // over memory and one GPU synchronization each step.
   virtual bool is_fused() const { return false; }
+
+  // An optimizer that is not elementwise, such as Muon, must be fused. Its Step is a collective
+  // that gets all of its parameters, even empty ones, with their state in the dtype that it is
+  // stored in.
+  virtual bool is_elementwise() const { return true; }
 };
 
 }  // namespace tessera

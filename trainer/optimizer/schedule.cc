@@ -5,21 +5,37 @@
 #include <numbers>
 
 namespace tessera {
+namespace {
 
-double Schedule::RateAt(int64_t step) const {
+// Falls from 1 to 0 as `progress` rises from 0 to 1.
+double ShareLeft(Schedule::Decay decay, double progress) {
+  switch (decay) {
+    case Schedule::Decay::kCosine:
+      return (1 + std::cos(std::numbers::pi * progress)) / 2;
+    case Schedule::Decay::kHalfCosine:
+      return 1 - std::sin(std::numbers::pi * progress / 2);
+    case Schedule::Decay::kSqrt:
+      return 1 - std::sqrt(progress);
+    default:
+      return 1 - progress;
+  }
+}
+
+}  // namespace
+
+double Schedule::RateAt(int64_t time) const {
   const auto ratio = [](int64_t a, int64_t b) {
     return static_cast<double>(a) / static_cast<double>(b);
   };
-  if (step <= warmup_steps) return peak * ratio(step, warmup_steps);
-  const int64_t peak_step = std::max<int64_t>(warmup_steps, 1);
-  if (decay == Decay::kConstant || step == peak_step) return peak;
+  if (time > 0 && time <= warmup) return peak * ratio(time, warmup);
+  const int64_t peak_time = std::max({warmup, first_step, stable_until});
+  if (decay == Decay::kConstant || time <= peak_time) return peak;
   const double floor = last.value_or(0);
-  const int64_t floor_step = last ? last_step : last_step + 1;
-  if (step >= floor_step) return floor;
-  const double progress = ratio(step - peak_step, floor_step - peak_step);
-  const double left =
-      decay == Decay::kLinear ? 1 - progress : (1 + std::cos(std::numbers::pi * progress)) / 2;
-  return floor + (peak - floor) * left;
+  if (decay == Decay::kInverseSqrt)
+    return std::max(floor, peak * std::sqrt(ratio(peak_time, time)));
+  const int64_t floor_time = last ? end : end + last_step;
+  if (time >= floor_time) return floor;
+  return floor + (peak - floor) * ShareLeft(decay, ratio(time - peak_time, floor_time - peak_time));
 }
 
 }  // namespace tessera

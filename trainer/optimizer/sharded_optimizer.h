@@ -3,17 +3,16 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "models/sharded_module.h"
 #include "parallel/shard.h"
+#include "trainer/optimizer/held_parameter.h"
 #include "trainer/optimizer/optimizer.h"
 
 namespace tessera {
@@ -25,7 +24,9 @@ struct ParameterGroup {
   std::string pattern;
   std::optional<double> weight_decay;
   double learning_rate_scale = 1;
-  std::optional<bool> frozen;  // For whoever builds the model. Here, `requires_grad` decides.
+  // These two are for whoever builds the model, and chooses the parameters' optimizers.
+  std::optional<bool> frozen;
+  std::optional<bool> uses_muon;
 };
 
 struct UpdateOptions {
@@ -36,14 +37,15 @@ struct UpdateOptions {
   double weight_decay = 0;             // For parameters of two dims or more.
   double max_grad_norm = 0;            // 0 for no clipping.
   std::vector<ParameterGroup> groups;  // A parameter belongs to the first that matches its name.
+  bool has_bfloat16_state = false;
+  uint64_t seed = 0;  // For rounding that state.
 };
 
 class ShardedOptimizer {
  public:
-  // Frozen parameters are left out. `rounded` is empty, or has for each parameter an undefined
-  // tensor or a copy in the compute dtype, which each step keeps up to date.
-  ShardedOptimizer(std::shared_ptr<Optimizer> optimizer, const std::vector<Parameter>& parameters,
-                   const UpdateOptions& options, const std::vector<at::Tensor>& rounded = {});
+  // Frozen parameters are left out. Those with the same optimizer must share its pointer.
+  ShardedOptimizer(std::vector<HeldParameter> parameters, const UpdateOptions& options);
+  ShardedOptimizer(ShardedOptimizer&&) = default;
 
   // Clips the gradients, updates the weights, and frees the gradients. Both tensors are scalars:
   // the norm of the whole model's gradient in float64, and a bool that, if true, leaves the weights
@@ -60,12 +62,18 @@ class ShardedOptimizer {
   Shards StateFor(const Shards& weights) const;
 
  private:
-  void StepUnfused(const OptimizerStep& step, std::vector<ParameterUpdate> updates) const;
+  // The parameters of one call of Optimizer::Step.
+  struct Alike {
+    std::shared_ptr<Optimizer> optimizer;
+    double weight_decay;
+    double learning_rate_scale;
+    std::vector<ParameterUpdate> updates;  // Their gradients are undefined between steps.
+  };
 
-  std::shared_ptr<Optimizer> optimizer_;
+  std::vector<HeldParameter> parameters_;  // The updates point into it.
   double max_grad_norm_;
-  // By weight decay and learning rate scale. The gradients are undefined between steps.
-  std::map<std::pair<double, double>, std::vector<ParameterUpdate>> groups_;
+  bool has_bfloat16_state_;
+  std::vector<Alike> groups_;
   at::Tensor steps_;  // On the CPU.
 };
 

@@ -45,8 +45,8 @@ struct Outline {
     }
     work.front() += "first";
     work.back() += "last";
-    if (const std::optional<double> flops = job.FlopsPerStep()) {
-      flops_per_sample = *flops / static_cast<double>(job.settings().batch.global_size);
+    if (const std::optional<double> flops = job.flops_per_token()) {
+      flops_per_sample = *flops * tokens_per_sample;
     }
   }
 
@@ -160,6 +160,7 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
   }
   config::Data& data = *config.mutable_data();
   data.set_prefetch(false);
+  data.clear_batch_ramp();  // The plan is of a step with the full batch.
   // The batch shrinks only if this rank has a full share, as it would otherwise run out of samples.
   const bool has_full_share =
       data.global_batch_size() % parts == 0 ||

@@ -117,8 +117,10 @@ absl::StatusOr<config::Config> ChooseRecipe(const config::Config& config, const 
 
   const double epochs = config.has_epochs() ? config.epochs() : 1;
   if (config.length_case() == config::Config::LENGTH_NOT_SET) chosen.set_epochs(epochs);
-  const double samples = epochs * static_cast<double>(data.training_tokens) /
-                         static_cast<double>(length) / (data.longest_example > 0 ? kUsualFill : 1);
+  const double tokens = config.has_tokens() ? config.tokens()
+                                            : epochs * static_cast<double>(data.training_tokens) /
+                                                  (data.longest_example > 0 ? kUsualFill : 1);
+  const double samples = tokens / static_cast<double>(length);
   int64_t batch = given.global_batch_size();
   if (!given.has_global_batch_size() && samples > 0) {
     batch = BatchFor(samples, length);
@@ -130,7 +132,7 @@ absl::StatusOr<config::Config> ChooseRecipe(const config::Config& config, const 
   if (!optimizer.has_learning_rate() && !optimizer.has_custom()) {
     chosen.mutable_optimizer()->set_learning_rate(RateFor(config, *model));
   }
-  if (!optimizer.schedule().has_warmup_steps()) {
+  if (optimizer.schedule().warmup_case() == config::Schedule::WARMUP_NOT_SET) {
     const double steps = config.has_steps() ? static_cast<double>(config.steps())
                                             : samples / static_cast<double>(batch);
     chosen.mutable_optimizer()->mutable_schedule()->set_warmup_steps(

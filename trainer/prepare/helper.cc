@@ -110,16 +110,6 @@ class HelperCall {
 
 }  // namespace
 
-fs::path CacheFolder() {
-  for (const auto& [variable, inside] : {std::pair{"TESSERA_CACHE", ""},
-                                         {"XDG_CACHE_HOME", "/tessera"},
-                                         {"HOME", "/.cache/tessera"}}) {
-    const char* const value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::absolute(std::string(value) + inside);
-  }
-  return fs::absolute(".cache/tessera");
-}
-
 absl::StatusOr<Json> AskHelper(const Group& group, Json request, const SideFiles& tokenizer) {
   HelperCall call;
   TESSERA_RETURN_IF_ERROR(Agree(

@@ -2,7 +2,6 @@
 // requests.
 #pragma once
 
-#include <filesystem>
 #include <span>
 #include <string>
 
@@ -12,9 +11,6 @@
 #include "trainer/checkpoint/model_folder.h"
 
 namespace tessera {
-
-// $TESSERA_CACHE, or by default ~/.cache/tessera, as an absolute path.
-std::filesystem::path CacheFolder();
 
 // The first rank runs the helper, and all ranks get its reply. The files of `tokenizer`, if there
 // are any, are passed as the request's "tokenizer". A collective, which does not time out however

@@ -97,14 +97,15 @@ absl::StatusOr<Prepared> Prepared::NewRun(MergedConfig config, const Registry& r
 }
 
 absl::StatusOr<Prepared> Prepared::OwnRun(const Checkpoint& checkpoint, MergedConfig config,
-                                          const Registry& registry, World& world, Purpose purpose) {
+                                          const Registry& registry, World& world, Purpose purpose,
+                                          bool branches) {
   const Group everyone = world.Everyone();
   const bool resumes = purpose == Purpose::kTrain;
   TESSERA_ASSIGN_OR_RETURN(const RunNotes notes, RunNotes::Of(checkpoint));
   const std::string moved_base = TakeMovedBase(everyone, notes, config);
   if (!IsCommit(config.config().model().revision())) config.Clear("model.revision");
   if (resumes) {
-    TESSERA_RETURN_IF_ERROR(AddResumedFields(config, checkpoint));
+    TESSERA_RETURN_IF_ERROR(AddResumedFields(config, checkpoint, registry));
     if (!TakesStoredModel(config.config(), notes)) {
       TESSERA_RETURN_IF_ERROR(AddStoredModelFields(config, registry, everyone));
     }
@@ -112,13 +113,21 @@ absl::StatusOr<Prepared> Prepared::OwnRun(const Checkpoint& checkpoint, MergedCo
     TESSERA_ASSIGN_OR_RETURN(config, OverConfigOf(checkpoint, config, registry));
   }
   Prepared prepared{.config = config, .given = config.config(), .choices = notes.choices};
+  const std::string& phase = prepared.given.phase();
+  Sequel sequel = branches ? Sequel::kBranch : Sequel::kSamePhase;
+  if (!branches && !phase.empty() && phase != notes.config.phase()) sequel = Sequel::kNewPhase;
   // Before any long work, although the settings that are chosen below are still missing.
   if (resumes) {
     TESSERA_RETURN_IF_ERROR(
-        Agree(everyone, ListChanges(checkpoint, prepared.given, registry).status()));
+        Agree(everyone, ListChanges(checkpoint, prepared.given, registry, sequel).status()));
   }
   TESSERA_ASSIGN_OR_RETURN(prepared.initial,
                            InitialState::OfOwnRun(checkpoint, config.config(), resumes));
+  if (sequel != Sequel::kSamePhase) {
+    absl::StatusOr<RunPhase> next = PhaseAfter(notes, phase);
+    if (!next.ok()) return config.Locate(next.status());
+    prepared.initial.StartPhase(*std::move(next));
+  }
   if (InitialState& initial = prepared.initial; initial.base && initial.base->is_left_out) {
     TESSERA_ASSIGN_OR_RETURN(const std::string path, FindBase(world, initial, moved_base));
     TESSERA_RETURN_IF_ERROR(initial.AddBase(path, notes.config.model(), registry, everyone));
@@ -132,7 +141,7 @@ absl::StatusOr<Prepared> Prepared::OwnRun(const Checkpoint& checkpoint, MergedCo
     TESSERA_RETURN_IF_ERROR(FitInMemory(everyone, registry, machines, prepared));
   }
   TESSERA_ASSIGN_OR_RETURN(const std::vector<std::string> changes,
-                           ListChanges(checkpoint, prepared.Recorded(), registry));
+                           ListChanges(checkpoint, prepared.Recorded(), registry, sequel));
   for (const std::string& change : changes) prepared.facts.emplace_back("Changed", change);
   return prepared;
 }
@@ -143,6 +152,8 @@ config::Config Prepared::Recorded() const {
   *data.mutable_files() = given.data().files();
   *data.mutable_sources() = given.data().sources();
   *data.mutable_validation_files() = given.data().validation_files();
+  *data.mutable_validation_sets() = given.data().validation_sets();
+  *data.mutable_choice_sets() = given.data().choice_sets();
   *recorded.mutable_init() = given.init();
   recorded.mutable_model()->clear_pretrained();
   if (given.model().has_pretrained()) {

@@ -25,10 +25,10 @@ struct Prepared {
                                          const std::optional<Machines>& planned = {});
 
   // For a job that resumes from one of its run's checkpoints or, for another purpose, only uses its
-  // weights.
+  // weights. A job that `branches` starts a phase from a checkpoint of another run.
   static absl::StatusOr<Prepared> OwnRun(const Checkpoint& checkpoint, MergedConfig config,
                                          const Registry& registry, World& world,
-                                         Job::Purpose purpose);
+                                         Job::Purpose purpose, bool branches = false);
 
   // The config for the run's record, which names the model and the data as the user did.
   config::Config Recorded() const;

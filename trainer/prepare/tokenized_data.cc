@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "base/files.h"
 #include "parallel/agree.h"
+#include "parallel/bounds.h"
 #include "parallel/status.h"
 #include "trainer/data/tokens/open_files.h"
 #include "trainer/data/tokens/sidecars.h"
@@ -72,6 +73,29 @@ class DataTokenizer {
     return runs.size() == 1;
   }
 
+  // Rewrites the set's files to one token file, with an example for each choice.
+  absl::Status Replace(config::ChoiceSet& set, int64_t max_length) {
+    const auto find = [&]() -> absl::StatusOr<std::string> {
+      const absl::StatusOr<Names> files = FindDataFiles({set.files().begin(), set.files().end()});
+      if (!files.ok()) return BadInput("data.choice_sets: ", files.status().message());
+      return DumpJson(Json(*files));
+    };
+    TESSERA_ASSIGN_OR_RETURN(const std::string files, FromFirstRank(world_.Everyone(), find));
+    TESSERA_ASSIGN_OR_RETURN(const Json reply, AskHelper(world_.Everyone(),
+                                                         {{"command", "choices"},
+                                                          {"files", Json::parse(files)},
+                                                          {"cache", CacheFolder() / "tokens"},
+                                                          {"max_questions", set.max_questions()},
+                                                          {"max_length", max_length}},
+                                                         side_files_));
+    const std::filesystem::path tokens = reply.at("tokens").get<std::string>();
+    TESSERA_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                             ShareFolder(world_, tokens.parent_path(), CacheFolder()));
+    set.clear_files();
+    set.add_files(folder / tokens.filename());
+    return absl::OkStatus();
+  }
+
   const Names& held_out() const { return held_out_; }
   const Names& descriptions() const { return descriptions_; }
 
@@ -81,7 +105,6 @@ class DataTokenizer {
                                                          {{"command", "tokenize"},
                                                           {"files", files},
                                                           {"cache", CacheFolder() / "tokens"},
-                                                          {"chat_template", ""},
                                                           {"field", field_},
                                                           {"validation_share", validation_share}},
                                                          side_files_));
@@ -149,17 +172,22 @@ absl::StatusOr<std::string> Summarize(const config::Data& data) {
 }
 
 absl::Status CheckHeldOutFiles(const config::Data& data, const TokenizeOptions& options) {
-  if (data.validation_files().empty()) return absl::OkStatus();
-  if (data.validation_share() > 0) {
+  if (!data.validation_files().empty() && data.validation_share() > 0) {
     return BadInput("data.validation_share and data.validation_files are both set. Leave one out.");
   }
   // The job would compare only the token files.
-  Names names = FindDataFiles({data.validation_files().begin(), data.validation_files().end()})
-                    .value_or(Names());
-  std::erase_if(names, std::not_fn(IsUntokenized));
-  const absl::Status held_out =
-      CheckHeldOut(names, {.data = &data, .trains = options.trains}).status();
-  return held_out.ok() ? held_out : BadInput("data.validation_files: ", held_out.message());
+  const auto check = [&](const char* field, const PatternList& patterns) {
+    Names names = FindDataFiles({patterns.begin(), patterns.end()}).value_or(Names());
+    std::erase_if(names, std::not_fn(IsUntokenized));
+    if (names.empty()) return absl::OkStatus();
+    const absl::Status held_out =
+        CheckHeldOut(names, {.data = &data, .trains = options.trains}).status();
+    return held_out.ok() ? held_out : BadInput(field, ": ", held_out.message());
+  };
+  for (const config::ValidationSet& set : data.validation_sets()) {
+    TESSERA_RETURN_IF_ERROR(check("data.validation_sets", set.files()));
+  }
+  return check("data.validation_files", data.validation_files());
 }
 
 absl::StatusOr<std::string> ReplaceAll(World& world, config::Data& data,
@@ -185,6 +213,9 @@ absl::StatusOr<std::string> ReplaceAll(World& world, config::Data& data,
   }
   TESSERA_RETURN_IF_ERROR(tokenizer.Replace(*data.mutable_validation_files(), 0).status());
   data.mutable_validation_files()->Add(tokenizer.held_out().begin(), tokenizer.held_out().end());
+  for (config::ValidationSet& set : *data.mutable_validation_sets()) {
+    TESSERA_RETURN_IF_ERROR(tokenizer.Replace(*set.mutable_files(), 0).status());
+  }
   return absl::StrJoin(tokenizer.descriptions(), ", ");
 }
 
@@ -210,6 +241,19 @@ absl::StatusOr<DataSummary> TokenizeData(World& world, config::Data& data, SideF
     if (!is_set || !summary.tokenized.empty() || !options.trains) continue;
     return BadInput(field, " is for files that the trainer tokenizes, but ",
                     has_tokenizer ? "data.files matches none." : "the model has no tokenizer.");
+  }
+  for (config::ChoiceSet& set : *data.mutable_choice_sets()) {
+    TESSERA_RETURN_IF_ERROR(
+        CheckBounds({{"choice_sets.max_questions", set.max_questions(), 0, 1 << 30}}));
+    if (!has_tokenizer || set.files().empty()) {
+      return BadInput(
+          "data.choice_sets needs ",
+          has_tokenizer
+              ? "files."
+              : "a tokenizer, which comes with model.pretrained. See model.from_scratch.");
+    }
+    TESSERA_RETURN_IF_ERROR(
+        DataTokenizer(world, data, side_files).Replace(set, data.sequence_length()));
   }
   if (!has_tokenizer) return summary;
   TESSERA_ASSIGN_OR_RETURN(const std::string text,

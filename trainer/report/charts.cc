@@ -24,12 +24,16 @@ constexpr const char* kAlarm = "#e45756";
 // Maps values in [least, most] to pixels in [from, to].
 struct Scale {
   double operator()(double value) const {
-    return most > least ? from + (value - least) / (most - least) * (to - from) : (from + to) / 2;
+    if (most <= least) return (from + to) / 2;
+    const double share = is_logarithmic ? std::log(value / least) / std::log(most / least)
+                                        : (value - least) / (most - least);
+    return from + share * (to - from);
   }
 
   // A few round values in [least, most].
   std::vector<double> Ticks(double smallest_step = 0) const {
     if (most <= least) return {least};
+    if (is_logarithmic && most > 5 * least) return LogarithmicTicks();
     const double rough = (most - least) / 4;
     const double unit = std::pow(10, std::floor(std::log10(rough)));
     double step = unit;
@@ -44,6 +48,20 @@ struct Scale {
     return ticks;
   }
 
+  // 1, 2 and 5 times the powers of ten or, over a wide range, only some of those powers.
+  std::vector<double> LogarithmicTicks() const {
+    const int first = static_cast<int>(std::floor(std::log10(least)));
+    const int powers = static_cast<int>(std::floor(std::log10(most))) - first + 1;
+    std::vector<double> ticks;
+    for (int power = 0; power < powers; power += 1 + powers / 8) {
+      for (const double factor : {1, 2, 5}) {
+        const double tick = factor * std::pow(10, first + power);
+        if ((factor == 1 || powers <= 3) && least <= tick && tick <= most) ticks.push_back(tick);
+      }
+    }
+    return ticks;
+  }
+
   void Cover(double value) {
     least = std::min(least, value);
     most = std::max(most, value);
@@ -53,6 +71,7 @@ struct Scale {
   double to;
   double least = std::numeric_limits<double>::infinity();
   double most = -std::numeric_limits<double>::infinity();
+  bool is_logarithmic = false;
 };
 
 // Draws the groups of one mesh axis, with a column for each host.
@@ -234,10 +253,12 @@ Figure DrawTimeline(const Trace& trace) {
   return svg.Finish(kWidth, y + 22);
 }
 
-Figure DrawCurves(const std::vector<Curve>& curves) {
+Figure DrawCurves(std::vector<Curve> curves, bool is_logarithmic) {
   Scale across{.from = 70, .to = kWidth - 30};
-  Scale up{.from = 190, .to = 24};
-  for (const Curve& curve : curves) {
+  Scale up{.from = 190, .to = 24, .is_logarithmic = is_logarithmic};
+  for (Curve& curve : curves) {
+    if (is_logarithmic)
+      std::erase_if(curve.points, [](const auto& point) { return point.second <= 0; });
     for (const auto& [step, value] : curve.points) {
       across.Cover(step);
       up.Cover(value);

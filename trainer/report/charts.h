@@ -39,6 +39,7 @@ struct Curve {
   std::string name;
   Svg::Points points;  // Step and value.
 };
-Figure DrawCurves(const std::vector<Curve>& curves);
+// A logarithmic scale leaves out the values that are not above 0.
+Figure DrawCurves(std::vector<Curve> curves, bool is_logarithmic = false);
 
 }  // namespace tessera

@@ -30,6 +30,18 @@ std::string Accuracies(const std::map<std::string, double>& terms) {
 
 }  // namespace
 
+std::vector<std::string> DescribeScores(const Scores& scores) {
+  std::vector<std::string> lines;
+  for (const auto& [key, value] : scores) {
+    const size_t slash = key.find('/');
+    const std::string set = key.substr(0, slash) + ":";
+    const bool is_new = lines.empty() || !lines.back().starts_with(set);
+    absl::StrAppendFormat(is_new ? &lines.emplace_back(set) : &lines.back(), "%s%s %.4f",
+                          is_new ? " " : "  ", key.substr(slash + 1), value);
+  }
+  return lines;
+}
+
 std::optional<double> PerplexityOf(const std::map<std::string, double>& terms) {
   const auto entropy = terms.find("cross_entropy");
   if (entropy == terms.end() || !std::isfinite(std::exp(entropy->second))) return std::nullopt;
@@ -70,6 +82,7 @@ nlohmann::ordered_json StepMetrics::ValidationToJson() const {
   if (const std::optional<double> perplexity = PerplexityOf(validation_terms)) {
     line["validation_perplexity"] = *perplexity;
   }
+  for (const auto& [name, value] : scores) line.emplace(name, value);
   return line;
 }
 

@@ -16,6 +16,12 @@ namespace tessera {
 // Prompts, each with the text that the model has added to it.
 using Generations = std::vector<std::pair<std::string, std::string>>;
 
+// The results of the named validation and choice sets, such as "wiki/loss".
+using Scores = std::map<std::string, double>;
+
+// A line for each set, such as "wiki: bits_per_byte 1.0312  loss 2.9101".
+std::vector<std::string> DescribeScores(const Scores& scores);
+
 // The exponential of the term "cross_entropy", if there is one and the result is finite.
 std::optional<double> PerplexityOf(const std::map<std::string, double>& terms);
 
@@ -28,7 +34,7 @@ struct StepMetrics {
   double learning_rate = 0;
   double seconds = 0;
   int64_t samples = 0;
-  int64_t tokens = 0;
+  int64_t tokens = 0;  // Without padding.
   int64_t tokens_seen = 0;
   double epoch = 0;
   int64_t peak_rss_bytes = 0;
@@ -41,6 +47,7 @@ struct StepMetrics {
   std::optional<double> mfu;  // From 0 to 1.
   std::optional<double> validation_loss;
   std::map<std::string, double> validation_terms;
+  Scores scores;
   Generations generations;
 
   // ToJson is a line of metrics.jsonl. ValidationToJson has only its validation's numbers.

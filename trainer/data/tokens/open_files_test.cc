@@ -228,7 +228,7 @@ TEST_F(OpenFilesTest, CompanionsAreFoundAndAreNoTokenFiles) {
 TEST_F(OpenFilesTest, BadPatternsAreNamed) {
   std::filesystem::create_directory("corpus");
   EXPECT_THAT(OpenTokenFiles({"b*.txt"}).status(), IsBadInput("No file matches \"b*.txt\""));
-  EXPECT_THAT(OpenTokenFiles({"**/*.txt"}).status(), IsBadInput("does not descend"));
+  EXPECT_THAT(OpenTokenFiles({"**/*.txt"}).status(), IsBadInput("No file matches"));
   EXPECT_THAT(OpenTokenFiles({"corpus"}).status(), IsBadInput("corpus/*.txt"));
 }
 

@@ -10,34 +10,43 @@
 
 #include "absl/status/statusor.h"
 #include "parallel/range.h"
+#include "trainer/data/cached_index.h"
 #include "trainer/data/tokens/token_file.h"
 
 namespace tessera {
 
+// What becomes of an example that is too long for a row. One that is split counts as several, each
+// of which begins with the last token of the one before.
+enum class LongExamples : uint8_t { kRefuse, kTruncate, kSplit };
+
 class Packing {
  public:
-  // Reads the start offset of every example, but no tokens. An example that is too long for a row
-  // of `length` loses its end with `truncate`, and is an error without.
-  static absl::StatusOr<Packing> Create(const TokenFile& file, int64_t length, bool truncate);
+  // Reads the start offset of every example, but no tokens, unless the index is in the cache.
+  static absl::StatusOr<Packing> Create(const TokenFile& file, int64_t length,
+                                        LongExamples long_examples);
 
-  int64_t rows() const { return rows_; }
-  int64_t truncated() const { return truncated_; }
-  int64_t used_places() const { return used_places_; }  // Those of all rows that are not padding.
+  int64_t rows() const { return index_.values()[kRows]; }
+  int64_t too_long() const { return index_.values()[kTooLong]; }
+  int64_t used_places() const { return index_.values()[kUsedPlaces]; }  // Not padding, in all rows.
 
   // Returns the token range of each example in `row`, leaving out those too short to have a target.
   absl::StatusOr<std::vector<Range>> Row(int64_t row) const;
 
  private:
-  // To save memory, only the first example of every 64th row is stored. Row recomputes the rest.
-  static constexpr int64_t kRowsPerIndexEntry = 64;
+  // The index begins with these fields. The marks follow: for every 64th row, and then for the end
+  // of the file, the first example's number and the first token's offset. Row recomputes the rest.
+  enum Field : uint8_t { kRows, kTooLong, kUsedPlaces, kLongest, kMarks };
+  static constexpr int64_t kRowsPerMark = 64;
+
+  absl::StatusOr<std::vector<int64_t>> BuildIndex(const TokenFile& file) const;
+  // The places that the next piece takes, of an example that has `places` left.
+  int64_t Stride(int64_t places) const;
 
   TokenFile::Examples examples_;
   int64_t length_ = 0;
   int64_t together_ = 1;  // How many consecutive examples stay together.
-  int64_t rows_ = 0;
-  int64_t used_places_ = 0;
-  int64_t truncated_ = 0;
-  std::vector<int64_t> marks_;  // Those examples' indices, then the number of examples.
+  bool splits_ = false;
+  CachedIndex index_;
 };
 
 }  // namespace tessera

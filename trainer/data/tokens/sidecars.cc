@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <memory>
 #include <system_error>
 #include <vector>
 
@@ -11,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "base/files.h"
 #include "parallel/status.h"
+#include "trainer/data/cached_index.h"
 #include "trainer/data/lines.h"
 #include "trainer/data/tokens/formats.h"
 
@@ -99,26 +99,31 @@ absl::Status AddStarts(const std::string& name, TokenFile& file) {
 }
 
 // Each line of the CSV file begins with an example's start and end, as token offsets.
-absl::Status AddOlmoSpans(const std::string& name, TokenFile& file) {
-  TESSERA_ASSIGN_OR_RETURN(const DataFile opened, DataFile::Open(name));
-  const auto starts = std::make_shared<std::vector<int64_t>>(1, 0);
+absl::StatusOr<std::vector<int64_t>> ReadOlmoSpans(const std::string& name) {
+  std::vector<int64_t> starts = {0};
   TESSERA_RETURN_IF_ERROR(ForEachLine(name, [&](const Line& line) {
     if (line.text.empty()) return absl::OkStatus();
     const std::vector<std::string_view> cells = absl::StrSplit(line.text, absl::MaxSplits(',', 2));
     Range span;
     if (cells.size() < 2 || !absl::SimpleAtoi(cells[0], &span.begin) ||
-        !absl::SimpleAtoi(cells[1], &span.end) || span.begin != starts->back()) {
-      return line.Error("This line must be \"", starts->back(),
+        !absl::SimpleAtoi(cells[1], &span.end) || span.begin != starts.back()) {
+      return line.Error("This line must be \"", starts.back(),
                         ",END\", the span of the next example. With data.pack false, this file is "
                         "not read.");
     }
-    starts->push_back(span.end);
+    starts.push_back(span.end);
     return absl::OkStatus();
   }));
-  if (starts->back() != file.tokens.size()) return Mismatch(name, file);
-  file.examples = {opened, std::ssize(*starts) - 1, [starts](Range examples) {
-                     return std::vector(starts->begin() + examples.begin,
-                                        starts->begin() + examples.end);
+  return starts;
+}
+
+absl::Status AddOlmoSpans(const std::string& name, TokenFile& file) {
+  TESSERA_ASSIGN_OR_RETURN(const DataFile opened, DataFile::Open(name));
+  TESSERA_ASSIGN_OR_RETURN(const CachedIndex starts,
+                           CachedIndex::Of(opened, "spans", [&] { return ReadOlmoSpans(name); }));
+  if (starts.values().back() != file.tokens.size()) return Mismatch(name, file);
+  file.examples = {opened, std::ssize(starts.values()) - 1, [starts](Range examples) {
+                     return starts.values().slice(examples.begin, examples.size()).vec();
                    }};
   return absl::OkStatus();
 }

@@ -15,7 +15,6 @@
 #include "models/layers/loss.h"
 #include "parallel/status.h"
 #include "trainer/data/shuffle.h"
-#include "trainer/data/tokens/packing.h"
 
 namespace tessera {
 namespace {
@@ -65,7 +64,7 @@ class TokenSource final : public BatchSource {
       int64_t samples = std::max<int64_t>(0, file.tokens.size() - 1) / options_.sequence_length;
       if (options_.Packs(file)) {
         TESSERA_ASSIGN_OR_RETURN(
-            packings_[i], Packing::Create(file, options_.sequence_length, options_.truncate));
+            packings_[i], Packing::Create(file, options_.sequence_length, options_.long_examples));
         samples = packings_[i].rows();
       }
       starts_.push_back(starts_.back() + samples);
@@ -107,8 +106,27 @@ class TokenSource final : public BatchSource {
       return at::tensor(values).view({positions.size(), length});
     };
     Batch batch = {{"tokens", tensor(rows.tokens)}, {"targets", tensor(rows.targets)}};
-    if (!packings_.empty() || options_.needs_positions) batch["positions"] = tensor(rows.positions);
+    if (HasPositions()) batch["positions"] = tensor(rows.positions);
     return batch;
+  }
+
+  // A row's padding follows its last token that has a target or is not the first of an example.
+  std::optional<int64_t> CountPadding(const Batch& batch) const override {
+    if (!HasPositions()) return std::nullopt;
+    const auto positions = batch.at("positions").accessor<int64_t, 2>();
+    const auto targets = batch.at("targets").accessor<int64_t, 2>();
+    int64_t padding = 0;
+    for (int64_t row = 0; row < positions.size(0); ++row) {
+      for (int64_t i = positions.size(1);
+           i-- > 0 && positions[row][i] == 0 && targets[row][i] == kIgnoredTarget;) {
+        ++padding;
+      }
+    }
+    return padding;
+  }
+
+  bool tokens_are_bytes() const override {
+    return std::ranges::all_of(*files_, [](const TokenFile& file) { return file.format.empty(); });
   }
 
   std::string Describe() const override {
@@ -123,11 +141,11 @@ class TokenSource final : public BatchSource {
                                     file.mask ? ", with a label mask" : ""));
       }
     }
-    int64_t truncated = 0;
+    int64_t too_long = 0;
     int64_t used = 0;
     int64_t places = 0;
     for (const auto& [file, packing] : packings_) {
-      truncated += packing.truncated();
+      too_long += packing.too_long();
       used += packing.used_places();
       places += packing.rows() * options_.sequence_length;
     }
@@ -139,7 +157,10 @@ class TokenSource final : public BatchSource {
       remarks.push_back(absl::StrCat(packings_.size(), " packed"));
     }
     if (places > 0) remarks.push_back(absl::StrCat(100 * used / places, "% full"));
-    if (truncated > 0) remarks.push_back(absl::StrCat(truncated, " examples truncated"));
+    if (too_long > 0) {
+      const bool splits = options_.long_examples == LongExamples::kSplit;
+      remarks.push_back(absl::StrCat(too_long, " examples ", splits ? "split" : "truncated"));
+    }
     if (!options_.remark.empty()) remarks.push_back(options_.remark);
     return absl::StrCat(
         files_->size() == 1 ? files_->front().name() : absl::StrCat(files_->size(), " files"),
@@ -173,6 +194,8 @@ class TokenSource final : public BatchSource {
     std::vector<int64_t> positions;
     int64_t next = 0;
   };
+
+  bool HasPositions() const { return !packings_.empty() || options_.needs_positions; }
 
   bool IsInVocabulary(int64_t token) const {
     return token >= 0 && token < options_.vocab_size.value_or(std::numeric_limits<int64_t>::max());

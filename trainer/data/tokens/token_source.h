@@ -15,6 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "trainer/data/batch_source.h"
+#include "trainer/data/tokens/packing.h"
 #include "trainer/data/tokens/token_file.h"
 
 namespace tessera {
@@ -30,7 +31,7 @@ struct TokenSourceOptions {
   // it is read.
   std::optional<int64_t> vocab_size;
   std::optional<bool> pack;
-  bool truncate = false;
+  LongExamples long_examples = LongExamples::kRefuse;
   bool needs_positions = false;  // Always return "positions", to mix with a packed source.
   std::string remark;            // Appended to the source's description.
 };

@@ -10,6 +10,7 @@
 
 #include "tests/support/ranks.h"
 #include "tests/support/temp_folder.h"
+#include "trainer/data/cached_index.h"
 #include "trainer/data/mixture.h"
 #include "trainer/data/shuffle.h"
 #include "trainer/data/tokens/open_files.h"
@@ -179,10 +180,55 @@ TEST_F(TokenSourceTest, ALongExampleIsCutOnlyIfAsked) {
   EXPECT_THAT(MakeTokenSource({Words("ab cdefgh")}, {.sequence_length = 3, .pack = true}),
               IsBadInput("too short for 1 of the 2 examples of words. Use 5"));
   const auto source =
-      MakeTokenSource({Words("ab cdefgh")}, {.sequence_length = 3, .pack = true, .truncate = true})
+      MakeTokenSource(
+          {Words("ab cdefgh")},
+          {.sequence_length = 3, .pack = true, .long_examples = LongExamples::kTruncate})
           .value();
   EXPECT_THAT(Targets(source->Read({0, 2}).value()), ElementsAre("b--", "def"));
-  EXPECT_EQ(source->Describe(), "words (packed; 1 examples truncated)");
+  EXPECT_EQ(source->Describe(), "words (packed; 66% full; 1 examples truncated)");
+}
+
+TEST_F(TokenSourceTest, SplittingKeepsEveryTargetOnceAndInOrder) {
+  const auto rows = [](const std::string& text) {
+    const auto source =
+        MakeTokenSource({Words(text)},
+                        {.sequence_length = 3, .pack = true, .long_examples = LongExamples::kSplit})
+            .value();
+    return Targets(source->Read({0, source->size()}).value());
+  };
+  EXPECT_THAT(rows("ab cdefgh ij"), ElementsAre("b--", "def", "ghj"));
+  // Some examples span several marks of the index.
+  std::string text = "ab";
+  std::string wanted = "b";
+  for (int i = 0; i < 60; ++i) {
+    text += " a";
+    for (int j = 0; j <= i * i * i % 1999; ++j)
+      wanted += (text += static_cast<char>('a' + j % 26)).back();
+  }
+  std::string seen;
+  for (const std::string& row : rows(text)) seen += row;
+  std::erase(seen, '-');
+  EXPECT_EQ(seen, wanted);
+}
+
+TEST_F(TokenSourceTest, ALargeFilesIndexIsBuiltOnceUnlessItIsDamagedOrTheFileChanges) {
+  setenv("TESSERA_CACHE", std::filesystem::absolute("cache").c_str(), /*overwrite=*/1);
+  int64_t builds = 0;
+  const auto version = [&](std::string_view kind) {
+    const auto build = [&] { return std::vector<int64_t>(5000, ++builds); };
+    return CachedIndex::Of(DataFile::Open("big").value(), kind, build)->values().back();
+  };
+  Write("big", std::string(1 << 16, 'a'));
+  EXPECT_EQ(version("one"), 1);
+  EXPECT_EQ(version("other"), 2);
+  EXPECT_EQ(version("one"), 1);
+  for (const auto& entry : std::filesystem::directory_iterator("cache/indexes")) {
+    std::filesystem::resize_file(entry, 800);
+  }
+  EXPECT_EQ(version("one"), 3);
+  Write("big", std::string(1 << 16, 'b'));
+  EXPECT_EQ(version("one"), 4);
+  EXPECT_EQ(version("one"), 4);
 }
 
 TEST_F(TokenSourceTest, ItsIdentityFollowsTheTokensAndNotTheName) {

@@ -52,6 +52,7 @@ std::map<std::string, std::string> MathsOf(LlamaOptions layer) {
   const LlamaOptions usual;
   layer.dropout = layer.embedding_dropout = layer.attention_dropout = 0;
   layer.init_std = usual.init_std;
+  layer.depth_init = usual.depth_init;
   layer.pad_token_id = usual.pad_token_id;
   layer.qkv_bias &= !layer.attention_bias;
   layer.attention_scale = layer.attention_scale.value_or(1 / std::sqrt(HeadDim(layer)));
