@@ -111,7 +111,42 @@ std::optional<std::pair<Transpose, Transpose>> PlanTranspose(const at::Tensor& x
   return std::pair(Transpose{from, from_size, to, group}, Transpose{to, x.size(to), from, group});
 }
 
+// Starts an all-to-all, and returns the function that waits for its result.
+using Start = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
+
+// Autograd runs the newest node first. So Wait's node, which starts the gradient's all-to-all, runs
+// before the nodes of the overlapped work, and the first node, which waits, runs after them.
+Pending StartApplying(const at::Tensor& x, const Start& forward, const Start& backward) {
+  const auto gradient = std::make_shared<std::function<at::Tensor()>>();
+  const at::Tensor link = Differentiable(
+      "StartAllToAll", {x}, {at::empty({0}, x.options())}, {},
+      [gradient](const Backward&) { return Tensors{std::exchange(*gradient, nullptr)()}; })[0];
+  const auto finish = Replay::Plays(Replay::Kind::kResult) ? nullptr : forward(x.detach());
+  return Pending([=] {
+    return Differentiable("WaitAllToAll", {link}, {Replay::Costly(finish)}, {},
+                          [gradient, backward](const Backward& in) {
+                            *gradient = backward(in.grads[0]);
+                            return Tensors{at::empty({0}, in.grads[0].options())};
+                          })[0];
+  });
+}
+
 }  // namespace
+
+Tensors CopyAll(const Tensors& tensors, const Group& group) {
+  if (group.size() == 1 || tensors.empty()) return tensors;
+  return Differentiable("CopyAll", tensors, tensors, {}, [group](const Backward& in) {
+    Tensors gradients;
+    for (const at::Tensor& grad : in.grads) gradients.push_back(grad.flatten());
+    const at::Tensor sums = at::cat(gradients);
+    group.AllReduce(sums);
+    for (int64_t i = 0, next = 0; const at::Tensor& grad : in.grads) {
+      gradients[i++] = sums.narrow(0, next, grad.numel()).view(grad.sizes());
+      next += grad.numel();
+    }
+    return gradients;
+  });
+}
 
 at::Tensor Copy(const at::Tensor& x, const Group& group) {
   return Apply("Copy", x, group, Unchanged, AllReducing(group), Traffic::kBackwardOnly);
@@ -159,26 +194,25 @@ at::Tensor Pending::Wait() {
   return std::exchange(finish_, nullptr)();
 }
 
-// Autograd runs the newest node first. So Wait's node, which starts the gradient's all-to-all, runs
-// before the nodes of the overlapped work, and StartAllToAll's node, which waits, runs after them.
 Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                       const Group& group) {
   const auto plan = PlanTranspose(x, from_dim, from_size, to_dim, group);
   if (!plan) return Pending([x] { return x; });
-  const auto gradient = std::make_shared<std::function<at::Tensor()>>();
-  const at::Tensor link = Differentiable(
-      "StartAllToAll", {x}, {at::empty({0}, x.options())}, {},
-      [gradient](const Backward&) { return Tensors{std::exchange(*gradient, nullptr)()}; })[0];
-  const auto finish = Replay::Plays(Replay::Kind::kResult)
-                          ? nullptr
-                          : plan->first.Begin(x.detach(), /*blocking=*/false);
-  return Pending([=, back = plan->second] {
-    return Differentiable("WaitAllToAll", {link}, {Replay::Costly(finish)}, {},
-                          [gradient, back](const Backward& in) {
-                            *gradient = back.Begin(in.grads[0], /*blocking=*/false);
-                            return Tensors{at::empty({0}, in.grads[0].options())};
-                          })[0];
-  });
+  const auto start = [](const Transpose& way) {
+    return [way](const at::Tensor& own) { return way.Begin(own, /*blocking=*/false); };
+  };
+  return StartApplying(x, start(plan->first), start(plan->second));
+}
+
+Pending StartAllToAllRows(const at::Tensor& x, const std::vector<int64_t>& send_rows,
+                          const std::vector<int64_t>& receive_rows, const Group& group) {
+  const auto start = [&](const std::vector<int64_t>& sent, const std::vector<int64_t>& received) {
+    return [=](const at::Tensor& rows) {
+      return std::bind_front(&Work::Wait,
+                             std::make_shared<Work>(group.StartAllToAll(rows, sent, received)));
+    };
+  };
+  return StartApplying(x, start(send_rows, receive_rows), start(receive_rows, send_rows));
 }
 
 at::Tensor Broadcast(const at::Tensor& x, int root, const Group& group) {

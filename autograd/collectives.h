@@ -22,6 +22,9 @@ namespace tessera {
 // different work with it.
 at::Tensor Copy(const at::Tensor& x, const Group& group);
 
+// Copy for several tensors of one dtype, with one all-reduce for all of their gradients.
+std::vector<at::Tensor> CopyAll(const std::vector<at::Tensor>& tensors, const Group& group);
+
 // All-reduces `x` (a sum). Backward is the identity: use it when all ranks do the same work with
 // the result.
 at::Tensor Reduce(const at::Tensor& x, const Group& group);
@@ -64,6 +67,10 @@ class [[nodiscard]] Pending {
 // the gradient's all-to-all overlaps the backward of the same work.
 Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, int64_t to_dim,
                       const Group& group);
+
+// The same for AllToAllRows.
+Pending StartAllToAllRows(const at::Tensor& x, const std::vector<int64_t>& send_rows,
+                          const std::vector<int64_t>& receive_rows, const Group& group);
 
 // Returns the `x` of group rank `root` on every rank. On other ranks `x` supplies only the shape.
 // In backward the root gets the sum of all ranks' gradients, and the others get zeros.

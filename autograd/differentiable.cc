@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>
+#include <set>
 #include <utility>
 
 namespace tessera {
@@ -63,6 +64,21 @@ class ClosureNode final : public torch::autograd::Node {
 };
 
 }  // namespace
+
+Tensors Backward::NowOrLater(size_t first, size_t count,
+                             std::function<Tensors(const Backward&)> compute) const {
+  Backward later{.wanted = wanted, .sinks = std::vector<GradientSink*>(sinks.size())};
+  std::set<std::vector<std::function<void()>>*> queues;
+  for (size_t i = first; i < first + count; ++i) {
+    if (!wanted[i]) continue;
+    const auto [queue, lasting] = sinks[i] ? sinks[i]->deferral() : GradientSink::Deferral();
+    queues.insert(queue);
+    later.sinks[i] = lasting;
+  }
+  if (queues.size() != 1 || queues.contains(nullptr)) return compute(*this);
+  (*queues.begin())->emplace_back(std::bind_front(std::move(compute), std::move(later)));
+  return Tensors(count);
+}
 
 ForwardedSinks::ForwardedSinks(const Tensors& leaves, const std::vector<GradientSink*>& sinks)
     : outer_(std::exchange(Forwarded(), {})) {

@@ -34,6 +34,14 @@ class GradientSink {
 
   virtual ~GradientSink() = default;
   virtual Place Open() = 0;
+
+  // A zero-bubble pipeline leaves the weights' gradients for later. A sink then must not be opened,
+  // and has a queue for the work. `lasting` is the same sink, in a form that outlives the graph.
+  struct Deferral {
+    std::vector<std::function<void()>>* queue = nullptr;
+    GradientSink* lasting = nullptr;
+  };
+  virtual Deferral deferral() { return {}; }
 };
 
 // The arguments of a custom backward.
@@ -41,8 +49,15 @@ struct Backward {
   // Returns the buffer in which an input's gradient accumulates, if the input has a GradientSink.
   // The caller must then fill the buffer, and return an undefined gradient for that input.
   std::optional<GradientSink::Place> PlaceFor(size_t input) const {
-    return sinks[input] ? std::optional(sinks[input]->Open()) : std::nullopt;
+    GradientSink* const sink = sinks[input];
+    return sink && !sink->deferral().queue ? std::optional(sink->Open()) : std::nullopt;
   }
+
+  // Returns `compute(*this)`, the gradients of `count` inputs from `first` on. If their sinks
+  // defer, it only queues that call, in which `compute` gets no grads and nothing saved, and must
+  // write to PlaceFor. So `compute` must own the tensors that it reads.
+  Tensors NowOrLater(size_t first, size_t count,
+                     std::function<Tensors(const Backward&)> compute) const;
 
   Tensors grads;  // One for each output. An unused output's is zeros.
   Tensors saved;

@@ -2,13 +2,16 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <span>
 
+#include "absl/strings/str_format.h"
 #include "autograd/collectives.h"
 #include "autograd/differentiable.h"
-#include "autograd/ops/launch.h"
+#include "autograd/ops/simulation.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -22,13 +25,30 @@ int64_t SumOf(std::span<const int64_t> values, Range range) {
   return std::reduce(values.begin() + range.begin, values.begin() + range.end);
 }
 
-// Token counts [members, experts] under perfectly even routing, for the planner.
-at::Tensor EvenRouting(int64_t choices, int64_t experts, int members) {
-  ops::NoteAssumption("Expert routing is assumed to be even.");
-  return at::arange(choices, at::kLong)
-      .remainder(experts)
-      .bincount({}, experts)
-      .repeat({members, 1});
+// Token counts [members, experts] for the planner, in which this rank has the busiest experts,
+// since all others wait for those. If the experts' loads vary independently, the largest of n sums
+// lies about sqrt(2 ln n) standard deviations above the mean.
+at::Tensor AssumedRouting(int64_t choices, int64_t experts, const ExpertGroups& groups) {
+  const Range owned = groups.expert.LocalRange(experts);
+  const double spread = Simulation::Current()->expert_spread();
+  const auto count = static_cast<double>(owned.size());
+  const double excess =
+      count == 0 ? 0 : spread * std::sqrt(2 * std::log(groups.expert.size()) / count);
+  ops::NoteAssumption(
+      excess == 0
+          ? "Expert routing is assumed to be even."
+          : absl::StrFormat("The experts' loads are assumed to vary by %.0f%%, so the busiest "
+                            "rank has %.0f%% more tokens than the mean. See --expert_spread.",
+                            100 * spread, 100 * excess)
+                .c_str());
+  const auto even = static_cast<double>(choices) * count / static_cast<double>(experts);
+  const int64_t more = std::min<int64_t>(
+      choices,
+      std::llround(even * excess / std::max(1e-9, 1 - count / static_cast<double>(experts))));
+  const at::Tensor routes = at::cat(
+      {at::arange(choices - more, at::kLong).remainder(experts),
+       at::arange(more, at::kLong).remainder(std::max<int64_t>(1, owned.size())) + owned.begin});
+  return routes.bincount({}, experts).repeat({groups.both.size(), 1});
 }
 
 at::Tensor InverseOf(const at::Tensor& order) {
@@ -61,7 +81,7 @@ Dispatch::Dispatch(const at::Tensor& choices, int64_t experts, const ExpertGroup
   const at::Tensor own = starts.narrow(0, 1, experts) - starts.narrow(0, 0, experts);
   counts_ = members == 1 ? own.unsqueeze(0) : groups.both.AllGather(own.unsqueeze(0), 0, members);
   if (ops::IsSimulated(choices)) {
-    arriving_counts_.emplace(EvenRouting(flat.numel(), experts, members));
+    arriving_counts_.emplace(AssumedRouting(flat.numel(), experts, groups));
   } else if (members > 1) {
     arriving_counts_.emplace(counts_);
   }
@@ -133,10 +153,21 @@ const ops::Permutation& Dispatch::ByExpert() const {
 
 // The device permutes while the host waits for the counts, and runs the all-to-all while the host
 // builds the second permutation.
-at::Tensor Dispatch::Send(const at::Tensor& x) const {
+at::Tensor Dispatch::Send(const at::Tensor& x, const std::function<void()>& meanwhile) const {
   at::Tensor rows = ops::Permute(x, by_rank_, copies_, kernels_);
-  if (groups_.both.size() == 1) return rows;
-  rows = AllToAllRows(rows, OnHost().sent, OnHost().received, groups_.both);
+  if (groups_.both.size() == 1) {
+    if (meanwhile) meanwhile();
+    return rows;
+  }
+  const Traffic& traffic = OnHost();
+  if (meanwhile) {
+    Pending travelling =
+        StartAllToAllRows(std::exchange(rows, {}), traffic.sent, traffic.received, groups_.both);
+    meanwhile();
+    rows = travelling.Wait();
+  } else {
+    rows = AllToAllRows(rows, traffic.sent, traffic.received, groups_.both);
+  }
   return ops::Permute(rows, ByExpert(), 1, kernels_);
 }
 

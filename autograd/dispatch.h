@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -51,7 +52,9 @@ class Dispatch {
   at::Tensor Ends() const;
 
   // Sends `x` [tokens, dim], and returns the rows for this rank's experts, grouped by expert.
-  at::Tensor Send(const at::Tensor& x) const;
+  // `meanwhile`, if set, is called while they travel, and its backward overlaps their gradients'
+  // way back.
+  at::Tensor Send(const at::Tensor& x, const std::function<void()>& meanwhile = nullptr) const;
 
   // Sends the experts' `results` back and returns [tokens, dim]: the sum of each token's results,
   // weighted by its `gates` [tokens, k].

@@ -3,10 +3,13 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <optional>
+#include <ranges>
+#include <utility>
 #include <vector>
 
+#include "autograd/ops/side_copy.h"
 #include "autograd/saved_tensors.h"
-#include "parallel/transfer.h"
 
 namespace tessera {
 namespace {
@@ -30,28 +33,64 @@ struct HostCopy {
         offset(span.storage_offset()),
         version(span._version()),
         strides(span.strides().vec()),
-        values(at::empty(span.sizes(), HostOptionsFor(span.device()).dtype(span.dtype()))
-                   .copy_(span, /*non_blocking=*/true)) {}
+        device(span.device()),
+        leaving(SideCopy::ToHost(span)) {}
 
   bool IsOf(const at::Tensor& span) const {
+    const at::Tensor& values = leaving.target();
     return storage._unsafe_get_target() == span.storage().unsafeGetStorageImpl() &&
            offset == span.storage_offset() && version == span._version() &&
            values.dtype() == span.dtype() && values.sizes() == span.sizes() &&
            span.strides().equals(strides);
   }
 
+  const SideCopy& Fetch() {
+    if (!returning) returning = SideCopy::ToDevice(leaving.Wait(), device);
+    return *returning;
+  }
+
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   int64_t offset;
   int64_t version;
   std::vector<int64_t> strides;
-  at::Tensor values;
+  at::Device device;
+  SideCopy leaving;
+  std::optional<SideCopy> returning;
 };
 
 }  // namespace
 
-Tensors Offload(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,
-                const Tensors& parameters) {
-  std::vector<HostCopy> copies;  // Several operations may save one tensor.
+// The saved tensors own their copies, so that each is freed with its autograd node.
+struct OffloadChain::Call {
+  void ForEachCopy(const std::function<void(HostCopy&)>& visit) const {
+    // Backward needs them in this order.
+    for (const std::weak_ptr<HostCopy>& weak : std::views::reverse(copies)) {
+      if (const std::shared_ptr<HostCopy> copy = weak.lock()) visit(*copy);
+    }
+  }
+
+  void FreeSources() const {
+    ForEachCopy([](HostCopy& copy) { copy.leaving.Wait(); });
+  }
+
+  void BeginBackward() {
+    if (std::exchange(is_in_backward, true)) return;
+    ForEachCopy(&HostCopy::Fetch);
+    if (const std::shared_ptr<Call> call = before.lock()) call->ForEachCopy(&HostCopy::Fetch);
+  }
+
+  std::weak_ptr<Call> before;
+  std::vector<std::weak_ptr<HostCopy>> copies;
+  bool is_in_backward = false;
+};
+
+OffloadChain::~OffloadChain() {
+  if (last_) last_->FreeSources();
+}
+
+Tensors OffloadChain::Run(const std::function<Tensors(const Tensors&)>& function,
+                          const Tensors& inputs, const Tensors& parameters) {
+  const auto call = std::make_shared<Call>(last_);
   const SavedTensorScope scope([&](const at::Tensor& x) -> SavedTensorScope::Unpack {
     if (!x.has_storage() || x.numel() <= 1 || x.is_conj() || x.is_neg() ||
         std::ranges::any_of(
@@ -59,16 +98,20 @@ Tensors Offload(const std::function<Tensors(const Tensors&)>& function, const Te
       return [kept = x.detach()] { return kept; };
     }
     const at::Tensor span = SpanOf(x);
-    const auto known =
-        std::ranges::find_if(copies, [&](const HostCopy& copy) { return copy.IsOf(span); });
-    const at::Tensor values = (known != copies.end() ? *known : copies.emplace_back(span)).values;
-    return [values, device = x.device(), sizes = x.sizes().vec(),
-            strides = (span.dim() > 1 ? values : x).strides().vec()] {
-      return values.to(device, values.scalar_type(), /*non_blocking=*/true)
-          .as_strided(sizes, strides);
+    std::shared_ptr<HostCopy> copy;  // Several operations may save one tensor.
+    for (const std::weak_ptr<HostCopy>& weak : call->copies) {
+      if (const auto known = weak.lock(); known && known->IsOf(span)) copy = known;
+    }
+    if (!copy) call->copies.push_back(copy = std::make_shared<HostCopy>(span));
+    return [call, copy, sizes = x.sizes().vec(),
+            strides = (span.dim() > 1 ? copy->leaving.target() : x).strides().vec()] {
+      call->BeginBackward();
+      return copy->Fetch().Wait().as_strided(sizes, strides);
     };
   });
-  return function(inputs);
+  Tensors outputs = function(inputs);
+  if (const std::shared_ptr<Call> before = std::exchange(last_, call)) before->FreeSources();
+  return outputs;
 }
 
 }  // namespace tessera

@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "autograd/collectives.h"
@@ -10,6 +13,8 @@
 
 namespace tessera {
 namespace {
+
+thread_local const SummedTogether* summed_together = nullptr;
 
 using Kind = Placement::Kind;
 
@@ -87,15 +92,33 @@ at::Tensor Redistribute(const at::Tensor& x, const Sharding& from, const Shardin
   return result;
 }
 
+SummedTogether::SummedTogether(std::vector<at::Tensor> weights, Group group)
+    : group_(std::move(group)), outer_(std::exchange(summed_together, this)) {
+  std::erase_if(weights, [](const at::Tensor& weight) { return !weight.requires_grad(); });
+  const Tensors copies = CopyAll(weights, group_);
+  for (size_t i = 0; i < weights.size(); ++i) copies_[weights[i].unsafeGetTensorImpl()] = copies[i];
+}
+
+SummedTogether::~SummedTogether() { summed_together = outer_; }
+
 at::Tensor AlignWith(const at::Tensor& weight, const Sharding& use) {
   const Placement by_feature = Placement::Split(std::ssize(use.whole_shape()) - 1);
   at::Tensor result = weight;
+  std::optional<std::string> summed;  // The group over which `result` sums its gradient already.
+  if (const SummedTogether* const shared = summed_together) {
+    const Placement along = use.Along(shared->group_);
+    const auto copy = shared->copies_.find(weight.unsafeGetTensorImpl());
+    if (copy != shared->copies_.end() && along != Placement::Replicated() && along != by_feature) {
+      result = copy->second;
+      summed = shared->group_.name();
+    }
+  }
   for (const auto& [group, placement] : use.axes()) {
     TORCH_CHECK(placement != Placement::Partial() || group.size() == 1,
                 "A weight cannot be applied to a partial sum over group ", group.name());
     if (placement == by_feature) {
       result = Scatter(result, -1, group);
-    } else if (placement != Placement::Replicated()) {
+    } else if (placement != Placement::Replicated() && group.name() != summed) {
       result = Copy(result, group);
     }
   }

@@ -6,6 +6,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
+#include <vector>
+
 #include "parallel/sharding.h"
 
 namespace tessera {
@@ -18,5 +21,22 @@ at::Tensor Redistribute(const at::Tensor& x, const Sharding& from, const Shardin
 // with this rank's shard of that tensor. It slices the weight if the last dim is sharded, and adds
 // the backward collectives that give every rank the weight's full gradient.
 at::Tensor AlignWith(const at::Tensor& weight, const Sharding& use);
+
+// In this guard's scope, the gradients that AlignWith would sum over `group` one by one are summed
+// in one all-reduce, after the backward of the whole scope. The weights must have one dtype.
+class SummedTogether {
+ public:
+  SummedTogether(std::vector<at::Tensor> weights, Group group);
+  SummedTogether(const SummedTogether&) = delete;
+  SummedTogether& operator=(const SummedTogether&) = delete;
+  ~SummedTogether();
+
+ private:
+  friend at::Tensor AlignWith(const at::Tensor& weight, const Sharding& use);
+
+  Group group_;
+  std::map<const c10::TensorImpl*, at::Tensor> copies_;
+  const SummedTogether* outer_;
+};
 
 }  // namespace tessera

@@ -134,12 +134,14 @@ void ScaledMatmul::Into(const at::Tensor& target, const Terms& terms, bool add) 
 at::Tensor ScaledMatmul::GradientOf(const Backward& in, size_t input, const ScaledTensor& a,
                                     const ScaledTensor& b) const {
   if (!a.scale.defined()) return ops::GradientOf(in, input, a.values, b.values, options_.kernels);
-  // On a GPU a float32 result costs the matmul nothing.
-  const auto fill = [&](const at::Tensor& target, bool adds) {
-    MultiplyQuantized(a, b, target, adds, ops::IsOnGpu(target) ? target.scalar_type() : dtype_);
-  };
-  return ops::FillGradients(in, input, {a.values.size(0)}, {b.values.size(1)},
-                            a.values.options().dtype(dtype_), fill)[0];
+  return in.NowOrLater(input, 1, [=, dtype = dtype_](const Backward& sinks) {
+    // On a GPU a float32 result costs the matmul nothing.
+    const auto fill = [&](const at::Tensor& target, bool adds) {
+      MultiplyQuantized(a, b, target, adds, ops::IsOnGpu(target) ? target.scalar_type() : dtype);
+    };
+    return ops::FillGradients(sinks, input, {a.values.size(0)}, {b.values.size(1)},
+                              a.values.options().dtype(dtype), fill);
+  })[0];
 }
 
 }  // namespace tessera

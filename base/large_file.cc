@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "base/files.h"
+#include "base/heartbeat.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -63,6 +64,7 @@ void OutputFile::Append(std::string_view bytes) {
   written_.crc32c = absl::ExtendCrc32c(written_.crc32c, bytes);
   written_.bytes += std::ssize(bytes);
   while (error_.ok() && !bytes.empty()) {
+    Heartbeat();
     const ssize_t count = write(descriptor_.get(), bytes.data(), bytes.size());
     if (count < 0 && errno != EINTR) Fail();
     if (count > 0) bytes.remove_prefix(count);

@@ -68,13 +68,23 @@ void PrintOnQuit(std::function<std::string()> describe) {
   sigaction(SIGQUIT, &action, nullptr);
 }
 
-WithoutGlooChatter::WithoutGlooChatter() : real_(std::cout.rdbuf(held_.rdbuf())) {}
+void DropGlooChatter() {
+  class Filter : public std::streambuf {
+    int_type overflow(int_type letter) override {
+      constexpr std::string_view kChatter = "[Gloo]";
+      thread_local std::string line;  // What is held back, because it may begin such a line.
+      line += traits_type::to_char_type(letter);
+      const bool is_chatter = line.starts_with(kChatter);
+      if (is_chatter ? letter != '\n' : kChatter.starts_with(line)) return letter;
+      if (!is_chatter) real_->sputn(line.data(), std::ssize(line));
+      line.clear();
+      return letter;
+    }
+    int sync() override { return real_->pubsync(); }
 
-WithoutGlooChatter::~WithoutGlooChatter() {
-  std::cout.rdbuf(real_);
-  for (std::string line; std::getline(held_, line);) {
-    if (!line.starts_with("[Gloo]")) std::cout << line << '\n';
-  }
+    std::streambuf* real_ = std::cout.rdbuf();
+  };
+  std::cout.rdbuf(new Filter);
 }
 
 }  // namespace tessera

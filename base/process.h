@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <sstream>
 #include <string>
 
 namespace tessera {
@@ -23,18 +22,7 @@ void PinGpuArithmetic(bool deterministic);
 // `describe` is called on another thread.
 void PrintOnQuit(std::function<std::string()> describe);
 
-// While this object lives, std::cout is buffered. The destructor prints the buffered text, without
-// the lines that Gloo logs when a group connects.
-class WithoutGlooChatter {
- public:
-  WithoutGlooChatter();
-  WithoutGlooChatter(const WithoutGlooChatter&) = delete;
-  WithoutGlooChatter& operator=(const WithoutGlooChatter&) = delete;
-  ~WithoutGlooChatter();
-
- private:
-  std::stringstream held_;
-  std::streambuf* real_;
-};
+// From now on, std::cout drops the lines that Gloo logs when it connects.
+void DropGlooChatter();
 
 }  // namespace tessera

@@ -23,6 +23,7 @@
 #include "autograd/dispatch.h"
 #include "autograd/ops/ops.h"
 #include "autograd/random.h"
+#include "autograd/ring_attention.h"
 #include "models/kv_cache.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
@@ -50,6 +51,10 @@ struct ModelLayout {
   std::optional<Group> mlp;
   std::optional<Group> lm_head;
   ExpertGroups experts;
+  // Set if attention uses a ring. Otherwise all of `context` trades the sequence for heads.
+  std::optional<ContextGroups> ring;
+
+  ContextGroups ForAttention() const { return ring.value_or(ContextGroups{context}); }
 };
 
 // One micro-batch, and its position in the run. All ranks of the tensor, axial, context and

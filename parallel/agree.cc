@@ -3,11 +3,14 @@
 #include <ATen/ATen.h>
 
 #include <nlohmann/json.hpp>
+#include <span>
 #include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "parallel/status.h"
+#include "parallel/tree.h"
 
 namespace tessera {
 namespace {
@@ -16,17 +19,23 @@ at::Tensor BytesOf(std::string& text) {
   return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
 }
 
-void SendText(const Group& group, std::string text, int to) {
-  group.Send(at::tensor(std::ssize(text)), to);
-  group.Send(BytesOf(text), to);
+// The texts of the members of a subtree travel together.
+void SendTexts(const Group& group, std::span<const std::string> texts, int to) {
+  std::vector<int64_t> sizes;
+  for (const std::string& text : texts) sizes.push_back(std::ssize(text));
+  std::string joined = absl::StrJoin(texts, "");
+  group.Send(at::tensor(sizes), to);
+  group.Send(BytesOf(joined), to);
 }
 
-std::string ReceiveText(const Group& group, int from) {
-  const at::Tensor size = at::zeros({1}, at::kLong);
-  group.Receive(size, from);
-  std::string text(size.item<int64_t>(), '\0');
-  group.Receive(BytesOf(text), from);
-  return text;
+void ReceiveTexts(const Group& group, int64_t count, int from, std::vector<std::string>& texts) {
+  const at::Tensor sizes = at::zeros({count}, at::kLong);
+  group.Receive(sizes, from);
+  std::string joined(sizes.sum().item<int64_t>(), '\0');
+  group.Receive(BytesOf(joined), from);
+  for (size_t next = 0; const int64_t size : std::span(sizes.data_ptr<int64_t>(), count)) {
+    texts.push_back(joined.substr(std::exchange(next, next + size), size));
+  }
 }
 
 }  // namespace
@@ -40,19 +49,27 @@ std::string BroadcastText(const Group& group, std::string text, int root) {
 }
 
 std::vector<std::string> GatherTexts(const Group& group, const std::string& own) {
-  if (group.rank() > 0) {
-    SendText(group, own, 0);
-    return {};
-  }
+  const Tree tree{group.size()};
   std::vector<std::string> texts = {own};
-  for (int rank = 1; rank < group.size(); ++rank) texts.push_back(ReceiveText(group, rank));
-  return texts;
+  for (const int child : tree.ChildrenOf(group.rank())) {
+    ReceiveTexts(group, tree.SubtreeOf(child).size(), child, texts);
+  }
+  if (group.rank() == 0) return texts;
+  SendTexts(group, texts, tree.ParentOf(group.rank()));
+  return {};
 }
 
 std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts) {
-  if (group.rank() > 0) return ReceiveText(group, 0);
-  for (int rank = 1; rank < group.size(); ++rank) SendText(group, texts.at(rank), rank);
-  return texts.at(0);
+  const Tree tree{group.size()};
+  const int self = group.rank();
+  std::vector<std::string> received;
+  if (self > 0) ReceiveTexts(group, tree.SubtreeOf(self).size(), tree.ParentOf(self), received);
+  const std::span<const std::string> below = self > 0 ? received : texts;
+  TORCH_CHECK(std::ssize(below) == tree.SubtreeOf(self).size(), "Each rank needs a text");
+  for (const int child : tree.ChildrenOf(self)) {
+    SendTexts(group, below.subspan(child - self, tree.SubtreeOf(child).size()), child);
+  }
+  return below[0];
 }
 
 std::map<std::string, at::Tensor> MergeTensors(const Group& group,

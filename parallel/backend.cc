@@ -71,6 +71,12 @@ at::Tensor AsBytes(const at::Tensor& flat) {
   return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
 }
 
+std::string Membership::Fingerprint() const {
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, which is the same in every process.
+  for (const int rank : ranks) hash = (hash ^ static_cast<uint64_t>(rank)) * 0x100000001b3;
+  return absl::StrCat(ranks.front(), "-", ranks.back(), "-", size(), "-", absl::Hex(hash));
+}
+
 std::string DescribeRanks(std::span<const int> ranks) {
   if (ranks.size() <= 16) return absl::StrJoin(ranks, ", ");
   return absl::StrCat(absl::StrJoin(ranks.first(3), ", "), " ... ", ranks.back(), ", ",

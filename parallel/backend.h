@@ -92,6 +92,8 @@ struct Membership {
   std::shared_ptr<CallHistory> history;  // If not null, every call is recorded in it.
 
   int size() const { return static_cast<int>(ranks.size()); }
+  // A short text that tells `ranks` from other lists, for keys of the store.
+  std::string Fingerprint() const;
 };
 
 // Such as "0, 2, 4, 6", with the middle of a long list left out.

@@ -49,6 +49,8 @@ absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts,
   DevicePlan plan{.nccl =
                       names_nccl || (options.backend == BackendKind::kAuto && !options.checked)};
   std::map<std::string, size_t> ranks_on_host;
+  for (const Host& host : hosts) ++ranks_on_host[host.id];
+  std::map<std::string, size_t> placed;
   std::map<std::string, size_t> first_user;  // The first rank on each GPU, by the GPU's id.
   for (size_t rank = 0; rank < hosts.size(); ++rank) {
     const CudaFacts& cuda = hosts[rank].cuda;
@@ -56,7 +58,9 @@ absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts,
       return BadInput("device is ", options.device == DeviceKind::kCuda ? "CUDA" : "AUTO",
                       ", but rank ", rank, " ", WhyNoGpu(cuda), ", or set device: CPU.");
     }
-    const size_t index = ranks_on_host[hosts[rank].id]++ % cuda.gpus.size();
+    const std::string& id = hosts[rank].id;
+    const size_t index =
+        (ranks_on_host[id] == 1 ? hosts[rank].local_rank : placed[id]++) % cuda.gpus.size();
     plan.gpus.push_back(static_cast<int>(index));
     const auto [user, is_first] = first_user.emplace(cuda.gpus[index], rank);
     if (is_first || !plan.nccl) continue;

@@ -16,7 +16,8 @@ struct DevicePlan {
 };
 
 // `hosts` is indexed by rank. The n-th rank on a host takes the n-th GPU that it sees, wrapping
-// around if there are more ranks than GPUs.
+// around if there are more ranks than GPUs. A rank that seems alone on its host, as it does in a
+// container of its own, goes by its local rank.
 absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts, const WorldOptions& options);
 
 }  // namespace tessera

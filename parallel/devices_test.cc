@@ -30,6 +30,12 @@ TEST(DevicesTest, EachRankTakesTheGpuOfItsPlaceOnItsHost) {
   EXPECT_TRUE(plan.nccl);
 }
 
+TEST(DevicesTest, RanksInContainersOfTheirOwnGoByTheirLocalRanks) {
+  std::vector<Host> hosts = {With({"a", "b"}, "one"), With({"a", "b"}, "two")};
+  hosts[0].local_rank = 1;
+  EXPECT_THAT(PlanDevices(hosts, kAuto).value().gpus, ElementsAre(1, 0));
+}
+
 TEST(DevicesTest, SlurmMayShowEachRankJustItsOwn) {
   const DevicePlan plan = PlanDevices({With({"a"}), With({"b"}), With({"c"})}, kAuto).value();
   EXPECT_THAT(plan.gpus, ElementsAre(0, 0, 0));

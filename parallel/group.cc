@@ -12,6 +12,8 @@
 namespace tessera {
 namespace {
 
+thread_local std::chrono::nanoseconds time_waited{};
+
 // Returns the tensor flattened and detached. The result is a view if the tensor is contiguous.
 at::Tensor Flat(const at::Tensor& tensor) { return tensor.detach().contiguous().view(-1); }
 
@@ -54,18 +56,34 @@ class Tracked {
   }
 
   void Wait(const std::function<void()>& wait) const {
-    if (history_) history_->Set(entry_, CallHistory::State::kAwaited);
+    Mark(CallHistory::State::kAwaited);
+    const auto start = std::chrono::steady_clock::now();
     timed_.Wait(wait);
-    if (history_) history_->Set(entry_, CallHistory::State::kDone);
+    time_waited += std::chrono::steady_clock::now() - start;
+    Mark(CallHistory::State::kDone);
+  }
+
+  // NCCL may wait for a peer even to start a call.
+  Backend::Waiter Start(Backend& backend, Call call) const {
+    Mark(CallHistory::State::kAwaited);
+    Backend::Waiter wait = backend.Start(std::move(call));
+    Mark(CallHistory::State::kStarted);
+    return wait;
   }
 
  private:
+  void Mark(CallHistory::State state) const {
+    if (history_) history_->Set(entry_, state);
+  }
+
   TimedCall timed_;
   std::shared_ptr<CallHistory> history_;
   int64_t entry_ = 0;
 };
 
 }  // namespace
+
+std::chrono::nanoseconds TimeWaitedForPeers() { return time_waited; }
 
 at::Tensor Work::Wait() {
   try {
@@ -314,11 +332,11 @@ Work Group::Start(Plan plan) const {
   if (!plan.call) return Work(std::move(plan.finish));
 
   const Tracked tracked(*plan.call, membership_, *backend_);
-  return Work(
-      [tracked, wait = backend_->Start(*std::move(plan.call)), finish = std::move(plan.finish)] {
-        tracked.Wait(wait);
-        return finish();
-      });
+  return Work([tracked, wait = tracked.Start(*backend_, *std::move(plan.call)),
+               finish = std::move(plan.finish)] {
+    tracked.Wait(wait);
+    return finish();
+  });
 }
 
 }  // namespace tessera

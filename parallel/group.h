@@ -19,6 +19,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -52,6 +53,10 @@ class [[nodiscard]] Work {
   at::Tensor result_;
   std::exception_ptr failure_;
 };
+
+// The time that the calling thread has spent waiting for collectives so far. A GPU's waits do not
+// count.
+std::chrono::nanoseconds TimeWaitedForPeers();
 
 // A set of ranks that communicate, like a PyTorch process group. It is a cheap handle, and copies
 // share one queue of calls. Only one thread at a time may use it.

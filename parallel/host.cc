@@ -53,8 +53,8 @@ Host Host::OfThisProcess() {
 
 std::string Host::ToString() const {
   std::ostringstream text;
-  text << std::quoted(id) << std::quoted(core_set) << cores << ' ' << cuda.build_version << ' '
-       << cuda.driver_version << std::quoted(cuda.error);
+  text << std::quoted(id) << std::quoted(core_set) << cores << ' ' << local_rank << ' '
+       << cuda.build_version << ' ' << cuda.driver_version << std::quoted(cuda.error);
   for (const std::string& gpu : cuda.gpus) text << std::quoted(gpu);
   return text.str();
 }
@@ -62,7 +62,7 @@ std::string Host::ToString() const {
 Host Host::Parse(const std::string& text) {
   Host host;
   std::istringstream words(text);
-  words >> std::quoted(host.id) >> std::quoted(host.core_set) >> host.cores >>
+  words >> std::quoted(host.id) >> std::quoted(host.core_set) >> host.cores >> host.local_rank >>
       host.cuda.build_version >> host.cuda.driver_version >> std::quoted(host.cuda.error);
   for (std::string gpu; words >> std::quoted(gpu);) host.cuda.gpus.push_back(gpu);
   return host;

@@ -25,6 +25,7 @@ struct Host {
   // The number of cores in that set, or the container's CPU quota if that is less.
   int cores = 1;
   CudaFacts cuda;
+  int local_rank = 0;  // See Rendezvous::local_rank.
 
   // Leaves `cuda` empty, because probing for GPUs initializes the driver.
   static Host OfThisProcess();

@@ -153,6 +153,8 @@ absl::StatusOr<Layout> Layout::Create(const LayoutOptions& options, int world_si
                     hosts, " hosts.");
   }
   TESSERA_ASSIGN_OR_RETURN(const int data_ranks, DataRanks(options, world_size));
+  TESSERA_RETURN_IF_ERROR(
+      CheckDivides("ring_degree", options.ring_degree, options.context_degree, "context.degree"));
   const bool stages_outermost = options.axis_order.empty() || options.axis_order[0] == kPipeline;
   const int hosts_a_stage =
       stages_outermost ? hosts / std::gcd(hosts, options.pipeline_degree) : hosts;
@@ -171,7 +173,8 @@ absl::StatusOr<Layout> Layout::Create(const LayoutOptions& options, int world_si
     TESSERA_ASSIGN_OR_RETURN(Mesh own, ModuleMesh(module, options, mesh));
     modules.push_back(std::move(own));
   }
-  return Layout(std::move(mesh), std::move(modules), options.data == DataParallelKind::kDdp);
+  return Layout(std::move(mesh), std::move(modules), options.data == DataParallelKind::kDdp,
+                options.ring_degree);
 }
 
 Mesh::AxisNames Layout::ShardAxes() const {
@@ -197,6 +200,10 @@ std::string Layout::ToString() const {
     parts.push_back(absl::StrCat("FSDP ", shard_degree()));
   }
   add(kContext, context_degree());
+  if (ring_degree_ > 1) {
+    parts.back() += ring_degree_ == context_degree() ? " in a ring"
+                                                     : absl::StrCat(" in a ring of ", ring_degree_);
+  }
   add(kAxial, axial_degree());
   add(kTensor, tensor_degree());
   add(kExpert, expert_degree());

@@ -57,6 +57,8 @@ struct LayoutOptions {
 
   // The axes to put outermost, in order. The other axes follow in their default order.
   Mesh::AxisNames axis_order;
+
+  int ring_degree = 1;  // The factor of `context_degree` over which attention uses a ring.
 };
 
 // The meshes of a job: the main one, and one for each Module.
@@ -91,6 +93,7 @@ class Layout {
   int num_replicas() const { return mesh_.Size({kReplicate}); }
   int shard_degree() const { return mesh_.Size({kShard}); }
   int context_degree() const { return mesh_.Size({kContext}); }
+  int ring_degree() const { return ring_degree_; }
   int axial_degree() const { return mesh_.Size({kAxial}); }
   int tensor_degree() const { return mesh_.Size({kTensor}); }
   int tensor_degree(Module module) const { return mesh(module).Size({kTensor}); }
@@ -109,12 +112,16 @@ class Layout {
   std::string ToString() const;
 
  private:
-  Layout(Mesh mesh, std::vector<Mesh> modules, bool is_ddp)
-      : mesh_(std::move(mesh)), modules_(std::move(modules)), is_ddp_(is_ddp) {}
+  Layout(Mesh mesh, std::vector<Mesh> modules, bool is_ddp, int ring_degree)
+      : mesh_(std::move(mesh)),
+        modules_(std::move(modules)),
+        is_ddp_(is_ddp),
+        ring_degree_(ring_degree) {}
 
   Mesh mesh_;
   std::vector<Mesh> modules_;
   bool is_ddp_;
+  int ring_degree_;
 };
 
 }  // namespace tessera

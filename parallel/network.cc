@@ -22,17 +22,19 @@ double Network::Seconds(int64_t bytes, int from, int to) const {
 
 // Bandwidth is modelled on a ring algorithm, in which the members on a host share the traffic that
 // must leave the host. Latency is modelled on a tree, and so grows logarithmically.
-double Network::Seconds(const Call& call, const Membership& group, Spread spread) const {
+Network::Load Network::LoadOf(const Call& call, const Membership& group, Spread spread) const {
   if (call.kind == Call::Kind::kExchange) {
     const auto one_way = [&](const std::vector<Message>& messages) {
-      double seconds = 0;
+      Load load;
       for (const auto& [tensor, peer] : messages) {
-        seconds += Seconds(static_cast<int64_t>(tensor.nbytes()), group.ranks[group.index],
-                           group.ranks[peer]);
+        const bool leaves = HostOf(group.ranks[group.index]) != HostOf(group.ranks[peer]);
+        const Link& link = leaves ? between_hosts : inside_host;
+        load.latency += link.latency_seconds;
+        load.links[leaves ? 1 : 0] += static_cast<double>(tensor.nbytes()) / link.bytes_per_second;
       }
-      return seconds;
+      return load;
     };
-    return std::max(one_way(call.sends), one_way(call.receives));
+    return std::ranges::max(one_way(call.sends), one_way(call.receives), {}, &Load::seconds);
   }
   const double members = spread.members;
 
@@ -48,9 +50,10 @@ double Network::Seconds(const Call& call, const Membership& group, Spread spread
   }
   const double latency = std::ceil(std::log2(spread.most)) * inside_host.latency_seconds +
                          std::ceil(std::log2(spread.hosts)) * between_hosts.latency_seconds;
-  const double transfer = std::max(spread.most > 1 ? inside / inside_host.bytes_per_second : 0,
-                                   spread.hosts > 1 ? between / between_hosts.bytes_per_second : 0);
-  return (call.kind == Call::Kind::kAllReduce ? 2 : 1) * (latency + transfer);
+  const double passes = call.kind == Call::Kind::kAllReduce ? 2 : 1;
+  return {passes * latency,
+          {spread.most > 1 ? passes * inside / inside_host.bytes_per_second : 0,
+           spread.hosts > 1 ? passes * between / between_hosts.bytes_per_second : 0}};
 }
 
 }  // namespace tessera

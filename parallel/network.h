@@ -1,6 +1,8 @@
 // A model of a cluster's latencies and bandwidths, which estimates how long a collective takes.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -25,7 +27,14 @@ struct Network {
   int HostOf(int rank) const { return rank / ranks_per_host; }
   Spread SpreadOf(const std::vector<int>& ranks) const;
 
-  double Seconds(const Call& call, const Membership& group, Spread spread) const;
+  // A call's latency, and how long it keeps each of a rank's links busy. Both links work at once.
+  struct Load {
+    double seconds() const { return latency + std::max(links[0], links[1]); }
+
+    double latency = 0;
+    std::array<double, 2> links{};  // Inside the host, and between hosts.
+  };
+  Load LoadOf(const Call& call, const Membership& group, Spread spread) const;
   // Returns the time for one message between two ranks, numbered as in the whole job.
   double Seconds(int64_t bytes, int from, int to) const;
 

@@ -1,8 +1,12 @@
 #include "parallel/store.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <optional>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -15,7 +19,7 @@ using std::chrono::milliseconds;
 using Bytes = std::vector<uint8_t>;
 using Keys = std::vector<std::string>;
 
-// Extra time for a healthy server to report the timeout itself.
+// Extra time for a busy server to answer.
 constexpr std::chrono::seconds kGrace(2);
 
 [[noreturn]] void ThrowSilence(const std::string& host, int port, milliseconds timeout) {
@@ -59,9 +63,11 @@ class BoundedStore : public c10d::TCPStore {
     return Ask([=, this] { return TCPStore::compareSet(key, expected, desired); });
   }
   Bytes get(const std::string& key) override {
+    wait({key});
     return Ask([=, this] { return TCPStore::get(key); });
   }
   std::vector<Bytes> multiGet(const Keys& keys) override {
+    wait(keys);
     return Ask([=, this] { return TCPStore::multiGet(keys); });
   }
   int64_t add(const std::string& key, int64_t value) override {
@@ -75,7 +81,14 @@ class BoundedStore : public c10d::TCPStore {
   }
   void wait(const Keys& keys) override { wait(keys, getTimeout()); }
   void wait(const Keys& keys, const milliseconds& timeout) override {
-    Ask([=, this] { TCPStore::wait(keys, timeout); }, timeout);
+    AwakeTime time;
+    while (!Ask([=, this] { return TCPStore::check(keys); }, std::min(timeout, getTimeout()))) {
+      const AwakeTime::Clock::duration waited = time.Read();
+      TORCH_CHECK_WITH(DistStoreError, waited < timeout, "The wait for the key ", keys[0],
+                       " timed out after ", std::chrono::duration<double>(timeout).count(), " s.");
+      std::this_thread::sleep_for(std::clamp<AwakeTime::Clock::duration>(
+          waited / 4, std::chrono::microseconds(500), 2 * AwakeTime::kReadEvery));
+    }
   }
 
  private:
@@ -86,6 +99,10 @@ class BoundedStore : public c10d::TCPStore {
 
 c10::intrusive_ptr<c10d::Store> OpenStore(const std::string& host,
                                           const c10d::TCPStoreOptions& options) {
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   auto store = RunWithTimeout(options.timeout + kGrace,
                               [=] { return c10::make_intrusive<BoundedStore>(host, options); });
   if (!store.valid()) ThrowSilence(host, options.port, options.timeout);

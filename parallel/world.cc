@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
@@ -16,48 +15,11 @@
 #include "parallel/call_history.h"
 #include "parallel/cuda/nccl.h"
 #include "parallel/cuda/runtime.h"
-#include "parallel/devices.h"
 #include "parallel/status.h"
 
 namespace tessera {
-namespace {
 
-std::vector<std::string> KeyForEachRank(std::string_view stem, int size) {
-  std::vector<std::string> keys(size);
-  for (int rank = 0; rank < size; ++rank) keys[rank] = absl::StrCat(stem, "/", rank);
-  return keys;
-}
-
-using Values = std::vector<std::vector<uint8_t>>;
-
-// Sets this rank's key, waits for all other ranks to set theirs, and returns every rank's value.
-absl::StatusOr<Values> AllGatherThroughStore(c10d::Store& store,
-                                             const std::vector<std::string>& keys, int rank,
-                                             const std::string& value) {
-  try {
-    store.set(keys[rank], value);
-    try {
-      store.wait(keys);
-      return store.multiGet(keys);
-    } catch (const c10::DistStoreError&) {
-      std::vector<size_t> missing;
-      for (size_t other = 0; other < keys.size(); ++other) {
-        if (!store.check({keys[other]})) missing.push_back(other);
-      }
-      return absl::DeadlineExceededError(absl::StrCat(
-          "Only ", keys.size() - missing.size(), " of ", keys.size(), " ranks joined within ",
-          std::chrono::duration<double>(store.getTimeout()).count(),
-          " s. Missing: ", absl::StrJoin(missing, ", "), "."));
-    }
-  } catch (const c10::Error& error) {
-    return absl::UnavailableError(absl::StrCat(
-        "Rank ", rank, " lost the store while ranks joined: ", error.what_without_backtrace()));
-  }
-}
-
-}  // namespace
-
-World::World() : hosts_{Host::OfThisProcess()} {}
+World::World() : cores_(Host::OfThisProcess().cores) {}
 
 absl::StatusOr<World> World::FromEnvironment(const WorldOptions& options) {
   TESSERA_ASSIGN_OR_RETURN(const std::optional<Rendezvous> place, Rendezvous::FromEnvironment());
@@ -67,7 +29,14 @@ absl::StatusOr<World> World::FromEnvironment(const WorldOptions& options) {
 absl::StatusOr<World> World::Join(const Rendezvous& place, const WorldOptions& options) {
   if (place.world_size == 1) return Join(c10::make_intrusive<c10d::HashStore>(), 0, 1, options);
   TESSERA_ASSIGN_OR_RETURN(auto store, place.Connect(options.timeout));
-  return Join(std::move(store), place.rank, place.world_size, options);
+  return Join(std::move(store), place, options);
+}
+
+absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, const Rendezvous& place,
+                                  const WorldOptions& options) {
+  Host host = Host::OfThisProcess();
+  host.local_rank = place.local_rank;
+  return Join(std::move(store), place.rank, place.world_size, options, std::move(host));
 }
 
 absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
@@ -76,23 +45,15 @@ absl::StatusOr<World> World::Join(c10::intrusive_ptr<c10d::Store> store, int ran
     return BadInput("A job of ", size, " ranks has no rank ", rank, ".");
   }
   store->setTimeout(options.timeout);
-  const std::vector<std::string> keys = KeyForEachRank("host", size);
   if (options.device != DeviceKind::kCpu) host.cuda = cuda::Probe();
-  TESSERA_ASSIGN_OR_RETURN(const Values values,
-                           AllGatherThroughStore(*store, keys, rank, host.ToString()));
-
   World world;
-  world.hosts_.clear();
-  for (const std::vector<uint8_t>& value : values) {
-    world.hosts_.push_back(Host::Parse({value.begin(), value.end()}));
-  }
-  TESSERA_ASSIGN_OR_RETURN(const DevicePlan plan, PlanDevices(world.hosts_, options));
-  if (!plan.gpus.empty()) {
-    world.device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(plan.gpus[rank]));
+  TESSERA_ASSIGN_OR_RETURN(world.roster_, Roster::Join(*store, rank, size, host, options));
+  if (const std::optional<int> gpu = world.roster_.gpu) {
+    world.device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(*gpu));
     cuda::Bind(world.device_);
   }
   world.device_ = stand_in.device.value_or(world.device_);
-  world.nccl_ = plan.nccl;
+  world.cores_ = host.cores;
   world.stand_in_ = std::move(stand_in);
   world.store_ = std::move(store);
   world.options_ = options;
@@ -105,8 +66,8 @@ World World::Simulated(int rank, int size, int ranks_per_host, Connector connect
   TORCH_CHECK(rank >= 0 && rank < size && ranks_per_host > 0, "A job of ", size,
               " ranks has no rank ", rank);
   World world;
-  world.hosts_.resize(size);
-  for (int i = 0; i < size; ++i) world.hosts_[i].id = absl::StrCat(i / ranks_per_host);
+  world.roster_.hosts.resize(size);
+  for (int i = 0; i < size; ++i) world.roster_.hosts[i] = i / ranks_per_host;
   world.rank_ = rank;
   world.device_ = at::kMeta;
   world.simulated_ = std::move(connect);
@@ -119,31 +80,15 @@ World World::Alone() const {
   return alone;
 }
 
-int World::num_hosts() const { return std::ranges::max(HostNumbers()) + 1; }
+int World::num_hosts() const { return std::ranges::max(roster_.hosts) + 1; }
 
-std::vector<int> World::HostNumbers() const {
-  std::map<std::string_view, int> known;
-  std::vector<int> numbers;
-  numbers.reserve(hosts_.size());
-  for (const Host& host : hosts_) {
-    numbers.push_back(known.emplace(host.id, known.size()).first->second);
-  }
-  return numbers;
-}
-
-int World::RanksOnOwnCores() const {
-  const Host& own = hosts_[rank_];
-  return static_cast<int>(std::ranges::count_if(hosts_, [&](const Host& host) {
-    return host.id == own.id && host.core_set == own.core_set;
-  }));
-}
-
-int World::threads_per_rank() const { return std::max(1, hosts_[rank_].cores / RanksOnOwnCores()); }
+int World::threads_per_rank() const { return std::max(1, cores_ / roster_.ranks_on_own_cores); }
 
 Group World::GroupOf(const std::string& name, const std::vector<int>& ranks, Channel channel) {
-  const std::set<int> unique(ranks.begin(), ranks.end());
-  TORCH_CHECK(unique.contains(rank_) && unique.size() == ranks.size() && *unique.begin() >= 0 &&
-                  *unique.rbegin() < size(),
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  TORCH_CHECK(std::ranges::binary_search(sorted, rank_) && sorted.front() >= 0 &&
+                  sorted.back() < size() && std::ranges::adjacent_find(sorted) == sorted.end(),
               "Group ", name, " must have distinct ranks below ", size(), " with ", rank_,
               " among them, but has ", absl::StrJoin(ranks, ", "));
   const Membership membership{
@@ -153,10 +98,11 @@ Group World::GroupOf(const std::string& name, const std::vector<int>& ranks, Cha
       .timeout = options_.timeout,
       .history = history_};
   if (ranks.size() == 1 && !stand_in_.connect) return {membership, nullptr};
-  const std::string key = absl::StrCat(channel, "/", channel == Channel::kOwn ? name : "", "/",
-                                       absl::StrJoin(ranks, ","));
+  const std::string key =
+      absl::StrCat(channel, "/", channel == Channel::kOwn || channel == Channel::kHost ? name : "",
+                   "/", membership.Fingerprint());
   std::shared_ptr<Backend>& backend = communicators_[key];
-  if (!backend) backend = backends_.emplace_back(Connect(key, membership));
+  if (!backend) backend = backends_.emplace_back(Connect(key, membership, channel));
   return {membership, backend};
 }
 
@@ -167,18 +113,21 @@ Group World::GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes, Channel c
                  channel);
 }
 
-Group World::Everyone() {
+Group World::Everyone(Channel channel) {
   if (everyone_) return *everyone_;
   std::vector<int> ranks(size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  return everyone_.emplace(GroupOf("world", ranks, Channel::kForeground));
+  // Without a backend for the device, there is no communicator to save.
+  if (channel == Channel::kHost && !HasDeviceBackend()) channel = Channel::kForeground;
+  return everyone_.emplace(GroupOf("world", ranks, channel));
 }
 
-std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership& membership) {
+std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership& membership,
+                                        Channel channel) {
   if (simulated_) return simulated_(membership);
   const auto store = c10::make_intrusive<c10d::PrefixStore>(key, store_);
   std::shared_ptr<Backend> on_host = ConnectHosts(store, membership);
-  if (nccl_ || stand_in_.connect) {
+  if (HasDeviceBackend() && channel != Channel::kHost) {
     const auto connect = stand_in_.connect ? stand_in_.connect : cuda::ConnectNccl;
     const auto own_keys = c10::make_intrusive<c10d::PrefixStore>("device", store);
     return SplitByDevice(std::move(on_host), device_, connect(own_keys, membership, device_));
@@ -190,12 +139,12 @@ std::shared_ptr<Backend> World::Connect(const std::string& key, const Membership
 std::shared_ptr<Backend> World::ConnectHosts(const c10::intrusive_ptr<c10d::Store>& store,
                                              const Membership& membership) {
   const bool one_host = std::ranges::all_of(
-      membership.ranks, [&](int rank) { return hosts_[rank].id == hosts_[rank_].id; });
+      membership.ranks, [&](int rank) { return roster_.hosts[rank] == roster_.hosts[rank_]; });
 
   absl::StatusOr<std::unique_ptr<Transport>> transport =
       absl::UnavailableError("Its ranks are on different hosts.");
   if (one_host && options_.backend != BackendKind::kGloo) {
-    const bool spin = RanksOnOwnCores() <= hosts_[rank_].cores;
+    const bool spin = roster_.ranks_on_own_cores <= cores_;
     transport = ConnectSharedMemory(*store, membership, spin);
   }
   if (transport.ok()) {
@@ -203,7 +152,8 @@ std::shared_ptr<Backend> World::ConnectHosts(const c10::intrusive_ptr<c10d::Stor
   } else {
     TORCH_CHECK(options_.backend != BackendKind::kSharedMemory, "Group \"", membership.name,
                 "\" cannot use the shared-memory backend. ", transport.status().message());
-    transport = ConnectGloo(store, membership, one_host);
+    const bool is_large = membership.size() > options_.max_mesh_ranks;
+    transport = (is_large ? ConnectGlooSparsely : ConnectGloo)(store, membership, one_host);
     uses_gloo_ = true;
   }
   return options_.checked ? MakeCheckedBackend(*std::move(transport), membership)
@@ -215,7 +165,7 @@ std::string World::DescribeBackends() const {
   if (uses_shared_memory_) names.emplace_back("shared memory");
   if (uses_gloo_) names.emplace_back("Gloo");
   if (names.empty()) return "no communication";
-  if (nccl_) return "NCCL";
+  if (roster_.nccl) return "NCCL";
   return absl::StrCat(absl::StrJoin(names, " and "), device_.is_cpu() ? "" : " through the host",
                       options_.checked ? ", checked" : "");
 }

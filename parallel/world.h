@@ -22,6 +22,7 @@
 #include "parallel/host.h"
 #include "parallel/mesh.h"
 #include "parallel/rendezvous.h"
+#include "parallel/roster.h"
 #include "parallel/world_options.h"
 
 namespace tessera {
@@ -41,8 +42,10 @@ struct StandIn {
 enum class Channel : uint8_t {
   kOwn,         // Not shared with any group of a different name.
   kForeground,  // Activations, and all else that the next computation waits for.
-  kShards,      // The all-gathers and reduce-scatters of data parallelism.
+  kShards,      // The all-gathers of data parallelism.
   kReplicas,    // The all-reduces of data parallelism.
+  kGradients,   // Its reduce-scatters.
+  kHost,        // As kOwn, for CPU tensors. It has no NCCL communicator, and stages GPU tensors.
 };
 
 class World {
@@ -57,6 +60,8 @@ class World {
   // that are threads of one process can use the last overload, with a c10d::HashStore.
   static absl::StatusOr<World> FromEnvironment(const WorldOptions& options = {});
   static absl::StatusOr<World> Join(const Rendezvous& place, const WorldOptions& options = {});
+  static absl::StatusOr<World> Join(c10::intrusive_ptr<c10d::Store> store, const Rendezvous& place,
+                                    const WorldOptions& options);
   static absl::StatusOr<World> Join(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                     const WorldOptions& options = {},
                                     Host host = Host::OfThisProcess(), StandIn stand_in = {});
@@ -70,10 +75,10 @@ class World {
   World Alone() const;
 
   int rank() const { return rank_; }
-  int size() const { return static_cast<int>(hosts_.size()); }
+  int size() const { return static_cast<int>(roster_.hosts.size()); }
   int num_hosts() const;
   // Returns the index of each rank's host. Hosts are numbered in the order of their lowest ranks.
-  std::vector<int> HostNumbers() const;
+  const std::vector<int>& HostNumbers() const { return roster_.hosts; }
 
   // The device that this rank computes on. Groups accept tensors on this device and on the CPU.
   at::Device device() const { return device_; }
@@ -89,7 +94,8 @@ class World {
   // Returns this rank's group along the mesh's `axes`, as GroupOf does. The group is named after
   // the axes that have more than one rank.
   Group GroupAlong(const Mesh& mesh, const Mesh::AxisNames& axes, Channel channel = Channel::kOwn);
-  Group Everyone();
+  // The first request decides the channel.
+  Group Everyone(Channel channel = Channel::kForeground);
 
   // Names the backends of the groups made so far, such as "shared memory and Gloo".
   std::string DescribeBackends() const;
@@ -102,22 +108,23 @@ class World {
   void Leave();
 
  private:
-  int RanksOnOwnCores() const;
-  std::shared_ptr<Backend> Connect(const std::string& key, const Membership& membership);
+  bool HasDeviceBackend() const { return roster_.nccl || stand_in_.connect; }
+  std::shared_ptr<Backend> Connect(const std::string& key, const Membership& membership,
+                                   Channel channel);
   std::shared_ptr<Backend> ConnectHosts(const c10::intrusive_ptr<c10d::Store>& store,
                                         const Membership& membership);
 
   c10::intrusive_ptr<c10d::Store> store_;  // May be null in a job of one rank.
   WorldOptions options_;
   int rank_ = 0;
-  std::vector<Host> hosts_;                                        // By rank.
+  int cores_ = 1;
+  Roster roster_;
   std::map<std::string, std::shared_ptr<Backend>> communicators_;  // By their key in the store.
   std::optional<Group> everyone_;
   at::Device device_ = at::kCPU;
   StandIn stand_in_;
   Connector simulated_;
   std::shared_ptr<CallHistory> history_;
-  bool nccl_ = false;
   std::vector<std::shared_ptr<Backend>> backends_;  // In the order in which they were made.
   bool uses_shared_memory_ = false;
   bool uses_gloo_ = false;

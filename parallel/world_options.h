@@ -30,6 +30,8 @@ struct WorldOptions {
   // If ranks would have to share a GPU, BackendKind::kAuto stages GPU tensors through the host
   // rather than fail.
   bool may_share_gpus = false;
+  // A group on Gloo with more ranks than this connects only the ranks that talk to each other.
+  int max_mesh_ranks = 8;
 };
 
 }  // namespace tessera

@@ -4,10 +4,13 @@
 
 #include <array>
 #include <cstdlib>
+#include <filesystem>
+#include <numeric>
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "absl/strings/str_cat.h"
+#include "parallel/agree.h"
 #include "parallel/world.h"
 #include "tests/support/ranks.h"
 
@@ -87,6 +90,65 @@ TEST(World, AllRanksAreClientsOfALaunchersStore) {
   }
 }
 
+TEST(World, RanksThatTorchrunRestartsMeetWhereverTheirPredecessorsDied) {
+  const LoopbackListener listener = LoopbackListener::Open().value();
+  const auto store = listener.Serve(10s);
+  const auto place = [&](int rank) {
+    return Rendezvous{.rank = rank,
+                      .world_size = 3,
+                      .port = listener.port,
+                      .launcher_serves_store = true,
+                      .launcher = Rendezvous::Launcher::kTorchrun};
+  };
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    // Two ranks give up before the third has come, which then is the first of the next attempt.
+    for (const int rank : {0, 1}) {
+      EXPECT_THAT(place(rank).Connect(200ms).status().message(), HasSubstr("ranks joined within"));
+    }
+    store->set("exception_dump", std::string("1"));
+    std::vector<std::jthread> ranks;
+    for (const int rank : {2, 1, 0}) {
+      ranks.emplace_back([&, rank] {
+        World world = World::Join(place(rank), kUnchecked).value();
+        EXPECT_FALSE(store->check({"exception_dump"}));
+        EXPECT_EQ(SumOverRanks(world.Everyone(), rank), 3);
+        world.Leave();
+      });
+      std::this_thread::sleep_for(100ms);
+    }
+  }
+}
+
+TEST(World, AGroupOfThousandsHasAShortKey) {
+  Membership all{.ranks = std::vector<int>(1 << 14)};
+  std::iota(all.ranks.begin(), all.ranks.end(), 0);
+  Membership swapped = all;
+  std::swap(swapped.ranks[5], swapped.ranks[6]);
+  EXPECT_LT(all.Fingerprint().size(), 40);
+  EXPECT_NE(all.Fingerprint(), swapped.Fingerprint());
+}
+
+TEST(World, ALargeGroupAcrossUnequalHostsAgreesOverAFewSockets) {
+  setenv("GLOO_SOCKET_IFNAME", "lo", 1);
+  constexpr int kRanks = 37;
+  const auto descriptors = [] {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/fd"));
+  };
+  const int64_t before = descriptors();
+  const auto body = [&](World& world) {
+    const Group everyone = world.Everyone();
+    EXPECT_EQ(world.HostNumbers()[world.rank()], world.rank() % 5);
+    EXPECT_EQ(SumOverRanks(everyone, 1), kRanks);
+    EXPECT_EQ(BroadcastText(everyone, absl::StrCat(world.rank()), 22), "22");
+    const std::string own(world.rank() % 3, static_cast<char>('A' + world.rank()));
+    EXPECT_EQ(ScatterTexts(everyone, GatherTexts(everyone, own)), own);
+    if (world.rank() == 0) EXPECT_LT(descriptors() - before, 3 * kRanks);
+    everyone.Barrier();
+  };
+  RunOnRanks(kRanks, kUnchecked, body,
+             [](int rank) { return Host{absl::StrCat("host", rank % 5)}; });
+}
+
 TEST(World, NamesAPortThatIsTaken) {
   const LoopbackListener taken = LoopbackListener::Open().value();
   EXPECT_THAT(World::Join({.world_size = 2, .port = taken.port}).status().message(),
@@ -104,6 +166,8 @@ TEST(Rendezvous, ReadsAndChecksTorchrunsEnvironment) {
   setenv("MASTER_ADDR", "localhost", 1);
   setenv("MASTER_PORT", "1234", 1);
   const auto read = [] { return Rendezvous::FromEnvironment()->value_or(Rendezvous()); };
+  setenv("LOCAL_RANK", "2", 1);
+  EXPECT_EQ(read().local_rank, 2);
   EXPECT_EQ(read().port, 1234);
   EXPECT_TRUE(read().serves_store());
   setenv("TORCHELASTIC_USE_AGENT_STORE", "True", 1);
@@ -127,6 +191,7 @@ TEST(World, GroupsOfTheSameRanksShareACommunicatorOnlyOnOneChannel) {
     world.GroupOf("own", {0, 1});
     world.GroupOf("own", {0, 1});
     world.GroupOf("other", {0, 1});
+    world.GroupOf("host", {0, 1}, Channel::kHost);
     EXPECT_EQ(connections.at(world.rank()), 4);
     EXPECT_THAT(ErrorOf([&] { second.AllReduce(at::ones({1 + world.rank()})); }),
                 HasSubstr("on group \"second\""));

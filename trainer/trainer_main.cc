@@ -63,7 +63,7 @@ int Launch(Request& request) {
   if (!request.line.ranks) {
     const absl::StatusOr<std::optional<Rendezvous>> place = Rendezvous::FromEnvironment();
     if (!place.ok()) return PrintError(place.status());
-    if (Attempt only; place->has_value()) return RunRank(request, place->value(), only);
+    if (place->has_value()) return RunLaunchedRank(request, place->value(), caught);
     if (const config::Config& config = request.config.config(); IsFineTuning(config)) {
       const bool trains = request.line.command == Command::kTrain;
       request.line.ranks =
@@ -96,7 +96,8 @@ int TrainerMain(int argc, char** argv, Registry registry) {
   }
   if (line->command == Command::kTokenize) return PrintError(ExecTokenize(line->tokenize_flags));
   // c10d logs each retry of a connection, and each error that it also throws.
-  if (std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+  FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+  if (std::getenv("TORCH_CPP_LOG_LEVEL") != nullptr) c10::initLogging();
 
   AddBuiltIns(registry);
   absl::StatusOr<Request> request = Request::Load(*line, std::move(registry));

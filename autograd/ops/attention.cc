@@ -15,11 +15,6 @@
 namespace tessera::ops {
 namespace {
 
-// Pads the heads of `x` [batch, sequence, heads, head_dim] with zeros to `width`.
-at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
-  return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
-}
-
 // The unfused reference, which materializes all the logits.
 AttentionResult Unfused(const AttentionArguments& in, const AttentionOptions& options) {
   const int64_t shares = in.query.size(2) / in.key.size(2);
@@ -88,8 +83,14 @@ at::Tensor WithSinkGradient(const AttentionResult& result, const at::Tensor& sin
                         {result.output, result.logsumexp, sinks}, backward)[0];
 }
 
-Form FormFor(const at::Tensor& query, int64_t width, const Visibility& visibility,
-             Kernels kernels) {
+}  // namespace
+
+at::Tensor PaddedTo(const at::Tensor& x, int64_t width) {
+  return x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)});
+}
+
+Form AttentionForm(const at::Tensor& query, int64_t width, const Visibility& visibility,
+                   Kernels kernels) {
   const Operand operand{query.device(), query.scalar_type(), width};
   if (!visibility.is_local()) {
     // cuDNN refuses a single token.
@@ -99,8 +100,6 @@ Form FormFor(const at::Tensor& query, int64_t width, const Visibility& visibilit
   return visibility.mask.defined() ? Choose(Op::kLocalAttention, kernels, operand, Form::kFlash)
                                    : Form::kFlash;
 }
-
-}  // namespace
 
 AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
                                 const at::Tensor& value, Kernels kernels,
@@ -121,7 +120,8 @@ AttentionResult CausalAttention(const at::Tensor& query, const at::Tensor& key,
             SwapHeadsAndSequence(Widened(query.detach()).sum(3))};
   }
   int64_t width = std::max(query.size(3), value_width);
-  const Form form = options.dropout ? Form::kReference : FormFor(query, width, visibility, kernels);
+  const Form form =
+      options.dropout ? Form::kReference : AttentionForm(query, width, visibility, kernels);
   if (form != Form::kCpuKernel && form != Form::kReference) width = RoundUp(width, gpu::kPackSize);
 
   // As a view, the values would keep the whole result of a fused matmul alive.

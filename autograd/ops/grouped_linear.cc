@@ -66,9 +66,11 @@ Tensors GroupedBackward(const Backward& in) {
   const at::Tensor dy = joined.defined() ? Dense(joined) : at::cat(in.grads, 1);
   const at::Tensor& ends = in.saved[2];
   const bool trains = std::find(in.wanted.begin() + 1, in.wanted.end(), true) != in.wanted.end();
-  const Tensors dweights = trains
-                               ? WeightGradients(in, GroupedMm(dy.t(), in.saved[0], ends), widths)
-                               : Tensors(in.wanted.size() - 1);
+  const auto of_weights = [=, x = in.saved[0]](const Backward& sinks) {
+    return WeightGradients(sinks, GroupedMm(dy.t(), x, ends), widths);
+  };
+  const size_t count = in.wanted.size() - 1;
+  const Tensors dweights = trains ? in.NowOrLater(1, count, of_weights) : Tensors(count);
   return Joined({in.wanted[0] ? GroupedMm(dy, in.saved[1], ends) : at::Tensor()}, dweights);
 }
 

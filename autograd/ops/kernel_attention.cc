@@ -48,17 +48,19 @@ struct Task {
   // The same for the queries, keys and values, which are the first three tensors of `x`.
   kernels::Heads In(const Tensors& x) const { return {In(x[0]), In(x[1])[0], In(x[2])[0]}; }
 
-  kernels::Logits LogitsIn(const Tensors& saved, bool is_causal, float scale) const {
+  kernels::Logits LogitsIn(const Tensors& saved, kernels::Logits logits) const {
     const auto own = [&]<typename T>(const at::Tensor& x, int64_t second, T /*type*/) -> const T* {
       if (!x.defined()) return nullptr;
       return At<T>(x, sample % x.size(0) * x.stride(0) + second * x.stride(1));
     };
-    return {scale,
-            is_causal,
-            own(saved[3], 0, int64_t{}),
-            own(saved[4], line, float{}),
-            own(saved[5], head, float{}),
-            saved[6].defined() ? At<float>(saved[6], head * saved[6].numel() / kv_heads) : nullptr};
+    const int64_t first_head = head * saved[0].size(3) / kv_heads;
+    logits.reach = own(saved[3], 0, int64_t{});
+    logits.key_bias = own(saved[4], line, float{});
+    logits.bias = own(saved[5], head, float{});
+    logits.sinks = saved[6].defined() ? At<float>(saved[6], first_head) : nullptr;
+    logits.whole_logsumexp = own(saved[7], first_head, float{});
+    logits.whole_dots = own(saved[8], first_head, float{});
+    return logits;
   }
 
   int64_t kv_heads;
@@ -90,7 +92,7 @@ void ForEachTask(const Tensors& saved, bool is_causal, int products,
   });
 }
 
-Tensors AttentionBackward(const Backward& in, bool is_causal, float scale) {
+Tensors AttentionBackward(const Backward& in, const kernels::Logits& scalars) {
   const at::Tensor dy = WithAdjacentFeatures(in.grads[0]);
   Tensors gradients = {EmptyLike(in.saved[0]), EmptyLike(in.saved[1]), EmptyLike(in.saved[2]), {}};
   const int64_t block_lines = BlockLines(in.saved[1]);
@@ -99,44 +101,65 @@ Tensors AttentionBackward(const Backward& in, bool is_causal, float scale) {
     parts = at::zeros_like(in.saved[5].expand({CeilDiv(dy.size(1), block_lines), -1, -1, -1, -1}),
                            at::MemoryFormat::Contiguous);
   }
-  ForEachTask(in.saved, is_causal, /*products=*/5, [&](const Task& task) {
+  ForEachTask(in.saved, scalars.is_causal, /*products=*/5, [&](const Task& task) {
     float* const dbias =
         parts.defined()
             ? At<float>(parts, task.line / block_lines * parts.stride(0) +
                                    task.sample * parts.stride(1) + task.head * parts.stride(2))
             : nullptr;
-    kernels::AttentionBackward(task.In(in.saved), task.LogitsIn(in.saved, is_causal, scale),
-                               task.In(dy), task.In(gradients), dbias);
+    kernels::AttentionBackward(task.In(in.saved), task.LogitsIn(in.saved, scalars), task.In(dy),
+                               task.In(gradients), dbias);
   });
   if (parts.defined()) gradients[3] = parts.sum(0);
   return gradients;
 }
 
+// The tensors that tasks read. `whole` has the log-sum-exp and the dots, or neither is defined.
+Tensors OperandsOf(const Tensors& qkv, const AttentionLogits& logits, const Tensors& whole) {
+  const auto dense = [](const at::Tensor& x, at::ScalarType dtype = at::kFloat) {
+    return x.defined() ? Dense(x).to(dtype) : x;
+  };
+  return {WithAdjacentFeatures(qkv[0]),
+          WithAdjacentFeatures(qkv[1]),
+          WithAdjacentFeatures(qkv[2]),
+          dense(logits.reach, at::kLong),
+          dense(logits.key_bias),
+          dense(logits.bias),
+          dense(logits.sinks),
+          dense(whole[0]),
+          dense(whole[1])};
+}
+
+kernels::Logits ScalarsOf(const AttentionLogits& logits) {
+  return {static_cast<float>(logits.scale), logits.is_causal, logits.window};
+}
+
 }  // namespace
+
+Tensors KernelAttentionBackward(const Tensors& qkv, const AttentionLogits& logits,
+                                const at::Tensor& dy, const at::Tensor& dots) {
+  Tensors gradients = AttentionBackward(
+      {{dy}, OperandsOf(qkv, logits, {logits.logsumexp, dots}), {true, true, true, false}},
+      ScalarsOf(logits));
+  gradients.pop_back();
+  return gradients;
+}
 
 at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const AttentionLogits& logits) {
   CheckDevices({query, key, value});
-  const auto dense = [](const at::Tensor& x, at::ScalarType dtype) {
-    return x.defined() ? Dense(x).to(dtype) : x;
-  };
-  const Tensors saved = {WithAdjacentFeatures(query),        WithAdjacentFeatures(key),
-                         WithAdjacentFeatures(value),        dense(logits.reach, at::kLong),
-                         dense(logits.key_bias, at::kFloat), dense(logits.bias, at::kFloat),
-                         dense(logits.sinks, at::kFloat)};
+  const Tensors saved = OperandsOf({query, key, value}, logits, Tensors(2));
   const at::Tensor y = EmptyLike(saved[0]);
-  const bool is_causal = logits.is_causal;
-  const auto scale = static_cast<float>(logits.scale);
+  const kernels::Logits scalars = ScalarsOf(logits);
   const at::Tensor& sums = logits.logsumexp;
-  ForEachTask(saved, is_causal, /*products=*/2, [&](const Task& task) {
+  ForEachTask(saved, scalars.is_causal, /*products=*/2, [&](const Task& task) {
     const int64_t first_head =
         (task.sample * task.kv_heads + task.head) * y.size(3) / task.kv_heads;
-    kernels::Attention(task.In(saved), task.LogitsIn(saved, is_causal, scale), task.In(y),
+    kernels::Attention(task.In(saved), task.LogitsIn(saved, scalars), task.In(y),
                        sums.defined() ? At<float>(sums, first_head * y.size(2)) : nullptr);
   });
-  return Differentiable(
-      "Attention", {query, key, value, logits.bias}, {y}, saved,
-      [=](const Backward& in) { return AttentionBackward(in, is_causal, scale); })[0];
+  return Differentiable("Attention", {query, key, value, logits.bias}, {y}, saved,
+                        [=](const Backward& in) { return AttentionBackward(in, scalars); })[0];
 }
 
 }  // namespace tessera::ops

@@ -3,12 +3,17 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+
+#include "autograd/differentiable.h"
+
 namespace tessera::ops {
 
 // How the logits are scaled, masked and biased. Each tensor may be undefined.
 struct AttentionLogits {
   double scale = 1;
   bool is_causal = false;
+  int64_t window = 0;   // As in BlockMask.
   at::Tensor reach;     // As for AttentionMask.
   at::Tensor key_bias;  // These two as for LineAttention.
   at::Tensor bias;
@@ -20,5 +25,11 @@ struct AttentionLogits {
 // have fewer heads.
 at::Tensor KernelAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const AttentionLogits& logits);
+
+// The gradients of a query, key and value that are a block of a larger attention. Here
+// `logits.logsumexp` is an input: like `dots`, the dot product of each output and its gradient, it
+// is over all of a query's keys.
+Tensors KernelAttentionBackward(const Tensors& qkv, const AttentionLogits& logits,
+                                const at::Tensor& dy, const at::Tensor& dots);
 
 }  // namespace tessera::ops

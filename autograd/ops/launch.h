@@ -36,7 +36,7 @@ struct Cost {
 };
 
 // The planner's categories of memory.
-enum class MemoryUse : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kBuffers };
+enum class MemoryUse : uint8_t { kWeights, kGradients, kOptimizer, kActivations, kBuffers, kHost };
 
 namespace ops {
 

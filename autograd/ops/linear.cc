@@ -152,15 +152,14 @@ Tensors LinearsBackward(const Backward& in, const Updates& updates, Kernels kern
   for (const Run& run : RunsOf(weights, kernels, joins)) {
     const at::Tensor dy = SideBySide(run.In(grads));
     terms.emplace_back(dy, Stacked(run.In(weights)));
-    const auto fill = [&](size_t first, at::IntArrayRef row_shape, const Fill& how) {
-      std::ranges::move(FillGradients(in, first, run.Widths(weights), row_shape, x.options(), how),
-                        &gradients[first]);
+    const std::vector<int64_t> widths = run.Widths(weights);
+    const size_t weight = 1 + run.first;
+    std::ranges::move(GradientsOf(in, weight, widths, dy.t(), rows, kernels), &gradients[weight]);
+    const auto sum = [&](const at::Tensor& target, bool adds) {
+      SumRows(dy, target, adds, kernels);
     };
-    fill(1 + run.first, {rows.size(1)}, [&](const at::Tensor& target, bool adds) {
-      Multiply(target, {{dy.t(), rows}}, kernels, adds ? target : at::Tensor());
-    });
-    fill(1 + count + run.first, {},
-         [&](const at::Tensor& target, bool adds) { SumRows(dy, target, adds, kernels); });
+    std::ranges::move(FillGradients(in, weight + count, widths, {}, x.options(), sum),
+                      &gradients[weight + count]);
   }
   if (updates.size() > 0) {
     terms.push_back(updates.Backpropagate(in, std::span(in.saved).subspan(1 + count), rows, grads,

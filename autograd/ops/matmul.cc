@@ -81,10 +81,17 @@ void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
 
 at::Tensor GradientOf(const Backward& in, size_t input, const at::Tensor& a, const at::Tensor& b,
                       Kernels kernels) {
-  const auto fill = [&](const at::Tensor& target, bool adds) {
-    Multiply(target, {{a, b}}, kernels, adds ? target : at::Tensor());
-  };
-  return FillGradients(in, input, {a.size(0)}, {b.size(1)}, a.options(), fill)[0];
+  return GradientsOf(in, input, {a.size(0)}, a, b, kernels)[0];
+}
+
+Tensors GradientsOf(const Backward& in, size_t first, const std::vector<int64_t>& rows,
+                    const at::Tensor& a, const at::Tensor& b, Kernels kernels) {
+  return in.NowOrLater(first, rows.size(), [=](const Backward& sinks) {
+    const auto fill = [&](const at::Tensor& target, bool adds) {
+      Multiply(target, {{a, b}}, kernels, adds ? target : at::Tensor());
+    };
+    return FillGradients(sinks, first, rows, {b.size(1)}, a.options(), fill);
+  });
 }
 
 using kernels::Matrix;

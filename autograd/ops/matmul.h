@@ -32,6 +32,10 @@ void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
 at::Tensor GradientOf(const Backward& in, size_t input, const at::Tensor& a, const at::Tensor& b,
                       Kernels kernels);
 
+// The same for consecutive inputs, of which input `first + i` takes rows[i] rows of the product.
+Tensors GradientsOf(const Backward& in, size_t first, const std::vector<int64_t>& rows,
+                    const at::Tensor& a, const at::Tensor& b, Kernels kernels);
+
 // The minimum number of multiply-adds that justifies another thread.
 inline constexpr int64_t kMatmulGrain = 1 << 20;
 

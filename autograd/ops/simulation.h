@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <string>
 
 #include "autograd/ops/launch.h"
@@ -26,6 +27,14 @@ class Simulation {
   virtual void Spend(const Cost& cost) = 0;
   virtual void Label(const at::Storage& storage, MemoryUse use) = 0;
   virtual void Assume(const std::string& sentence) = 0;
+
+  // For side_copy.h. CopyAside calls `run` as if the copy of `bytes` had just ended, and returns
+  // that time, for which WaitUntil makes the device wait.
+  virtual double CopyAside(double bytes, bool to_host, const std::function<void()>& run) = 0;
+  virtual void WaitUntil(double time) = 0;
+
+  // The standard deviation of the experts' loads, over their mean.
+  virtual double expert_spread() const = 0;
 
  private:
   int capability_;

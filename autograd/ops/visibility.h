@@ -46,6 +46,13 @@ struct Visibility {
   at::Tensor offsets;  // The int32 start of each document in the flat batch, then the batch's end.
   int64_t longest = 0;
   double mean_keys = 0;  // The mean number of keys that a query sees, for the planner's cost.
+
+  // Under ring attention, the other fields are for this rank's part of the sequence alone.
+  struct Whole {
+    at::Tensor positions;  // As in Documents.
+    int64_t window = 0;
+  };
+  Whole whole;
 };
 
 }  // namespace tessera::ops

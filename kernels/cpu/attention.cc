@@ -67,6 +67,7 @@ class Workspace {
   Workspace(const Heads& heads, const Logits& logits, bool for_backward)
       : logits_(logits),
         length_(heads.key.rows),
+        queries_(heads.queries[0].rows),
         width_(heads.key.columns),
         // Longer blocks of queries get more reuse from keys that no longer fit the cache. Shorter
         // blocks skip more of the masked upper triangle.
@@ -96,29 +97,35 @@ class Workspace {
       next += rows * stride;
     }
     // The padding that whole tiles read beyond the operands must be 0.
-    const bool has_padding = length_ % block_ != 0 || width_ % kPanel != 0;
+    const bool has_padding =
+        length_ % block_ != 0 || queries_ % block_ != 0 || width_ % kPanel != 0;
     std::fill(has_padding ? query_.data : dkey_.data, next, 0);
     PackPanels<kPanel>(heads.key.Transposed(), keys_across_.data);
     if (for_backward) PackPanels<kPanel>(heads.value.Transposed(), values_across_.data);
     CopyRows(for_backward ? heads.key : heads.value, rows_.data, rows_.stride);
   }
 
-  void SelectHead(size_t head) { sink_ = logits_.sinks ? logits_.sinks + head : nullptr; }
+  void SelectHead(size_t head) {
+    sink_ = logits_.sinks ? logits_.sinks + head : nullptr;
+    if (logits_.whole_dots == nullptr) return;
+    whole_logsumexp_ = logits_.whole_logsumexp + head * queries_;
+    whole_dots_ = logits_.whole_dots + head * queries_;
+  }
 
   void Forward(const Matrix& query, const Matrix& output, float* logsumexp) const {
-    for (const Range queries : Chunks({0, length_}, block_)) {
+    for (const Range queries : Chunks({0, queries_}, block_)) {
       MixRows(weights_, queries, ComputeProbabilities(query, queries, logsumexp), 1, output);
     }
   }
 
   void Backward(const Matrix& query, const Matrix& doutput, const Matrix& dquery,
                 float* dbias) const {
-    for (const Range queries : Chunks({0, length_}, block_)) {
+    for (const Range queries : Chunks({0, queries_}, block_)) {
       const Range keys = ComputeProbabilities(query, queries);
       CopyRows(doutput.Rows(queries), doutput_.data, doutput_.stride);
       Across(doutput_, values_across_, queries, keys, dlogits_);
       for (int64_t i = 0; i < queries.size(); ++i) {
-        SoftmaxBackward(weights_.Row(i), keys.size(), dlogits_.Row(i));
+        SoftmaxBackward(queries.begin + i, weights_.Row(i), keys.size(), dlogits_.Row(i));
       }
       if (dbias != nullptr) {
         const Matrix sums = Matrix::OfFloats(dbias, length_, length_, length_)
@@ -142,7 +149,10 @@ class Workspace {
   static Panels PanelsOf(Buffer rows) { return {rows.data, rows.stride, kPanel}; }
 
   Range SeenBy(int64_t query) const {
-    if (!logits_.is_causal) return {0, length_};
+    if (!logits_.is_causal) {
+      const int64_t count = logits_.window + queries_ - 1 - query;
+      return {logits_.window > 0 ? std::max<int64_t>(0, length_ - count) : 0, length_};
+    }
     return {logits_.reach ? query - std::clamp<int64_t>(logits_.reach[query], 0, query) : 0,
             query + 1};
   }
@@ -209,19 +219,22 @@ class Workspace {
     }
     const float total = Sum(sum) + (sink_ != nullptr ? std::exp(*sink_ - hn::GetLane(most)) : 0);
     if (logsumexp != nullptr) logsumexp[query] = hn::GetLane(most) + std::log(total);
-    const Floats factor = Splat(1 / total);
+    const Floats factor =
+        Splat(whole_logsumexp_ != nullptr ? std::exp(hn::GetLane(most) - whole_logsumexp_[query])
+                                          : 1 / total);
     for (int64_t i = 0; i < seen.size(); i += kLanes) {
       hn::StoreU(hn::LoadU(kFloats, row + i) * factor, kFloats, row + i);
     }
   }
 
   // Turns the gradients of the attention probabilities into the gradients of the logits, in place.
-  static HWY_INLINE void SoftmaxBackward(const float* weights, int64_t count, float* gradients) {
+  HWY_INLINE void SoftmaxBackward(int64_t query, const float* weights, int64_t count,
+                                  float* gradients) const {
     Floats mean = Splat(0);
-    for (int64_t i = 0; i < count; i += kLanes) {
+    for (int64_t i = 0; i < count && whole_dots_ == nullptr; i += kLanes) {
       mean = hn::MulAdd(hn::Load(kFloats, weights + i), hn::Load(kFloats, gradients + i), mean);
     }
-    mean = hn::SumOfLanes(kFloats, mean);
+    mean = whole_dots_ != nullptr ? Splat(whole_dots_[query]) : hn::SumOfLanes(kFloats, mean);
     for (int64_t i = 0; i < count; i += kLanes) {
       hn::Store(hn::Load(kFloats, weights + i) * (hn::Load(kFloats, gradients + i) - mean), kFloats,
                 gradients + i);
@@ -229,11 +242,14 @@ class Workspace {
   }
 
   const Logits& logits_;
-  int64_t length_;
+  int64_t length_;  // Of the keys.
+  int64_t queries_;
   int64_t width_;
   int64_t block_;  // The number of queries processed at a time.
   float scale_;
   const float* sink_ = nullptr;
+  const float* whole_logsumexp_ = nullptr;
+  const float* whole_dots_ = nullptr;
   Buffer query_;
   Buffer result_;
   Buffer weights_;
@@ -252,7 +268,7 @@ void Forward(const Heads& heads, const Logits& logits, const std::vector<Matrix>
   for (size_t i = 0; i < outputs.size(); ++i) {
     workspace.SelectHead(i);
     workspace.Forward(heads.queries[i], outputs[i],
-                      logsumexp != nullptr ? logsumexp + i * heads.key.rows : nullptr);
+                      logsumexp != nullptr ? logsumexp + i * outputs[i].rows : nullptr);
   }
 }
 

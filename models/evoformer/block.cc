@@ -106,6 +106,7 @@ EvoformerBlock::EvoformerBlock(std::string path, const EvoformerOptions& options
 
 MsaAndPair EvoformerBlock::forward(MsaAndPair x, const MsaAndPair& masks,
                                    const MicroBatch& batch) const {
+  const SummedTogether in_one_call(parameters(), layout_.axial.group());
   const Sharding rows = ShardedByRows(layout_, masks.msa, options_.msa_dim);
   const Sharding columns = ByColumns(rows);
   Residual msa(std::move(x.msa), rows);

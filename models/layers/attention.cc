@@ -32,9 +32,9 @@ class Attention::NormWeight : public ShardedModule {
 
 Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions options, bool qkv_bias,
                      Group context, const std::optional<Group>& output,
-                     const AttentionVariant& variant)
-    : SelfAttention(sizes.heads, {std::move(group), std::move(context), output}, variant.softmax,
-                    options.kernels),
+                     const AttentionVariant& variant, Group ring)
+    : SelfAttention(sizes.heads, {std::move(group), std::move(context), output, std::move(ring)},
+                    variant.softmax, options.kernels),
       sizes_(sizes),
       variant_(variant),
       own_heads_(tensor().LocalRange(sizes.heads)) {

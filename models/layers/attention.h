@@ -40,10 +40,10 @@ struct AttentionVariant {
 class Attention : public SelfAttention {
  public:
   // `options.bias` applies to all four projections, and `qkv_bias` only to Q, K and V. For `output`
-  // see AttentionGroups.
+  // and `ring` see AttentionGroups.
   Attention(const AttentionSizes& sizes, Group group, LinearOptions options = {},
             bool qkv_bias = false, Group context = {}, const std::optional<Group>& output = {},
-            const AttentionVariant& variant = {});
+            const AttentionVariant& variant = {}, Group ring = {});
 
   std::vector<ops::OpUse> Ops() const override;
 

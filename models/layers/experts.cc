@@ -54,10 +54,10 @@ Experts::Experts(int64_t count, int64_t dim, int64_t hidden_dim, ExpertGroups gr
   }
 }
 
-at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices,
-                            const at::Tensor& gates) const {
+at::Tensor Experts::forward(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& gates,
+                            const std::function<void()>& meanwhile) const {
   const Dispatch dispatch(choices, std::ssize(gates_), groups_, kernels_);
-  const at::Tensor rows = dispatch.Send(x);
+  const at::Tensor rows = dispatch.Send(x, meanwhile);
   std::vector<at::Tensor> ins;
   std::vector<at::Tensor> outs;
   const Range owned = groups_.expert.LocalRange(std::ssize(gates_));

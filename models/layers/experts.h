@@ -21,8 +21,9 @@ class Experts : public ShardedModule {
 
   // Maps this rank's tokens `x` [tokens, dim] to the sum of the outputs of their experts, `choices`
   // [tokens, k], weighted by `gates` [tokens, k]. It is a collective of `groups.both`, and a
-  // weight's gradient covers the tokens of that whole group.
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& gates) const;
+  // weight's gradient covers the tokens of that whole group. For `meanwhile` see Dispatch::Send.
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& gates,
+                     const std::function<void()>& meanwhile = nullptr) const;
 
   std::vector<ops::OpUse> Ops() const override;
 

@@ -46,7 +46,8 @@ void MixtureOfExperts::UpdateSelectionBias(const at::Tensor& counts, double rate
 }
 
 MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sharding& from,
-                                                   const Sharding& stream) const {
+                                                   const Sharding& stream,
+                                                   const std::function<void()>& meanwhile) const {
   const Sharding own = stream.With(tensor_, Placement::Split(1));
   const at::Tensor tokens = Redistribute(x, from, own);
   const at::Tensor logits = router_->Logits(tokens, own);
@@ -56,8 +57,8 @@ MixtureOfExperts::Output MixtureOfExperts::forward(const at::Tensor& x, const Sh
                            FirstPosition(own.whole_shape()[1]));
   }
   const auto [probabilities, choices, gates] = router_->Route(logits, selection_bias_, forced);
-  const at::Tensor y =
-      experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1), gates.flatten(0, 1));
+  const at::Tensor y = experts_->forward(tokens.flatten(0, 1), choices.flatten(0, 1),
+                                         gates.flatten(0, 1), meanwhile);
   Output output{Redistribute(y.view(tokens.sizes()), own, stream),
                 ExpertLoad::Of(probabilities, choices, tensor_, context_)};
   if (computes_z_loss_) {

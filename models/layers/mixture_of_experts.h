@@ -63,8 +63,10 @@ class MixtureOfExperts : public ShardedModule {
                    const MixtureVariant& variant = {});
 
   // `x` is [batch, sequence, dim], sharded as `from`, and the result is sharded as `stream`. Both
-  // shardings describe this rank's context-parallel part of the sequence.
-  Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream) const;
+  // shardings describe this rank's context-parallel part of the sequence. For `meanwhile` see
+  // Dispatch::Send.
+  Output forward(const at::Tensor& x, const Sharding& from, const Sharding& stream,
+                 const std::function<void()>& meanwhile = nullptr) const;
 
   void ComputeZLoss() { computes_z_loss_ = true; }
 

@@ -2,7 +2,8 @@
 // The heads are sharded over a tensor group.
 //
 // A context group also shards the sequence. All-to-alls around the attention itself trade that
-// sharding for a further sharding of the heads, as in DeepSpeed-Ulysses.
+// sharding for a further sharding of the heads, as in DeepSpeed-Ulysses. A ring keeps the sequence
+// sharded, and passes its parts around.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +12,7 @@
 #include <optional>
 #include <vector>
 
+#include "autograd/differentiable.h"
 #include "models/kv_cache.h"
 #include "models/layers/linear.h"
 #include "models/layers/regrouping.h"
@@ -26,6 +28,8 @@ struct AttentionGroups {
   Group context;
   // If set, this group shards the output projection, and `forward` needs a Regrouping to it.
   std::optional<Group> output;
+  // Optional: the ring over which the sequence is sharded, outside `context`.
+  Group ring;
 };
 
 struct SoftmaxOptions {
@@ -43,8 +47,9 @@ class SelfAttention : public ShardedModule {
   // is sharded as `from`. `mask` comes from ops::AttentionMask or ops::Visibility::Of, and with
   // `dropout` must be for Kernels::kAten. If the query projection's style leaves its output
   // unsharded, each rank attends with all heads. The shardings describe this rank's
-  // context-parallel part of the sequence, while `rotary` and `mask` cover the whole sequence. With
-  // a `cache` that is not empty, the sequence is one token, which follows those in the cache.
+  // context-parallel part of the sequence, while `rotary` and `mask` cover the whole sequence.
+  // Under a ring, `mask` comes from RingVisibility. With a `cache` that is not empty, the sequence
+  // is one token, which follows those in the cache.
   at::Tensor forward(const at::Tensor& x, const Sharding& stream,
                      const RotaryEmbedding::Tables& rotary,
                      const ops::Visibility& mask = {}) const {
@@ -80,6 +85,8 @@ class SelfAttention : public ShardedModule {
  private:
   at::Tensor Attend(Heads heads, int64_t length, const ops::Visibility& mask,
                     const Dropout& dropout, LayerKvCache* cache) const;
+  at::Tensor AttendWhole(Tensors qkv, const std::vector<Range>& parts, ops::Visibility mask,
+                         const ops::AttentionOptions& options, LayerKvCache* cache) const;
 
   int64_t heads_;
   AttentionGroups groups_;

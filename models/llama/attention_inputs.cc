@@ -1,13 +1,16 @@
 #include "models/llama/attention_inputs.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "models/layers/loss.h"
 
 namespace tessera {
 
-AttentionInputsCache::AttentionInputsCache(const LlamaOptions& layer, bool merges_padding)
+AttentionInputsCache::AttentionInputsCache(const LlamaOptions& layer, ContextGroups context,
+                                           bool merges_padding)
     : layer_(layer),
+      context_(std::move(context)),
       merges_padding_(merges_padding),
       rotary_(layer.rope_dim.value(), layer.rope_theta, layer.rope_scaling) {}
 
@@ -29,11 +32,15 @@ AttentionInputs AttentionInputsCache::For(const MicroBatch& batch, const at::Ten
   const at::Tensor& key = packed ? batch.tensors.at("positions") : rotary.cos;
   Entry& latest = packed ? packed_ : unpacked_;
   if (!latest.key.is_same(key) || latest.kernels != kernels) {
+    const ops::Documents documents = packed ? DocumentsOf(batch) : ops::Documents();
+    const int64_t width = AttentionWidth(layer_);
+    const Range own = context_.RingParts(length)[context_.ring.rank()];
     latest = {key,
               kernels,
               {packed ? rotary_.ForPacked(key, x.options()) : rotary,
-               ops::Visibility::Of(packed ? DocumentsOf(batch) : ops::Documents(), length, window,
-                                   x, AttentionWidth(layer_), kernels)}};
+               context_.ring.size() > 1
+                   ? RingVisibility(documents, own, window, x, width, kernels)
+                   : ops::Visibility::Of(documents, length, window, x, width, kernels)}};
   }
   if (batch.step_on_device.defined()) captured_ = latest.inputs;
   return latest.inputs;

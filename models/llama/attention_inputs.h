@@ -20,7 +20,7 @@ class AttentionInputsCache {
  public:
   // `layer` is resolved, and is from LlamaOptions::ForLayer. Unless `merges_padding`, each padding
   // token is a document of its own.
-  AttentionInputsCache(const LlamaOptions& layer, bool merges_padding);
+  AttentionInputsCache(const LlamaOptions& layer, ContextGroups context, bool merges_padding);
 
   // Whether another layer of the same model needs the same inputs.
   bool Serves(const LlamaOptions& layer) const;
@@ -39,6 +39,7 @@ class AttentionInputsCache {
   ops::Documents DocumentsOf(const MicroBatch& batch) const;
 
   LlamaOptions layer_;
+  ContextGroups context_;
   bool merges_padding_;
   RotaryEmbedding rotary_;
   Entry packed_;

@@ -45,16 +45,18 @@ void LlamaBlock::AddAttention() {
   const LlamaOptions& o = options_;
   const LinearOptions linear{o.attention_bias, o.init_std, layout_.kernels};
   const SoftmaxOptions softmax{o.attention_scale, o.attention_sinks};
+  const auto [context, ring] = layout_.ForAttention();
   if (o.is_latent()) {
     attention_ = std::make_shared<LatentAttention>(
         LatentSizes{o.dim, o.heads, o.head_dim.value(), o.rope_dim.value()}, o.latent_attention,
-        AttentionGroups{layout_.tensor, layout_.context, layout_.o_proj}, linear, softmax);
+        AttentionGroups{layout_.tensor, context, layout_.o_proj, ring}, linear, softmax);
   } else {
     attention_ = std::make_shared<Attention>(
         AttentionSizes{o.dim, o.heads, o.kv_heads.value(), o.head_dim.value()}, layout_.tensor,
-        linear, o.qkv_bias, layout_.context, layout_.o_proj,
+        linear, o.qkv_bias, context, layout_.o_proj,
         AttentionVariant{o.qk_norm, o.norm_epsilon, o.norm == NormKind::kZeroCenteredRms,
-                         o.clip_qkv, softmax});
+                         o.clip_qkv, softmax},
+        ring);
   }
   register_module("self_attn", attention_);
 }
@@ -147,12 +149,16 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
       enter(mlp_norms_, residual, Finish(branch, attention_norms_, stream, ".self_attn"));
 
   Stage::Output output;
-  if (mlp_) {
+  const auto feed_forward = [&] {
     const Regrouping mlp = stream.To(layout_.mlp);
     branch = mlp.Leave(mlp_->forward(mlp.Enter(normed, from), mlp.Inside(from), mlp.Inside(held)));
-  }
-  if (moe_) {
-    const auto [routed, load, z_loss] = moe_->forward(normed, from, held);
+  };
+  if (!moe_) {
+    feed_forward();
+  } else {
+    // The shared experts compute while the tokens travel to the others.
+    const auto [routed, load, z_loss] =
+        moe_->forward(normed, from, held, mlp_ ? std::function<void()>(feed_forward) : nullptr);
     branch = mlp_ ? branch + routed : routed;
     output.loss_sums = {{kBalance, load.balance}, {kBusiest, load.busiest}, {kIdle, load.idle}};
     if (z_loss.defined()) output.loss_sums[kRouterZLoss] = z_loss;

@@ -154,7 +154,8 @@ class Llama final : public Model {
 
   std::vector<ops::OpUse> Ops() const override {
     std::vector<ops::OpUse> uses = {{ops::Op::kCrossEntropy}};
-    const int64_t heads = options_.heads / layout_.tensor.size() / layout_.context.size();
+    const int64_t heads =
+        options_.heads / layout_.tensor.size() / layout_.ForAttention().all_to_all.size();
     for (const auto& [block, inputs] : blocks_) {
       if (block->options().sliding_window == 0) continue;
       uses.push_back({ops::Op::kLocalAttention, AttentionWidth(options_), heads});
@@ -202,7 +203,7 @@ class Llama final : public Model {
     // counts those tokens.
     const bool padding_differs =
         options_.dropout > 0 || options_.embedding_dropout > 0 || options_.attention_sinks;
-    return std::make_shared<AttentionInputsCache>(layer,
+    return std::make_shared<AttentionInputsCache>(layer, layout_.ForAttention(),
                                                   options_.moe.experts == 0 || !padding_differs);
   }
 
@@ -267,8 +268,9 @@ absl::StatusOr<std::shared_ptr<Model>> MakeLlama(const LlamaOptions& options,
     return BadInput("axial.degree is ", layout.axial.size(),
                     ", but a Llama has no grid to split. Use tensor.degree, or model.evoformer.");
   }
-  TESSERA_ASSIGN_OR_RETURN(const LlamaOptions resolved,
-                           options.Resolve(layout.tensor.size(), layout.context.size()));
+  TESSERA_ASSIGN_OR_RETURN(
+      const LlamaOptions resolved,
+      options.Resolve(layout.tensor.size(), layout.ForAttention().all_to_all.size()));
   return std::make_shared<Llama>(resolved, layout);
 }
 

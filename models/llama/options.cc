@@ -243,9 +243,10 @@ absl::Status CheckHeads(const LlamaOptions& options, int tensor_degree, int cont
   }
   if (const int64_t own = heads / tensor_degree; own % context_degree != 0) {
     return BadInput(
-        "context.degree is ", context_degree, ", but llama.heads (", heads, ")",
+        "context.degree is ", context_degree, " in its all-to-all, but llama.heads (", heads, ")",
         tensor_degree == 1 ? "" : absl::StrCat(" over tensor.degree (", tensor_degree, ")"),
-        " is not a multiple of it.\nUse a degree of ", ListDivisors(own), ".");
+        " is not a multiple of it.\nUse a degree of ", ListDivisors(own),
+        ", or a ring, which takes any: context { method: RING }.");
   }
   return absl::OkStatus();
 }

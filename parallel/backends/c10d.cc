@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "parallel/backends/c10d_adapter.h"
+#include "parallel/timeout.h"
 
 namespace tessera {
 namespace {
@@ -31,7 +32,12 @@ class StreamBackend final : public Backend, public std::enable_shared_from_this<
     // Connect now: creating the communicator takes every member, but the first call may involve
     // only two.
     engine_->setBoundDeviceId(device);
-    engine_->eagerConnectSingleDevice(device);
+    auto connected = RunWithTimeout(membership_.timeout, [engine = engine_, device] {
+      engine->eagerConnectSingleDevice(device);
+    });
+    TORCH_CHECK(connected.valid(), "Group \"", membership_.name,
+                "\" timed out while it made its communicator.");
+    connected.get();
   }
 
   ~StreamBackend() override { Abort(""); }

@@ -10,8 +10,10 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -21,6 +23,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "parallel/backends/c10d.h"
+#include "parallel/backends/sparse.h"
 #include "parallel/timeout.h"
 
 namespace tessera {
@@ -84,26 +87,61 @@ c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsWithDevice(
   return options;
 }
 
+std::optional<std::string> AddressFor(const c10::intrusive_ptr<c10d::Store>& store, bool one_host) {
+  if (one_host) return "127.0.0.1";
+  return c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
+}
+
+// For an engine that only sends and receives, and so needs no worker thread. All those of a process
+// share one device, with its thread and its listening socket.
+c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsForPair(
+    const std::optional<std::string>& address, std::chrono::milliseconds timeout) {
+  using Options = c10d::ProcessGroupGloo::Options;
+  static std::mutex mutex;
+  static auto& shared = *new std::map<std::optional<std::string>, c10::intrusive_ptr<Options>>;
+  const std::scoped_lock lock(mutex);
+  if (!shared.contains(address)) shared[address] = OptionsWithDevice(address, timeout);
+  auto options = Options::create(timeout);
+  options->devices = shared[address]->devices;
+  options->threads = 0;
+  return options;
+}
+
+c10::intrusive_ptr<c10d::Backend> ConnectEngine(
+    const c10::intrusive_ptr<c10d::Store>& store, const std::string& group, int rank, int size,
+    const c10::intrusive_ptr<c10d::ProcessGroupGloo::Options>& options) {
+  // Gloo would wait five times the timeout for a peer that published its address but never
+  // connected.
+  auto connected = RunWithTimeout(options->timeout + std::chrono::seconds(3), [=] {
+    return c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
+  });
+  TORCH_CHECK(connected.valid(), "Group \"", group, "\" timed out while it connected.");
+  return connected.get();
+}
+
 }  // namespace
 
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                        const Membership& membership, bool one_host) {
-  using Gloo = c10d::ProcessGroupGloo;
-  std::optional<std::string> address = "127.0.0.1";
-  if (!one_host) {
-    address = c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
-  }
-  const auto options = OptionsWithDevice(address, membership.timeout);
+  const auto options = OptionsWithDevice(AddressFor(store, one_host), membership.timeout);
   options->threads = 1;  // It gets one call at a time.
-  // Gloo would wait five times the timeout for a peer that published its address but never
-  // connected.
-  auto connected = RunWithTimeout(membership.timeout + std::chrono::seconds(3), [=] {
-    return c10::make_intrusive<Gloo>(store, membership.index, membership.size(), options);
-  });
-  TORCH_CHECK(connected.valid(), "Group \"", membership.name, "\" timed out while it connected.");
-  const c10::intrusive_ptr<c10d::Backend> engine = connected.get();
+  const c10::intrusive_ptr<c10d::Backend> engine =
+      ConnectEngine(store, membership.name, membership.index, membership.size(), options);
   StartFirstCall(*engine)->wait();
   return MakeC10dTransport(engine);
+}
+
+std::unique_ptr<Transport> ConnectGlooSparsely(const c10::intrusive_ptr<c10d::Store>& store,
+                                               const Membership& membership, bool one_host) {
+  const auto pair = [store, one_host, name = membership.name, self = membership.index,
+                     timeout = membership.timeout](int peer) {
+    const std::string key = c10::str("pair/", std::min(self, peer), "-", std::max(self, peer));
+    return ConnectEngine(c10::make_intrusive<c10d::PrefixStore>(key, store), name,
+                         self < peer ? 0 : 1, 2,
+                         OptionsForPair(AddressFor(store, one_host), timeout));
+  };
+  return MakeSparseTransport(membership,
+                             {pair, [=] { return ConnectGloo(store, membership, one_host); }});
 }
 
 }  // namespace tessera

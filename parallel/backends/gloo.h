@@ -15,4 +15,8 @@ namespace tessera {
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                        const Membership& membership, bool one_host);
 
+// The same with the transport of sparse.h. It connects nothing yet, and so waits for no member.
+std::unique_ptr<Transport> ConnectGlooSparsely(const c10::intrusive_ptr<c10d::Store>& store,
+                                               const Membership& membership, bool one_host);
+
 }  // namespace tessera

@@ -26,18 +26,20 @@ void FillWithZeros(const Call& call, int self) {
 class SimulatedBackend final : public Backend,
                                public std::enable_shared_from_this<SimulatedBackend> {
  public:
-  SimulatedBackend(Membership membership, const Network& network, std::shared_ptr<double> now)
+  SimulatedBackend(Membership membership, const Network& network,
+                   std::shared_ptr<SimulatedClock> clock)
       : membership_(std::move(membership)),
         network_(network),
         spread_(network.SpreadOf(membership_.ranks)),
-        now_(std::move(now)) {}
+        clock_(std::move(clock)) {}
 
   // As on a GPU, the call's tensors stay allocated until the call is waited for.
   Waiter Start(Call call) override {
     FillWithZeros(call, membership_.index);
     const double end = network_.overlaps ? Schedule(call) : 0;
     return [self = shared_from_this(), call = std::move(call), end] {
-      *self->now_ = std::max(*self->now_, self->network_.overlaps ? end : self->Schedule(call));
+      self->clock_->now =
+          std::max(self->clock_->now, self->network_.overlaps ? end : self->Schedule(call));
     };
   }
 
@@ -50,8 +52,17 @@ class SimulatedBackend final : public Backend,
  private:
   // Returns when the call will end.
   double Schedule(const Call& call) {
-    const double begin = std::max(*now_, free_at_);
-    free_at_ = begin + network_.Seconds(call, membership_, spread_);
+    const double begin = std::max(clock_->now, free_at_);
+    Network::Load load = network_.LoadOf(call, membership_, spread_);
+    // While a link has other calls' data to move, this call gets half of its bandwidth.
+    for (size_t link = 0; link < load.links.size(); ++link) {
+      double& until = clock_->link_busy_until[link];
+      const double own = load.links[link];
+      load.links[link] += std::clamp(until - begin, 0.0, own);
+      if (own > 0) until = std::max(until, begin) + own;
+    }
+    free_at_ = begin + load.seconds();
+    clock_->communicates_until = std::max(clock_->communicates_until, free_at_);
     if (call.times) *call.times = {begin, free_at_};
     return free_at_;
   }
@@ -59,15 +70,15 @@ class SimulatedBackend final : public Backend,
   Membership membership_;
   Network network_;
   Network::Spread spread_;
-  std::shared_ptr<double> now_;
+  std::shared_ptr<SimulatedClock> clock_;
   double free_at_ = 0;
 };
 
 }  // namespace
 
 std::shared_ptr<Backend> MakeSimulatedBackend(Membership membership, const Network& network,
-                                              std::shared_ptr<double> now) {
-  return std::make_shared<SimulatedBackend>(std::move(membership), network, std::move(now));
+                                              std::shared_ptr<SimulatedClock> clock) {
+  return std::make_shared<SimulatedBackend>(std::move(membership), network, std::move(clock));
 }
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 // values.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "parallel/backend.h"
@@ -12,9 +13,14 @@
 
 namespace tessera {
 
-// `now` is the rank's simulated clock, in seconds. Waiting for a call advances it to the call's
-// end.
+// What all of a simulated rank's backends share. The times are in seconds.
+struct SimulatedClock {
+  double now = 0;  // Waiting for a call advances it to the call's end.
+  double communicates_until = 0;
+  std::array<double, 2> link_busy_until{};  // As in Network::Load.
+};
+
 std::shared_ptr<Backend> MakeSimulatedBackend(Membership membership, const Network& network,
-                                              std::shared_ptr<double> now);
+                                              std::shared_ptr<SimulatedClock> clock);
 
 }  // namespace tessera

@@ -102,9 +102,10 @@ class Queue {
 class ThreadedBackend final : public Backend {
  public:
   ThreadedBackend(std::shared_ptr<Queue> queue, Transport::Lender lend)
-      : queue_(std::move(queue)), lend_(std::move(lend)), thread_(&Queue::Serve, queue_) {}
+      : queue_(std::move(queue)), lend_(std::move(lend)) {}
 
   ~ThreadedBackend() override {
+    if (!thread_.joinable()) return;
     if (queue_->Close()) {
       thread_.join();
     } else {
@@ -113,6 +114,7 @@ class ThreadedBackend final : public Backend {
   }
 
   Waiter Start(Call call) override {
+    if (!thread_.joinable()) thread_ = std::thread(&Queue::Serve, queue_);
     return [queue = queue_, number = queue_->Push(std::move(call))] { queue->Wait(number); };
   }
 
@@ -125,7 +127,7 @@ class ThreadedBackend final : public Backend {
  private:
   std::shared_ptr<Queue> queue_;
   Transport::Lender lend_;
-  std::thread thread_;
+  std::thread thread_;  // From the first asynchronous call on.
 };
 
 }  // namespace

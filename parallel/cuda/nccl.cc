@@ -8,7 +8,6 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "parallel/backends/c10d.h"
 
 namespace tessera::cuda {
@@ -30,7 +29,7 @@ std::shared_ptr<Backend> ConnectNccl(const c10::intrusive_ptr<c10d::Store>& stor
   // rather than after them.
   const auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = membership.timeout;
-  options->group_name = absl::StrCat(membership.name, "/", absl::StrJoin(membership.ranks, ","));
+  options->group_name = absl::StrCat(membership.name, "/", membership.Fingerprint());
   options->global_ranks_in_group.assign(membership.ranks.begin(), membership.ranks.end());
   const auto engine =
       c10::make_intrusive<Nccl>(store, membership.index, membership.size(), options);

@@ -1,4 +1,5 @@
 // How the ranks of a job start, find each other and end, under each launcher.
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +23,11 @@ using Texts = std::vector<std::string>;
 
 void Await(const std::function<bool()>& condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+}
+
+bool IsRunning(pid_t pid) {
+  const std::string status = ReadText(absl::StrCat("/proc/", pid, "/stat"));
+  return !status.empty() && !absl::StrContains(status, ") Z ");
 }
 
 class LaunchTest : public TrainerFixture {
@@ -167,7 +173,7 @@ TEST_F(LaunchTest, SlurmsAndOpenMpisVariablesAndOurFlagsStartTheSameJob) {
       {"one node",
        [](int rank) -> Texts {
          return {absl::StrCat("SLURM_PROCID=", rank), "SLURM_STEP_NUM_TASKS=2",
-                 "SLURM_STEP_NUM_NODES=1", "SLURM_JOB_ID=7"};
+                 "SLURM_STEP_NUM_NODES=1", "SLURM_JOB_ID=7", "SLURM_PTY_PORT=1"};
        }},
       {"two nodes",
        [port = FreePort()](int rank) -> Texts {
@@ -202,15 +208,64 @@ TEST_F(LaunchTest, SlurmsAndOpenMpisVariablesAndOurFlagsStartTheSameJob) {
 TEST_F(LaunchTest, TheScriptOfASlurmJobIsNoRankAndMpirunAcrossHostsNeedsAnAddress) {
   EXPECT_THAT(Process(Command({kTiny}), folder(), {"SLURM_PROCID=0", "SLURM_NTASKS=64"}).Wait(),
               Succeeds());
-  EXPECT_THAT(Process(Command({kTiny}), folder(),
-                      {"SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=8", "SLURM_PTY_PORT=1"})
-                  .Wait(),
-              Succeeds());
   EXPECT_THAT(
       Process(Command({kTiny}), folder(),
               {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_LOCAL_SIZE=1"})
           .Wait(),
       FailsWith(2, "mpirun -x MASTER_ADDR"));
+}
+
+TEST_F(LaunchTest, UnderTorchrunAStopIsNoFailureAndASaveOutlivesTheLaunchersKill) {
+  const Texts alone = {"RANK=0", "WORLD_SIZE=1", "TORCHELASTIC_RUN_ID=none"};
+  const Texts endless = Command({kTiny, "--out=out", "--set=steps: 1000000"});
+  {
+    Process killed(endless, folder(), alone);
+    const pid_t rank = RanksOf(killed).at(0);
+    kill(killed.pid(), SIGKILL);
+    Await([&] { return !IsRunning(rank); });
+    EXPECT_THAT(CheckpointsOf("out"), testing::IsEmpty());
+  }
+  std::filesystem::remove_all(folder() / "out");
+  // This model's save takes long enough to be caught.
+  Texts large = endless;
+  large.emplace_back("--set=model { llama { dim: 512 layers: 4 } }");
+  Process stopped(large, folder(), alone);
+  const pid_t rank = RanksOf(stopped).at(0);
+  kill(stopped.pid(), SIGTERM);
+  while (CheckpointsOf("out").empty()) std::this_thread::yield();
+  kill(stopped.pid(), SIGKILL);
+  Await([&] { return !IsRunning(rank); });
+  EXPECT_THAT(CheckpointsOf("out"), testing::ElementsAre(testing::Not(HasSubstr("partial"))));
+
+  large.emplace_back("--set=max_seconds: 0.001");
+  const Outcome timed = Process(large, folder(), alone).Wait();
+  EXPECT_EQ(timed.status, 0);
+  EXPECT_THAT(timed.out, HasSubstr("resumed from"));
+}
+
+TEST_F(LaunchTest, ARankThatIsStuckInAFileTimesOutThoughNoneWaitsForIt) {
+  // Opening a named pipe blocks as a file system that hangs does.
+  ASSERT_THAT(Trainer({kTiny, "--ranks=1", "--out=out"}), Succeeds());
+  std::filesystem::remove(folder() / "out/rank-0.log");
+  ASSERT_EQ(mkfifo((folder() / "out/rank-0.log").c_str(), 0600), 0);
+  EXPECT_THAT(Trainer({kTiny, "--ranks=1", "--out=out",
+                       "--set=steps: 5 parallelism { timeout_seconds: 1 }"}),
+              FailsWith(1, "Rank 0: It has been blocked for over 1 s"));
+}
+
+TEST_F(LaunchTest, ASlowRankIsNamedBeforeItTimesOut) {
+  Process job(Command({kTiny, "--ranks=3", "--out=out",
+                       "--set=steps: 1000000 parallelism { timeout_seconds: 12 }"}),
+              folder());
+  const pid_t slow = RanksOf(job).at(1);
+  kill(slow, SIGSTOP);
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+  kill(slow, SIGCONT);
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  kill(job.pid(), SIGTERM);
+  EXPECT_THAT(job.Wait().out, HasSubstr(" s for rank 1."));
+  const std::vector<double> lags = Column("out", "slowest_rank_seconds");
+  EXPECT_EQ(Column("out", "slowest_rank").at(std::ranges::max_element(lags) - lags.begin()), 1);
 }
 
 TEST_F(LaunchTest, RanksThatDifferNameHow) {

@@ -121,6 +121,8 @@ class NoFloat32(TorchFunctionMode):
         def widened(value):
             return torch.float64 if value is torch.float32 else value
 
+        if function is torch.Tensor.view:  # safetensors views its bytes as float32.
+            return function(*args, **kwargs or {})
         if function is torch.Tensor.float:
             function = torch.Tensor.double
         return function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})

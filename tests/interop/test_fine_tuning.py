@@ -70,10 +70,10 @@ def test_dpo_has_the_loss_gradients_and_metrics_of_trl(lora):
     tokenizer = save_tiny_model()
     write_lines("pairs.jsonl", preference_records())
     config = f"""{TINY} {lora} loss {{ dpo {{ beta: 0.3 }} }}
-        data {{ files: 'pairs.jsonl' sequence_length: 80 global_batch_size: 2 shuffle: false }}
+        data {{ files: 'pairs.jsonl' sequence_length: 130 global_batch_size: 2 shuffle: false }}
         optimizer {{ learning_rate: 3e-3 schedule {{ decay: CONSTANT }} }}"""
     said = train("out", config, ONE_STEP)
-    assert "2 samples of 80 tokens" in said
+    assert "2 samples of 130 tokens" in said
     assert column("out", "loss") == pytest.approx([math.log(2)], abs=1e-6)
     trainer("export", "--out=out", "--to=policy", *["--adapter"] * bool(lora))
     train("out", config, ONE_STEP, "steps: 2 checkpoint { keep_last: 1 }", ranks=2)
@@ -123,7 +123,7 @@ def test_a_base_model_learns_a_template_and_exports_with_it_and_its_end_of_turn(
     write_lines("data/a/b/one.jsonl", [chat(f"Hello {i}", "<Hi>") for i in range(30)])
     config = f"""{TINY} steps: 60 validate_every_steps: 30 optimizer {{ learning_rate: 1e-2 }}
         data {{ files: 'data/**/*.jsonl' chat_template: 'chat.jinja' validation_share: 0.2 }}
-        generate {{ prompts: 'Hello 7' }}"""
+        generate {{ prompts: 'Hello 7' chat: true temperature: 0 }}"""
     said = train("out", config, ranks=2)
     assert "<turn>assistant:«<Hi><end>»" in said
     assert "% full" in said
@@ -162,6 +162,14 @@ def test_text_goes_through_the_tokenizer_and_is_judged_as_transformers_would():
     )
     both = "data { files: '*.txt' validation_files: 'held-out.txt' }"
     assert "held-out.txt is in data.files too" in train("leak", TINY, both, status=2)
+
+
+def test_a_config_names_the_field_to_train_on():
+    save_tiny_model()
+    write_lines("both.jsonl", [{"text": "a" * 50, "body": "b" * 90}])
+    data = "data { files: 'both.jsonl' field: 'body' sequence_length: 10 global_batch_size: 1 }"
+    train("out", TINY, data, "epochs: 1")
+    assert column("out", "step")[-1] == 9
 
 
 def test_a_resume_keeps_the_choices_and_the_tokens_and_refuses_other_chats():
@@ -216,6 +224,6 @@ def test_a_hub_id_is_pinned_and_generates_the_tokens_of_transformers(smollm2, mo
     assert (named["base_model_name_or_path"], named["revision"]) == (SMOLLM2, commit)
 
     monkeypatch.setenv("HF_HOME", str(Path("empty").absolute()))
-    assert f"hf download {SMOLLM2}" in train("out", config, "epochs: 3", status=2)
+    assert f"hf download {SMOLLM2}" in train("offline", config, status=2)
     Path("HuggingFaceTB").mkdir()
     assert f"There is no folder {SMOLLM2}" in train("local", config, status=2)

@@ -226,7 +226,8 @@ def test_bits_per_byte_with_the_real_tokenizer(smollm2):
     with torch.no_grad():
         nats = loss_of(load_model(smollm2), ids).item() * (ids.numel() - 1)
     target_bytes = len(text.encode()) - len(tokenizer.decode(ids[0, :1]).encode())
-    config = f"""model {{ pretrained: '{smollm2}' }} parallelism {{ data {{ param_dtype: FLOAT32 }} }}
+    config = f"""model {{ pretrained: '{smollm2}' }}
+        parallelism {{ data {{ param_dtype: FLOAT32 }} }}
         data {{ validation_sets {{ name: 'text' files: 'held-out.jsonl' }}
             sequence_length: {ids.numel() - 1} }}"""
     said = trainer("eval", "--ranks=1", f"--set={config}")

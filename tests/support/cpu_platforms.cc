@@ -38,6 +38,8 @@ std::vector<Platform> Platforms() {
           120, 36,
           Platform::OfThreads("Checked", {.backend = BackendKind::kSharedMemory, .checked = true})),
       Slow(Platform::OfThreads("Gloo", {.backend = BackendKind::kGloo}), Soaks() ? 16 : 5),
+      Slow(Platform::OfThreads("SparseGloo", {.backend = BackendKind::kGloo, .max_mesh_ranks = 1}),
+           Soaks() ? 16 : 5),
       {.name = "FakeGpuNccl",
        .run = RunOnStrictNccl,
        .max_ranks_in_sweep = Soaks() ? 16 : 4,

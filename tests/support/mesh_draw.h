@@ -67,13 +67,17 @@ class Draw {
  public:
   Draw(Rng& rng, const Subject& subject, int max_ranks)
       : rng_(rng), max_ranks_(max_ranks), texts_(subject.texts) {
+    int inside = 1;  // The context ranks that use the all-to-all. A ring spans the rest.
     do {
       DrawDegrees(subject.is_llama);
+      inside = DivisorOf(sequence_);
     } while (ranks() > max_ranks_ || ranks() * 4 <= max_ranks_ ||
-             (subject.is_llama && kHeads % (tensor_ * sequence_) != 0));
+             (subject.is_llama && kHeads % (tensor_ * inside) != 0));
     Add(absl::StrCat("tensor { degree: ", tensor_, " ",
                      rng.Any({"", "sequence_parallel: false", "enable_async: true"}), "}"));
-    Add(absl::StrCat(subject.is_llama ? "context" : "axial", " { degree: ", sequence_, " }"));
+    const std::string ring = absl::StrCat(" method: RING all_to_all_degree: ", inside);
+    Add(absl::StrCat(subject.is_llama ? "context" : "axial", " { degree: ", sequence_,
+                     subject.is_llama && inside < sequence_ ? ring : "", " }"));
     const char* const unsharded = rng.OneIn(2) ? "DDP" : "HSDP";
     const char* const name = shards_ == 1 ? unsharded : "HSDP";
     Add(absl::StrCat("data { num_replicas: ", replicas_, " name: ", replicas_ == 1 ? "FSDP" : name,
@@ -103,17 +107,20 @@ class Draw {
     pipeline_ = rng_.OneOf<int>({1, 1, 2, 2, 2, 3, 4, kStages});
     replicas_ = rng_.OneOf<int>({1, 1, 2, 3});
     shards_ = rng_.OneOf<int>({1, 2, 2, 3});
-    sequence_ = rng_.OneOf<int>({1, 1, 2, 2, 3, 4});
+    sequence_ = rng_.OneOf<int>({1, 1, 1, 2, 2, 3, 4, 4, 5});
     tensor_ = is_llama ? rng_.OneOf<int>({1, 2, 2, 3, 4}) : rng_.OneOf<int>({1, 2});
   }
 
   void AddPipeline() {
-    Texts schedules = {"schedule: GPIPE", "schedule: ONE_F_ONE_B"};
+    Texts schedules = {"schedule: GPIPE", "schedule: ONE_F_ONE_B", "schedule: ZERO_BUBBLE",
+                       "schedule: ZERO_BUBBLE"};
     if (pipeline_ == 2) {
-      schedules.insert(schedules.end(), {"schedule: INTERLEAVED_1F1B", "schedule: INTERLEAVED_1F1B",
-                                         "split_before: '*s.0'"});
+      schedules.insert(schedules.end(),
+                       {"schedule: INTERLEAVED_1F1B", "schedule: INTERLEAVED_1F1B",
+                        "split_before: '*s.0'", "schedule: ZERO_BUBBLE chunks_per_rank: 2"});
     }
-    Add(absl::StrCat("pipeline { degree: ", pipeline_, " ", rng_.Any(schedules), "}"));
+    Add(absl::StrCat("pipeline { degree: ", pipeline_, " ", rng_.Any(schedules),
+                     rng_.OneIn(3) ? " reduce_once: true }" : "}"));
   }
 
   void AddModules(const Subject& subject) {

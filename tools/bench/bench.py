@@ -14,7 +14,9 @@ from pathlib import Path
 
 from endurance import report_endurance
 from lora import report_lora
+from optimizers import report_muon
 from planning import report_plan, report_search
+from published import report_fit, report_published
 from runs import Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_start
 from table import heading, row
@@ -154,13 +156,17 @@ def main() -> None:
             "plan",
             "search",
             "endurance",
+            "muon",
+            "published",
+            "fit",
         ),
         default="speed",
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
         "loading, or the time to a first step by corpus; the speed and memory of an Evoformer, "
         "or of LoRA on SmolLM2; "
-        "how well `plan` predicts and searches; or whether 20,000 steps leak",
+        "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
+        "or plans beside published runs, and the hardware's terms that fit those best",
     )
     args = parser.parse_args()
     use_cores(args.ranks)
@@ -168,6 +174,10 @@ def main() -> None:
     if args.report in ("evoformer", "lora"):
         report = report_lora if args.report == "lora" else report_evoformer
         report(args.trainer, args.dtype, args.peers, args.rounds)
+        return
+    if args.report in ("muon", "published", "fit"):
+        plain = {"muon": report_muon, "published": report_published, "fit": report_fit}
+        plain[args.report](args.trainer)
         return
     if args.report == "endurance":
         report_endurance(args.trainer, args.dtype, args.ranks)

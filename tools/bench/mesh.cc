@@ -1,16 +1,20 @@
-// Measures what a second core gains as a pipeline stage or an expert rank.
+// Measures what a second core gains as a pipeline stage, an expert rank or a member of a ring.
 //
 //   tools/bazel run //tools/bench:mesh -- [ROUNDS [TABLE]]
 #include <ATen/ATen.h>
 
+#include <array>
+#include <chrono>
 #include <memory>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "autograd/ring_attention.h"
 #include "tests/support/jobs.h"
 #include "tests/support/ranks.h"
+#include "tools/bench/slow_link.h"
 #include "tools/bench/turns.h"
 #include "trainer/pipeline/schedule.h"
 
@@ -52,6 +56,79 @@ void ReportPipeline(int rounds) {
                    Median(ms[i + 2]), Spread(over / ms[0]), Spread(over / ms[1]));
     }
   });
+}
+
+// The share of a step for which the stages wait for each other, on average.
+void ReportBubble(int rounds) {
+  absl::PrintF(
+      "\n| Micro-batches | 1F1B, ms | Zero-bubble, ms | Idle, 1F1B | Idle, zero-bubble | Ratio |\n"
+      "| --- | --- | --- | --- | --- | --- |\n");
+  for (const int micro_batches : {4, 8}) {
+    RunOnRanks(2, kUnchecked, [&](World& world) {
+      const std::string batch = absl::StrFormat(
+          "model { llama { layers: 4 } } data { sequence_length: 256 global_batch_size: %d "
+          "micro_batch_size: 1 }",
+          micro_batches);
+      std::array<std::vector<double>, 2> waits;
+      std::vector<Step> steps;
+      for (const std::string schedule : {"ONE_F_ONE_B", "ZERO_BUBBLE"}) {
+        const Step step = StepOf(
+            Llama(world, batch, Parallel("pipeline { degree: 2 schedule: " + schedule + " }")));
+        steps.emplace_back([step, &own = waits[steps.size()]] {
+          const std::chrono::nanoseconds before = TimeWaitedForPeers();
+          step();
+          own.push_back(
+              std::chrono::duration<double, std::milli>(TimeWaitedForPeers() - before).count());
+        });
+      }
+      const at::Tensor ms = TakeTurns(world, steps, rounds);
+      const at::Tensor waited = at::stack({at::tensor(waits[0]), at::tensor(waits[1])}).slice(1, 1);
+      world.Everyone().AllReduce(waited);
+      const at::Tensor idle = waited / 2 / ms;
+      if (world.rank() > 0) return;
+      absl::PrintF("| %d | %.0f | %.0f | %.3f | %.3f | %s |\n", micro_batches, Median(ms[0]),
+                   Median(ms[1]), Median(idle[0]), Median(idle[1]), Spread(idle[1] / idle[0]));
+    });
+  }
+}
+
+// Attention alone, over a link on which its transfers take a given share of its own time.
+void ReportRing(int rounds) {
+  constexpr int64_t kLength = 4096;
+  absl::PrintF(
+      "\n| Transfers over computation | Free link, ms | Transfers, ms | Slow link, ms | Hidden |\n"
+      "| --- | --- | --- | --- | --- |\n");
+  for (const double share : {0.5, 1.0}) {
+    SlowLink link;
+    const auto body = [&](World& world) {
+      const ContextGroups groups{.ring = world.GroupOf("ring", {0, 1})};
+      Tensors qkv;
+      for (const int64_t heads : {12, 4, 4})
+        qkv.push_back(at::randn({1, kLength / 2, heads, 64}).requires_grad_());
+      const Step step = [&] {
+        const at::Tensor y = RingAttention(qkv[0], qkv[1], qkv[2], groups.ring,
+                                           groups.RingParts(kLength), Kernels::kFast, {}, {});
+        y.backward(y.detach());
+      };
+      // The link is set anew in each round, as the speed of a shared machine drifts.
+      const Step free = [&] {
+        link.set_seconds_a_byte(0);
+        const int64_t before = link.bytes_sent();
+        const double start = Now();
+        step();
+        world.Everyone().Barrier();
+        if (world.rank() > 0) return;
+        link.set_seconds_a_byte(share * (Now() - start) /
+                                static_cast<double>(link.bytes_sent() - before));
+      };
+      const at::Tensor ms = TakeTurns(world, {free, step}, rounds);
+      if (world.rank() > 0) return;
+      absl::PrintF("| %.1f | %.0f | %.0f | %.0f | %s |\n", share, Median(ms[0]),
+                   share * Median(ms[0]), Median(ms[1]),
+                   Spread(1 - (ms[1] - ms[0]) / (share * ms[0])));
+    };
+    RunOnRanks(2, kUnchecked, body, /*host_of=*/nullptr, link.AsStandIn());
+  }
 }
 
 // These steps have their updates, as the load evens out only in training. One rank's work does not
@@ -101,7 +178,9 @@ void ReportExperts(int rounds) {
 }  // namespace tessera
 
 int main(int argc, char** argv) {
-  return tessera::PrintTables(
-      {argv, static_cast<size_t>(argc)},
-      {{"pipeline", tessera::ReportPipeline}, {"experts", tessera::ReportExperts}});
+  return tessera::PrintTables({argv, static_cast<size_t>(argc)},
+                              {{"pipeline", tessera::ReportPipeline},
+                               {"bubble", tessera::ReportBubble},
+                               {"ring", tessera::ReportRing},
+                               {"experts", tessera::ReportExperts}});
 }

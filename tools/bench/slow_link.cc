@@ -41,14 +41,14 @@ class SlowLink::End final : public Backend {
 
   Waiter Start(Call call) override {
     const int64_t bytes = BytesSent(call);
-    if (membership_.index == 0) link_.bytes_sent_ += bytes;
-    const std::chrono::duration<double> length(static_cast<double>(bytes) * link_.seconds_a_byte_);
-    const size_t number = started_++;
+    size_t number = 0;
     {
       const std::scoped_lock lock(link_.mutex_);
-      std::vector<Transfer>& transfers = link_.transfers_[membership_.name];
-      transfers.resize(std::max(transfers.size(), started_));
-      transfers[number] = {Clock::now(), std::chrono::duration_cast<Clock::duration>(length)};
+      number = link_.started_[membership_.index]++;
+      link_.transfers_.resize(std::max(link_.transfers_.size(), number + 1));
+      Transfer& transfer = link_.transfers_[number];
+      link_.bytes_sent_ += std::max<int64_t>(0, bytes - transfer.bytes);
+      transfer = {Clock::now(), std::max(bytes, transfer.bytes), link_.seconds_a_byte_};
     }
     return [this, number, wait = inner_->Start(std::move(call))] {
       wait();
@@ -60,18 +60,19 @@ class SlowLink::End final : public Backend {
   // Of a call that both ranks have made.
   Clock::time_point EndOf(size_t number) {
     const std::scoped_lock lock(link_.mutex_);
-    while (ends_.size() <= number) {
-      const Transfer& next = link_.transfers_[membership_.name][ends_.size()];
-      ends_.push_back(std::max(next.made, ends_.empty() ? next.made : ends_.back()) + next.length);
+    std::vector<Clock::time_point>& ends = link_.ends_;
+    while (ends.size() <= number) {
+      const auto [made, bytes, seconds_a_byte] = link_.transfers_[ends.size()];
+      const std::chrono::duration<double> length(static_cast<double>(bytes) * seconds_a_byte);
+      ends.push_back(std::max(made, ends.empty() ? made : ends.back()) +
+                     std::chrono::duration_cast<Clock::duration>(length));
     }
-    return ends_[number];
+    return ends[number];
   }
 
   std::shared_ptr<Backend> inner_;
   SlowLink& link_;
   Membership membership_;
-  size_t started_ = 0;
-  std::vector<Clock::time_point> ends_;
 };
 
 StandIn SlowLink::AsStandIn() {

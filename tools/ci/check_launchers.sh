@@ -46,12 +46,30 @@ trap 'rm -r "$out"' EXIT
     exec "$@"' "$out/restarted" "${trainer[@]}" --out="$out/restarted" \
   --set='checkpoint { every_steps: 1 } parallelism { fsdp { sharded_ckpt_prefix_dir: "{batch}" } }' |
   grep 'resumed from'
+# Two agents count their restarts differently. The second one's last rank is killed, or stops for good.
+for signal in KILL STOP; do
+  port=$("$peer/bin/python" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  # shellcheck disable=SC2016
+  agent=("$peer/bin/python" -m torch.distributed.run --nnodes=2 --nproc-per-node=2 --no-python --rdzv-backend=c10d
+    --rdzv-endpoint="127.0.0.1:$port" --rdzv-conf=last_call_timeout=1 --local-addr=127.0.0.1 --max-restarts=3 bash -c '
+      if ((RANK == 3)) && mkdir "$0.struck" 2>/dev/null; then
+        worker=$BASHPID
+        (until [[ -d $0/checkpoints/1 ]]; do sleep 0.01; done; pkill "-${0##*/}" --parent "$worker" --exact trainer) &
+      fi
+      exec "$@"' "$out/$signal" "${trainer[@]}" --out="$out/$signal"
+    --set='checkpoint { every_steps: 1 } parallelism { timeout_seconds: 15 fsdp { sharded_ckpt_prefix_dir: "{batch}" } }')
+  "${agent[@]}" >"$out/$signal.first" &
+  first=$!
+  "${agent[@]}" >"$out/$signal.second"
+  wait "$first"
+  cat "$out/$signal".{first,second} | grep 'resumed from'
+done
 "$mpi/bin/mpirun" --allow-run-as-root --map-by :OVERSUBSCRIBE --bind-to none -n 4 "${trainer[@]}" --out="$out/mpirun"
 unshare --map-root-user --net tools/ci/check_launchers.sh --on-two-hosts "$out/hosts"
 grep '2 replicas x 1 shard.*shared memory and Gloo\|DDP 2.*shared memory and Gloo' "$out/hosts/rank-0.log"
 
 # With two hosts there are two replicas, whose sums round otherwise.
-for launcher in torchrun restarted mpirun hosts; do
+for launcher in torchrun restarted KILL STOP mpirun hosts; do
   paste -d, <(cut -d, -f2 "$out/ours/metrics.jsonl") <(cut -d, -f2 "$out/$launcher/metrics.jsonl") |
     awk -F '[:,]' '($2 - $4) ^ 2 > 1e-10 {bad = 1} {print} END {exit bad || NR != 8}'
 done

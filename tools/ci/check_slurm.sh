@@ -50,6 +50,12 @@ losses() { cut -d, -f2 "$1/metrics.jsonl"; }
 "${trainer[@]}" --set='steps: 3' --ranks=2 --out=ours
 srun --nodes=1 --ntasks=2 "${trainer[@]}" --set='steps: 3' --out=one
 diff <(losses ours) <(losses one)
+# From an interactive shell, srun starts one job, and the trainer alone is no rank of the shell's step.
+printf '%q ' "${trainer[@]}" --set='steps: 3' >command
+script --quiet --return --command "srun --nodes=1 --ntasks=2 --pty bash -c '((SLURM_PROCID == 0)) || exit 0
+  eval srun --overlap --ntasks=2 \$(<command) --out=shell && eval \$(<command) --out=typed'" /dev/null </dev/null
+diff <(losses ours) <(losses shell)
+grep 'Layout: *2 ranks' shell/rank-0.log
 # These nodes' names are in no resolver.
 export MASTER_ADDR=127.0.0.1
 srun --nodes=2 --ntasks=2 "${trainer[@]}" --set='steps: 3' --out=two
@@ -57,7 +63,7 @@ diff <(losses ours) <(losses two)
 
 # The limit is the shortest that leaves time to train before the signal.
 sed '/--gpus-per-node/d' "$repo/configs/train.sbatch" >train.sbatch
-job=$(sbatch --parsable --ntasks-per-node=1 --time=3 train.sbatch "${trainer[@]}" --set='steps: 100000' --out=long)
+job=$(sbatch --parsable --ntasks-per-node=1 --cpus-per-task=2 --time=3 train.sbatch "${trainer[@]}" --set='steps: 100000' --out=long)
 until grep --quiet 'resumed from' "slurm-$job.out"; do
   # Slurm would hold a requeued job for two minutes.
   if [[ $(squeue --noheader --jobs="$job" --format=%r) == BeginTime ]]; then scontrol update "job=$job" StartTime=now; fi

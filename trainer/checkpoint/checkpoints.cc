@@ -173,9 +173,10 @@ absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesyste
   }
   const Group everyone = world.Everyone();
   const auto tag = static_cast<uint32_t>(absl::ComputeCrc32c(BroadcastText(everyone, folder, 0)));
-  const auto writer = std::make_shared<Writer>(
-      world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)), everyone.world_ranks()), folder,
-      options);
+  const auto writer =
+      std::make_shared<Writer>(world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)),
+                                             everyone.world_ranks(), Channel::kHost),
+                               folder, options);
   absl::Status taken;
   if (everyone.rank() == 0) {
     absl::StatusOr<CheckpointDirectory> directory = CheckpointDirectory::Take(folder, options.lock);

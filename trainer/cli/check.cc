@@ -1,6 +1,10 @@
 #include <ATen/ATen.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
+#include <climits>
 #include <functional>
 #include <string>
 #include <vector>
@@ -13,6 +17,7 @@
 #include "trainer/cli/job_facts.h"
 #include "trainer/job/op_cases.h"
 #include "trainer/job/op_check.h"
+#include "trainer/planner/calibrate.h"
 
 namespace tessera {
 namespace {
@@ -49,7 +54,8 @@ int64_t UsualWidth(Op op) {
 }
 
 std::string Describe(Trial::Rate rate) {
-  if (rate.flops == 0) return absl::StrFormat("%.1f GB/s", rate.bytes / 1e9);
+  if (rate.flops == 0)
+    return absl::StrFormat("%.*f GB/s", rate.bytes < 1e9 ? 3 : 1, rate.bytes / 1e9);
   return rate.flops < 1e13 ? absl::StrFormat("%.0f GFLOP/s", rate.flops / 1e9)
                            : absl::StrFormat("%.0f TFLOP/s", rate.flops / 1e12);
 }
@@ -76,7 +82,7 @@ void CheckOps(at::Device device, Findings& findings) {
 // Checks and times each collective. The values are small integers, whose sums are exact in every
 // dtype.
 void CheckCollectives(World& world, at::ScalarType dtype, Findings& findings) {
-  const Group group = world.Everyone();
+  const Group group = world.GroupOf("world", world.Everyone().world_ranks(), Channel::kForeground);
   const at::Device device = world.device();
   const int64_t ranks = group.size();
   const int64_t part = CeilDiv(device.is_cpu() ? 1 << 21 : 1 << 24, ranks);
@@ -127,6 +133,36 @@ void CheckCollectives(World& world, at::ScalarType dtype, Findings& findings) {
   });
 }
 
+// Names each rank that is far slower than most, and its host. The table is for the first rank.
+Table CompareRanks(World& world, Findings& findings) {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  const std::vector<std::string> places = GatherTexts(
+      findings.everyone,
+      absl::StrCat(name.data(),
+                   world.device().is_cpu() ? "" : absl::StrCat(", GPU ", world.device().index())));
+  const auto describe = [&](int rank) {
+    return absl::StrCat("rank ", rank, places.empty() ? "" : " (" + places[rank] + ")");
+  };
+  Table table = {{"Each rank's", "Median", "Lowest", "On"}};
+  for (const Calibration::Rates& rates : Calibrate(world, /*rounds=*/5).rates) {
+    const auto shown = [&](double rate) {
+      return Describe(rates.is_flops ? Trial::Rate{rate, 0} : Trial::Rate{0, rate});
+    };
+    const auto lowest = std::ranges::min_element(
+        rates.by_rank, {}, [](double rate) { return std::pair(rate == 0, rate); });
+    table.push_back({rates.name, shown(rates.Median()), shown(*lowest),
+                     describe(static_cast<int>(lowest - rates.by_rank.begin()))});
+    // Cores that a host shares out vary more than GPUs do.
+    for (const int rank : rates.Slow(world.device().is_cpu() ? 0.4 : 0.8)) {
+      findings.failures.push_back(absl::StrCat(rates.name, ": ", describe(rank), " has ",
+                                               shown(rates.by_rank[rank]), ", where the median is ",
+                                               shown(rates.Median())));
+    }
+  }
+  return table;
+}
+
 }  // namespace
 
 absl::Status Check(const Invocation& call) {
@@ -140,6 +176,7 @@ absl::Status Check(const Invocation& call) {
     if (world.size() > 1) CheckCollectives(world, dtype, findings);
   }
   call.console.SayLines(FormatTable(findings.table));
+  if (world.size() > 1) call.console.SayLines("\n" + FormatTable(CompareRanks(world, findings)));
   if (findings.failures.empty()) {
     call.console.Say(absl::StrCat("All ", findings.table.size() - 1, " checks passed."));
     return absl::OkStatus();

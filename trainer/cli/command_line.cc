@@ -37,8 +37,12 @@ DEFINE_bool(calibrate, false,
 DEFINE_bool(chat, false, " For generate: makes the prompt a user's message in the chat template.");
 DEFINE_string(config, "", "=FILE A textproto, as configs/config.proto describes. Later ones win.");
 DEFINE_string(dtype, "", "=T For export: float32 (the default), bfloat16 or float16.");
-DEFINE_string(hardware, "",
-              "=NAME For plan: h100 (the default), a100, cpu or a file. Later ones win.");
+DEFINE_double(
+    expert_spread, 0,
+    "=X For plan: the standard deviation of the experts' loads over their mean.\nBy default 0.3.");
+DEFINE_string(
+    hardware, "",
+    "=NAME For plan: h100 (the default), h200, b200, a100, cpu or a file.\nLater ones win.");
 DEFINE_int32(host_index, 0, "=I Which of the --hosts this one is, from 0.");
 DEFINE_int32(hosts, 1, "=N The job has N hosts, each with --ranks. They meet at --rendezvous.");
 DEFINE_bool(json, false, " For plan: prints JSON.");
@@ -156,6 +160,7 @@ absl::Status CheckFlagsOfPlan(const CommandLine& line) {
   const bool plans = line.command == Command::kPlan;
   for (const auto& [flag, is_given] : {std::pair{"--hardware", !line.hardware.empty()},
                                        {"--as_rank", line.as_rank.has_value()},
+                                       {"--expert_spread", line.expert_spread.has_value()},
                                        {"--json", line.json},
                                        {"--search", line.search}}) {
     if (is_given && !plans) return BadInput(flag, " belongs to the command plan.");
@@ -309,6 +314,12 @@ absl::Status SetFlag(const gflags::CommandLineFlagInfo& flag,
     }
   }
   if (name == "config") line.configs.push_back(WithHome(FLAGS_config));
+  if (name == "expert_spread") {
+    if (!(FLAGS_expert_spread >= 0 && FLAGS_expert_spread <= 100)) {
+      return BadInput("--expert_spread is ", FLAGS_expert_spread, ", but must be from 0 to 100.");
+    }
+    line.expert_spread = FLAGS_expert_spread;
+  }
   if (name == "hardware") line.hardware.push_back(FLAGS_hardware);
   if (name == "set") line.sets.push_back(FLAGS_set);
   if (name == "out") line.out = WithHome(FLAGS_out);

@@ -68,6 +68,7 @@ struct CommandLine {
   // For plan.
   std::vector<std::string> hardware;
   std::optional<int> as_rank;
+  std::optional<double> expert_spread;
   bool json = false;
   bool search = false;
   bool calibrate = false;

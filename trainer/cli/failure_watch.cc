@@ -39,6 +39,14 @@ constexpr auto kStorePatience = 2s;
 constexpr auto kAnswerPatience = 1500ms;
 constexpr auto kPrintPatience = 10s;
 
+// How often a rank looks for the alarm. All ranks together ask under 20,000 times a second.
+std::chrono::milliseconds WatchPeriod(int ranks) { return 50ms + ranks * 1ms / 20; }
+
+// A launcher ends all its ranks when one ends, and with rank 0 the store may go.
+void LetOthersSeeAlarm(const Rendezvous& place) {
+  if (!place.launcher_serves_store) std::this_thread::sleep_for(3 * WatchPeriod(place.world_size));
+}
+
 bool Mentions(std::string_view failure, std::initializer_list<const char*> phrases) {
   return std::ranges::any_of(
       phrases, [&](const char* phrase) { return absl::StrContainsIgnoreCase(failure, phrase); });
@@ -80,7 +88,11 @@ bool Await(c10d::Store& store, const std::vector<std::string>& keys,
 std::vector<std::string> CollectAnswers(c10d::Store& store, int ranks) {
   std::vector<std::string> keys(ranks);
   for (int rank = 0; rank < ranks; ++rank) keys[rank] = AnswerKey(rank);
-  Await(store, keys, kAnswerPatience);
+  if (Await(store, keys, kAnswerPatience + WatchPeriod(ranks))) {
+    std::vector<std::string> all;
+    for (const auto& bytes : store.multiGet(keys)) all.emplace_back(bytes.begin(), bytes.end());
+    return all;
+  }
   std::vector<std::string> answers(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     if (store.check({keys[rank]})) answers[rank] = store.get_to_str(keys[rank]);
@@ -119,22 +131,23 @@ std::string DescribeRollCall(const std::vector<std::string>& answers) {
 }
 
 struct FailureWatch::Shared {
-  void Watch(c10d::Store& store, int rank) {
+  void Watch(c10d::Store& store, const Rendezvous& place) {
     std::optional<int> status;
     try {
-      while (!Await(store, {kAlarm}, 24h)) {
-      }
+      while (!HasFailed(store)) std::this_thread::sleep_for(WatchPeriod(place.world_size));
       alarmed = true;
       status = 1;
       status = std::stoi(store.get_to_str(kAlarm));
-      store.set(AnswerKey(rank), Answer());
+      store.set(AnswerKey(place.rank), Answer());
       Await(store, {kPrinted}, kPrintPatience);
     } catch (const std::exception&) {
       // The store also goes away after a successful job. After a failed one, the rank's next
       // collective fails by itself.
       if (!status) return;
     }
-    if (!is_first) _exit(*status);
+    if (is_first) return;
+    LetOthersSeeAlarm(place);
+    _exit(*status);
   }
 
   std::string Answer() {
@@ -152,16 +165,8 @@ FailureWatch::FailureWatch(Rendezvous place, std::atomic_flag& has_reported)
     : place_(std::move(place)), has_reported_(has_reported), shared_(std::make_shared<Shared>()) {}
 
 void FailureWatch::Start(const c10::intrusive_ptr<c10d::Store>& store) {
-  // A connection serves one call at a time.
-  std::thread([shared = shared_, own = store->clone(), rank = place_.rank] {
-    shared->Watch(*own, rank);
-  }).detach();
-  server_ = store;
-  auto own = store->clone();  // A call that has timed out may still block the job's connection.
-  // Throws if the original store has gone, in which case the clone may be connected to the next
-  // attempt's store.
-  HasFailed(*store);
-  store_ = std::move(own);
+  store_ = server_ = store;
+  std::thread([shared = shared_, store, place = place_] { shared->Watch(*store, place); }).detach();
 }
 
 void FailureWatch::Follow(std::shared_ptr<const CallHistory> history) {
@@ -186,7 +191,8 @@ void FailureWatch::Fail(const std::string& failure, int status) {
       return asked > 0 ? DescribeRollCall(CollectAnswers(*store, asked)) : "";
     };
     const std::optional<std::string> roll =
-        place ? AskStore(kAnswerPatience + kStorePatience, raise_alarm) : std::nullopt;
+        place ? AskStore(kAnswerPatience + kStorePatience + 8 * WatchPeriod(asked), raise_alarm)
+              : std::nullopt;
     report += roll.value_or(
         absl::StrCat("  The store at ", place_.host, ":", place_.port,
                      " does not answer: ", place_.launcher_serves_store ? "the launcher" : "rank 0",
@@ -198,8 +204,10 @@ void FailureWatch::Fail(const std::string& failure, int status) {
   } else {
     absl::FPrintF(stderr, "%s", PrintableLines(report));
   }
-  // The call returns once the store has woken the other ranks.
-  if (store_) AskStore(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });
+  if (store_) {
+    AskStore(kStorePatience, [store = store_] { return store->add(kPrinted, 1); });
+    LetOthersSeeAlarm(place_);
+  }
   End(status);
 }
 

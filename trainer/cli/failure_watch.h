@@ -1,6 +1,6 @@
 // Ends all ranks of a job when one fails, so that only the first failure is printed.
 //
-// Each rank has a thread that waits for an alarm key in the c10d store, which the first rank to
+// Each rank has a thread that polls for an alarm key in the c10d store, which the first rank to
 // fail sets. In a roll call, each thread then writes what its rank is doing, which shows the rank
 // that kept the others waiting. Finally each thread ends its process, even if the main thread is
 // stuck.

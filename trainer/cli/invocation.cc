@@ -85,7 +85,6 @@ void Invocation::Introduce(const Job& job, const Facts& more) const {
 
 absl::StatusOr<Job> CreateJob(const MergedConfig& config, const Registry& registry, World& world,
                               const InitialState& initial, Job::Purpose purpose) {
-  const WithoutGlooChatter quiet;
   absl::StatusOr<Job> job = Job::Create(config.config(), registry, world, purpose, initial);
   if (!job.ok()) return config.Locate(job.status());
   TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(), job->DataIdentities()));

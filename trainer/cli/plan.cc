@@ -16,6 +16,8 @@
 namespace tessera {
 namespace {
 
+constexpr double kUsualExpertSpread = 0.3;
+
 absl::StatusOr<Hardware> HardwareFor(const CommandLine& line, const config::Config& config) {
   if (!line.hardware.empty()) return Hardware::Load(line.hardware);
   return Hardware::Load({config.device() == config::Config::CPU ? "cpu" : "h100"});
@@ -26,13 +28,24 @@ void Print(const CommandLine& line, const auto& result, const Hardware& hardware
                line.json ? DumpJson(ToJson(result, hardware)) + "\n" : Describe(result, hardware));
 }
 
+absl::StatusOr<Search> SearchAloud(const CommandLine& line, const MergedConfig& config,
+                                   const Registry& registry, const Hardware& hardware,
+                                   const PlanRequest& request) {
+  if (line.json) return Search::Run(config, registry, hardware, request);
+  Console console(/*rank=*/0);
+  return Search::Run(config, registry, hardware, request, [&](int tried, const Candidate& next) {
+    console.Progress(absl::StrCat("Tried ", tried, ", and now ", next.DescribeMesh()),
+                     /*keep=*/false);
+  });
+}
+
 // The files are named differently from a run's, because --out may be a run's folder.
 absl::Status WriteFiles(const CommandLine& line, const Prediction& prediction,
-                        const Hardware& hardware) {
+                        const Hardware& hardware, const Search* search) {
   TESSERA_ASSIGN_OR_RETURN(const std::filesystem::path folder,
                            line.out ? *line.out : NewOutFolder());
   TESSERA_RETURN_IF_ERROR(CreateFolder(folder));
-  TESSERA_RETURN_IF_ERROR(PageOf(prediction, hardware).Write(folder / "plan.html"));
+  TESSERA_RETURN_IF_ERROR(PageOf(prediction, hardware, search).Write(folder / "plan.html"));
   if (line.trace) TESSERA_RETURN_IF_ERROR(TraceOf(prediction).Write(folder / "plan-trace.json"));
   if (!line.json) {
     // A search prints a config, so there this line must be a textproto comment.
@@ -57,15 +70,17 @@ absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& 
   if (!config.config().data().has_pack() && TrainsOnChats(config.config().data())) {
     TESSERA_RETURN_IF_ERROR(config.MergeText("data { pack: true }", "the chats in data"));
   }
-  const PlanRequest request{.ranks = line.RanksToStart(), .as_rank = line.as_rank};
+  const PlanRequest request{.ranks = line.RanksToStart(),
+                            .as_rank = line.as_rank,
+                            .expert_spread = line.expert_spread.value_or(kUsualExpertSpread)};
   if (line.as_rank >= request.ranks) {
     return BadInput("--as_rank is ", line.as_rank.value(), ", but the ranks are 0 to ",
                     request.ranks - 1, ".");
   }
   const bool writes = !line.json || line.out;
+  Search search;
   if (line.search) {
-    TESSERA_ASSIGN_OR_RETURN(const Search search,
-                             Search::Run(config, registry, hardware, request.ranks));
+    TESSERA_ASSIGN_OR_RETURN(search, SearchAloud(line, config, registry, hardware, request));
     Print(line, search, hardware);
     if (search.found.empty()) return absl::ResourceExhaustedError("The search found no layout.");
     if (!writes) return absl::OkStatus();
@@ -75,12 +90,12 @@ absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& 
       Prediction::Of(config.config(), registry, hardware, request);
   if (!prediction.ok()) return config.Locate(prediction.status());
   if (!line.search) Print(line, *prediction, hardware);
-  return writes ? WriteFiles(line, *prediction, hardware) : absl::OkStatus();
+  return writes ? WriteFiles(line, *prediction, hardware, line.search ? &search : nullptr)
+                : absl::OkStatus();
 }
 
 absl::Status PrintCalibration(const Invocation& call) {
-  const WithoutGlooChatter quiet;
-  const config::Hardware hardware = Calibrate(call.world);
+  const config::Hardware hardware = Calibrate(call.world, /*rounds=*/15).hardware;
   if (call.world.rank() == 0) {
     absl::PrintF("# Save this as a file, and name it in plan --hardware=FILE.\n%s",
                  ToText(hardware));

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <functional>
 #include <optional>
 #include <string>
 #include <thread>
@@ -24,6 +25,7 @@
 #include "trainer/cli/commands.h"
 #include "trainer/cli/exit_status.h"
 #include "trainer/cli/failure_watch.h"
+#include "trainer/cli/stall_watch.h"
 #include "trainer/job/stop_request.h"
 #include "trainer/report/log.h"
 
@@ -104,7 +106,7 @@ absl::StatusOr<World> Join(const Request& request, const Rendezvous& place, Atte
                                                   ? ConnectAfresh(request, place, attempt)
                                                   : place.Connect(request.world.timeout));
   watch.Start(store);
-  return World::Join(store, place.rank, place.world_size, request.world);
+  return World::Join(store, place, request.world);
 }
 
 void SetUpProcess(const Request& request, const World& world) {
@@ -113,8 +115,12 @@ void SetUpProcess(const Request& request, const World& world) {
     FLAGS_caffe2_log_level = std::min(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
     // Otherwise NCCL would listen on every network interface.
     if (world.num_hosts() == 1) setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+    // Only then does NCCL promise that communicators which are launched in one order cannot
+    // deadlock.
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
     PinGpuArithmetic(request.config.config().deterministic());
   }
+  DropGlooChatter();
   UseThreads(world.threads_per_rank());
   PrintOnQuit([rank = world.rank(), history = world.history()] {
     return absl::StrCat("Rank ", rank, "'s latest collectives:\n",
@@ -124,13 +130,11 @@ void SetUpProcess(const Request& request, const World& world) {
   EnableSavedTensorHooks();
 }
 
-absl::Status RunCommand(const Request& request, World& world) {
-  {
-    const WithoutGlooChatter quiet;
-    world.Everyone();
-  }
-  TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(), request.Facts()));
+absl::Status RunCommand(const Request& request, World& world,
+                        const std::function<void(const std::string&)>& fail) {
+  TESSERA_RETURN_IF_ERROR(CheckSameOnAll(world.Everyone(Channel::kHost), request.Facts()));
   Console console(world.rank());
+  const StallWatch stall_watch(request.world.timeout, world.history(), fail);
   const Invocation call{{request.config, request.registry, world, console}, request.line};
   if (request.line.calibrate) return PrintCalibration(call);
   if (request.line.command == Command::kCheck) return Check(call);
@@ -147,6 +151,9 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
   // Peers must not see the World end before this rank has reported why.
   std::optional<World> world;
   bool has_succeeded = false;
+  const auto fail = [&](const std::string& failure) {
+    watch.Fail(absl::StrCat("Rank ", place.rank, ": ", failure), kFailed);
+  };
   const auto run = [&] {
     absl::StatusOr<World> joined = Join(request, place, attempt, watch);
     if (!joined.ok()) {
@@ -156,7 +163,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     world = *std::move(joined);
     watch.Follow(world->history());
     SetUpProcess(request, *world);
-    const absl::Status status = RunCommand(request, *world);
+    const absl::Status status = RunCommand(request, *world, fail);
     if (!status.ok()) LogError(status.message());
     if (place.rank == 0 && !status.ok()) {
       PrintError(status);
@@ -166,9 +173,7 @@ int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt) {
     has_succeeded = status.ok();
     return ExitStatus(status);
   };
-  const int status = Guarded(run, [&](const std::string& failure) {
-    watch.Fail(absl::StrCat("Rank ", place.rank, ": ", failure), kFailed);
-  });
+  const int status = Guarded(run, fail);
   if (has_succeeded && status != 0) attempt.has_finished.test_and_set();
   return status;
 }

@@ -22,6 +22,11 @@ struct Attempt {
 // Runs one rank. Returns its exit status, or ends the process if a rank throws or the job breaks.
 int RunRank(const Request& request, const Rendezvous& place, Attempt& attempt);
 
+// Runs a rank of another launcher. torchrun and mpirun kill their processes soon after a SIGTERM,
+// so under them the rank is a child in a session of its own, which can finish its last save.
+int RunLaunchedRank(const Request& request, const Rendezvous& place,
+                    const std::vector<int>& forwarded);
+
 // Forks this host's ranks, restarts them up to --max_restarts times, and returns the exit status.
 // The `forwarded` signals are passed on to the ranks. If SIGTERM is among them, the first Ctrl-C
 // counts as a SIGTERM.

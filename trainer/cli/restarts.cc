@@ -19,9 +19,9 @@
 
 namespace tessera {
 
-int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
-  const CommandLine& line = request.line;
-  const int ranks = line.RanksToStart();
+namespace {
+
+LaunchOptions OptionsFor(const Request& request, const std::vector<int>& forwarded) {
   // The launcher waits longer for a suspended rank than the other ranks do. Their report says more,
   // and should come first.
   LaunchOptions options{.forwarded = forwarded,
@@ -34,6 +34,39 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
       return TakeInterrupt();
     };
   }
+  return options;
+}
+
+// A rank prints its own errors, but not that it was killed.
+int StatusOf(const LaunchResult& result) {
+  const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
+  if (result.exit_status == 0 || (result.rank_exited && is_ours)) return result.exit_status;
+  return PrintError(
+      absl::AbortedError(absl::StrCat(isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+}
+
+}  // namespace
+
+int RunLaunchedRank(const Request& request, const Rendezvous& place,
+                    const std::vector<int>& forwarded) {
+  Attempt only;
+  if (place.launcher == Rendezvous::Launcher::kOther) return RunRank(request, place, only);
+  LaunchOptions options = OptionsFor(request, forwarded);
+  options.first = place;
+  const auto run = [&](const Rendezvous&) {
+    setsid();
+    OutliveParentWhileSaving();
+    return RunRank(request, place, only);
+  };
+  const int status = StatusOf(LaunchLocalRanks(1, run, options));
+  // torchrun takes any other status than 0 for a failure, and would restart the run.
+  return status == kResumable && place.launcher == Rendezvous::Launcher::kTorchrun ? 0 : status;
+}
+
+int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
+  const CommandLine& line = request.line;
+  const int ranks = line.RanksToStart();
+  LaunchOptions options = OptionsFor(request, forwarded);
   if (line.hosts) {
     options.first = {line.host_index.value() * ranks, *line.hosts * ranks, line.first_host,
                      line.port};
@@ -49,11 +82,7 @@ int LaunchRanks(const Request& request, const std::vector<int>& forwarded) {
     attempt->number = restarts;
     const LaunchResult result = LaunchLocalRanks(
         ranks, [&](const Rendezvous& place) { return RunRank(request, place, *attempt); }, options);
-    const bool is_ours = result.exit_status <= kBadInput || result.exit_status == kResumable;
-    const int status = result.exit_status == 0 || (result.rank_exited && is_ours)
-                           ? result.exit_status
-                           : PrintError(absl::AbortedError(absl::StrCat(
-                                 isatty(STDERR_FILENO) != 0 ? "\n" : "", result.failure)));
+    const int status = StatusOf(result);
     if (attempt->has_finished.test()) return status;
     if (status == kFailed && result.rank_exited && line.hosts && !attempt->has_reported.test()) {
       absl::FPrintF(stderr, "%s The cause is printed on another host.\n", result.failure);

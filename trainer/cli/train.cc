@@ -55,7 +55,6 @@ absl::StatusOr<Out> OpenOutFolder(const Invocation& call) {
         TESSERA_RETURN_IF_ERROR(CreateFolder(*call.line.out));
         return *call.line.out;
       }));
-  const WithoutGlooChatter quiet;
   TESSERA_ASSIGN_OR_RETURN(Checkpoints checkpoints,
                            Checkpoints::Open(call.world, CheckpointsIn(folder), settings.options));
   TESSERA_ASSIGN_OR_RETURN(std::optional<Checkpoint> newest, checkpoints.Newest());

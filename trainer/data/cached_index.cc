@@ -15,6 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "base/files.h"
 #include "base/hash.h"
+#include "base/heartbeat.h"
 #include "parallel/status.h"
 
 namespace tessera {
@@ -74,7 +75,10 @@ absl::StatusOr<CachedIndex> CachedIndex::Of(
   fs::create_directories(path.parent_path(), error);
   const int lock = open((path.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   const absl::Cleanup unlock = [lock] { close(lock); };
-  flock(lock, LOCK_EX);
+  {
+    const LongWait for_the_builder;
+    flock(lock, LOCK_EX);
+  }
   index.values_ = Load(path);
   if (index.values_.defined()) return index;
   TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> values, build());

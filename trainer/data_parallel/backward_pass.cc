@@ -15,11 +15,13 @@ BackwardPass::BackwardPass(std::shared_ptr<Units> units, PassOptions options)
               "Passes that interleave take no option but `scatter`");
 }
 
-size_t BackwardPass::Record(size_t unit) {
+size_t BackwardPass::Record(size_t unit, bool defers) {
+  TORCH_CHECK(!defers || units_->interleaves, "Only passes that interleave can defer gradients");
   for (const size_t part : units_->parts_of_unit[unit]) {
     Reducer& reducer = *units_->parts[part].reducer;
     if (!first_call_.emplace(part, calls_.size()).second) reducer.ExpectSums();
     if (!options_.scatter) reducer.ExpectMicroBatches();
+    if (!defers) immediate_.insert(part);
   }
   calls_.push_back(unit);
   return calls_.size() - 1;
@@ -66,7 +68,10 @@ void BackwardPass::Open() {
   if (!names.empty()) span_.emplace(names.at(calls_[call_]));
   units_->StartGather(PartsOf(call_));
   if (!units_->options.backward_prefetch_late) Prefetch();
-  for (const size_t part : PartsOf(call_)) units_->parts[part].bucket->Bind();
+  for (const size_t part : PartsOf(call_)) {
+    units_->parts[part].bucket->Bind();
+    if (Defers(part)) units_->parts[part].reducer->DeferInto(&deferred_[part]);
+  }
   open_ = true;
 }
 
@@ -79,26 +84,35 @@ void BackwardPass::Close() {
   }
   units_->Release(done);
   if (units_->options.backward_prefetch_late) Prefetch();
-  FinishReduceScatters();  // Keeps only one unit's unsharded gradients in flight at a time.
+  std::vector<size_t> complete;
   for (const size_t part : PartsOf(call_)) {
-    const auto& [bucket, reducer, in_fp8] = units_->parts[part];
-    if (!options_.scatter || first_call_.at(part) != call_ || !bucket->IsTrainable()) continue;
-    reducer->StartScatter();
-    scattering_.push_back(part);
+    units_->parts[part].reducer->DeferInto(nullptr);
+    if (!Defers(part) && ScattersAfter(call_, part)) complete.push_back(part);
   }
-  const auto is_whole = [this](size_t part) {
-    return units_->parts[part].bucket->shard().size() == 1;
-  };
-  if (std::ranges::all_of(scattering_, is_whole)) FinishReduceScatters();
+  // A reduce-scatter from before may go on while a unit that starts none is computed.
+  if (!complete.empty() || !units_->interleaves)
+    units_->StartReduceScatters(complete, options_.sync);
   span_.reset();
 }
 
-void BackwardPass::FinishReduceScatters() {
-  for (const size_t part : std::exchange(scattering_, {})) {
-    units_->parts[part].reducer->EndScatter();
-    if (!options_.sync) continue;
-    units_->parts[part].reducer->StartSync();
-    syncing_.push_back(part);
+bool BackwardPass::Defers(size_t part) const { return !immediate_.contains(part); }
+
+bool BackwardPass::ScattersAfter(size_t call, size_t part) const {
+  return options_.scatter && first_call_.at(part) == call &&
+         units_->parts[part].bucket->IsTrainable();
+}
+
+void BackwardPass::RunDeferred() {
+  const at::NoGradGuard no_grad;
+  for (size_t call = calls_.size(); call-- > 0;) {
+    std::vector<size_t> complete;
+    for (const size_t part : PartsOf(call)) {
+      if (!Defers(part)) continue;
+      // Each piece of work frees its tensors when it is done.
+      for (auto& work : std::exchange(deferred_[part], {})) std::exchange(work, nullptr)();
+      if (ScattersAfter(call, part)) complete.push_back(part);
+    }
+    if (!complete.empty()) units_->StartReduceScatters(complete, /*syncs=*/false);
   }
 }
 
@@ -107,8 +121,9 @@ void BackwardPass::Complete() {
   units_->running.reset();
   StepBackTo(0);
   Close();
-  FinishReduceScatters();
-  if (options_.sync) units_->Deliver(std::exchange(syncing_, {}), options_);
+  // Under a pipeline, the last reduce-scatter overlaps the next action.
+  if (!units_->interleaves) units_->FinishAllReduceScatters(options_.sync);
+  if (options_.sync) units_->Deliver(std::exchange(units_->syncing, {}), options_);
 }
 
 }  // namespace tessera

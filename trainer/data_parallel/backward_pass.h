@@ -9,9 +9,11 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "parallel/timeline.h"
@@ -25,11 +27,14 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   BackwardPass(std::shared_ptr<Units> units, PassOptions options);
 
   // Records a forward call of `unit`, and returns the call's index.
-  size_t Record(size_t unit);
+  size_t Record(size_t unit, bool defers);
 
   // Autograd calls Enter just before it runs the backward of `call`, and Leave just after.
   void Enter(size_t call);
   void Leave();
+
+  // Computes and reduces the gradients that backward has deferred.
+  void RunDeferred();
 
  private:
   const std::vector<size_t>& PartsOf(size_t call) const {
@@ -40,7 +45,8 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   bool IsNeededSoon(size_t part) const;
   void Open();
   void Close();
-  void FinishReduceScatters();
+  bool Defers(size_t part) const;
+  bool ScattersAfter(size_t call, size_t part) const;
   void Complete();
 
   std::shared_ptr<Units> units_;
@@ -51,8 +57,8 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   size_t call_ = 0;  // While running, the call that was opened last.
   bool open_ = false;
   std::optional<Span> span_;
-  std::vector<size_t> scattering_;  // Parts with a reduce-scatter in flight.
-  std::vector<size_t> syncing_;     // Parts with an all-reduce in flight.
+  std::set<size_t> immediate_;  // The parts that any call has used without deferring.
+  std::map<size_t, std::vector<std::function<void()>>> deferred_;  // By part.
 };
 
 }  // namespace tessera

@@ -8,7 +8,6 @@
 
 #include "autograd/fp8.h"
 #include "autograd/ops/launch.h"
-#include "parallel/transfer.h"
 
 namespace tessera {
 namespace {
@@ -29,7 +28,7 @@ void SetMemory(const at::Tensor& flat, bool allocated) {
 Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
                at::ScalarType master_dtype, at::ScalarType compute_dtype,
                const DataParallelGroups& groups, const DataParallelOptions& options)
-    : shard_(groups.shard) {
+    : shard_(groups.shard), offloads_(options.cpu_offload) {
   for (const Parameter& parameter : parameters) {
     slots_.push_back({parameter, parameter.sharding.LocalBox().Shape()});
   }
@@ -44,8 +43,11 @@ Bucket::Bucket(const std::vector<Parameter>& parameters, at::Device device,
   end = RoundUp(end, kAlignment * shard_.size());
   own_ = shard_.LocalRange(end);
 
-  const at::TensorOptions home = options.cpu_offload ? HostOptionsFor(device) : at::device(device);
-  master_ = at::zeros({own_.size()}, home.dtype(master_dtype));
+  {
+    const ops::OnHost simulated(offloads_);
+    const at::TensorOptions home = offloads_ ? ops::OffloadOptionsFor(device) : at::device(device);
+    master_ = at::zeros({own_.size()}, home.dtype(master_dtype));
+  }
   const bool needs_copy = shard_.size() > 1 || compute_dtype != master_dtype || options.cpu_offload;
   gathered_ = needs_copy ? at::empty({end}, at::device(device).dtype(compute_dtype)) : master_;
   if (options.keeps_rounded_weights && compute_dtype != master_dtype && !options.cpu_offload) {
@@ -122,9 +124,14 @@ void Bucket::StartGather() {
   if (fp8_scales_.defined()) return StartQuantizedGather();
   SetMemory(gathered_, true);
   RefreshRounded();
-  shard_.LocalSlice(gathered_, 0)
-      .copy_(rounded_.defined() ? rounded_ : master_, /*non_blocking=*/true);
-  gather_ = shard_.StartAllGatherInPlace(gathered_);
+  const at::Tensor own = shard_.LocalSlice(gathered_, 0);
+  const auto gather = [this] { gather_ = shard_.StartAllGatherInPlace(gathered_); };
+  if (offloads_) {
+    upload_ = SideCopy::Into(own, master_, gather);
+    return;
+  }
+  own.copy_(rounded_.defined() ? rounded_ : master_);
+  gather();
 }
 
 void Bucket::StartQuantizedGather() {
@@ -155,6 +162,7 @@ void Bucket::Bind() {
   if (ComputesWithMaster()) return;
   if (ComputesWithRounded()) RefreshRounded();
   StartGather();
+  upload_.reset();
   gather_.Wait();
   if (quantized_.defined()) DequantizeGathered();
   for (const Slot& slot : slots_) slot.parameter.tensor.set_data(slot.bound);
@@ -167,6 +175,7 @@ void Bucket::Unbind() {
 
 void Bucket::Release() {
   if (!resident_) return;
+  upload_.reset();
   std::exchange(gather_, {}).Wait();
   quantized_.reset();
   SetMemory(gathered_, false);

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "autograd/ops/side_copy.h"
 #include "models/sharded_module.h"
 #include "parallel/group.h"
 #include "parallel/range.h"
@@ -92,6 +93,7 @@ class Bucket {
   int64_t MasterVersion() const;
 
   Group shard_;
+  bool offloads_;
   std::vector<Slot> slots_;
   Range own_;
   at::Tensor master_;
@@ -102,6 +104,7 @@ class Bucket {
   at::Tensor quantized_;  // The gathered fp8 bytes, until Bind dequantizes them.
   bool resident_ = false;
   bool bound_ = false;
+  std::optional<SideCopy> upload_;  // Dropping it waits for it.
   Work gather_;
 };
 

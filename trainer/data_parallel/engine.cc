@@ -9,6 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "autograd/differentiable.h"
+#include "autograd/ops/side_copy.h"
 #include "autograd/ops/update.h"
 #include "trainer/data_parallel/backward_pass.h"
 #include "trainer/data_parallel/units.h"
@@ -48,7 +49,7 @@ DataParallelEngine::Pass::Pass(std::shared_ptr<Units> units, const PassOptions& 
 
 Tensors DataParallelEngine::Pass::Run(size_t unit,
                                       const std::function<Tensors(const Tensors&)>& body,
-                                      const Tensors& inputs) {
+                                      const Tensors& inputs, bool defers) {
   const size_t count = units_->parts_of_unit.size();
   TORCH_CHECK(unit < count, "There is no unit ", unit, " among ", count);
   const std::vector<size_t>& parts = units_->parts_of_unit[unit];
@@ -77,8 +78,10 @@ Tensors DataParallelEngine::Pass::Run(size_t unit,
     }
   }
   units_->Release(done);
-  return goes_back ? MarkEnd(unit, start, std::move(outputs)) : outputs;
+  return goes_back ? MarkEnd(backward_->Record(unit, defers), start, std::move(outputs)) : outputs;
 }
+
+void DataParallelEngine::Pass::RunDeferred() const { backward_->RunDeferred(); }
 
 // Returns an empty tensor whose autograd node tells the BackwardPass that a call's backward is
 // done.
@@ -93,11 +96,11 @@ at::Tensor DataParallelEngine::Pass::MarkStart() const {
 // Passes the outputs through an autograd node that tells the BackwardPass when their gradients
 // arrive. The node also has an edge to `start`, so both nodes run even on a rank that used no
 // parameter.
-Tensors DataParallelEngine::Pass::MarkEnd(size_t unit, const at::Tensor& start,
+Tensors DataParallelEngine::Pass::MarkEnd(size_t call, const at::Tensor& start,
                                           Tensors outputs) const {
   Tensors hooked = FloatingAmong(outputs);
   hooked = Differentiable("UnitEnd", Joined(hooked, {start}), hooked, {},
-                          [pass = backward_, call = backward_->Record(unit)](const Backward& in) {
+                          [pass = backward_, call](const Backward& in) {
                             pass->Enter(call);
                             Tensors gradients = in.grads;
                             gradients.emplace_back();
@@ -124,6 +127,7 @@ void DataParallelEngine::BeginInterleaving() const {
 void DataParallelEngine::EndInterleaving() const {
   const at::NoGradGuard no_grad;
   units_->interleaves = false;
+  units_->FinishAllReduceScatters(/*syncs=*/false);
   std::vector<size_t> trainable;
   for (size_t part = 0; part < units_->parts.size(); ++part) {
     units_->parts[part].bucket->Release();
@@ -158,6 +162,7 @@ at::Device DataParallelEngine::device() const { return units_->device(); }
 
 void DataParallelEngine::DropGradients() const {
   units_->running.reset();
+  units_->scattering = units_->landing = units_->syncing = {};
   for (const Units::Part& part : units_->parts) {
     part.bucket->Unbind();
     part.bucket->Release();
@@ -180,6 +185,7 @@ Tensors DataParallelEngine::RoundedWeights() const {
 
 void DataParallelEngine::UpdateWeights(const std::function<void()>& update) const {
   for (const Units::Part& part : units_->parts) part.bucket->RefreshRounded();
+  const ops::OnHost simulated(units_->options.cpu_offload);
   update();
   for (const Units::Part& part : units_->parts) part.bucket->MarkRoundedCurrent();
 }
@@ -202,6 +208,7 @@ at::Tensor DataParallelEngine::GradientNorm(Kernels kernels) const {
   }
   const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
   for (const auto& [share, gradients] : by_share) {
+    const ops::OnHost simulated(units_->options.cpu_offload);
     sum.add_(ops::SumOfSquares(gradients, kernels), share);
   }
   units_->ReduceOverModel(sum, ReduceOp::kSum);

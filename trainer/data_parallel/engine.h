@@ -40,16 +40,18 @@ class DataParallelEngine {
   class Pass {
    public:
     // Calls `body` with the unit's parameters all-gathered. `body` must return every tensor through
-    // which gradients will flow back. Double backward is not supported.
+    // which gradients will flow back. Double backward is not supported. With `defers`, which
+    // needs BeginInterleaving, backward leaves the unit's weight gradients to RunDeferred.
     Tensors Run(size_t unit, const std::function<Tensors(const Tensors&)>& body,
-                const Tensors& inputs);
+                const Tensors& inputs, bool defers = false);
+    void RunDeferred() const;
 
    private:
     friend class DataParallelEngine;
     Pass(std::shared_ptr<Units> units, const PassOptions& options);
 
     at::Tensor MarkStart() const;
-    Tensors MarkEnd(size_t unit, const at::Tensor& start, Tensors outputs) const;
+    Tensors MarkEnd(size_t call, const at::Tensor& start, Tensors outputs) const;
 
     std::shared_ptr<Units> units_;
     std::shared_ptr<BackwardPass> backward_;

@@ -32,7 +32,8 @@ DataParallelGroups DataParallelGroups::Of(World& world, const Layout& layout,
                          Channel::kForeground),
           .axial = module ? Group() : along(Layout::kAxial, {Layout::kAxial}, Channel::kForeground),
           .data = across_stages("data", both, Channel::kForeground),
-          .pipeline = world.GroupAlong(layout.mesh(), {Layout::kPipeline})};
+          .pipeline = world.GroupAlong(layout.mesh(), {Layout::kPipeline}),
+          .scatter = along(Layout::kShard, shards, Channel::kGradients)};
 }
 
 }  // namespace tessera

@@ -28,6 +28,8 @@ struct DataParallelGroups {
   Group data;       // `shard` x `replicate`. Needed only for unsharded parameters.
 
   Group pipeline;  // Holds the other pipeline stages.
+  // Optional: the ranks of `shard` on another channel, so that reduce-scatters overlap all-gathers.
+  std::optional<Group> scatter;
 
   // Returns this rank's groups under `layout`. With `module`, they are the groups for parameters on
   // that module's own mesh. With `pipeline_ranks`, they are for a tied parameter that all those

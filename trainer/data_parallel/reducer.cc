@@ -28,14 +28,22 @@ class DepositNode final : public torch::autograd::Node, public GradientSink {
   }
 
   Place Open() override { return reducer_->Open(slot_); }
+  Deferral deferral() override { return reducer_->DeferralOf(slot_); }
 
  private:
   variable_list apply(variable_list&& gradients) override {
     const variable_list taken = std::move(gradients);
     if (!taken[0].defined()) return {};
-    const auto [target, adds] = Open();
-    adds ? target.add_(taken[0])
-         : target.copy_(taken[0].is_sparse() ? taken[0].to_dense() : taken[0]);
+    const auto deposit = [gradient = taken[0]](GradientSink* sink) {
+      const auto [target, adds] = sink->Open();
+      adds ? target.add_(gradient)
+           : target.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
+    };
+    if (const auto [queue, lasting] = deferral(); queue != nullptr) {
+      queue->emplace_back(std::bind_front(deposit, lasting));
+    } else {
+      deposit(this);
+    }
     return {};
   }
 
@@ -85,6 +93,7 @@ Reducer::Reducer(std::shared_ptr<const Bucket> bucket, DataParallelGroups groups
       scatters_(groups_.shard.size() > 1 || options.cpu_offload ||
                 gradient_dtype_ != bucket_->master().scalar_type()),
       mirrored_(mirrored),
+      offloads_(options.cpu_offload),
       deposited_(bucket_->slots().size()),
       used_(bucket_->slots().size()) {
   const at::ScalarType compute = bucket_->compute_dtype();
@@ -116,10 +125,19 @@ void Reducer::ExpectMicroBatches() {
   deposit_dtype_ = at::promoteTypes(deposit_dtype_, gradient_dtype_);
 }
 
+GradientSink::Deferral Reducer::DeferralOf(size_t slot) {
+  if (queue_ == nullptr) return {};
+  return {queue_, &lasting_.try_emplace(slot, this, slot).first->second};
+}
+
 GradientSink::Place Reducer::Open(size_t slot) {
   TORCH_CHECK(
       bucket_->is_bound(), "The gradient of ", bucket_->slots()[slot].parameter.name,
       " did not come through the outputs of its unit. Return every tensor that the loss uses.");
+  return PlaceOf(slot);
+}
+
+GradientSink::Place Reducer::PlaceOf(size_t slot) {
   if (!deposits_.defined()) {
     deposits_ = at::empty({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
     ops::TagMemory(deposits_, MemoryUse::kGradients);
@@ -159,6 +177,8 @@ void Reducer::Discard() {
   deposited_.assign(deposited_.size(), false);
   used_.assign(used_.size(), 0);
   scatter_.reset();
+  landing_.reset();
+  queue_ = nullptr;
   sync_ = {};
 }
 
@@ -166,19 +186,34 @@ void Reducer::StartScatter() {
   if (!scatters_) return;
   const bool is_wider = at::promoteTypes(deposit_dtype_, reduce_dtype_) != reduce_dtype_;
   const at::Tensor deposits = TakeDeposits();
-  scatter_ = groups_.shard.StartReduceScatter(is_wider ? deposits.to(reduce_dtype_) : deposits, 0,
-                                              reduce_dtype_);
+  scatter_ =
+      groups_.scatter.value_or(groups_.shard)
+          .StartReduceScatter(is_wider ? deposits.to(reduce_dtype_) : deposits, 0, reduce_dtype_);
 }
 
 void Reducer::EndScatter() {
   if (!scatter_) return;
-  const at::Tensor shard = scatter_->Wait().to(bucket_->master().device());
-  scatter_.reset();
+  const at::Tensor shard = std::exchange(scatter_, {})->Wait();
   ops::TagMemory(shard, MemoryUse::kGradients);
+  if (!offloads_) return AddToTotal(shard);
+  Land();
+  landing_ = SideCopy::ToHost(shard);
+}
+
+void Reducer::Land() {
+  if (!landing_) return;
+  const at::Tensor shard = std::exchange(landing_, {})->WaitOnHost();
+  const ops::OnHost simulated;
+  AddToTotal(shard);
+}
+
+void Reducer::AddToTotal(const at::Tensor& shard) {
   total_ = total_.defined() ? total_.add_(shard) : shard.to(gradient_dtype_);
 }
 
 void Reducer::StartSync() {
+  Land();
+  const ops::OnHost simulated(offloads_);
   if (scatters_ && !total_.defined()) {  // No backward has reached its unit.
     total_ = at::zeros_like(bucket_->master(), gradient_dtype_);
   }
@@ -188,6 +223,7 @@ void Reducer::StartSync() {
 }
 
 void Reducer::Deliver(double scale, std::span<const int32_t> wanted) {
+  const ops::OnHost simulated(offloads_);
   const at::Tensor sum = std::exchange(sync_, {}).Wait().to(gradient_dtype_);
   ops::TagMemory(sum, MemoryUse::kGradients);
   // Each copy was summed by different ranks, perhaps in a different order. Broadcast one copy, as a

@@ -3,6 +3,7 @@
 //   Open          returns where in a flat buffer backward is to write ("deposit") a gradient
 //   StartScatter  reduce-scatters that buffer over the shard group
 //   EndScatter    adds the resulting shard to those of earlier micro-batches
+//   Land          does that in its place under offload, once the shard has been copied to the host
 //   StartSync     all-reduces the total over the replicas
 //   Deliver       adds the result to `.grad`
 //
@@ -12,12 +13,15 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "autograd/differentiable.h"
+#include "autograd/ops/side_copy.h"
 #include "parallel/group.h"
 #include "trainer/data_parallel/bucket.h"
 #include "trainer/data_parallel/options.h"
@@ -39,6 +43,10 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   [[nodiscard]] std::shared_ptr<void> Intercept();
   GradientSink::Place Open(size_t slot);
 
+  // While `queue` is not null, the work on gradients goes there. See GradientSink::Deferral.
+  void DeferInto(std::vector<std::function<void()>>* queue) { queue_ = queue; }
+  GradientSink::Deferral DeferralOf(size_t slot);
+
   // Declares that a slot may get several deposits before a reduce-scatter, so that they are summed
   // in at least the reduce dtype. All ranks must make the same calls.
   void ExpectSums();
@@ -50,6 +58,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
 
   void StartScatter();
   void EndScatter();
+  bool is_landing() const { return landing_.has_value(); }
+  void Land();
   void StartSync();
 
   // For each slot, whether this rank has had a deposit since the last delivery.
@@ -59,7 +69,17 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   void Deliver(double scale, std::span<const int32_t> wanted);
 
  private:
+  struct LastingSink : GradientSink {
+    LastingSink(Reducer* reducer, size_t slot) : reducer(reducer), slot(slot) {}
+    Place Open() override { return reducer->PlaceOf(slot); }
+
+    Reducer* reducer;
+    size_t slot;
+  };
+
+  GradientSink::Place PlaceOf(size_t slot);
   at::Tensor TakeDeposits();
+  void AddToTotal(const at::Tensor& shard);
 
   std::shared_ptr<const Bucket> bucket_;
   DataParallelGroups groups_;
@@ -70,11 +90,16 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   // steps then do nothing, and later micro-batches accumulate in `deposits_`.
   bool scatters_;
   bool mirrored_;
+  bool offloads_;
+
+  std::vector<std::function<void()>>* queue_ = nullptr;
+  std::map<size_t, LastingSink> lasting_;  // By slot.
 
   at::Tensor deposits_;
   std::vector<bool> deposited_;
   std::vector<int32_t> used_;
   std::optional<Work> scatter_;
+  std::optional<SideCopy> landing_;
   at::Tensor total_;
   Work sync_;
 };

@@ -49,6 +49,7 @@ DataParallelGroups WithoutShards(DataParallelGroups groups) {
   TORCH_CHECK(groups.data.size() == groups.shard.size() * groups.replicate.size(),
               "Parameters that are not sharded need DataParallelGroups::data");
   groups.shard = {};
+  groups.scatter.reset();
   groups.replicate = groups.data;
   return groups;
 }
@@ -201,6 +202,31 @@ void Units::Release(const std::vector<size_t>& some) {
   if (!frees || !options.limit_all_gathers || device().is_cpu() || device().is_meta()) return;
   releases.emplace_back(device().type())
       .record(c10::impl::VirtualGuardImpl(device().type()).getStream(device()));
+}
+
+void Units::FinishReduceScatters(bool syncs) {
+  const auto hand_on = [&](size_t part) {
+    if (!syncs) return parts[part].reducer->Land();
+    parts[part].reducer->StartSync();
+    syncing.push_back(part);
+  };
+  for (const size_t part : std::exchange(landing, {})) hand_on(part);
+  for (const size_t part : std::exchange(scattering, {})) {
+    parts[part].reducer->EndScatter();
+    parts[part].reducer->is_landing() ? landing.push_back(part) : hand_on(part);
+  }
+}
+
+void Units::StartReduceScatters(const std::vector<size_t>& some, bool syncs) {
+  FinishReduceScatters(syncs);
+  for (const size_t part : some) parts[part].reducer->StartScatter();
+  scattering = some;
+  const auto is_whole = [this](size_t part) { return parts[part].bucket->shard().size() == 1; };
+  if (!some.empty() && std::ranges::all_of(some, is_whole)) FinishReduceScatters(syncs);
+}
+
+void Units::FinishAllReduceScatters(bool syncs) {
+  while (!scattering.empty() || !landing.empty()) FinishReduceScatters(syncs);
 }
 
 void Units::Deliver(const std::vector<size_t>& some, const PassOptions& pass) const {

@@ -60,6 +60,13 @@ struct Units {
   void StartGather(const std::vector<size_t>& some);
   void Release(const std::vector<size_t>& some);
 
+  // Starting first finishes the reduce-scatters before, so that only one unit's whole gradients are
+  // in flight at a time. With `syncs`, a finished part goes on to its all-reduce. Under offload a
+  // part is finished one call later, after its copy to the host.
+  void StartReduceScatters(const std::vector<size_t>& some, bool syncs);
+  void FinishReduceScatters(bool syncs);
+  void FinishAllReduceScatters(bool syncs);
+
   // Waits for the gradient all-reduces of these parts, adds the results to `.grad`, and syncs the
   // buffers. This ends a step's backward.
   void Deliver(const std::vector<size_t>& some, const PassOptions& pass) const;
@@ -72,6 +79,10 @@ struct Units {
   std::vector<std::vector<size_t>> parts_of_unit;
   Shards buffers;
   bool interleaves = false;
+  // The parts with a reduce-scatter, a copy to the host, or an all-reduce in flight.
+  std::vector<size_t> scattering;
+  std::vector<size_t> landing;
+  std::vector<size_t> syncing;
   std::weak_ptr<BackwardPass> running;  // The pass whose weights are bound for backward.
   std::deque<c10::Event> releases;      // Frees that the device may not have reached yet.
 };

@@ -242,7 +242,7 @@ Job::Job(Parts parts, World& world, const SideFiles& side_files)
       schedule_(parts.schedule),
       runner_(std::move(parts.model), world, layout_, settings_.engine, std::move(parts.plan)),
       parameters_(runner_.engine().parameters()),
-      optimizer_(HeldParameters(parts.optimizers), settings_.update),
+      optimizer_(MakeOptimizer(parts.optimizers)),
       flops_per_token_(parts.flops_per_token),
       kernels_(std::move(parts.kernels)),
       may_capture_(parts.may_capture),
@@ -253,7 +253,7 @@ Job::Job(Parts parts, World& world, const SideFiles& side_files)
   if (train_ && settings_.spikes) spikes_.emplace(*settings_.spikes, world.device());
 }
 
-std::vector<HeldParameter> Job::HeldParameters(const OptimizerChoice& optimizers) const {
+ShardedOptimizer Job::MakeOptimizer(const OptimizerChoice& optimizers) const {
   const std::vector<ShardPlacement> placements = engine().placements();
   const std::vector<at::Tensor> rounded = engine().RoundedWeights();
   std::vector<HeldParameter> held;
@@ -262,7 +262,8 @@ std::vector<HeldParameter> Job::HeldParameters(const OptimizerChoice& optimizers
     if (optimizer == optimizers.end()) continue;
     held.push_back({parameters_[i], placements[i], optimizer->second, rounded[i]});
   }
-  return held;
+  const ops::OnHost simulated(settings_.engine.cpu_offload);
+  return {std::move(held), settings_.update};
 }
 
 absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {

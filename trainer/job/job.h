@@ -149,7 +149,7 @@ class Job {
   absl::Status Restore(const InitialState& initial, const Group& everyone);
   absl::Status SetUpReference(const InitialState& initial, World& world);
   absl::Status Complete(std::vector<MicroBatch>& batches);
-  std::vector<HeldParameter> HeldParameters(const OptimizerChoice& optimizers) const;
+  ShardedOptimizer MakeOptimizer(const OptimizerChoice& optimizers) const;
   Range BatchAt(int64_t steps_done, int64_t position) const;
   int64_t CountTokens(const std::vector<MicroBatch>& batches, Range positions) const;
   std::vector<at::Tensor> CopyBuffers() const;

@@ -84,6 +84,18 @@ ModuleDegrees DegreesOf(const auto& module) {
           module.has_data_degree() ? std::optional(module.data_degree()) : std::nullopt};
 }
 
+absl::StatusOr<int> RingDegreeOf(const config::ContextParallel& context) {
+  const int inside = context.all_to_all_degree();
+  if (context.method() != config::ContextParallel::RING) {
+    if (inside == 1) return 1;
+    return BadInput("context.all_to_all_degree is ", inside,
+                    ", but it is only for the method RING.");
+  }
+  if (inside > 0 && context.degree() % inside == 0) return std::max(1, context.degree() / inside);
+  return BadInput("context.all_to_all_degree is ", inside, ", but must divide context.degree (",
+                  context.degree(), ").");
+}
+
 // Copies the degrees that only one field can set.
 void AddOtherDegrees(const config::Parallelism& parallelism, LayoutOptions& options) {
   options.axial_degree = parallelism.axial().degree();
@@ -138,6 +150,7 @@ absl::StatusOr<LayoutSettings> LayoutSettings::From(const config::Parallelism& p
   options.shard_degree = shards.value;
   options.tensor_degree = tensor_degree.value.value_or(1);
   AddOtherDegrees(parallelism, options);
+  TESSERA_ASSIGN_OR_RETURN(options.ring_degree, RingDegreeOf(parallelism.context()));
   for (const auto& [usual, used] : {std::pair{"data.num_replicas", replicas.source},
                                     {"data.shard_degree", shards.source},
                                     {"tensor.degree", tensor_degree.source}}) {

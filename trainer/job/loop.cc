@@ -13,8 +13,10 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "base/arena.h"
 #include "base/catching.h"
+#include "base/heartbeat.h"
 #include "parallel/agree.h"
 #include "parallel/cuda/runtime.h"
 #include "parallel/status.h"
@@ -180,12 +182,22 @@ class Loop {
     auto has_outcome = static_cast<int64_t>(saver_.has_outcome());
     auto is_time = static_cast<int64_t>(saver_.IsTimeToSave());
     auto has_changed = static_cast<int64_t>(hashes_.has_found_change());
+    // The slowest rank is the one that has waited least for the others.
+    const int ranks = context_.world.size();
+    const std::chrono::nanoseconds before = std::exchange(waited_, TimeWaitedForPeers());
+    int64_t most_waited = (waited_ - before) / std::chrono::microseconds(1);
+    int64_t least_waited = -(most_waited * ranks + context_.world.rank());
     AllReduceMax(context_.world.Everyone(),
                  {&metrics.peak_rss_bytes, &metrics.peak_tensor_bytes, &metrics.parameter_bytes,
                   &metrics.gradient_bytes, &metrics.optimizer_bytes, &metrics.activation_bytes,
-                  &stop, &has_outcome, &is_time, &has_changed});
+                  &stop, &has_outcome, &is_time, &has_changed, &most_waited, &least_waited});
+    if (ranks > 1) {
+      const int64_t lag = most_waited + least_waited / ranks;
+      metrics.slowest = {static_cast<int>(-least_waited % ranks), 1e-6 * static_cast<double>(lag)};
+    }
     if (device.is_cuda()) metrics.peak_device_bytes = metrics.peak_tensor_bytes;
     stop_ = static_cast<StopRequest>(stop);
+    if (stop_ == StopRequest::kSignal) BeginLastSave();
     is_time_to_save_ = is_time != 0;
     if (has_outcome != 0) Fail(saver_.Wait());
     if (has_changed != 0) Fail(hashes_.Verify());
@@ -196,6 +208,7 @@ class Loop {
     AllReduceMax(context_.world.Everyone(), {&signalled});
     if (signalled == 0) return false;
     stop_ = StopRequest::kSignal;
+    BeginLastSave();
     return true;
   }
 
@@ -232,6 +245,11 @@ class Loop {
     }
     StepMetrics metrics = MetricsOf(launched, result);
     tokens_trained_ += metrics.tokens;
+    if (const std::chrono::duration<double> timeout = job_.settings().world.timeout;
+        metrics.slowest && metrics.slowest->seconds > std::max(1.0, timeout.count() / 10)) {
+      context_.console.Say(absl::StrFormat("In step %d, other ranks waited %.1f s for rank %d.",
+                                           step, metrics.slowest->seconds, metrics.slowest->rank));
+    }
     const bool validates = IsMilestone(step) && (!job_.validation().empty() || generate_);
     if (validates && step == job_.last_step()) {
       Record([&](RunRecord& record) { return record.Add(metrics); });
@@ -250,6 +268,7 @@ class Loop {
     }
     const Group everyone = context_.world.Everyone();
     for (const StepCallback& callback : context_.registry.step_callbacks()) {
+      const LongWait its_own_business;
       Fail(Agree(everyone, Catching([&] { return callback(metrics, everyone); })));
     }
     context_.console.Progress(progress_.Next(metrics),
@@ -369,8 +388,9 @@ class Loop {
   std::optional<double> peak_flops_;
   ProgressLine progress_;
   Stopwatch watch_;
-  std::deque<Launched> launched_;  // The steps that are not reported yet.
-  Pictures pictures_;              // From a validation that is not recorded yet.
+  std::chrono::nanoseconds waited_ = TimeWaitedForPeers();  // As of the last step's metrics.
+  std::deque<Launched> launched_;                           // The steps that are not reported yet.
+  Pictures pictures_;  // From a validation that is not recorded yet.
 
   std::optional<Range> finite_batch_;  // The samples of the latest step that was not skipped.
   bool has_diverged_ = false;

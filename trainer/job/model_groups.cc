@@ -35,6 +35,19 @@ Holders HoldersOf(const StagePlan& plan) {
   return holders;
 }
 
+std::optional<ContextGroups> RingOf(World& world, const Layout& layout) {
+  const int parts = layout.ring_degree();
+  if (parts == 1) return std::nullopt;
+  const std::vector<int> ranks = layout.mesh().GroupOf(world.rank(), {Layout::kContext});
+  const int each = layout.context_degree() / parts;
+  const int own = layout.mesh().IndexInGroup(world.rank(), {Layout::kContext});
+  const auto first = ranks.begin() + (own - own % each);
+  std::vector<int> ring;
+  for (int i = own % each; i < layout.context_degree(); i += each) ring.push_back(ranks[i]);
+  return ContextGroups{world.GroupOf("all-to-all", {first, first + each}, Channel::kForeground),
+                       world.GroupOf("ring", ring)};
+}
+
 }  // namespace
 
 ModelLayout ModelGroupsOf(World& world, const Layout& layout) {
@@ -50,7 +63,8 @@ ModelLayout ModelGroupsOf(World& world, const Layout& layout) {
           .o_proj = own_group(Layout::kOProj),
           .mlp = own_group(Layout::kMlp),
           .lm_head = own_group(Layout::kLmHead),
-          .experts = ExpertGroups::Of(world, layout)};
+          .experts = ExpertGroups::Of(world, layout),
+          .ring = RingOf(world, layout)};
 }
 
 absl::Status CheckUsesLayout(const Model& model, const Layout& layout) {

@@ -69,15 +69,16 @@ absl::StatusOr<PipelineOptions> PipelineFrom(const config::PipelineParallel& pip
   const bool interleaves = pipeline.schedule() == Given::INTERLEAVED_1F1B;
   const int usual = interleaves ? 2 : 1;
   const int chunks = pipeline.has_chunks_per_rank() ? pipeline.chunks_per_rank() : usual;
-  if (interleaves ? chunks < 2 : chunks != 1) {
+  const bool splits = pipeline.schedule() == Given::ZERO_BUBBLE;
+  if (chunks < usual || (chunks > 1 && !interleaves && !splits)) {
     return BadInput("pipeline.chunks_per_rank is ", chunks, ", but pipeline.schedule is ",
                     Given::Schedule_Name(pipeline.schedule()),
-                    ". INTERLEAVED_1F1B takes 2 or more, and the others 1.");
+                    ". INTERLEAVED_1F1B takes 2 or more, ZERO_BUBBLE 1 or more, and the others 1.");
   }
-  return PipelineOptions{pipeline.schedule() == Given::GPIPE
-                             ? PipelineOptions::Schedule::kGPipe
-                             : PipelineOptions::Schedule::kOneForwardOneBackward,
-                         chunks, ListOf(pipeline.split_before())};
+  using enum PipelineOptions::Schedule;
+  const auto schedule = pipeline.schedule() == Given::GPIPE ? kGPipe : kOneForwardOneBackward;
+  return PipelineOptions{splits ? kZeroBubble : schedule, chunks, ListOf(pipeline.split_before()),
+                         pipeline.reduce_once()};
 }
 
 }  // namespace

@@ -36,12 +36,13 @@ std::vector<Tensors> UnitsOf(const StagePlan& plan, const std::vector<size_t>& s
 
 // Runs a stage, with recomputation or activation offload if its plan says so.
 Tensors RunAsPlanned(const StagePlan::Entry& entry,
-                     const std::function<Tensors(const Tensors&)>& stage, const Tensors& inputs) {
+                     const std::function<Tensors(const Tensors&)>& stage, const Tensors& inputs,
+                     OffloadChain& chain) {
   const auto run = [&](const Tensors& x) {
     return entry.recompute ? Recompute(stage, x, entry.stage.parameters, *entry.recompute)
                            : stage(x);
   };
-  return entry.offload ? Offload(run, inputs, entry.stage.parameters) : run(inputs);
+  return entry.offload ? chain.Run(run, inputs, entry.stage.parameters) : run(inputs);
 }
 
 // One run of a stage, as a function of tensors: it returns the activations and then the loss sums.
@@ -74,13 +75,13 @@ struct StageCall {
 
 // The peak of the activation memory over a schedule. `bytes` is what each forward saves, by chunk
 // and micro-batch.
-int64_t PeakActivationBytes(const Actions& actions,
+int64_t PeakActivationBytes(const Actions& actions, Action::Kind frees,
                             const std::map<std::pair<int, int>, int64_t>& bytes) {
   int64_t now = 0;
   int64_t most = 0;
   for (const auto& [kind, chunk, micro_batch] : actions) {
     if (kind == Action::kForward) now += bytes.at({chunk, micro_batch});
-    if (kind == Action::kBackward) now -= bytes.at({chunk, micro_batch});
+    if (kind == frees) now -= bytes.at({chunk, micro_batch});
     most = std::max(most, now);
   }
   return most;
@@ -128,24 +129,29 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   const at::Tensor sums = at::zeros_like(factors);
   const Group& pipeline = engine_.groups().pipeline;
   const bool interleaves = pipeline.size() > 1;
+  const bool defers = partition().defers_weights();
   const int count = static_cast<int>(batches.size());
   std::map<std::pair<int, int>, int64_t> bytes;
   Tallies tallies;
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
     const bool is_last = micro_batch + 1 == count;
-    const PassOptions options{.sync = is_last && !interleaves, .scatter = is_last || !interleaves};
+    const DataParallelEngine::Pass pass = engine_.StartPass(
+        {.sync = is_last && !interleaves, .scatter = is_last || !partition().reduces_once()});
     const int64_t before = TensorBytes(engine_.device());
-    const at::Tensor own = Forward(chunk, batches[micro_batch], options, activations, &tallies);
+    const at::Tensor own = Forward(chunk, batches[micro_batch], pass, activations, &tallies);
     bytes[{chunk, micro_batch}] = TensorBytes(engine_.device()) - before;
     sums.add_(own.detach());
-    return ChunkOutput{std::move(activations), (own * factors).sum()};
+    ChunkOutput output{std::move(activations), (own * factors).sum()};
+    if (defers) output.weights = [pass] { pass.RunDeferred(); };
+    return output;
   };
   const PipelineSchedule schedule = plan_.partition.ForTraining(count);
   if (interleaves) engine_.BeginInterleaving();
   RunSchedule(schedule, pipeline, engine_.device(), forward);
   if (interleaves) engine_.EndInterleaving();
   UpdateBuffers(tallies);
-  activation_bytes_ = PeakActivationBytes(schedule.actions[pipeline.rank()], bytes);
+  activation_bytes_ = PeakActivationBytes(schedule.actions[pipeline.rank()],
+                                          defers ? Action::kWeights : Action::kBackward, bytes);
   return Means(sums, counts);
 }
 
@@ -165,7 +171,8 @@ absl::StatusOr<Losses> Runner::Evaluate(
     if (complete) TESSERA_RETURN_IF_ERROR(complete(batches));
     counts.add_(Count(batches, /*validates=*/true));
     const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
-      sums.add_(Forward(chunk, batches[micro_batch], {}, activations, /*tallies=*/nullptr,
+      sums.add_(Forward(chunk, batches[micro_batch], engine_.StartPass(), activations,
+                        /*tallies=*/nullptr,
                         position == 0 && micro_batch == 0 ? &pictures : nullptr));
       return ChunkOutput{std::move(activations)};
     };
@@ -184,8 +191,8 @@ Tensors Runner::Predict(const std::vector<MicroBatch>& batches) {
   model_->eval();
   Tensors predictions(batches.size());
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
-    Forward(chunk, batches[micro_batch], {}, activations, /*tallies=*/nullptr, /*pictures=*/nullptr,
-            &predictions[micro_batch]);
+    Forward(chunk, batches[micro_batch], engine_.StartPass(), activations, /*tallies=*/nullptr,
+            /*pictures=*/nullptr, &predictions[micro_batch]);
     return ChunkOutput{std::move(activations)};
   };
   RunSchedule(plan_.partition.ForEvaluation(static_cast<int>(batches.size())),
@@ -206,13 +213,13 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches, bool validates)
 
 // Runs one pipeline chunk, and replaces `activations` with its outputs. Returns the chunk's sum of
 // each loss term: [terms], in float64.
-at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& options,
+at::Tensor Runner::Forward(int chunk, MicroBatch batch, DataParallelEngine::Pass pass,
                            Tensors& activations, Tallies* tallies, Pictures* pictures,
                            at::Tensor* prediction) const {
   if (batch.on_host.empty()) batch.on_host = batch.tensors;
   for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
   batch.wants_pictures = pictures != nullptr;
-  DataParallelEngine::Pass pass = engine_.StartPass(options);
+  OffloadChain offloaded;
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));
   for (size_t unit = 0; unit < stages_.size(); ++unit) {
     if (plan_.partition.ChunkOf(stages_[unit]) != chunk) continue;
@@ -221,7 +228,9 @@ at::Tensor Runner::Forward(int chunk, MicroBatch batch, const PassOptions& optio
     const auto call = std::make_shared<StageCall>(entry.stage, batch, first_running_sample_);
     const auto run = [call](const Tensors& inputs) { return (*call)(inputs); };
     activations = pass.Run(
-        unit, [&](const Tensors& inputs) { return RunAsPlanned(entry, run, inputs); }, activations);
+        unit, [&](const Tensors& inputs) { return RunAsPlanned(entry, run, inputs, offloaded); },
+        activations,
+        /*defers=*/entry.stage.is_block && partition().defers_weights());
     for (size_t i = call->terms.size(); i-- > 0; activations.pop_back()) {
       const auto term = std::ranges::find(terms_, call->terms[i], &LossTerm::name);
       TORCH_CHECK(term != terms_.end(), "Stage ", entry.stage.name, " emits \"", call->terms[i],

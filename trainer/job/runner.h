@@ -93,8 +93,8 @@ class Runner {
   using Tallies = std::map<size_t, at::Tensor>;  // By the stage's index in the plan.
 
   at::Tensor Count(const std::vector<MicroBatch>& batches, bool validates) const;
-  at::Tensor Forward(int chunk, MicroBatch batch, const PassOptions& options, Tensors& activations,
-                     Tallies* tallies, Pictures* pictures = nullptr,
+  at::Tensor Forward(int chunk, MicroBatch batch, DataParallelEngine::Pass pass,
+                     Tensors& activations, Tallies* tallies, Pictures* pictures = nullptr,
                      at::Tensor* prediction = nullptr) const;
   void UpdateBuffers(const Tallies& tallies) const;
   at::Tensor Factors(const at::Tensor& counts) const;

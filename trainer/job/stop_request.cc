@@ -1,5 +1,7 @@
 #include "trainer/job/stop_request.h"
 
+#include <sys/prctl.h>
+
 #include <atomic>
 #include <chrono>
 #include <csignal>
@@ -12,6 +14,7 @@ using Clock = std::chrono::steady_clock;
 std::atomic<bool> signalled = false;
 std::atomic<Clock::rep> interrupted = 0;  // The time of the first SIGINT, in clock ticks.
 std::optional<Clock::time_point> start;
+bool outlives_parent = false;
 
 void Catch(int signal, void (*handler)(int)) {
   struct sigaction action{};
@@ -47,6 +50,12 @@ bool TakeInterrupt() {
   const Clock::rep now = Clock::now().time_since_epoch().count();
   Clock::rep first = 0;
   return interrupted.compare_exchange_strong(first, now) || Clock::duration(now - first) < kEcho;
+}
+
+void OutliveParentWhileSaving() { outlives_parent = true; }
+
+void BeginLastSave() {
+  if (outlives_parent) prctl(PR_SET_PDEATHSIG, 0);
 }
 
 StopRequest PendingStop(std::optional<double> max_seconds) {

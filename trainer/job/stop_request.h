@@ -19,6 +19,11 @@ std::vector<int> CatchStopSignals();
 // handler may call it.
 bool TakeInterrupt();
 
+// A process that is killed when its parent dies (see parallel/launcher.h) calls the first function
+// to be spared that once it has called the second, when its job has agreed to stop and save.
+void OutliveParentWhileSaving();
+void BeginLastSave();
+
 // Whether this process has been signalled or has run out of time. Other ranks may not agree yet.
 StopRequest PendingStop(std::optional<double> max_seconds);
 

@@ -59,6 +59,7 @@ class TrainingSchedule {
   static absl::StatusOr<TrainingSchedule> Create(const Options& options, const Position& position);
 
   int64_t last_step() const { return last_.steps; }
+  int64_t last_tokens() const { return last_.tokens; }
   int64_t BatchSizeAt(Progress before_step) const;
   double RateAt(Progress after_step) const;
 

@@ -54,8 +54,14 @@ absl::StatusOr<Validation::Sources> Validation::Sources::Open(const config::Conf
   TESSERA_RETURN_IF_ERROR(CheckSets(config.data(), model));
   request.validation = true;
   Sources sources;
-  TESSERA_ASSIGN_OR_RETURN(sources.main, registry.MakeSource(config.model(), request));
   config::Data data = config.data();
+  // With no files, the main data would be the built-in bytes, which do not suit a tokenizer.
+  const bool has_only_sets = request.has_tokenizer && data.validation_files().empty() &&
+                             !data.has_custom() &&
+                             data.validation_sets_size() + data.choice_sets_size() > 0;
+  if (!has_only_sets) {
+    TESSERA_ASSIGN_OR_RETURN(sources.main, registry.MakeSource(config.model(), request));
+  }
   request.data = &data;
   for (const config::ValidationSet& set : config.data().validation_sets()) {
     *data.mutable_validation_files() = set.files();

@@ -28,7 +28,9 @@ double Schedule::RateAt(int64_t time) const {
     return static_cast<double>(a) / static_cast<double>(b);
   };
   if (time > 0 && time <= warmup) return peak * ratio(time, warmup);
-  const int64_t peak_time = std::max({warmup, first_step, stable_until});
+  // Half a cosine goes on from a peak that the step before it had.
+  const int64_t peak_time =
+      std::max({warmup, decay == Decay::kHalfCosine ? 0 : first_step, stable_until});
   if (decay == Decay::kConstant || time <= peak_time) return peak;
   const double floor = last.value_or(0);
   if (decay == Decay::kInverseSqrt)

@@ -33,7 +33,8 @@ struct Visit {
 
   void Backward(Link& link) {
     Tensors gradients = link.Wait(std::exchange(arrival, {}));
-    auto [roots, loss] = std::exchange(output, {});
+    Tensors roots = std::exchange(output.activations, {});
+    const at::Tensor loss = std::exchange(output.loss, {});
     std::erase_if(roots, std::not_fn(NeedsGradient));
     if (NeedsGradient(loss)) {
       roots.push_back(loss);
@@ -88,11 +89,16 @@ void RunSchedule(const PipelineSchedule& schedule, const Group& pipeline, at::De
         break;
       case Action::kBackward:
         visit.Backward(link);
-        is_over = action.chunk == 0;
+        is_over = action.chunk == 0 && !visit.output.weights;
+        break;
+      case Action::kWeights:
+        visit.output.weights();
+        is_over = true;
         break;
       case Action::kSendGradients:
         link.Send(visit.InputGradients(), previous);
-        is_over = true;
+        visit.inputs.clear();
+        is_over = !visit.output.weights;
         break;
     }
     if (is_over) visits.erase(place);

@@ -14,6 +14,8 @@ namespace tessera {
 struct ChunkOutput {
   Tensors activations;  // For the next chunk.
   at::Tensor loss;      // A scalar that backward also starts from, or undefined.
+  // For a schedule with Action::kWeights: computes the gradients that backward has left.
+  std::function<void()> weights;
 };
 
 // Runs the forward of one chunk on one micro-batch. `inputs` are the previous chunk's activations,

@@ -1,6 +1,7 @@
 #include "trainer/pipeline/partition.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -60,7 +61,7 @@ absl::StatusOr<Partition> Partition::Create(const std::vector<Stage>& stages,
   Cuts cuts;
   if (ranks > 1) {
     TESSERA_ASSIGN_OR_RETURN(cuts, CutsFor(stages, options, ranks));
-    partition.options_ = {options.schedule, options.chunks_per_rank};
+    partition.options_ = {options.schedule, options.chunks_per_rank, {}, options.reduce_once};
   }
   std::vector<std::string>& made = partition.options_.split_before;
   for (const Stage& stage : stages) {
@@ -73,7 +74,7 @@ absl::StatusOr<Partition> Partition::Create(const std::vector<Stage>& stages,
 
 PipelineSchedule Partition::ForTraining(int micro_batches) const {
   const auto plan =
-      options_.schedule == PipelineOptions::Schedule::kGPipe ? GPipe : OneForwardOneBackward;
+      std::array{GPipe, OneForwardOneBackward, ZeroBubble}[static_cast<size_t>(options_.schedule)];
   return PipelineSchedule::Create(plan({ranks_, options_.chunks_per_rank, micro_batches})).value();
 }
 
@@ -83,13 +84,13 @@ PipelineSchedule Partition::ForEvaluation(int micro_batches) const {
 }
 
 std::string Partition::Describe(int micro_batches) const {
-  return absl::StrFormat("%s%s over %s with a bubble of %.0f%%, cut before %s",
-                         options_.chunks_per_rank > 1 ? "interleaved " : "",
-                         options_.schedule == PipelineOptions::Schedule::kGPipe ? "GPipe" : "1F1B",
-                         micro_batches == 1 ? "1 micro-batch (see data.micro_batch_size)"
-                                            : absl::StrCat(micro_batches, " micro-batches"),
-                         100 * ForTraining(micro_batches).bubble,
-                         absl::StrJoin(options_.split_before, ", "));
+  return absl::StrFormat(
+      "%s%s over %s with a bubble of %.0f%%, cut before %s",
+      options_.chunks_per_rank > 1 ? "interleaved " : "",
+      std::array{"GPipe", "1F1B", "zero-bubble"}[static_cast<size_t>(options_.schedule)],
+      micro_batches == 1 ? "1 micro-batch (see data.micro_batch_size)"
+                         : absl::StrCat(micro_batches, " micro-batches"),
+      100 * ForTraining(micro_batches).bubble, absl::StrJoin(options_.split_before, ", "));
 }
 
 }  // namespace tessera

@@ -15,13 +15,14 @@ namespace tessera {
 
 // The fields are those of configs/config.proto, which describes them.
 struct PipelineOptions {
-  enum class Schedule : uint8_t { kGPipe, kOneForwardOneBackward };
+  enum class Schedule : uint8_t { kGPipe, kOneForwardOneBackward, kZeroBubble };
 
   bool operator==(const PipelineOptions&) const = default;
 
   Schedule schedule = Schedule::kOneForwardOneBackward;
   int chunks_per_rank = 1;
   std::vector<std::string> split_before;
+  bool reduce_once = false;
 };
 
 class Partition {
@@ -33,6 +34,10 @@ class Partition {
   int ChunkOf(size_t stage) const { return chunks_[stage]; }
   int RankOf(size_t stage) const { return chunks_[stage] % ranks_; }
   int ranks() const { return ranks_; }
+  bool reduces_once() const { return ranks_ > 1 && options_.reduce_once; }
+  bool defers_weights() const {
+    return ranks_ > 1 && options_.schedule == PipelineOptions::Schedule::kZeroBubble;
+  }
 
   PipelineSchedule ForTraining(int micro_batches) const;
   PipelineSchedule ForEvaluation(int micro_batches) const;

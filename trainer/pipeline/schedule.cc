@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <functional>
 #include <map>
 #include <optional>
@@ -16,8 +17,10 @@ namespace {
 
 // Builds a schedule in which a rank runs `lead(rank)` warm-up forwards, and then one forward before
 // each backward. Micro-batches go through a rank's chunks in rounds of `ranks` micro-batches. The
-// last round is planned as if it were full; dropping the surplus work cannot cause a deadlock.
-std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<int(int)>& lead) {
+// last round is planned as if it were full; dropping the surplus work cannot cause a deadlock. With
+// `splits`, the weights' gradients trail so far that each rank holds as much as the first.
+std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<int(int)>& lead,
+                              bool splits = false) {
   const auto [ranks, own_chunks, micro_batches] = shape;
   const int count = static_cast<int>(RoundUp(micro_batches, ranks)) * own_chunks;
   std::vector<Actions> work(ranks);
@@ -30,18 +33,28 @@ std::vector<Actions> InRounds(const PipelineShape& shape, const std::function<in
       work[rank].push_back({kind, chunk * ranks + rank, micro_batch});
     };
     const int ahead = std::min(lead(rank), count);
-    for (int number = 0; number < count + ahead; ++number) {
+    const int held = splits ? std::min(lead(0), count) : ahead;
+    for (int number = 0; number < count + held; ++number) {
       add(Action::kForward, number);
       add(Action::kBackward, number - ahead);
+      if (splits) add(Action::kWeights, number - held);
     }
   }
   return work;
 }
 
+// The warm-up forwards of a rank. Several chunks on a rank need more of them anyway.
+int Lead(const PipelineShape& shape, int rank, double for_each_later) {
+  const int later = shape.ranks - 1 - rank;
+  return shape.chunks_per_rank == 1 ? static_cast<int>(std::ceil(for_each_later * later))
+                                    : 2 * later + shape.chunks() - shape.ranks;
+}
+
 // Simulates a schedule, to find when each action ends if every rank runs it as early as possible.
 class DryRun {
  public:
-  DryRun(const std::vector<Actions>& work, int chunks) : chunks_(chunks) {
+  DryRun(const std::vector<Actions>& work, int chunks)
+      : chunks_(chunks), splits_(std::ranges::count(work[0], Action::kWeights, &Action::kind) > 0) {
     std::vector<size_t> done(work.size());
     std::vector<int64_t> clocks(work.size());
     for (size_t before = SIZE_MAX; ends_.size() != before;) {
@@ -54,7 +67,9 @@ class DryRun {
     }
   }
 
-  static int64_t Duration(const Action& action) { return action.kind == Action::kForward ? 1 : 2; }
+  int64_t Duration(const Action& action) const {
+    return action.kind == Action::kBackward && !splits_ ? 2 : 1;
+  }
 
   std::optional<int64_t> EndOf(const Action& action) const {
     const auto end = ends_.find(action);
@@ -68,11 +83,13 @@ class DryRun {
     std::optional<int64_t> ready = 0;
     if (source >= 0 && source < chunks_) ready = EndOf({kind, source, micro_batch});
     if (source == chunks_) ready = EndOf({Action::kForward, chunk, micro_batch});
+    if (kind == Action::kWeights) ready = EndOf({Action::kBackward, chunk, micro_batch});
     if (ready) ends_[action] = clock = std::max(clock, *ready) + Duration(action);
     return ready.has_value();
   }
 
   int chunks_;
+  bool splits_;
   std::map<Action, int64_t> ends_;
 };
 
@@ -84,8 +101,7 @@ absl::StatusOr<int> CheckComplete(const std::vector<Actions>& work) {
   int chunks = ranks;
   for (int rank = 0; rank < ranks; ++rank) {
     for (const Action& action : work[rank]) {
-      const bool is_work = action.kind == Action::kForward || action.kind == Action::kBackward;
-      if (!is_work || action.chunk < 0 || action.chunk % ranks != rank ||
+      if (action.is_transfer() || action.chunk < 0 || action.chunk % ranks != rank ||
           (ranks == 1 && action.chunk > 0)) {
         return BadInput("A schedule cannot give ", action.ToString(), " to rank ", rank, " of ",
                         ranks, ".");
@@ -105,12 +121,13 @@ absl::StatusOr<int> CheckComplete(const std::vector<Actions>& work) {
 }  // namespace
 
 std::string Action::ToString() const {
-  return absl::StrCat(std::array{"F", "B", "SF", "RF", "SB", "RB"}[kind], chunk, ".", micro_batch);
+  return absl::StrCat(std::array{"F", "B", "W", "SF", "RF", "SB", "RB"}[kind], chunk, ".",
+                      micro_batch);
 }
 
 std::string Action::Describe() const {
-  return absl::StrCat(std::array{"forward", "backward", "send outputs", "receive inputs",
-                                 "send gradients", "receive gradients"}[kind],
+  return absl::StrCat(std::array{"forward", "backward", "weight gradients", "send outputs",
+                                 "receive inputs", "send gradients", "receive gradients"}[kind],
                       " ", chunk, ".", micro_batch);
 }
 
@@ -119,10 +136,12 @@ std::vector<Actions> GPipe(const PipelineShape& shape) {
 }
 
 std::vector<Actions> OneForwardOneBackward(const PipelineShape& shape) {
-  return InRounds(shape, [&](int rank) {
-    const int later = shape.ranks - 1 - rank;
-    return shape.chunks_per_rank == 1 ? later : 2 * later + shape.chunks() - shape.ranks;
-  });
+  return InRounds(shape, [&](int rank) { return Lead(shape, rank, /*for_each_later=*/1); });
+}
+
+std::vector<Actions> ZeroBubble(const PipelineShape& shape) {
+  return InRounds(
+      shape, [&](int rank) { return Lead(shape, rank, /*for_each_later=*/1.5); }, /*splits=*/true);
 }
 
 std::vector<Actions> ForwardOnly(const PipelineShape& shape) {
@@ -149,14 +168,14 @@ absl::StatusOr<PipelineSchedule> PipelineSchedule::Create(const std::vector<Acti
         return BadInput("The schedule deadlocks: rank ", rank, " would wait for ever to run ",
                         action.ToString(), ".");
       }
-      timed[rank][{*end - DryRun::Duration(action), ranks}] = action;
-      busy += DryRun::Duration(action);
+      timed[rank][{*end - dry_run.Duration(action), ranks}] = action;
+      busy += dry_run.Duration(action);
       length = std::max(length, *end);
 
       const auto [kind, chunk, micro_batch] = action;
       const bool forward = kind == Action::kForward;
       const int next = forward ? chunk + 1 : chunk - 1;
-      if (next < 0 || next == chunks) continue;
+      if (kind == Action::kWeights || next < 0 || next == chunks) continue;
       timed[rank][{*end, rank}] = {forward ? Action::kSendOutputs : Action::kSendGradients, chunk,
                                    micro_batch};
       timed[next % ranks][{*end, rank}] = {

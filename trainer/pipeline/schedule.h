@@ -16,16 +16,19 @@
 namespace tessera {
 
 struct Action {
-  // A send follows its chunk's forward or backward, and a receive precedes it.
+  // A send follows its chunk's forward or backward, and a receive precedes it. In a schedule with
+  // kWeights, a backward leaves the weights' gradients to that action.
   enum Kind : uint8_t {
     kForward,
     kBackward,
+    kWeights,
     kSendOutputs,
     kReceiveInputs,
     kSendGradients,
     kReceiveGradients
   };
 
+  bool is_transfer() const { return kind > kWeights; }
   std::string ToString() const;  // Such as "F2.0", for chunk 2 and micro-batch 0.
   std::string Describe() const;  // Such as "forward 2.0".
   auto operator<=>(const Action&) const = default;
@@ -53,6 +56,9 @@ std::vector<Actions> GPipe(const PipelineShape& shape);
 // 1F1B: once the pipeline is full, forwards and backwards alternate. With several chunks per rank,
 // this is interleaved 1F1B.
 std::vector<Actions> OneForwardOneBackward(const PipelineShape& shape);
+// 1F1B with more forwards at the start, and with the weights' gradients held back to fill the end.
+// A rank is then idle for little more than the forwards of the ranks before it.
+std::vector<Actions> ZeroBubble(const PipelineShape& shape);
 std::vector<Actions> ForwardOnly(const PipelineShape& shape);
 
 struct PipelineSchedule {
@@ -65,7 +71,7 @@ struct PipelineSchedule {
 
   std::vector<Actions> actions;  // By rank.
   int chunks = 0;
-  // The fraction of the time that ranks are idle, assuming that all chunks cost the same, a
+  // The fraction of the time that ranks are idle, assuming that all chunks cost the same, a whole
   // backward takes as long as two forwards, and transfers are free.
   double bubble = 0;
 };

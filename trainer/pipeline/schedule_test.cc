@@ -20,7 +20,7 @@ bool EndsWithBlockingTransfers(const PipelineSchedule& schedule) {
   std::vector<Actions> left = schedule.actions;
   const int ranks = static_cast<int>(left.size());
   for (Actions& actions : left) {
-    std::erase_if(actions, [](const Action& action) { return action.kind <= Action::kBackward; });
+    std::erase_if(actions, [](const Action& action) { return !action.is_transfer(); });
     std::ranges::reverse(actions);
   }
   const auto try_send = [&](Actions& own) {
@@ -55,10 +55,18 @@ TEST(ScheduleTest, TheBubbleIsThatOfTheLiterature) {
   EXPECT_NEAR(PipelineSchedule::Create(OneForwardOneBackward({4, 2, 8}))->bubble, 3.0 / 19, 1e-15);
 }
 
+TEST(ScheduleTest, WithZeroBubbleARankIdlesOnlyForTheForwardsBeforeItsFirst) {
+  EXPECT_EQ(Spell(ZeroBubble({2, 1, 3})[1]), "F1.0 B1.0 F1.1 B1.1 F1.2 B1.2 W1.0 W1.1 W1.2");
+  for (const int ranks : {2, 3, 4, 8}) {
+    EXPECT_NEAR(PipelineSchedule::Create(ZeroBubble({ranks, 1, 16}))->bubble,
+                (ranks - 1.0) / (3 * 16 + ranks - 1), 1e-15);
+  }
+}
+
 TEST(ScheduleTest, NoShapeDeadlocks) {
   for (int number = 0; number < 7 * 4 * 19; ++number) {
     const PipelineShape shape{2 + number % 7, 1 + number / 7 % 4, 1 + number / 28};
-    for (const auto plan : {GPipe, OneForwardOneBackward, ForwardOnly}) {
+    for (const auto plan : {GPipe, OneForwardOneBackward, ZeroBubble, ForwardOnly}) {
       const absl::StatusOr<PipelineSchedule> schedule = PipelineSchedule::Create(plan(shape));
       ASSERT_TRUE(schedule.ok()) << number << schedule.status();
       EXPECT_EQ(std::ranges::count(schedule->actions[0], Action::kForward, &Action::kind),

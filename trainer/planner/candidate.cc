@@ -38,7 +38,8 @@ std::string Candidate::ToText() const {
       absl::StrFormat("parallelism {\n  data { name: %s num_replicas: %d shard_degree: %d }\n",
                       DataParallelName(*this), replicas, DataRanks() / replicas);
   for (size_t axis = 0; axis < degrees.size(); ++axis) {
-    absl::StrAppendFormat(&text, "  %s { degree: %d }\n", kAxisNames[axis], degrees[axis]);
+    absl::StrAppendFormat(&text, "  %s { degree: %d %s}\n", kAxisNames[axis], degrees[axis],
+                          variants[axis].text);
   }
   absl::StrAppendFormat(
       &text, "}\ndata { micro_batch_size: %d }\nrecompute { every: %d selective: %v stages: [] }\n",
@@ -53,9 +54,18 @@ std::string Candidate::DescribeMesh() const {
   if (DataRanks() == 1) text.clear();
   for (size_t axis = 0; axis < degrees.size(); ++axis) {
     if (degrees[axis] == 1) continue;
-    absl::StrAppend(&text, text.empty() ? "" : ", ", kAxisNames[axis], " ", degrees[axis]);
+    absl::StrAppend(&text, text.empty() ? "" : ", ", kAxisNames[axis], " ", degrees[axis],
+                    variants[axis].name);
   }
   return text.empty() ? "1 rank" : text;
+}
+
+std::string Candidate::DescribeKind() const {
+  std::string text = DataParallelName(*this);
+  for (size_t axis = 0; axis < degrees.size(); ++axis) {
+    if (degrees[axis] > 1) absl::StrAppend(&text, ", ", kAxisNames[axis]);
+  }
+  return text;
 }
 
 std::string Candidate::DescribeRecomputation() const {

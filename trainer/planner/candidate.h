@@ -1,4 +1,5 @@
-// One point of `plan --search`: the mesh degrees, the micro-batch size and the recomputation.
+// One point of `plan --search`: the mesh degrees, the micro-batch size the recomputation, and how
+// the pipeline and context axes work.
 #pragma once
 
 #include <array>
@@ -22,6 +23,7 @@ struct Candidate {
   std::string ToText() const;
   std::string DescribeMesh() const;  // Such as "HSDP 4 x 8, pipeline 2, tensor 8".
   std::string DescribeRecomputation() const;
+  std::string DescribeKind() const;  // The mesh without its degrees, such as "HSDP, tensor".
   std::string Describe() const;
 
   int ranks = 1;
@@ -29,6 +31,13 @@ struct Candidate {
   int replicas = 1;
   int64_t micro_batch_size = 1;
   Recomputation recomputation = kNone;
+
+  // By axis, such as a pipeline's schedule. By default the config's own settings apply.
+  struct Variant {
+    std::string name;  // Each is empty, or begins or ends with the space that sets it off.
+    std::string text;  // Fields of the axis's message.
+  };
+  std::array<Variant, kAxisNames.size()> variants;
 };
 
 }  // namespace tessera

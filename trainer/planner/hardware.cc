@@ -1,6 +1,7 @@
 #include "trainer/planner/hardware.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <string_view>
 
@@ -15,10 +16,13 @@ absl::StatusOr<std::string> TextOf(const std::string& source) {
   const std::map<std::string, std::string> shipped = {
 #include "trainer/planner/shipped_hardware.inc"
   };
-  if (const auto known = shipped.find(source); known != shipped.end()) return known->second;
+  if (const auto known = shipped.find(source); known != shipped.end()) {
+    return known->second;
+  }
   const absl::StatusOr<std::string> text = ReadFileWhole(WithHome(source), kMaxTextProtoBytes);
   if (text.ok()) return Normalize(*text, source);
-  return BadInput(text.status().message(), " --hardware takes a100, h100, cpu or a file.");
+  return BadInput(text.status().message(),
+                  " --hardware takes a100, h100, h200, b200, cpu or a file.");
 }
 
 double ShareOf(const config::Arithmetic& own, Cost::Kind kind) {
@@ -55,7 +59,19 @@ std::vector<Bounds> BoundsOf(const config::Hardware& fields) {
       {"reserved_bytes", fields.reserved_bytes(), 0, fields.memory_bytes() - 1},
       {"memory_bytes_per_second", fields.memory_bytes_per_second(), 1e3, kMax},
       {"memory_share", fields.memory_share(), kMinShare, 1},
-      {"operation_seconds", fields.operation_seconds(), 0, 1}};
+      {"operation_seconds", fields.operation_seconds(), 0, 1},
+      {"sustained_share", fields.sustained_share(), kMinShare, 1},
+      {"collective_share", fields.collective_share(), 0, 0.9},
+      {"speed_spread", fields.speed_spread(), 0, 1},
+      {"uncertainty", fields.uncertainty(), 0, 0.9}};
+  if (fields.has_power_limit_watts()) {
+    all.push_back({"rated_watts", fields.rated_watts(), 1, kMax});
+    all.push_back({"power_limit_watts", fields.power_limit_watts(), 1, fields.rated_watts()});
+  }
+  if (fields.has_host_memory_bytes_per_second()) {
+    all.push_back(
+        {"host_memory_bytes_per_second", fields.host_memory_bytes_per_second(), 1e3, kMax});
+  }
   const auto add_arithmetic = [&](const std::string& name, const config::Arithmetic& own) {
     all.push_back({name + ".flops_per_second", own.flops_per_second(), 1e3, kMax});
     using enum Cost::Kind;
@@ -82,6 +98,7 @@ std::vector<Bounds> BoundsOf(const config::Hardware& fields) {
   if (fields.has_fp8()) add_arithmetic("fp8", fields.fp8());
   if (fields.has_inside_host()) add_link("inside_host", fields.inside_host());
   if (fields.has_between_hosts()) add_link("between_hosts", fields.between_hosts());
+  if (fields.has_to_host()) add_link("to_host", fields.to_host());
   return all;
 }
 
@@ -91,7 +108,12 @@ Network::Link LinkFrom(const config::Link& link) {
 
 }  // namespace
 
-absl::StatusOr<Hardware> Hardware::Load(const std::vector<std::string>& sources) {
+absl::StatusOr<Hardware> Hardware::Load(const std::vector<std::string>& given) {
+  std::vector<std::string> sources;
+  for (const std::string& source : given) {
+    if (source == "h200" || source == "b200") sources.emplace_back("h100");
+    sources.push_back(source);
+  }
   config::Hardware fields;
   for (const std::string& source : sources) {
     TESSERA_ASSIGN_OR_RETURN(const std::string text, TextOf(source));
@@ -135,10 +157,23 @@ double Hardware::PeakFlops(at::ScalarType dtype) const {
 
 // A roofline model: the slower of arithmetic and memory traffic decides.
 double Hardware::Seconds(const Cost& cost) const {
-  const double share = ShareOf(ArithmeticOf(cost.dtype), cost.kind);
+  double share = ShareOf(ArithmeticOf(cost.dtype), cost.kind) * fields_.sustained_share();
+  if (fields_.has_power_limit_watts()) {
+    share *= std::cbrt(fields_.power_limit_watts() / fields_.rated_watts());
+  }
   return fields_.operation_seconds() +
          std::max(cost.flops / (PeakFlops(cost.dtype) * share),
                   cost.bytes / (fields_.memory_bytes_per_second() * fields_.memory_share()));
+}
+
+// The largest of n normal values is about sqrt(2 ln n) standard deviations above their mean.
+double Hardware::SlowestOf(int ranks) const {
+  return 1 + fields_.speed_spread() * std::sqrt(2 * std::log(ranks));
+}
+
+double Hardware::SecondsToHost(double bytes) const {
+  const Network::Link link = LinkFrom(fields_.to_host());
+  return link.latency_seconds + bytes / link.bytes_per_second;
 }
 
 absl::StatusOr<Network> Hardware::NetworkFor(int ranks) const {

@@ -17,7 +17,7 @@ class Hardware {
  public:
   // Each source is a file, or the name of one in configs/hardware. Later ones merge over earlier
   // ones.
-  static absl::StatusOr<Hardware> Load(const std::vector<std::string>& sources);
+  static absl::StatusOr<Hardware> Load(const std::vector<std::string>& given);
   static absl::StatusOr<Hardware> From(config::Hardware fields);
 
   const std::string& name() const { return fields_.name(); }
@@ -31,6 +31,18 @@ class Hardware {
 
   double PeakFlops(at::ScalarType dtype) const;
   double Seconds(const Cost& cost) const;
+  // The factor on a device's times for the slowest one among `ranks`.
+  double SlowestOf(int ranks) const;
+  double collective_share() const { return is_gpu() ? fields_.collective_share() : 0; }
+  double uncertainty() const { return fields_.uncertainty(); }
+
+  bool describes_host() const {
+    return fields_.has_to_host() && fields_.has_host_memory_bytes_per_second();
+  }
+  double SecondsToHost(double bytes) const;
+  double SecondsOnHost(double bytes) const {
+    return bytes / fields_.host_memory_bytes_per_second();
+  }
 
   // It is an error if a job of `ranks` ranks needs a link that is not described.
   absl::StatusOr<Network> NetworkFor(int ranks) const;

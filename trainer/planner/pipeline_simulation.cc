@@ -1,6 +1,7 @@
 #include "trainer/planner/pipeline_simulation.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 
@@ -9,9 +10,7 @@ namespace {
 
 using Kind = Interval::Kind;
 
-bool IsTransfer(const Action* action) {
-  return action != nullptr && action->kind != Action::kForward && action->kind != Action::kBackward;
-}
+bool IsTransfer(const Action* action) { return action != nullptr && action->is_transfer(); }
 
 // The send that delivers an action's input, if it has one.
 std::optional<Action> SourceOf(const Action& action, int chunks) {
@@ -104,6 +103,15 @@ Memory PipelineSimulation::PeakOf(int stage) const {
     now = now + entry.segment->at_end;
   }
   return peak;
+}
+
+TimeSpent PipelineSimulation::SpentBy(int stage) const {
+  TimeSpent spent;
+  for (const Entry& entry : entries_[stage]) {
+    std::ranges::transform(spent.seconds, entry.segment->spent.seconds, spent.seconds.begin(),
+                           std::plus());
+  }
+  return spent;
 }
 
 std::map<std::string, Traffic> PipelineSimulation::TrafficOf(int stage) const {

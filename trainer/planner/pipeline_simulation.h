@@ -41,6 +41,7 @@ class PipelineSimulation {
   double bubble() const;
 
   Memory PeakOf(int stage) const;
+  TimeSpent SpentBy(int stage) const;
   std::map<std::string, Traffic> TrafficOf(int stage) const;
   // A stage's timeline. After `most` intervals, each further action appears without the intervals
   // nested in it.

@@ -1,8 +1,12 @@
 #include "trainer/planner/prediction.h"
 
+#include <c10/util/accumulate.h>
+
 #include <algorithm>
+#include <functional>
 #include <utility>
 
+#include "base/format.h"
 #include "parallel/status.h"
 #include "trainer/job/settings.h"
 #include "trainer/planner/rank_trace.h"
@@ -21,10 +25,12 @@ absl::Status CheckCanSimulate(const Settings& settings, const Hardware& hardware
     return BadInput("The config is for ", wants_gpu ? "GPUs" : "CPUs", ", but the hardware \"",
                     hardware.name(), "\" is not. Choose another with --hardware.");
   }
-  if (settings.engine.cpu_offload || settings.stages.offload_blocks) {
+  if ((settings.engine.cpu_offload || settings.stages.offload_blocks) && hardware.is_gpu() &&
+      !hardware.describes_host()) {
     return BadInput(
         settings.engine.cpu_offload ? "fsdp.cpu_offload" : "fsdp.activation_cpu_offload",
-        " is true, but plan has no model of the host's memory. Plan without it.");
+        " is true, but the hardware \"", hardware.name(),
+        "\" has no to_host and host_memory_bytes_per_second.");
   }
   return absl::OkStatus();
 }
@@ -59,13 +65,41 @@ struct Outline {
   std::optional<double> flops_per_sample;
 };
 
+// What a checkpoint has of the job's pipeline stage, without the tensors that are `counted`
+// already.
+int64_t BytesToStore(const Job& job, std::set<std::string>& counted) {
+  for (const Parameter& parameter : job.engine().parameters()) {
+    if (job.settings().lora && !parameter.tensor.requires_grad()) counted.insert(parameter.name);
+  }
+  int64_t bytes = 0;
+  for (const auto& [name, region, values] : job.State()) {
+    if (!counted.insert(name).second) continue;
+    bytes += c10::multiply_integers(region.whole_shape()) * values.element_size();
+  }
+  return bytes;
+}
+
+// The run's length in steps of the full batch, or from its schedule's start in a later phase.
+std::optional<double> StepsOf(const config::Config& config, const Settings& settings,
+                              double tokens_per_sample) {
+  const absl::StatusOr<TrainingSchedule> schedule = TrainingSchedule::Create(
+      settings.schedule, {.tokens_per_sample = static_cast<int64_t>(tokens_per_sample)});
+  if (config.has_epochs() || !schedule.ok()) return std::nullopt;
+  const int64_t before = config.phase().empty() ? 0 : settings.schedule.start_step;
+  return std::max(0.0, static_cast<double>(schedule->last_tokens()) / tokens_per_sample /
+                               static_cast<double>(settings.batch.global_size) -
+                           static_cast<double>(before));
+}
+
 // Simulates the stages of one pipeline, and owns their rank traces.
 struct StageTraces {
   absl::Status Play(const config::Config& config, const Registry& registry, const Cluster& cluster,
                     const std::vector<int>& ranks, std::optional<int> chosen) {
     ActivationShapes handovers;
+    std::set<std::string> stored;
     const auto look = [&](const Job& job) {
       if (!outline) outline.emplace(job);
+      stored_bytes.push_back(BytesToStore(job, stored));
     };
     for (size_t stage = 0; stage < ranks.size(); ++stage) {
       size_t player = stage;
@@ -75,6 +109,8 @@ struct StageTraces {
       if (player == stage) {
         TESSERA_ASSIGN_OR_RETURN(
             traces[stage], SimulateRank(config, registry, cluster, ranks[stage], handovers, look));
+      } else {
+        stored_bytes.push_back(stored_bytes.at(player));
       }
       members.push_back({ranks[stage], &traces.at(player)});
     }
@@ -82,6 +118,7 @@ struct StageTraces {
   }
 
   std::optional<Outline> outline;
+  std::vector<int64_t> stored_bytes;  // By stage.
   std::map<size_t, RankTrace> traces;
   std::vector<PipelineSimulation::Member> members;
 };
@@ -97,6 +134,7 @@ void AddView(const PipelineSimulation& simulation, const std::vector<int>& line,
   prediction.peak_bytes = std::ranges::max(peaks, {}, &Memory::total).total();
   prediction.rank = line[prediction.stage];
   prediction.traffic = simulation.TrafficOf(prediction.stage);
+  prediction.spent = simulation.SpentBy(prediction.stage);
   for (int stage = 0; stage < stages && !request.memory_limit; ++stage) {
     prediction.intervals[line[stage]] =
         simulation.IntervalsOf(stage, stage == prediction.stage ? kMaxIntervals : 0);
@@ -139,8 +177,8 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
                                          const Hardware& hardware, const PlanRequest& request) {
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config));
   TESSERA_RETURN_IF_ERROR(CheckCanSimulate(settings, hardware));
-  Cluster cluster{
-      .hardware = hardware, .ranks = request.ranks, .memory_limit = request.memory_limit};
+  Cluster cluster{.hardware = hardware,
+                  .options = {request.memory_limit, request.ranks, request.expert_spread}};
   TESSERA_ASSIGN_OR_RETURN(cluster.network, hardware.NetworkFor(request.ranks));
 
   TESSERA_ASSIGN_OR_RETURN(
@@ -187,6 +225,12 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
   prediction.bytes_for_tensors = hardware.bytes_for_tensors();
   prediction.step_seconds = simulation.seconds();
   prediction.bubble = simulation.bubble();
+  prediction.precision = FormatDtype(settings.engine.param_dtype.value()) +
+                         (settings.layers.fp8 ? " with fp8 matmuls" : "");
+  prediction.checkpoint_bytes = c10::sum_integers(stage_traces.stored_bytes);
+  if (const std::optional<double> steps = StepsOf(config, settings, outline.tokens_per_sample)) {
+    prediction.run_seconds = *steps * prediction.step_seconds;
+  }
   const double samples_per_second =
       static_cast<double>(settings.batch.global_size) / simulation.seconds();
   prediction.tokens_per_second = samples_per_second * outline.tokens_per_sample;
@@ -215,8 +259,25 @@ absl::StatusOr<Prediction> Prediction::Of(const config::Config& config, const Re
   whole.stage = own.stage;
   whole.peaks = std::move(own.peaks);
   whole.traffic = std::move(own.traffic);
+  whole.spent = own.spent;
   whole.intervals = std::move(own.intervals);
   return whole;
+}
+
+std::vector<std::pair<std::string, double>> Prediction::Breakdown() const {
+  std::vector<std::pair<std::string, double>> parts;
+  for (size_t kind = 0; kind < spent.seconds.size(); ++kind) {
+    parts.emplace_back(TimeSpent::kNames[kind], spent.seconds[kind]);
+  }
+  for (const auto& [group, own] : traffic) {
+    parts.emplace_back(absl::StrCat("waits for the ", group, " group"), own.exposed_seconds);
+  }
+  double rest = step_seconds;
+  for (const auto& [name, seconds] : parts) rest -= seconds;
+  parts.emplace_back(peaks.size() > 1 ? "the pipeline's bubble" : "waits for other ranks", rest);
+  std::erase_if(parts, [this](const auto& part) { return part.second < 5e-3 * step_seconds; });
+  std::ranges::stable_sort(parts, std::greater(), [](const auto& part) { return part.second; });
+  return parts;
 }
 
 double Prediction::exposed_seconds() const {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -31,6 +32,7 @@ struct PlanRequest {
   // If set, the prediction has no intervals, and fails with absl::ResourceExhaustedError as soon as
   // a rank needs more bytes than this.
   std::optional<int64_t> memory_limit;
+  double expert_spread = 0;  // See Simulation::expert_spread.
 };
 
 struct Prediction {
@@ -40,10 +42,14 @@ struct Prediction {
   const Memory& memory() const { return peaks[stage]; }
   bool fits() const { return peak_bytes <= bytes_for_tensors; }
   double exposed_seconds() const;
+  // What the reported rank's step consists of, in seconds, the largest part first.
+  std::vector<std::pair<std::string, double>> Breakdown() const;
 
   Layout layout;
   std::string description;  // Of the layout.
+  std::string precision;
   int64_t parameters = 0;
+  int64_t checkpoint_bytes = 0;
   int64_t micro_batches = 0;
   int64_t bytes_for_tensors = 0;
   int64_t peak_bytes = 0;  // Of the rank that needs the most.
@@ -53,9 +59,11 @@ struct Prediction {
   int stage = 0;
   std::vector<Memory> peaks;               // By stage of its pipeline.
   std::map<std::string, Traffic> traffic;  // By group.
+  TimeSpent spent;
   std::optional<Launches> launches;  // In one step. Set only if all micro-batches were simulated.
 
   double step_seconds = 0;
+  std::optional<double> run_seconds;  // Of all steps. Unset if that depends on the data's size.
   double bubble = 0;
   double tokens_per_second = 0;  // Of the whole job.
   std::optional<double> mfu;

@@ -98,7 +98,7 @@ TEST(SimulatedDeviceTest, AnOperationCostsItsArithmeticOrItsBytesAndHasNoValues)
   fields.set_memory_bytes_per_second(1e6);
   fields.mutable_float32()->set_flops_per_second(1e3);
   const Hardware hardware = Hardware::From(fields).value();
-  SimulatedDevice device(hardware, std::nullopt);  // NOLINT(misc-const-correctness): ops change it.
+  SimulatedDevice device(hardware, {});  // NOLINT(misc-const-correctness): ops change it.
   const at::Tensor a = at::empty({10, 20}, at::kMeta);
   const at::Tensor y = a.mm(at::empty({30, 20}, at::kMeta).t());
   EXPECT_DOUBLE_EQ(std::exchange(*device.clock(), 0), 2 * 10 * 20 * 30 / 1e3);

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <limits>
@@ -54,8 +55,8 @@ class Neighbours final : public Backend {
 
 // Cuts a step at the starts of its actions, and at the end of the last.
 RankTrace Cut(const Actions& actions, double start, double end,
-              const std::vector<Interval>& intervals,
-              const std::vector<SimulatedDevice::Change>& changes) {
+              const std::vector<Interval>& intervals, const SimulatedDevice& device) {
+  const std::vector<SimulatedDevice::Change> changes = device.Changes();
   RankTrace trace;
   std::vector<std::pair<double, TraceSegment*>> segments = {{start, &trace.before}};
   double actions_end = start;
@@ -76,10 +77,15 @@ RankTrace Cut(const Actions& actions, double start, double end,
   for (; change != changes.end() && change->time < start; ++change) {
     trace.at_rest.Of(change->use) += change->bytes;
   }
+  auto stretch =
+      std::ranges::lower_bound(device.stretches(), start, {}, &SimulatedDevice::Stretch::begin);
   for (size_t i = 0; i < segments.size(); ++i) {
     const double until = i + 1 < segments.size() ? segments[i + 1].first : end;
     TraceSegment& segment = *segments[i].second;
     segment.seconds = until - segments[i].first;
+    for (; stretch != device.stretches().end() && stretch->begin < until; ++stretch) {
+      segment.spent.seconds[stretch->kind] += stretch->seconds;
+    }
     for (; change != changes.end() && change->time < until; ++change) {
       segment.at_end.Of(change->use) += change->bytes;
       if (segment.at_end.total() > segment.at_peak.total()) segment.at_peak = segment.at_end;
@@ -107,7 +113,7 @@ absl::StatusOr<RankTrace> SimulateStep(Job& job, SimulatedDevice& device,
 
   // Each reading advances the clock minimally, so that it is ordered against the allocations around
   // it.
-  const auto read_clock = [&now = *device.clock()] {
+  const auto read_clock = [&now = device.clock()->now] {
     return now = std::nextafter(now, std::numeric_limits<double>::infinity());
   };
   const Timeline timeline(read_clock);
@@ -115,7 +121,7 @@ absl::StatusOr<RankTrace> SimulateStep(Job& job, SimulatedDevice& device,
   const double start = read_clock();
   TESSERA_RETURN_IF_ERROR(job.Backpropagate().status());
   job.Update();
-  RankTrace trace = Cut(actions, start, read_clock(), timeline.intervals(), device.Changes());
+  RankTrace trace = Cut(actions, start, read_clock(), timeline.intervals(), device);
   trace.launches = device.TakeLaunches();
   trace.assumptions = device.assumptions();
   return trace;
@@ -127,10 +133,10 @@ absl::StatusOr<RankTrace> SimulateRank(const config::Config& config, const Regis
                                        const Cluster& cluster, int rank,
                                        ActivationShapes& handovers,
                                        const std::function<void(const Job&)>& look) {
-  SimulatedDevice device(cluster.hardware, cluster.memory_limit);
+  SimulatedDevice device(cluster.hardware, cluster.options);
   PendingTransfers agenda;
   World world = World::Simulated(
-      rank, cluster.ranks, cluster.network.ranks_per_host,
+      rank, cluster.options.ranks, cluster.network.ranks_per_host,
       [&](const Membership& membership) -> std::shared_ptr<Backend> {
         auto backend = MakeSimulatedBackend(membership, cluster.network, device.clock());
         if (membership.name != Layout::kPipeline) return backend;

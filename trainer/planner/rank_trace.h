@@ -28,6 +28,7 @@ struct TraceSegment {
   std::vector<Interval> intervals;
   Memory at_peak;
   Memory at_end;
+  TimeSpent spent;
 };
 
 // One rank's step, cut at its pipeline actions. It is recorded as if the other pipeline stages
@@ -48,9 +49,8 @@ inline absl::Status TooLarge() {
 struct Cluster {
   const Hardware& hardware;
   Network network;
-  int ranks;
-  // If a rank needs more bytes than this, its simulation stops with TooLarge.
-  std::optional<int64_t> memory_limit;
+  // If a rank needs more than the memory limit, its simulation stops with TooLarge.
+  SimulatedDevice::Options options;
 };
 
 // By micro-batch, the shapes and dtypes of the activations that a pipeline stage last sent. The

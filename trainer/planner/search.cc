@@ -6,6 +6,7 @@
 #include <functional>
 #include <future>
 #include <iterator>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <utility>
@@ -58,11 +59,13 @@ absl::Status CheckIsOpen(const config::Parallelism& parallelism) {
 class Searcher {
  public:
   Searcher(const MergedConfig& config, const Registry& registry, const Hardware& hardware,
-           int ranks, const Settings& settings)
+           const PlanRequest& request, const Settings& settings, Search::Progress progress)
       : config_(config),
         registry_(registry),
         hardware_(hardware),
-        plain_{.ranks = ranks},
+        expert_spread_(request.expert_spread),
+        progress_(std::move(progress)),
+        plain_{.ranks = request.ranks},
         samples_(settings.batch.global_size),
         chunks_per_rank_(settings.stages.pipeline.chunks_per_rank) {}
 
@@ -79,9 +82,14 @@ class Searcher {
         if (replicas > 1) replicated.emplace_back(candidate).replicas = static_cast<int>(replicas);
       }
     }
-    InParallel(replicated, [this](const Candidate& candidate, Search& into) {
-      Try(candidate, into).IgnoreError();
-    });
+    TryAll(replicated);
+    TryVariants(
+        Candidate::kPipeline,
+        {{" zero-bubble", "schedule: ZERO_BUBBLE chunks_per_rank: 1 split_before: [] "},
+         {" zero-bubble x 2", "schedule: ZERO_BUBBLE chunks_per_rank: 2 split_before: [] "},
+         {" interleaved x 2", "schedule: INTERLEAVED_1F1B chunks_per_rank: 2 split_before: [] "},
+         {" interleaved x 4", "schedule: INTERLEAVED_1F1B chunks_per_rank: 4 split_before: [] "}});
+    TryVariants(Candidate::kContext, {{" in a ring", "method: RING all_to_all_degree: 1 "}});
     if (result_.found.empty()) TESSERA_RETURN_IF_ERROR(plain);
     std::ranges::stable_sort(result_.found, {}, SecondsOf);
     return std::move(result_);
@@ -91,9 +99,11 @@ class Searcher {
   absl::StatusOr<Prediction> Predict(const Candidate& candidate, int64_t memory_limit) const {
     MergedConfig config = config_;
     TESSERA_RETURN_IF_ERROR(config.MergeText(candidate.ToText(), "the search"));
-    return Prediction::Of(
-        config.config(), registry_, hardware_,
-        {.ranks = plain_.ranks, .max_micro_batches = 0, .memory_limit = memory_limit});
+    return Prediction::Of(config.config(), registry_, hardware_,
+                          {.ranks = plain_.ranks,
+                           .max_micro_batches = 0,
+                           .memory_limit = memory_limit,
+                           .expert_spread = expert_spread_});
   }
 
   // Validates a candidate cheaply. A job is checked before it allocates, so a negative memory limit
@@ -212,7 +222,33 @@ class Searcher {
     }
   }
 
+  void TryAll(const Choices& candidates) {
+    InParallel(candidates, [this](const Candidate& candidate, Search& into) {
+      Try(candidate, into).IgnoreError();
+    });
+  }
+
+  // Tries them on the two fastest meshes that have the axis.
+  void TryVariants(Candidate::Axis axis, const std::vector<Candidate::Variant>& variants) {
+    std::ranges::stable_sort(result_.found, {}, SecondsOf);
+    std::set<decltype(plain_.degrees)> meshes;
+    Choices varied;
+    for (const auto& [candidate, prediction] : result_.found) {
+      if (candidate.degrees[axis] == 1 || meshes.size() == 2 ||
+          !meshes.insert(candidate.degrees).second)
+        continue;
+      for (const Candidate::Variant& variant : variants) {
+        varied.emplace_back(candidate).variants[axis] = variant;
+      }
+    }
+    TryAll(varied);
+  }
+
   absl::Status Try(const Candidate& candidate, Search& into) const {
+    if (progress_) {
+      const std::scoped_lock lock(mutex_);
+      progress_(tried_count_++, candidate);
+    }
     absl::StatusOr<Prediction> prediction = Predict(candidate, hardware_.bytes_for_tensors());
     if (prediction.ok()) {
       into.found.emplace_back(candidate, *std::move(prediction));
@@ -264,6 +300,10 @@ class Searcher {
   const MergedConfig& config_;
   const Registry& registry_;
   const Hardware& hardware_;
+  double expert_spread_;
+  Search::Progress progress_;
+  mutable std::mutex mutex_;
+  mutable int tried_count_ = 0;
   Candidate plain_;
   int64_t samples_;
   int chunks_per_rank_;
@@ -275,10 +315,23 @@ class Searcher {
 }  // namespace
 
 absl::StatusOr<Search> Search::Run(const MergedConfig& config, const Registry& registry,
-                                   const Hardware& hardware, int ranks) {
+                                   const Hardware& hardware, const PlanRequest& request,
+                                   const Progress& progress) {
   TESSERA_RETURN_IF_ERROR(config.Locate(CheckIsOpen(config.config().parallelism())));
   TESSERA_ASSIGN_OR_RETURN(const Settings settings, Settings::From(config.config()));
-  return Searcher(config, registry, hardware, ranks, settings).Run();
+  return Searcher(config, registry, hardware, request, settings, progress).Run();
+}
+
+std::vector<const Found*> Search::Selection(size_t count) const {
+  std::set<const Found*> chosen;
+  for (const auto describe : {&Candidate::DescribeKind, &Candidate::DescribeMesh}) {
+    std::set<std::string> seen;
+    for (const Found& one : found) {
+      if (seen.insert((one.candidate.*describe)()).second && chosen.size() < count)
+        chosen.insert(&one);
+    }
+  }
+  return {chosen.begin(), chosen.end()};
 }
 
 }  // namespace tessera

@@ -1,8 +1,10 @@
 #include "trainer/planner/summary.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -46,6 +48,8 @@ Table MemoryOf(const Prediction& prediction) {
   for (size_t use = 0; use < Memory::kNames.size(); ++use) {
     table.push_back({Memory::kNames[use], FormatBytes(prediction.memory().bytes[use])});
   }
+  if (const int64_t bytes = prediction.memory().on_host; bytes > 0)
+    table.push_back({"on the host", FormatBytes(bytes)});
   return table;
 }
 
@@ -59,13 +63,70 @@ Table TrafficOf(const Prediction& prediction) {
   return table;
 }
 
+// The least and the most that a predicted time or rate may turn out to be.
+std::pair<double, double> RangeOf(double value, const Hardware& hardware) {
+  return {value / (1 + hardware.uncertainty()), value * (1 + hardware.uncertainty())};
+}
+
+std::string DescribeRange(const Prediction& prediction, const Hardware& hardware) {
+  const auto [least, most] = RangeOf(1, hardware);
+  const double rate = prediction.tokens_per_second / RanksOf(prediction);
+  return absl::StrCat(
+      FormatCount(std::llround(least * rate)), " to ", FormatCount(std::llround(most * rate)),
+      " tokens/s a rank",
+      prediction.mfu ? absl::StrCat(", MFU ", Percent(least * *prediction.mfu), " to ",
+                                    Percent(most * *prediction.mfu))
+                     : "",
+      hardware.is_gpu() ? ". No run of Tessera on a cluster has confirmed a plan." : "");
+}
+
+std::string DescribeBottleneck(const Prediction& prediction) {
+  std::string text;
+  for (int i = 0; const auto& [name, seconds] : prediction.Breakdown()) {
+    absl::StrAppend(&text, std::array{"", ", and then ", ", "}[std::min(i++, 2)], name, " ",
+                    Percent(seconds / prediction.step_seconds));
+  }
+  return text;
+}
+
+double RankHours(const Prediction& prediction) {
+  return prediction.run_seconds.value() / 3600 * RanksOf(prediction);
+}
+
+std::string DescribeRun(const Prediction& prediction, const Hardware& hardware) {
+  const std::string saves =
+      absl::StrCat("checkpoints of ", FormatBytes(prediction.checkpoint_bytes));
+  if (!prediction.run_seconds)
+    return saves + ". Give its length in steps or tokens to see its time.";
+  const double days = *prediction.run_seconds / (24 * 3600);
+  const double hours = RankHours(prediction);
+  return absl::StrCat(
+      days < 2 ? FormatDuration(*prediction.run_seconds) : absl::StrFormat("%.1f days", days),
+      " and ", hours < 10 ? absl::StrFormat("%.2g", hours) : FormatCount(std::llround(hours)),
+      hardware.is_gpu() ? " GPU-hours" : " rank-hours", " in its steps, with ", saves);
+}
+
+Table TableOf(const Search& search) {
+  constexpr size_t kMaxRows = 12;
+  Table table = {{"Layout", "Micro-batch", "Recomputation", "Memory", "Step", "Tokens/s", "MFU"}};
+  for (const Search::Found* const found : search.Selection(kMaxRows)) {
+    const auto& [candidate, prediction] = *found;
+    table.push_back({candidate.DescribeMesh(), FormatCount(candidate.micro_batch_size),
+                     candidate.DescribeRecomputation(), FormatBytes(prediction.peak_bytes),
+                     FormatSeconds(prediction.step_seconds), Rate(prediction),
+                     prediction.mfu ? Percent(*prediction.mfu) : ""});
+  }
+  return table;
+}
+
 Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
   const int64_t hosts = CeilDiv(RanksOf(prediction), hardware.devices_per_host());
   Facts facts = {
       {"Hardware",
        absl::StrCat(FormatCount(hosts), hosts == 1 ? " host of " : " hosts of ", hardware.name())},
       {"Layout", prediction.description},
-      {"Model", FormatCount(prediction.parameters) + " parameters"},
+      {"Model",
+       FormatCount(prediction.parameters) + " parameters, computed in " + prediction.precision},
       {"Memory", absl::StrCat(FormatBytes(prediction.peak_bytes), " of ",
                               FormatBytes(prediction.bytes_for_tensors), " a rank: it ",
                               prediction.fits() ? "fits" : "DOES NOT FIT")},
@@ -78,6 +139,9 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
        absl::StrCat(Rate(prediction), " tokens/s, ",
                     FormatCount(std::llround(prediction.tokens_per_second / RanksOf(prediction))),
                     " a rank", prediction.mfu ? ", MFU " + Percent(*prediction.mfu) : "")},
+      {"Expect", DescribeRange(prediction, hardware)},
+      {"Bottleneck", DescribeBottleneck(prediction)},
+      {"Run", DescribeRun(prediction, hardware)},
       {"Shown",
        absl::StrCat("rank ", prediction.rank,
                     prediction.peaks.size() == 1
@@ -116,6 +180,9 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
                        {"ranks", RanksOf(prediction)},
                        {"layout", prediction.description},
                        {"parameters", prediction.parameters},
+                       {"precision", prediction.precision},
+                       {"checkpoint_bytes", prediction.checkpoint_bytes},
+                       {"host_bytes_per_rank", prediction.memory().on_host},
                        {"fits", prediction.fits()},
                        {"rank", prediction.rank},
                        {"stage", prediction.stage},
@@ -123,6 +190,7 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
                        {"available_bytes", prediction.bytes_for_tensors},
                        {"micro_batches", prediction.micro_batches},
                        {"step_seconds", prediction.step_seconds},
+                       {"step_seconds_range", RangeOf(prediction.step_seconds, hardware)},
                        {"exposed_communication_seconds", prediction.exposed_seconds()},
                        {"bubble", prediction.bubble},
                        {"tokens_per_second", prediction.tokens_per_second},
@@ -133,6 +201,14 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
     json["launches"] = {{"all", launches->all},
                         {"passes", launches->passes},
                         {"pass_bytes", std::llround(launches->pass_bytes)}};
+  }
+  for (const auto& [name, seconds] : prediction.Breakdown()) {
+    json.emplace("bottleneck", name);
+    json["seconds_in"][name] = seconds;
+  }
+  if (prediction.run_seconds) {
+    json["run_seconds"] = *prediction.run_seconds;
+    json["rank_hours"] = RankHours(prediction);
   }
   if (prediction.mfu) json["mfu"] = *prediction.mfu;
   for (const auto& [name, mesh, axis] : WideAxes(prediction.layout)) {
@@ -156,9 +232,10 @@ Trace TraceOf(const Prediction& prediction) {
   return trace;
 }
 
-Page PageOf(const Prediction& prediction, const Hardware& hardware) {
+Page PageOf(const Prediction& prediction, const Hardware& hardware, const Search* search) {
   Page page("A plan for " + prediction.description);
   page.AddFacts(FactsOf(prediction, hardware));
+  if (search != nullptr) page.AddTable("The fastest of each kind of layout", TableOf(*search));
   std::vector<int> hosts(RanksOf(prediction));
   for (int rank = 0; rank < std::ssize(hosts); ++rank) {
     hosts[rank] = rank / hardware.devices_per_host();
@@ -180,21 +257,13 @@ Page PageOf(const Prediction& prediction, const Hardware& hardware) {
 }
 
 std::string Describe(const Search& search, const Hardware& hardware) {
-  constexpr size_t kMaxRows = 12;
   constexpr size_t kMaxExamples = 2;
-  Table table = {{"Layout", "Micro-batch", "Recomputation", "Memory", "Step", "Tokens/s", "MFU"}};
-  for (const auto& [candidate, prediction] :
-       std::span(search.found).first(std::min(kMaxRows, search.found.size()))) {
-    table.push_back({candidate.DescribeMesh(), FormatCount(candidate.micro_batch_size),
-                     candidate.DescribeRecomputation(), FormatBytes(prediction.peak_bytes),
-                     FormatSeconds(prediction.step_seconds), Rate(prediction),
-                     prediction.mfu ? Percent(*prediction.mfu) : ""});
-  }
-  std::string text =
-      search.found.empty()
-          ? absl::StrCat("Nothing is left for hosts of ", hardware.name(), ".\n")
-          : absl::StrCat("The fastest of the ", search.found.size(), " that fit on hosts of ",
-                         hardware.name(), ":\n\n", FormatTable(table));
+  std::string text = search.found.empty()
+                         ? absl::StrCat("Nothing is left for hosts of ", hardware.name(), ".\n")
+                         : absl::StrCat("The fastest of each kind, of the ", search.found.size(),
+                                        " that fit on hosts of ", hardware.name(), ":\n\n",
+                                        FormatTable(TableOf(search)), "\nFor the first, expect ",
+                                        DescribeRange(search.found[0].prediction, hardware), "\n");
   if (!search.dropped.empty()) text += "\nDropped:\n";
   for (const auto& [reason, names] : search.dropped) {
     const size_t shown = std::min(kMaxExamples, names.size());

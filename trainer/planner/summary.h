@@ -15,7 +15,7 @@ namespace tessera {
 std::string Describe(const Prediction& prediction, const Hardware& hardware);
 nlohmann::ordered_json ToJson(const Prediction& prediction, const Hardware& hardware);
 Trace TraceOf(const Prediction& prediction);
-Page PageOf(const Prediction& prediction, const Hardware& hardware);
+Page PageOf(const Prediction& prediction, const Hardware& hardware, const Search* search = nullptr);
 
 std::string Describe(const Search& search, const Hardware& hardware);
 nlohmann::ordered_json ToJson(const Search& search, const Hardware& hardware);

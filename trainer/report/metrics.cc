@@ -68,6 +68,10 @@ nlohmann::ordered_json StepMetrics::ToJson() const {
   line["peak_tensor_bytes"] = peak_tensor_bytes;
   if (peak_device_bytes) line["peak_device_bytes"] = *peak_device_bytes;
   if (mfu) line["mfu"] = *mfu;
+  if (slowest) {
+    line["slowest_rank"] = slowest->rank;
+    line["slowest_rank_seconds"] = slowest->seconds;
+  }
   line.update(ValidationToJson());
   for (const auto& [prompt, text] : generations) {
     line["generations"].push_back({{"prompt", prompt}, {"text", text}});

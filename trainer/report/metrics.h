@@ -49,6 +49,11 @@ struct StepMetrics {
   std::map<std::string, double> validation_terms;
   Scores scores;
   Generations generations;
+  struct Slowest {
+    int rank;
+    double seconds;  // How much longer than it another rank has waited for its peers, at most.
+  };
+  std::optional<Slowest> slowest;  // Unset in a job of one rank.
 
   // ToJson is a line of metrics.jsonl. ValidationToJson has only its validation's numbers.
   nlohmann::ordered_json ToJson() const;

@@ -102,18 +102,27 @@ at::Tensor MaskOf(const at::Tensor& visible) {
       .masked_fill_(~visible, -std::numeric_limits<double>::infinity());
 }
 
-// How far each key lies before each query.
-at::Tensor Distances(int64_t length) {
-  return at::arange(length).unsqueeze(1) - at::arange(length);
+// How far each key lies before each query, if their sequences along `dim` end together.
+at::Tensor Distances(const Call& call, int64_t dim) {
+  return at::arange(-call.Tensor("query").size(dim), 0).unsqueeze(1) -
+         at::arange(-call.Tensor("key").size(dim), 0);
+}
+
+// The backends align a causal mask differently unless it is square.
+at::Tensor Unmasked(const Call& call, int64_t dim) {
+  const at::Tensor distances = Distances(call, dim);
+  if (!call["is_causal"].toBool()) return at::ones_like(distances, at::kBool);
+  TORCH_CHECK(distances.size(0) == distances.size(1), "Causal attention must be square");
+  return distances.ge(0);
 }
 
 Attention Cudnn(const Call& call) {
   const at::Tensor query = call.Tensor("query");
   TORCH_CHECK(Capability() >= 80 && query.scalar_type() == at::kBFloat16 && query.size(3) <= 128 &&
-                  query.size(2) > 1 && call["is_causal"].toBool() &&
+                  query.size(2) > 1 && call.Tensor("key").size(2) > 1 &&
                   !call.Tensor("attn_bias").defined(),
               "cuDNN has no engine for this attention");
-  return {call, /*heads_first=*/true, MaskOf(Distances(query.size(2)).ge(0))};
+  return {call, /*heads_first=*/true, MaskOf(Unmasked(call, 2))};
 }
 
 Attention Flash(const Call& call) {
@@ -121,12 +130,13 @@ Attention Flash(const Call& call) {
   const at::Tensor offsets = call.Tensor("cum_seq_q");
   TORCH_CHECK(Capability() >= 80, "FlashAttention only supports Ampere GPUs or newer");
   TORCH_CHECK(query.scalar_type() == at::kBFloat16 && query.size(-1) <= 256 &&
-                  call["is_causal"].toBool() && query.dim() == (offsets.defined() ? 3 : 4),
+                  query.dim() == (offsets.defined() ? 3 : 4),
               "FlashAttention cannot take these queries");
-  const at::Tensor distances = Distances(query.size(-3));
-  at::Tensor visible = distances.ge(0);
+  const at::Tensor distances = Distances(call, -3);
+  at::Tensor visible = Unmasked(call, -3);
   const int64_t left = call["window_size_left"].toOptional<int64_t>().value_or(-1);
-  if (left >= 0) visible &= distances.le(left);
+  // With only a left window, FlashAttention takes the number of keys as the right one.
+  if (left >= 0) visible &= distances.le(left) & distances.ge(-distances.size(1));
   if (offsets.defined()) {
     TORCH_CHECK(offsets.scalar_type() == at::kInt && offsets.is_contiguous(),
                 "The offsets must be int32");
@@ -152,9 +162,8 @@ Attention MemoryEfficient(const Call& call) {
                                   bias.sizes().slice(0, 3) == query.sizes().slice(0, 3) &&
                                   bias.stride(3) == 1 && IsAligned(bias, bias.stride(2))),
               "attn_bias is not correctly aligned");
-  TORCH_CHECK(bias.defined() != call["is_causal"].toBool());
-  return {call, /*heads_first=*/true,
-          bias.defined() ? Exact(bias) : MaskOf(Distances(query.size(2)).ge(0))};
+  TORCH_CHECK(!bias.defined() || !call["is_causal"].toBool());
+  return {call, /*heads_first=*/true, bias.defined() ? Exact(bias) : MaskOf(Unmasked(call, 2))};
 }
 
 Values WideMatmul(const Call& call, const char* left, const at::Tensor& addend) {

@@ -68,6 +68,10 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
   c10::Stream getStream(c10::Device) const noexcept override {
     return c10::Stream(c10::Stream::DEFAULT, Device());
   }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    return getStream(device);
+  }
+  void block(void*, const c10::Stream&) const override {}
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void synchronizeEvent(void*) const override { NoteWait("an event"); }
 };

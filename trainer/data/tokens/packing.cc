@@ -38,7 +38,7 @@ absl::Status ForEachExample(const TokenFile& file, const std::function<void(Rang
   for (const Range some : Chunks({0, count + 1}, kChunkValues)) {
     TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> starts, read_starts(some));
     for (int64_t example = some.begin; const int64_t start : starts) {
-      if (start < previous || (example == 0 && start != 0)) {
+      if (start < previous || start > file.tokens.size() || (example == 0 && start != 0)) {
         return BadInput(source.name(), " is damaged: it has example ", example, " start at token ",
                         start, ".");
       }
