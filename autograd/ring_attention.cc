@@ -314,7 +314,7 @@ Tensors RingBackward(const Backward& in, const Group& ring, const RingPlan& plan
   Tensors gradients = Joined(Joined(totals.of_queries, totals.of_keys), Tensors(1));
   if (in.wanted[3]) {
     const at::Tensor dots = (in.grads[0] * x[4]).sum(3, /*keepdim=*/false, x[5].scalar_type());
-    gradients[3] = -((x[3] - x[5]).exp() * dots).sum({0, 1});
+    gradients[3] = -((x[3] - x[5]).exp() * dots).sum(0).sum(0);
   }
   return gradients;
 }

@@ -18,7 +18,7 @@ from optimizers import report_muon
 from planning import report_plan, report_search
 from published import report_fit, report_published
 from runs import Cell, Run, run_peer, run_tessera
-from storage import report_checkpoints, report_start
+from storage import report_checkpoints, report_packing, report_start
 from table import heading, row
 from trunk import report_evoformer
 from workloads import DTYPES, LAYOUTS, WORKLOADS
@@ -151,6 +151,7 @@ def main() -> None:
             "launch",
             "checkpoints",
             "start",
+            "packing",
             "evoformer",
             "lora",
             "plan",
@@ -163,7 +164,7 @@ def main() -> None:
         default="speed",
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
-        "loading, or the time to a first step by corpus; the speed and memory of an Evoformer, "
+        "loading, or the time to a first step by corpus, plain or packed; the speed and memory of an Evoformer, "
         "or of LoRA on SmolLM2; "
         "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
         "or plans beside published runs, and the hardware's terms that fit those best",
@@ -191,11 +192,12 @@ def main() -> None:
     if args.report == "plan":
         report_plan(args.trainer, args.dtype, args.ranks, args.rounds)
         return
-    if args.report in ("checkpoints", "start", "search"):
+    if args.report in ("checkpoints", "start", "packing", "search"):
         cell = Cell(args.workloads[-1], "fsdp", args.dtype, args.ranks)
         reports = {
             "checkpoints": report_checkpoints,
             "start": report_start,
+            "packing": report_packing,
             "search": report_search,
         }
         reports[args.report](args.trainer, cell, args.rounds)

@@ -45,9 +45,9 @@ def train(trainer: Path, data: Path, optimizer: str, rate: float, steps: int) ->
 
 
 def report_muon(trainer: Path) -> None:
-    source = Path(os.environ.get("TESSERA_TEST_DATA", ""), "tinyshakespeare.txt")
+    source = Path(os.environ.get("TESSERA_TEST_DATA", ""), "text/tinyshakespeare.txt")
     if not source.exists():
-        sys.exit("This needs tinyshakespeare.txt in TESSERA_TEST_DATA. See docs/contributing.md.")
+        sys.exit("This needs Tiny Shakespeare in TESSERA_TEST_DATA. See docs/contributing.md.")
     print(heading("Optimizer", "Learning rate", "Steps", "Validation loss", "Seconds"))
     with tempfile.TemporaryDirectory() as folder:
         data, text = Path(folder), source.read_bytes()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from runs import Cell, train_in
 from table import heading, row
 from workloads import WORKLOADS
@@ -118,3 +119,39 @@ def report_start(trainer: Path, cell: Cell, rounds: int) -> None:
                     f"{peaks[corpus] / 2**20:,.0f}",
                 )
             )
+
+
+def write_documents(path: Path, count: int) -> None:
+    """Of 3 tokens each, with their starts."""
+    tokens = np.lib.format.open_memmap(path, "w+", np.uint8, (3 * count,))
+    starts = np.lib.format.open_memmap(
+        path.with_suffix(".starts.npy"), "w+", np.int64, (count + 1,)
+    )
+    for first in range(0, count, 10**7):
+        end = min(count, first + 10**7)
+        tokens[3 * first : 3 * end] = np.random.default_rng(1).integers(256, size=3 * (end - first))
+        starts[first : end + 1] = 3 * np.arange(first, end + 1)
+    tokens.flush()
+    starts.flush()
+
+
+def report_packing(trainer: Path, cell: Cell, rounds: int) -> None:
+    """It needs 11 GB of disk."""
+    tiny = "steps: 1 model { llama { dim: 8 layers: 1 heads: 1 kv_heads: 1 ffn_dim: 8 } }"
+    print(heading("Documents", "First run, s", "Later run, s", "Its peak RSS, MiB"))
+    for count in (10**5, 10**9):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TESSERA_CACHE"] = folder
+            corpus = Path(folder, "corpus.npy")
+            write_documents(corpus, count)
+            data = f"data {{ files: '{corpus}' pack: true sequence_length: 2048 }}"
+            seconds = []
+            for _ in range(1 + 3 * rounds):
+                for path in Path(folder).glob("**/*"):
+                    if path.is_file():
+                        forget_pages(path)
+                start = time.perf_counter()
+                [line] = train_in(Path(folder), trainer, cell, tiny, data)
+                seconds.append(time.perf_counter() - start)
+        times = f"{seconds[0]:.2f}", f"{median(seconds[1:]):.2f}"
+        print(row(f"{count:,}", *times, f"{line['peak_rss_bytes'] / 2**20:,.0f}"), flush=True)

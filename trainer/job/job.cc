@@ -14,6 +14,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "autograd/ops/gpu.h"
+#include "autograd/ops/side_copy.h"
 #include "base/phase.h"
 #include "parallel/agree.h"
 #include "parallel/status.h"
