@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 
 #include "absl/time/time.h"
@@ -64,10 +65,19 @@ void OutputFile::Append(std::string_view bytes) {
   written_.crc32c = absl::ExtendCrc32c(written_.crc32c, bytes);
   written_.bytes += std::ssize(bytes);
   while (error_.ok() && !bytes.empty()) {
-    Heartbeat();
-    const ssize_t count = write(descriptor_.get(), bytes.data(), bytes.size());
+    // Syncing as it goes keeps Finish short, so that a slow disk is not taken for one that hangs.
+    constexpr int64_t kSyncBytes = 1 << 29;
+    const ssize_t count =
+        write(descriptor_.get(), bytes.data(), std::min<size_t>(bytes.size(), kSyncBytes));
     if (count < 0 && errno != EINTR) Fail();
-    if (count > 0) bytes.remove_prefix(count);
+    if (count <= 0) continue;
+    bytes.remove_prefix(count);
+    unsynced_ += count;
+    if (unsynced_ >= kSyncBytes) {
+      unsynced_ = 0;
+      if (fdatasync(descriptor_.get()) != 0) Fail();
+    }
+    Heartbeat();
   }
 }
 

@@ -75,6 +75,7 @@ class OutputFile {
   std::filesystem::path path_;
   Descriptor descriptor_;
   FileSummary written_;
+  int64_t unsynced_ = 0;
   absl::Status error_;
 };
 

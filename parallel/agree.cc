@@ -72,6 +72,14 @@ std::string ScatterTexts(const Group& group, const std::vector<std::string>& tex
   return below[0];
 }
 
+void ConnectToFirstRank(const Group& group) {
+  if (group.rank() > 0) return group.Send(at::zeros({1}, at::kByte), 0);
+  std::vector<Message> greetings;
+  for (int rank = 1; rank < group.size(); ++rank)
+    greetings.push_back({at::empty({1}, at::kByte), rank});
+  group.Exchange({}, greetings);
+}
+
 std::map<std::string, at::Tensor> MergeTensors(const Group& group,
                                                std::map<std::string, at::Tensor> own) {
   if (group.size() == 1) return own;

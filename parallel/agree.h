@@ -25,6 +25,10 @@ std::vector<std::string> GatherTexts(const Group& group, const std::string& own)
 // Returns element i of rank 0's `texts` on rank i.
 std::string ScatterTexts(const Group& group, const std::vector<std::string>& texts);
 
+// Has rank 0 hear from all ranks at once. In a large group that connects them, which is much faster
+// than by the messages that they then exchange one by one.
+void ConnectToFirstRank(const Group& group);
+
 // Returns the union of all ranks' CPU tensors on every rank. If several ranks have a tensor of the
 // same name, the lowest rank's is kept.
 std::map<std::string, at::Tensor> MergeTensors(const Group& group,

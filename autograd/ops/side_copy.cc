@@ -31,7 +31,13 @@ c10::Stream SideStream(at::Device device, bool to_host) {
 }  // namespace
 
 struct SideCopy::State {
-  ~State() { Wait(); }
+  ~State() {
+    try {
+      Wait();
+    } catch (
+        const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call fails too.
+    }
+  }
 
   // After this, the current stream may reuse the memory of either tensor.
   void Wait() {

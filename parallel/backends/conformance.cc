@@ -265,6 +265,7 @@ TEST_P(Conformance, AMeshGroupTimesOutNamingItselfAndTheCall) {
   GetParam().run(4, /*timeout=*/3s, [&](World& world) {
     world.Everyone();
     const Group tensor = world.GroupAlong(*Mesh::Create({{"data", 2}, {"tensor", 2}}), {"tensor"});
+    tensor.Barrier();  // A sparse group connects at its first call.
     if (world.rank() == 2) {
       const auto names_both = AllOf(HasSubstr("\"tensor\" (ranks 2, 3)"), HasSubstr("all-reduce"));
       EXPECT_THAT(ErrorOf([&] { tensor.AllReduce(Values({1})); }), names_both);

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include <array>
+#include <future>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -45,10 +46,20 @@ class SparseTransport final : public Transport {
         if (tensor.numel() > 0) (by_peer[peer].*side).push_back({tensor, peer > self_ ? 1 : 0});
       }
     }
+    constexpr size_t kMaxAtOnce = 256;
+    std::map<int, std::future<c10::intrusive_ptr<c10d::Backend>>> connecting;
+    const auto finish = [&] {
+      for (auto& [peer, engine] : std::exchange(connecting, {})) {
+        pairs_.try_emplace(peer, engine.get(), /*on_streams=*/false);
+      }
+    };
     for (auto& [peer, call] : by_peer) {
       call.kind = Call::Kind::kExchange;
-      if (!pairs_.contains(peer)) pairs_.try_emplace(peer, connect_.pair(peer), false);
+      if (!pairs_.contains(peer))
+        connecting[peer] = std::async(std::launch::async, connect_.pair, peer);
+      if (connecting.size() == kMaxAtOnce) finish();
     }
+    finish();
     std::vector<C10dAdapter::Launched> launched;
     launched.reserve(by_peer.size());
     for (const auto& [peer, call] : by_peer) {

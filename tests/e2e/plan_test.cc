@@ -107,6 +107,9 @@ INSTANTIATE_TEST_SUITE_P(
              "model { llama { tie_embeddings: true } } data { micro_batch_size: 1 }"},
         Case{"Interleaved", 4, "pipeline { degree: 2 schedule: INTERLEAVED_1F1B }",
              "data { micro_batch_size: 1 }"},
+        Case{"ZeroBubble", 4, "pipeline { degree: 2 schedule: ZERO_BUBBLE }",
+             "data { micro_batch_size: 1 }"},
+        Case{"Ring", 3, "context { degree: 3 method: RING }"},
         Case{"ModuleDegrees", 2, "mlp { tensor_degree: 2 } lm_head { tensor_degree: 2 }"},
         Case{"Axial", 2, "axial { degree: 2 }", "", kEvoformer}),
     [](const auto& test) { return test.param.name; });
@@ -128,9 +131,10 @@ TEST_F(PlanTest, TheShippedModelsHaveTheirPublishedSizesAndFit) {
       << "That is the bubble if chunks are alike and transfers free.";
 
   EXPECT_EQ(Plan({Shipped("llama3_70b"), "--ranks=512"}).at("parameters"), 70'553'706'496);
-  const json experts = Plan({Shipped("mixtral_8x7b"), "--ranks=64"});
+  const json experts =
+      Plan({Shipped("mixtral_8x7b"), "--ranks=64", "--set=parallelism { expert { degree: 8 } }"});
   EXPECT_EQ(experts.at("parameters"), 46'702'792'704);
-  EXPECT_THAT(experts.at("assumptions").dump(), HasSubstr("routing is assumed to be even"));
+  EXPECT_THAT(experts.at("assumptions").dump(), HasSubstr("the busiest rank has 61% more tokens"));
   EXPECT_EQ(Plan({Shipped("alphafold2"), "--ranks=256", "--hardware=a100"}).at("fits"), true);
 }
 
@@ -202,6 +206,66 @@ TEST_F(PlanTest, ASearchRanksWhatFitsAndItsConfigGivesItsPrediction) {
   EXPECT_THAT(Trainer({"plan", "--search", Shipped("llama3_8b")}), FailsWith(1, "found no layout"));
 }
 
+TEST_F(PlanTest, APlanSaysWhatItsTimeGoesToAndWhatTheRunCosts) {
+  const json plan = Plan({Shipped("llama3_8b"), "--ranks=8"});
+  EXPECT_EQ(plan.at("precision"), "bfloat16");
+  EXPECT_EQ(plan.at("bottleneck"), "matmuls");
+  const double step = plan.at("step_seconds");
+  double parts = 0;
+  for (const double seconds : plan.at("seconds_in")) parts += seconds;
+  EXPECT_NEAR(parts, step, 0.02 * step);
+  EXPECT_NEAR(plan.at("rank_hours"), 10'000 * step * 8 / 3600, 1e-6);
+  EXPECT_EQ(plan.at("checkpoint_bytes"), 12 * plan.at("parameters").get<int64_t>() + 8);
+  double before = step;
+  for (const char* faster : {"--hardware=h200", "--hardware=b200"}) {
+    const double own = Plan({Shipped("llama3_8b"), "--ranks=8", faster}).at("step_seconds");
+    EXPECT_LT(own, std::exchange(before, own)) << faster;
+  }
+}
+
+TEST_F(PlanTest, OffloadMovesMemoryToTheHostAndItsCopiesOverlap) {
+  const auto plan = [&](const std::string& fields) {
+    return Plan({Shipped("llama3_8b"), "--ranks=8",
+                 "--set=recompute { every: 1 } parallelism { fsdp { " + fields + " } }"});
+  };
+  const json usual = plan("");
+  const json state = plan("cpu_offload: true");
+  EXPECT_EQ(state.at("memory").at("optimizer"), 0);
+  EXPECT_GE(state.at("host_bytes_per_rank"), 12 * usual.at("parameters").get<int64_t>() / 8);
+  EXPECT_GT(state.at("step_seconds"), usual.at("step_seconds"));
+  const json activations = plan("activation_cpu_offload: true");
+  EXPECT_LT(activations.at("peak_bytes_per_rank"), usual.at("peak_bytes_per_rank"));
+  // Without overlap, each block's input would take 1.5 ms each way.
+  EXPECT_LT(activations.at("step_seconds").get<double>() - usual.at("step_seconds").get<double>(),
+            0.2 * 2 * 32 * 2 * 1.5e-3);
+}
+
+TEST_F(PlanTest, AZeroBubblePipelineIdlesHalfAsMuchAndKeepsOnlyShardsOfItsGradients) {
+  const auto plan = [&](const std::string& fields) {
+    return Plan({Shipped("llama3_70b"), "--ranks=128",
+                 "--set=data { global_batch_size: 32 } parallelism { context { degree: 1 } tensor "
+                 "{ degree: 8 } "
+                 "fsdp { sharding_strategy: SHARD_GRAD_OP } pipeline { degree: 4 " +
+                     fields + " } }"});
+  };
+  const json usual = plan("");
+  const json zero = plan("schedule: ZERO_BUBBLE");
+  EXPECT_LT(zero.at("bubble"), usual.at("bubble").get<double>() / 2);
+  const double whole = plan("reduce_once: true").at("memory").at("gradients");
+  for (const json* sharded : {&usual, &zero})
+    EXPECT_LT(sharded->at("memory").at("gradients"), whole / 2);
+}
+
+TEST_F(PlanTest, ARingTakesADegreeThatDoesNotDivideTheHeads) {
+  const Texts flags = {"plan", Shipped("llama3_8b"), "--ranks=24",
+                       "--set=parallelism { context { degree: 24 } }"};
+  EXPECT_THAT(Trainer(flags), FailsWith(2, "method: RING"));
+  const json plan = Plan({flags[1], flags[2], flags[3],
+                          "--set=parallelism { context { method: RING all_to_all_degree: 8 } }"});
+  EXPECT_EQ(plan.at("traffic").at("ring").at("hosts"), 3);
+  EXPECT_EQ(plan.at("traffic").at("all-to-all").at("hosts"), 1);
+}
+
 TEST_F(PlanTest, ACalibrationIsAHardwareFile) {
   const Outcome outcome = Trainer({"plan", "--calibrate"});
   ASSERT_THAT(outcome, Succeeds());
@@ -214,12 +278,14 @@ TEST_F(PlanTest, ACalibrationIsAHardwareFile) {
 
 TEST_F(PlanTest, MistakesNameTheFix) {
   Write("bad.textproto", "\nmemory_byte: 1");
+  Write("gpu.textproto", "kind: GPU");
   Write("slow.textproto", "inside_host { bytes_per_second: nan }");
   for (const auto& [flags, text] : std::vector<std::pair<Texts, std::string>>{
            {{"--hardware=bad.textproto"}, "bad.textproto:2: "},
            {{"--hardware=h100", "--hardware=slow.textproto"},
             "inside_host.bytes_per_second is nan"},
-           {{"--hardware=h200"}, "takes a100, h100, cpu or a file"},
+           {{"--hardware=v100"}, "takes a100, h100, h200, b200, cpu or a file"},
+           {{"--expert_spread=-1"}, "must be from 0 to 100"},
            {{"--hardware=h100", "--set=device: CPU"}, "The config is for CPUs"},
            {{"--search", "--set=parallelism { fsdp { sharding_strategy: NO_SHARD } }"},
             "Leave it out"},
@@ -227,8 +293,9 @@ TEST_F(PlanTest, MistakesNameTheFix) {
            {{"--ranks=3", "--set=parallelism { tensor { degree: 2 } }"},
             "parallelism.tensor.degree"},
            {{"--search", "--set=model { llama { heads: 3 } }"}, "model.llama.heads is 3"},
-           {{"--set=parallelism { fsdp { cpu_offload: true } }"},
-            "no model of the host's memory"}}) {
+           {{"--hardware=cpu", "--hardware=gpu.textproto",
+             "--set=parallelism { fsdp { cpu_offload: true } }"},
+            "has no to_host"}}) {
     Texts arguments = flags;
     arguments.emplace_back("plan");
     EXPECT_THAT(Trainer(arguments), FailsWith(2, text));

@@ -164,8 +164,8 @@ def main() -> None:
         default="speed",
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
-        "loading, or the time to a first step by corpus, plain or packed; the speed and memory of an Evoformer, "
-        "or of LoRA on SmolLM2; "
+        "loading, or the time to a first step by corpus, plain or packed; the speed and memory of "
+        "an Evoformer, or of LoRA on SmolLM2; "
         "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
         "or plans beside published runs, and the hardware's terms that fit those best",
     )

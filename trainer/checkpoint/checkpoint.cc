@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <sstream>
 #include <system_error>
 #include <utility>
 
@@ -64,32 +65,35 @@ absl::Status Verify(const Group& group, int readers, const Manifest& manifest) {
   const auto part = [&](int rank, size_t file) {
     return ClipTo(SplitRange(total, readers, rank), places[file]);
   };
-  std::vector<int64_t> own(places.size());
+  std::string own;  // The index and the checksum of each file that this rank has a part of.
   absl::Status status;
   for (size_t i = 0; const auto& [name, file] : manifest.files) {
     if (status.ok() && (group.rank() == 0 || part(group.rank(), i).size() > 0)) {
       const auto checksum = ChecksumOf(manifest.stored.folder / name, file.bytes,
                                        part(group.rank(), i), group.rank() == 0);
       status = checksum.status();
-      own[i] = static_cast<uint32_t>(checksum.value_or(absl::crc32c_t{0}));
+      absl::StrAppend(&own, i, " ", static_cast<uint32_t>(checksum.value_or(absl::crc32c_t{0})),
+                      " ");
     }
     ++i;
   }
   TESSERA_RETURN_IF_ERROR(Agree(group, status));
-  const at::Tensor all = group.AllGather(at::tensor(own).unsqueeze(0), 0, group.size());
-  for (size_t i = 0; const auto& [name, file] : manifest.files) {
-    absl::crc32c_t checksum{0};
-    for (int rank = 0; rank < readers; ++rank) {
-      checksum = absl::ConcatCrc32c(checksum,
-                                    absl::crc32c_t(all.data_ptr<int64_t>()[rank * own.size() + i]),
-                                    part(rank, i).size());
+  std::vector<absl::crc32c_t> checksums(places.size(), absl::crc32c_t{0});
+  for (int rank = 0; const std::string& text : GatherTexts(group, own)) {
+    std::istringstream numbers(text);
+    uint32_t checksum = 0;
+    for (size_t i = 0; numbers >> i >> checksum;) {
+      checksums[i] =
+          absl::ConcatCrc32c(checksums[i], absl::crc32c_t(checksum), part(rank, i).size());
     }
-    if (checksum != file.crc32c) {
-      return BadInput((manifest.stored.folder / name).string(), " does not match its checksum.");
-    }
-    ++i;
+    ++rank;
   }
-  return absl::OkStatus();
+  for (size_t i = 0; const auto& [name, file] : manifest.files) {
+    if (group.rank() > 0 || checksums[i++] == file.crc32c) continue;
+    status.Update(
+        BadInput((manifest.stored.folder / name).string(), " does not match its checksum."));
+  }
+  return Agree(group, status);
 }
 
 // Returns the names of the checkpoint folders to try, in order, each followed by a NUL.

@@ -177,6 +177,7 @@ absl::StatusOr<Checkpoints> Checkpoints::Open(World& world, const std::filesyste
       std::make_shared<Writer>(world.GroupOf(absl::StrCat("checkpoint-", absl::Hex(tag)),
                                              everyone.world_ranks(), Channel::kHost),
                                folder, options);
+  if (options.one_file) ConnectToFirstRank(writer->group);
   absl::Status taken;
   if (everyone.rank() == 0) {
     absl::StatusOr<CheckpointDirectory> directory = CheckpointDirectory::Take(folder, options.lock);

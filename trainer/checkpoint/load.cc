@@ -164,6 +164,7 @@ absl::StatusOr<std::set<std::string>> LoadShards(const Group& group, const Store
     served[rank] = held[rank];
   }
 
+  if (options.first_rank_reads) ConnectToFirstRank(group);
   Reader reader(stored, sources, options.rules);
   for (const auto& [name, place] : InOrder(served, sources)) {
     const auto [rank, metadata] = place;

@@ -17,6 +17,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/format.h"
 #include "parallel/backend.h"
 #include "parallel/timeout.h"
@@ -33,7 +34,8 @@ using namespace std::chrono_literals;
 constexpr const char* kFailures = "failure/count";
 constexpr const char* kAlarm = "failure/status";
 constexpr const char* kPrinted = "failure/printed";
-std::string AnswerKey(int rank) { return absl::StrCat("failure/answer/", rank); }
+constexpr const char* kAnswers = "failure/answers";  // Each is a rank, a space, a text and a NUL.
+constexpr const char* kAnswered = "failure/answered";
 
 constexpr auto kStorePatience = 2s;
 constexpr auto kAnswerPatience = 1500ms;
@@ -86,16 +88,17 @@ bool Await(c10d::Store& store, const std::vector<std::string>& keys,
 }
 
 std::vector<std::string> CollectAnswers(c10d::Store& store, int ranks) {
-  std::vector<std::string> keys(ranks);
-  for (int rank = 0; rank < ranks; ++rank) keys[rank] = AnswerKey(rank);
-  if (Await(store, keys, kAnswerPatience + WatchPeriod(ranks))) {
-    std::vector<std::string> all;
-    for (const auto& bytes : store.multiGet(keys)) all.emplace_back(bytes.begin(), bytes.end());
-    return all;
+  const auto deadline = std::chrono::steady_clock::now() + kAnswerPatience + 4 * WatchPeriod(ranks);
+  int64_t count = 0;
+  while ((count = store.add(kAnswered, 0)) < ranks && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(20ms);
   }
   std::vector<std::string> answers(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    if (store.check({keys[rank]})) answers[rank] = store.get_to_str(keys[rank]);
+  const std::string all = count > 0 ? store.get_to_str(kAnswers) : "";
+  for (const std::string_view entry : absl::StrSplit(all, '\0', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> words =
+        absl::StrSplit(entry, absl::MaxSplits(' ', 1));
+    answers.at(std::stoi(words.first)) = words.second;
   }
   return answers;
 }
@@ -138,7 +141,9 @@ struct FailureWatch::Shared {
       alarmed = true;
       status = 1;
       status = std::stoi(store.get_to_str(kAlarm));
-      store.set(AnswerKey(place.rank), Answer());
+      const std::string answer = absl::StrCat(place.rank, " ", Answer()) + '\0';
+      store.append(kAnswers, {answer.begin(), answer.end()});
+      store.add(kAnswered, 1);
       Await(store, {kPrinted}, kPrintPatience);
     } catch (const std::exception&) {
       // The store also goes away after a successful job. After a failed one, the rank's next

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <filesystem>
 #include <string>
 #include <system_error>
@@ -75,12 +76,17 @@ absl::StatusOr<CachedIndex> CachedIndex::Of(
   fs::create_directories(path.parent_path(), error);
   const int lock = open((path.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   const absl::Cleanup unlock = [lock] { close(lock); };
-  {
-    const LongWait for_the_builder;
-    flock(lock, LOCK_EX);
+  for (bool builds = false; !builds;) {
+    builds = flock(lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+    if (!builds) {
+      // All that wait go on together.
+      const LongWait for_the_builder;
+      flock(lock, LOCK_SH);
+      flock(lock, LOCK_UN);
+    }
+    index.values_ = Load(path);
+    if (index.values_.defined()) return index;
   }
-  index.values_ = Load(path);
-  if (index.values_.defined()) return index;
   TESSERA_ASSIGN_OR_RETURN(const std::vector<int64_t> values, build());
   Store(path, values);
   index.values_ = Load(path);

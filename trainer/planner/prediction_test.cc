@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "trainer/config/merged_config.h"
 #include "trainer/families/built_ins.h"
@@ -80,8 +81,9 @@ TEST(NetworkTest, TheMembersOfAHostShareWhatLeavesIt) {
   const Network network{.ranks_per_host = 2, .inside_host = {1, 100}, .between_hosts = {10, 10}};
   const at::Tensor x = at::empty({400}, at::kByte);
   const auto seconds = [&](Call::Kind kind, const std::vector<int>& ranks) {
-    return network.Seconds({.kind = kind, .input = x, .output = x}, {.ranks = ranks},
-                           network.SpreadOf(ranks));
+    return network
+        .LoadOf({.kind = kind, .input = x, .output = x}, {.ranks = ranks}, network.SpreadOf(ranks))
+        .seconds();
   };
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllGather, {0, 1}), 1 + 200.0 / 100);
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllGather, {0, 2}), 10 + 200.0 / 10);
@@ -89,6 +91,41 @@ TEST(NetworkTest, TheMembersOfAHostShareWhatLeavesIt) {
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllReduce, {0, 1, 2, 3}), 2 * (11 + 300.0 / 2 / 10));
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kBroadcast, {0, 1, 2}), 11 + 400.0 / 10);
   EXPECT_DOUBLE_EQ(seconds(Call::Kind::kAllToAll, {0, 1, 2, 3}), 11 + 200.0 / 10);
+}
+
+TEST(NetworkTest, CallsOnOneLinkShareItsBandwidth) {
+  const Network network{.ranks_per_host = 1, .between_hosts = {0, 10}};
+  const auto clock = std::make_shared<SimulatedClock>();
+  const at::Tensor x = at::empty({400}, at::device(at::kMeta).dtype(at::kByte));
+  std::vector<Backend::Waiter> waiters;
+  for (const int peer : {1, 2}) {
+    waiters.push_back(MakeSimulatedBackend({.ranks = {0, peer}}, network, clock)
+                          ->Start({.kind = Call::Kind::kAllGather, .input = x, .output = x}));
+  }
+  for (const Backend::Waiter& wait : waiters) wait();
+  EXPECT_DOUBLE_EQ(clock->now, 2 * 200.0 / 10);
+}
+
+TEST(SimulatedDeviceTest, PowerStragglersAndCollectivesSlowAMatmulDown) {
+  config::Hardware fields;
+  fields.set_devices_per_host(1);
+  fields.set_memory_bytes(1e9);
+  fields.set_memory_bytes_per_second(1e6);
+  fields.mutable_float32()->set_flops_per_second(1e3);
+  fields.set_sustained_share(0.8);
+  fields.set_rated_watts(800);
+  fields.set_power_limit_watts(100);
+  fields.set_speed_spread(0.1);
+  fields.set_collective_share(0.25);
+  const Hardware hardware = Hardware::From(fields).value();
+  SimulatedDevice device(hardware, {.ranks = 100});
+  const double alone = (1 + 0.1 * std::sqrt(2 * std::log(100))) / 0.8 / 0.5;
+  for (const auto& [communicates_for, seconds] :
+       {std::pair{0.0, alone}, {2, alone + 0.5}, {99, alone / 0.75}}) {
+    *device.clock() = {.communicates_until = communicates_for};
+    device.Spend({Cost::Kind::kMatmul, 1e3});
+    EXPECT_NEAR(device.clock()->now, seconds, 1e-12);
+  }
 }
 
 TEST(SimulatedDeviceTest, AnOperationCostsItsArithmeticOrItsBytesAndHasNoValues) {
@@ -101,9 +138,9 @@ TEST(SimulatedDeviceTest, AnOperationCostsItsArithmeticOrItsBytesAndHasNoValues)
   SimulatedDevice device(hardware, {});  // NOLINT(misc-const-correctness): ops change it.
   const at::Tensor a = at::empty({10, 20}, at::kMeta);
   const at::Tensor y = a.mm(at::empty({30, 20}, at::kMeta).t());
-  EXPECT_DOUBLE_EQ(std::exchange(*device.clock(), 0), 2 * 10 * 20 * 30 / 1e3);
+  EXPECT_DOUBLE_EQ(std::exchange(device.clock()->now, 0), 2 * 10 * 20 * 30 / 1e3);
   EXPECT_EQ(y.relu().sizes(), y.sizes());
-  EXPECT_DOUBLE_EQ(*device.clock(), 2 * 4 * 10 * 30 / 1e6);
+  EXPECT_DOUBLE_EQ(device.clock()->now, 2 * 4 * 10 * 30 / 1e6);
   std::vector<int64_t> bytes;
   for (const SimulatedDevice::Change& change : device.Changes()) bytes.push_back(change.bytes);
   EXPECT_THAT(bytes, testing::ElementsAre(800, 2400, 1200, -2400, 1200, -1200));

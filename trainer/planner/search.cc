@@ -6,9 +6,11 @@
 #include <functional>
 #include <future>
 #include <iterator>
+#include <limits>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "parallel/bounds.h"
@@ -71,10 +73,7 @@ class Searcher {
 
   absl::StatusOr<Search> Run() {
     const absl::Status plain = FindDegrees();
-    for (const int stages : degrees_[Candidate::kPipeline]) {
-      TuneAll(Widened(Widened({plain_.With(Candidate::kPipeline, stages)}, Candidate::kTensor),
-                      Candidate::kExpert));
-    }
+    DeepenPipeline();
     SplitSequences();
     Choices replicated;
     for (const Candidate& candidate : Finalists()) {
@@ -150,6 +149,40 @@ class Searcher {
     return widened;
   }
 
+  // The fastest of those that were found from index `first` on, or null.
+  const Found* FastestFrom(size_t first) const {
+    const auto some = std::span(result_.found).subspan(first);
+    return some.empty() ? nullptr : &*std::ranges::min_element(some, {}, SecondsOf);
+  }
+
+  // At each depth, finds the best expert degree and then, for that, the best tensor degree.
+  void DeepenPipeline() {
+    double before = std::numeric_limits<double>::infinity();
+    bool is_hopeless = false;
+    for (const int stages : degrees_[Candidate::kPipeline]) {
+      const Candidate base = plain_.With(Candidate::kPipeline, stages);
+      if (is_hopeless) {
+        result_.dropped["A shallower pipeline is already far slower than the best."].push_back(
+            base.DescribeMesh());
+        continue;
+      }
+      const size_t first = result_.found.size();
+      Choices meshes = Widened({base}, Candidate::kExpert);
+      TuneAll(meshes);
+      if (const Found* const best = FastestFrom(first)) {
+        meshes = {base.With(Candidate::kExpert, best->candidate.degrees[Candidate::kExpert])};
+      }
+      meshes = Widened(meshes, Candidate::kTensor);
+      std::erase_if(meshes,
+                    [](const Candidate& mesh) { return mesh.degrees[Candidate::kTensor] == 1; });
+      TuneAll(meshes);
+      if (const Found* const best = FastestFrom(first)) {
+        is_hopeless = SecondsOf(*best) > std::max(before, 1.25 * SecondsOf(*FastestFrom(0)));
+        before = SecondsOf(*best);
+      }
+    }
+  }
+
   // Raises the context or axial degree a step at a time, for as long as a mesh is a finalist or has
   // more data-parallel ranks than samples, or nothing fits.
   void SplitSequences() {
@@ -176,7 +209,7 @@ class Searcher {
   // best candidate so far has, even if a quarter of the best's compute were recomputation.
   bool IsOutrun(const Candidate& mesh) const {
     if (result_.found.empty()) return false;
-    const Prediction& best = std::ranges::min_element(result_.found, {}, SecondsOf)->prediction;
+    const Prediction& best = FastestFrom(0)->prediction;
     const auto turns = static_cast<double>(CeilDiv(samples_, mesh.DataRanks()) * chunks_per_rank_);
     return turns / (turns + mesh.degrees[Candidate::kPipeline] - 1) <
            0.75 * (1 - best.bubble - best.exposed_seconds() / best.step_seconds);

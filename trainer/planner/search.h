@@ -1,6 +1,6 @@
 // `plan --search`: finds the fastest layout, micro-batch size and recomputation that fit in memory.
 //
-// Every mesh of pipeline, tensor and expert degrees is tried with FSDP, which takes the least
+// Meshes of pipeline, expert and tensor degrees are tried with FSDP, which takes the least
 // memory. The finalists are the meshes that would be the fastest if FSDP's collectives cost no
 // time. They are then tried with context or axial parallelism, with replicas, and with other
 // pipeline schedules and a ring.
