@@ -35,6 +35,18 @@ TEST_F(FaultsTest, AStageThatThrowsEndsTheOneThatWaitsForIt) {
   EXPECT_EQ(Metrics("out").size(), 1);
 }
 
+TEST_F(FaultsTest, ASlowRankIsNamedBeforeItTimesOut) {
+  const Outcome outcome =
+      Toy("dawdle_at_step: 2",
+          {"--ranks=3", "--out=out",
+           "--set=steps: 3 parallelism { tensor { degree: 3 } timeout_seconds: 12 }"});
+  ASSERT_THAT(outcome, Succeeds());
+  EXPECT_THAT(outcome.out,
+              AllOf(HasSubstr("In step 2, other ranks waited"), HasSubstr(" s for rank 2.")));
+  EXPECT_EQ(Column("out", "slowest_rank").at(1), 2);
+  EXPECT_GT(Column("out", "slowest_rank_seconds").at(1), 1.2);
+}
+
 TEST_F(FaultsTest, VerifyNamesExactlyTheParameterWithAPlantedFault) {
   EXPECT_THAT(Toy("", {"verify", "--ranks=4", kTensor2}), Succeeds());
   const Outcome outcome = Toy("skip_copy: true", {"verify", "--ranks=4", kTensor2});

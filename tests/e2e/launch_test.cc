@@ -253,21 +253,6 @@ TEST_F(LaunchTest, ARankThatIsStuckInAFileTimesOutThoughNoneWaitsForIt) {
               FailsWith(1, "Rank 0: It has been blocked for over 1 s"));
 }
 
-TEST_F(LaunchTest, ASlowRankIsNamedBeforeItTimesOut) {
-  Process job(Command({kTiny, "--ranks=3", "--out=out",
-                       "--set=steps: 1000000 parallelism { timeout_seconds: 12 }"}),
-              folder());
-  const pid_t slow = RanksOf(job).at(1);
-  kill(slow, SIGSTOP);
-  std::this_thread::sleep_for(std::chrono::seconds(2));
-  kill(slow, SIGCONT);
-  std::this_thread::sleep_for(std::chrono::milliseconds(500));
-  kill(job.pid(), SIGTERM);
-  EXPECT_THAT(job.Wait().out, HasSubstr(" s for rank 1."));
-  const std::vector<double> lags = Column("out", "slowest_rank_seconds");
-  EXPECT_EQ(Column("out", "slowest_rank").at(std::ranges::max_element(lags) - lags.begin()), 1);
-}
-
 TEST_F(LaunchTest, RanksThatDifferNameHow) {
   const auto by_hand = [port = FreePort()](int rank) { return AsRank(rank, port); };
   EXPECT_THAT(Pair({kTiny}, {kTiny, "--set=seed: 2"}, by_hand),

@@ -4,9 +4,11 @@
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/linear.h>
 
+#include <chrono>
 #include <cmath>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 #include <utility>
 
 #include "models/layers/linear.h"
@@ -55,6 +57,10 @@ class Net final : public Model {
     TORCH_CHECK(!config_.has_throw_at_step() || batch.step != config_.throw_at_step() ||
                     group_.rank() + 1 < group_.size(),
                 "The toy broke");
+    if (config_.has_dawdle_at_step() && batch.step == config_.dawdle_at_step() &&
+        group_.rank() + 1 == group_.size()) {
+      std::this_thread::sleep_for(std::chrono::seconds(2));
+    }
     const at::Tensor x = batch.tensors.at("x").to(gain_.dtype());
     const Sharding held(x.sizes().vec(), group_,
                         config_.skip_copy() ? Placement::Copied() : Placement::Replicated());

@@ -11,14 +11,13 @@ from families import FAMILIES, exact_model, save_family
 from models import (
     ONE_STEP,
     batches_of,
-    gradients_of,
     load_model,
     loss_of,
     relative_error,
     save_model,
 )
 from programs import RUNFILES, column, train, trainer
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from samples import BATCH, FLOAT64, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
 
 NAMES = [*FAMILIES, "llama", "mixtral"]
@@ -56,14 +55,12 @@ def factors_in(folder):
     return load_file(f"{folder}/adapter_model.safetensors")
 
 
-def gradients_in_pefts_names(out):
-    """They go through an export as if they were the adapter."""
-    Path("gradients").mkdir()
-    save_file(gradients_of(out), "gradients/all.safetensors")
-    start = "init { from: 'gradients/all.safetensors' allow_missing: true } lora { rank: 3 }"
-    train("carrier", PRETRAINED, UNCHANGED, start)
-    trainer("export", "--out=carrier", "--to=carried", "--adapter")
-    return factors_in("carried")
+def gradients_in_pefts_names(before, *configs):
+    """With so large an epsilon, AdamW's first step is 100 times the gradient."""
+    descent = "optimizer { learning_rate: 1e14 epsilon: 1e12 weight_decay: 0 }"
+    train("stepped", *configs, descent, ranks=2)
+    trainer("export", "--out=stepped", "--to=after", "--adapter")
+    return {key: (before[key] - after) / 100 for key, after in factors_in("after").items()}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -76,7 +73,8 @@ def test_a_family_has_the_loss_and_gradients_of_peft_and_its_adapter_goes_both_w
         logits, loss = model(batch).logits, loss_of(model, batch).item()
 
     mesh = "parallelism { tensor { degree: 2 } } optimizer { learning_rate: 0 }"
-    train("out", SAMPLES, "model { pretrained: 'adapter' }", ONE_STEP, FLOAT64, mesh, ranks=2)
+    configs = SAMPLES, "model { pretrained: 'adapter' }", ONE_STEP, FLOAT64, mesh
+    train("out", *configs, ranks=2)
     assert column("out", "loss") == pytest.approx([loss], abs=1e-6)
 
     trainer("export", "--out=out", "--to=ours", "--adapter")
@@ -84,7 +82,8 @@ def test_a_family_has_the_loss_and_gradients_of_peft_and_its_adapter_goes_both_w
         model = adapted(base, "ours")
         torch.testing.assert_close(model(batch).logits, logits, rtol=0, atol=1e-5)
         loss_of(model, batch).backward()
-    ours, factors = gradients_in_pefts_names("out"), factors_in("ours")
+    factors = factors_in("ours")
+    ours = gradients_in_pefts_names(factors, *configs)
     # A fused layer's B has zeros where one part's rows meet another part's columns.
     wanted = {
         key.replace(".default", ""): weight.grad
