@@ -153,7 +153,8 @@ std::shared_ptr<Backend> World::ConnectHosts(const c10::intrusive_ptr<c10d::Stor
     TORCH_CHECK(options_.backend != BackendKind::kSharedMemory, "Group \"", membership.name,
                 "\" cannot use the shared-memory backend. ", transport.status().message());
     const bool is_large = membership.size() > options_.max_mesh_ranks;
-    transport = (is_large ? ConnectGlooSparsely : ConnectGloo)(store, membership, one_host);
+    const GlooDevice device{one_host, /*is_shared=*/size() > options_.max_mesh_ranks};
+    transport = (is_large ? ConnectGlooSparsely : ConnectGloo)(store, membership, device);
     uses_gloo_ = true;
   }
   return options_.checked ? MakeCheckedBackend(*std::move(transport), membership)

@@ -31,6 +31,7 @@ struct WorldOptions {
   // rather than fail.
   bool may_share_gpus = false;
   // A group on Gloo with more ranks than this connects only the ranks that talk to each other.
+  // In a job of more, all groups of a process share one thread for their sockets.
   int max_mesh_ranks = 8;
 };
 

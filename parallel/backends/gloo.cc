@@ -92,18 +92,18 @@ std::optional<std::string> AddressFor(const c10::intrusive_ptr<c10d::Store>& sto
   return c10::utils::has_env("GLOO_SOCKET_IFNAME") ? std::nullopt : AddressTowards(store);
 }
 
-// For an engine that only sends and receives, and so needs no worker thread. All those of a process
-// share one device, with its thread and its listening socket.
-c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsForPair(
-    const std::optional<std::string>& address, std::chrono::milliseconds timeout) {
+c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsFor(
+    const c10::intrusive_ptr<c10d::Store>& store, GlooDevice device,
+    std::chrono::milliseconds timeout) {
   using Options = c10d::ProcessGroupGloo::Options;
+  const std::optional<std::string> address = AddressFor(store, device.one_host);
+  if (!device.is_shared) return OptionsWithDevice(address, timeout);
   static std::mutex mutex;
   static auto& shared = *new std::map<std::optional<std::string>, c10::intrusive_ptr<Options>>;
   const std::scoped_lock lock(mutex);
   if (!shared.contains(address)) shared[address] = OptionsWithDevice(address, timeout);
   auto options = Options::create(timeout);
   options->devices = shared[address]->devices;
-  options->threads = 0;
   return options;
 }
 
@@ -122,8 +122,8 @@ c10::intrusive_ptr<c10d::Backend> ConnectEngine(
 }  // namespace
 
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                       const Membership& membership, bool one_host) {
-  const auto options = OptionsWithDevice(AddressFor(store, one_host), membership.timeout);
+                                       const Membership& membership, GlooDevice device) {
+  const auto options = OptionsFor(store, device, membership.timeout);
   options->threads = 1;  // It gets one call at a time.
   const c10::intrusive_ptr<c10d::Backend> engine =
       ConnectEngine(store, membership.name, membership.index, membership.size(), options);
@@ -132,16 +132,17 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
 }
 
 std::unique_ptr<Transport> ConnectGlooSparsely(const c10::intrusive_ptr<c10d::Store>& store,
-                                               const Membership& membership, bool one_host) {
-  const auto pair = [store, one_host, name = membership.name, self = membership.index,
+                                               const Membership& membership, GlooDevice device) {
+  const auto pair = [store, one_host = device.one_host, name = membership.name, self = membership.index,
                      timeout = membership.timeout](int peer) {
     const std::string key = c10::str("pair/", std::min(self, peer), "-", std::max(self, peer));
+    const auto options = OptionsFor(store, {one_host, /*is_shared=*/true}, timeout);
+    options->threads = 0;  // Sending and receiving need no worker.
     return ConnectEngine(c10::make_intrusive<c10d::PrefixStore>(key, store), name,
-                         self < peer ? 0 : 1, 2,
-                         OptionsForPair(AddressFor(store, one_host), timeout));
+                         self < peer ? 0 : 1, 2, options);
   };
   return MakeSparseTransport(membership,
-                             {pair, [=] { return ConnectGloo(store, membership, one_host); }});
+                             {pair, [=] { return ConnectGloo(store, membership, device); }});
 }
 
 }  // namespace tessera

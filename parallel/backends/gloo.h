@@ -8,15 +8,23 @@
 
 namespace tessera {
 
-// A collective: all members call it together, with a store whose keys no other group uses. With
-// `one_host` it listens on the loopback only. Otherwise it listens on GLOO_SOCKET_IFNAME if that is
-// set, or on the address from which this host reaches the store, or failing that on the host name's
-// address.
+// Where a group listens. A Gloo device is a listening socket and a thread, which moves the bytes of
+// its groups and wakes 100 times a second even if they are idle.
+struct GlooDevice {
+  // With this it listens on the loopback only. Otherwise it listens on GLOO_SOCKET_IFNAME if that
+  // is set, or on the address from which this host reaches the store, or failing that on the host
+  // name's address.
+  bool one_host = false;
+  // With the other groups of this process that also say so.
+  bool is_shared = false;
+};
+
+// A collective: all members call it together, with a store whose keys no other group uses.
 std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                       const Membership& membership, bool one_host);
+                                       const Membership& membership, GlooDevice device);
 
 // The same with the transport of sparse.h. It connects nothing yet, and so waits for no member.
 std::unique_ptr<Transport> ConnectGlooSparsely(const c10::intrusive_ptr<c10d::Store>& store,
-                                               const Membership& membership, bool one_host);
+                                               const Membership& membership, GlooDevice device);
 
 }  // namespace tessera

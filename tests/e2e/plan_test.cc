@@ -127,7 +127,7 @@ TEST_F(PlanTest, TheShippedModelsHaveTheirPublishedSizesAndFit) {
   EXPECT_EQ(large.at("fits"), true);
   EXPECT_EQ(large.at("axes").at("tensor").at("crosses_hosts"), false);
   EXPECT_EQ(large.at("axes").at("dp_shard").at("crosses_hosts"), true);
-  EXPECT_GT(large.at("bubble"), 15.0 / (15 + 16 * 4))
+  EXPECT_GT(large.at("bubble"), 7.0 / (7 + 8 * 8))
       << "That is the bubble if chunks are alike and transfers free.";
 
   EXPECT_EQ(Plan({Shipped("llama3_70b"), "--ranks=512"}).at("parameters"), 70'553'706'496);

@@ -7,15 +7,9 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from families import FAMILIES, exact_model, save_family
-from models import (
-    ONE_STEP,
-    batches_of,
-    load_model,
-    loss_of,
-    relative_error,
-    save_model,
-)
+from models import ONE_STEP, batches_of, loss_of, relative_error, save_model
 from programs import RUNFILES, column, train, trainer
 from safetensors.torch import load_file
 from samples import BATCH, FLOAT64, LENGTH, PRETRAINED, SAMPLES, UNCHANGED, save_tokens
@@ -32,7 +26,7 @@ def save_base(name):
 
 def save_adapter(**fields):
     """PEFT's own, with both factors random, on every linear layer of the blocks and the experts."""
-    model = load_model("model")
+    model = transformers.AutoModelForCausalLM.from_pretrained("model")
     linear = [
         name
         for name, module in model.named_modules()

@@ -133,14 +133,15 @@ void Report(int ranks) {
 
 int main(int argc, char** argv) {
   setenv("GLOO_SOCKET_IFNAME", "lo", 1);
+  // Or libtorch would ask the name server about each rank's socket, for its logs.
+  setenv("RES_OPTIONS", "attempts:0", 1);
   tessera::DropGlooChatter();
   tessera::UseThreads(1);
   std::vector<std::string> sizes(argv + 1, argv + argc);
   if (sizes.empty()) sizes = {"256", "1024", "4096"};
   absl::PrintF(
       "| Ranks | Joined, s | Connected, s | Keys | The store's sockets | Most descriptors of 64 "
-      "ranks "
-      "together |\n| --- | --- | --- | --- | --- | --- |\n");
+      "ranks together |\n| --- | --- | --- | --- | --- | --- |\n");
   // Each size has a process of its own, which has no thread when it forks.
   for (const std::string& size : sizes) {
     std::fflush(stdout);

@@ -95,10 +95,15 @@ class Searcher {
   }
 
  private:
-  absl::StatusOr<Prediction> Predict(const Candidate& candidate, int64_t memory_limit) const {
+  MergedConfig ConfigOf(const Candidate& candidate) const {
     MergedConfig config = config_;
-    TESSERA_RETURN_IF_ERROR(config.MergeText(candidate.ToText(), "the search"));
-    return Prediction::Of(config.config(), registry_, hardware_,
+    const absl::Status merged = config.MergeText(candidate.ToText(), "the search");
+    TORCH_INTERNAL_ASSERT(merged.ok(), merged.message());
+    return config;
+  }
+
+  absl::StatusOr<Prediction> Predict(const Candidate& candidate, int64_t memory_limit) const {
+    return Prediction::Of(ConfigOf(candidate).config(), registry_, hardware_,
                           {.ranks = plain_.ranks,
                            .max_micro_batches = 0,
                            .memory_limit = memory_limit,
@@ -261,7 +266,7 @@ class Searcher {
     });
   }
 
-  // Tries them on the two fastest meshes that have the axis.
+  // Tries those that change the config, on the two fastest meshes that have the axis.
   void TryVariants(Candidate::Axis axis, const std::vector<Candidate::Variant>& variants) {
     std::ranges::stable_sort(result_.found, {}, SecondsOf);
     std::set<decltype(plain_.degrees)> meshes;
@@ -271,7 +276,10 @@ class Searcher {
           !meshes.insert(candidate.degrees).second)
         continue;
       for (const Candidate::Variant& variant : variants) {
-        varied.emplace_back(candidate).variants[axis] = variant;
+        Candidate other = candidate;
+        other.variants[axis] = variant;
+        if (ConfigOf(other).config().DebugString() != ConfigOf(candidate).config().DebugString())
+          varied.push_back(other);
       }
     }
     TryAll(varied);
