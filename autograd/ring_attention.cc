@@ -152,8 +152,8 @@ class RingPass {
     // The results of a turn are collected two turns later, since they wait for the link.
     std::deque<Step> returning;
     for (; !fetched.empty(); fetched.pop_front()) {
+      fetch();  // Ahead of this turn's results on the link, as those are needed later.
       Compute(fetched.front());
-      fetch();
       returning.push_back(std::move(fetched.front()));
       if (returning.size() < 3) continue;
       Collect(returning.front());

@@ -8,6 +8,7 @@
 
 #include "trainer/config/merged_config.h"
 #include "trainer/families/built_ins.h"
+#include "trainer/planner/calibrate.h"
 
 namespace tessera {
 namespace {
@@ -104,6 +105,13 @@ TEST(NetworkTest, CallsOnOneLinkShareItsBandwidth) {
   }
   for (const Backend::Waiter& wait : waiters) wait();
   EXPECT_DOUBLE_EQ(clock->now, 2 * 200.0 / 10);
+}
+
+TEST(CalibrationTest, ARankIsSlowBesideTheMedianOfThoseThatHaveTheLink) {
+  const Calibration::Rates rates{"link", /*is_flops=*/false, {0, 100, 79, 0, 98, 300, 0, 0, 81}};
+  EXPECT_EQ(rates.Median(), 98);
+  EXPECT_THAT(rates.Slow(0.82), testing::ElementsAre(2));
+  EXPECT_THAT(rates.Slow(0.8), testing::IsEmpty());
 }
 
 TEST(SimulatedDeviceTest, PowerStragglersAndCollectivesSlowAMatmulDown) {
