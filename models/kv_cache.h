@@ -1,5 +1,5 @@
-// The keys and values of the tokens so far, so that generating one more runs the model on that
-// token alone.
+// The keys and values of the tokens so far, or the states of linear attention, so that generating
+// one more runs the model on that token alone.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -34,12 +34,20 @@ class LayerKvCache {
   at::Tensor values_;
 };
 
+// What a layer of linear attention keeps of the tokens so far, for this rank's heads. Both are
+// undefined before the first token.
+struct RecurrentState {
+  at::Tensor edge;   // [batch, tokens, channels]: the convolution's last inputs.
+  at::Tensor state;  // [batch, heads, key_dim, value_dim]
+};
+
 struct KvCache {
   int64_t length = 0;  // The tokens before those that are running. The caller advances it.
   // A model lowers this if what it has cached holds only for sequences up to that length, as under
   // LongRoPE. The caller must then start over with an empty cache.
   int64_t max_length = std::numeric_limits<int64_t>::max();
   std::map<std::string, LayerKvCache> layers;  // By name.
+  std::map<std::string, RecurrentState> states;
 };
 
 }  // namespace tessera

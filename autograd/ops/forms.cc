@@ -75,6 +75,12 @@ constexpr auto kTable = std::to_array<Entry>({
        return OnTensorCores(x) && HasWholePacks(x) && x.width <= gpu::kTile;
      }},
     {kLineAttention, kChunked, Anywhere},
+    {kDeltaRule, kCpuKernel, OnCpu},
+    {kDeltaRule, kGpuKernel,
+     [](const OperandTraits& x) { return OnGpu(x) && x.width <= gpu::kMaxScannedKey; }},
+    {kDeltaRule, kChunked, Anywhere},
+    {kConvolution, kCpuKernel, OnCpu},
+    {kConvolution, kGpuKernel, OnGpu},
     // Our kernel computes in float32, so bfloat16 goes to ATen on a CPU with bfloat16 instructions.
     {kMatmul, kCpuKernel,
      [](const OperandTraits& x) {
@@ -131,6 +137,8 @@ std::string_view NameOf(Op op) {
   constexpr std::array<std::string_view, kOpCount> kNames = {"causal attention",
                                                              "attention in documents or windows",
                                                              "axial attention",
+                                                             "the delta rule",
+                                                             "short convolutions",
                                                              "matmuls",
                                                              "grouped matmuls",
                                                              "fp8 matmuls",

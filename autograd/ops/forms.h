@@ -24,6 +24,8 @@ enum class Op : uint8_t {
   kAttention,
   kLocalAttention,  // Within packed documents or a sliding window.
   kLineAttention,
+  kDeltaRule,
+  kConvolution,
   kMatmul,
   kGroupedMatmul,
   kFp8Matmul,
@@ -47,7 +49,7 @@ enum class Form : uint8_t {
   kReference,
   kCpuKernel,
   kGpuKernel,
-  kChunked,  // ATen, on a few lines at a time.
+  kChunked,  // ATen, on a few lines of a grid or on chunks of a sequence.
   kScaledMm,
   // libtorch's calls that exist only for CUDA.
   kCublas,

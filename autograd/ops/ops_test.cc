@@ -13,6 +13,7 @@
 #include "autograd/differentiable.h"
 #include "autograd/ops/matmul.h"
 #include "autograd/ops/update.h"
+#include "tests/support/linear_attention_cases.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 
@@ -46,6 +47,10 @@ TEST_P(OpsTest, Linear) {
                     {Distinct({2, rows, in}), Distinct({out, in}, 1), Distinct({out}, 2)}, 2);
   }
 }
+
+TEST_P(OpsTest, DeltaRule) { ExpectDeltaRuleIn(Dtype()); }
+
+TEST_P(OpsTest, CausalConvolution) { ExpectConvolutionIn(Dtype()); }
 
 TEST_P(OpsTest, LinearsThatAreOneProductAndThatAreNot) {
   for (const bool adjacent : {true, false}) {

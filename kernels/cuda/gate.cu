@@ -5,13 +5,6 @@
 namespace tessera::gpu::TESSERA_GPU_TARGET {
 namespace {
 
-// Returns sigmoid(x) and 1 - sigmoid(x). A subtraction would lose the precision of the smaller.
-__device__ float2 Sigmoids(float x) {
-  const float ratio = Exp(-fabsf(x));
-  const float larger = __fdividef(1, 1 + ratio);
-  return x < 0 ? float2{ratio * larger, larger} : float2{larger, ratio * larger};
-}
-
 using kernels::Gating;
 
 // The terms of the formula in kernels/gating.h, for one element.

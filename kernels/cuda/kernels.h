@@ -15,6 +15,7 @@
 #include <variant>
 
 #include "kernels/adamw_factors.h"
+#include "kernels/convolution.h"
 #include "kernels/gating.h"
 #include "kernels/matrix.h"
 #include "kernels/philox.h"
@@ -216,6 +217,46 @@ struct LineAttentionBackward {
   float* dbias;  // [batch, groups, heads, padded, padded], or null.
 };
 
+// The short causal convolution with its SiLU.
+struct Convolution {
+  kernels::ConvolvedRows in;
+  Matrix y;
+};
+
+// It is three launches.
+struct ConvolutionBackward {
+  kernels::ConvolvedRows in;
+  Matrix dy;
+  Matrix dsums;  // Float32 working memory.
+  Matrix dx;
+  // Float32 [blocks * taps, channels]. It gets the weights' gradient from each `block` tokens.
+  Matrix parts;
+  int64_t block;
+};
+
+// Carries the delta rule's state through the chunks of each of `scans` heads. For each chunk:
+//
+//   updates += readers state;   states = state;   state = decay state + writers^T updates
+//
+// The state's gradient follows the same rule. For it the chunks go in reverse, and what `states`
+// held before is added to the new state. All arrays are contiguous.
+inline constexpr int kMaxScannedKey = 256;
+
+struct DeltaScan {
+  int scans;
+  int chunks;
+  int rows;  // Of a chunk, at most kernels::kDeltaChunk.
+  int key_dim;
+  int value_dim;
+  bool is_backward;
+  const float* readers;  // [scans, chunks, rows, key_dim], as `writers` is.
+  const float* writers;
+  const float* decays;  // [scans, chunks]
+  float* updates;       // [scans, chunks, rows, value_dim]
+  float* states;        // [scans, chunks, key_dim, value_dim]
+  float* state;         // [scans, key_dim, value_dim]
+};
+
 // Raises `*largest` to the largest magnitude in `x`. NaN counts as above all numbers.
 struct Amax {
   Matrix x;
@@ -323,11 +364,12 @@ struct AdamW {
   Tensor tensors[kMaxTensors];
 };
 
-using Kernel = std::variant<Accumulate, AdamW, Amax, ColumnSums, CrossEntropy, Draw,
-                            EmbeddingBackward, Fp8Scales, Gate, GateBackward, GatherRows,
-                            LineAttention, LineAttentionBackward, Norm, NormBackward, NormRope,
-                            NormRopeBackward, Quantize, Rope, Route, RouteBackward, ScatterRows,
-                            SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
+using Kernel =
+    std::variant<Accumulate, AdamW, Amax, ColumnSums, Convolution, ConvolutionBackward,
+                 CrossEntropy, DeltaScan, Draw, EmbeddingBackward, Fp8Scales, Gate, GateBackward,
+                 GatherRows, LineAttention, LineAttentionBackward, Norm, NormBackward, NormRope,
+                 NormRopeBackward, Quantize, Rope, Route, RouteBackward, ScatterRows,
+                 SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
 
 }  // namespace tessera::gpu
 // NOLINTEND(modernize-avoid-c-arrays)

@@ -26,6 +26,13 @@ __device__ inline int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads
 
 __device__ inline float Exp(float x) { return Exp2(x * kLog2E); }
 
+// Returns sigmoid(x) and 1 - sigmoid(x). A subtraction would lose the precision of the smaller.
+__device__ inline float2 Sigmoids(float x) {
+  const float ratio = Exp(-fabsf(x));
+  const float larger = __fdividef(1, 1 + ratio);
+  return x < 0 ? float2{ratio * larger, larger} : float2{larger, ratio * larger};
+}
+
 // These reduce over each group of `lanes` consecutive threads of a warp. `lanes` must be a power of
 // two. Every thread of the group gets the result.
 __device__ inline float WarpSum(float x, int lanes = kWarpSize) {

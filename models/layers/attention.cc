@@ -50,8 +50,9 @@ Attention::Attention(const AttentionSizes& sizes, Group group, LinearOptions opt
   LinearOptions qkv = options;
   qkv.bias |= qkv_bias;
   using Column = ColumnParallelLinear;
+  const int64_t query_width = (variant.output_gate ? 2 : 1) * head_dim;
   q_proj_ =
-      register_module("q_proj", std::make_shared<Column>(dim, heads * head_dim, tensor(), qkv));
+      register_module("q_proj", std::make_shared<Column>(dim, heads * query_width, tensor(), qkv));
   k_proj_ = register_module(
       "k_proj", std::make_shared<Column>(dim, kv_heads * head_dim, tensor(), qkv, own_kv));
   v_proj_ = register_module(
@@ -75,6 +76,11 @@ SelfAttention::Heads Attention::ProjectHeads(const at::Tensor& x, const Sharding
   std::vector<at::Tensor>& qkv = heads.qkv;
   for (at::Tensor& part : qkv) {
     part = part.unflatten(-1, {part.size(-1) / sizes_.head_dim, sizes_.head_dim});
+  }
+  if (variant_.output_gate) {
+    const Tensors pairs = qkv[0].unflatten(2, {qkv[0].size(2) / 2, 2}).unbind(3);
+    qkv[0] = pairs[0].contiguous();
+    heads.gate = pairs[1].contiguous();
   }
   const bool clips = variant_.clip > 0;
   if (norms_[0]) {
@@ -128,6 +134,7 @@ ops::QkNorm Attention::NormFor(const Heads& heads) const {
 std::vector<ops::OpUse> Attention::Ops() const {
   std::vector<ops::OpUse> uses = {{ops::Op::kRope}, AttentionUse(sizes_.head_dim)};
   if (norms_[0]) uses.push_back({ops::Op::kNormRope, sizes_.head_dim});
+  if (variant_.output_gate) uses.push_back({ops::Op::kGate});
   return uses;
 }
 

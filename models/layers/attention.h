@@ -35,6 +35,8 @@ struct AttentionVariant {
   bool zero_centered_norm = false;  // The norms multiply by 1 + weight.
   double clip = 0;  // If above 0, bounds the queries, keys and values after the norms.
   SoftmaxOptions softmax;
+  // After each head's query, the query projection yields a sigmoid gate for that head's result.
+  bool output_gate = false;
 };
 
 class Attention : public SelfAttention {

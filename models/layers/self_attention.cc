@@ -53,8 +53,11 @@ at::Tensor SelfAttention::forward(const at::Tensor& x, const Sharding& from, con
   const Sharding mixed =
       stream.Resized(-1, output_features_)
           .With(tensor(), heads.are_sharded ? Placement::Split(-1) : Placement::Replicated());
-  const at::Tensor entered = output.Enter(
-      Attend(std::move(heads), rotary.cos.size(sequence), mask, dropout, cache).flatten(2), mixed);
+  const at::Tensor gate = heads.gate;
+  at::Tensor y =
+      Attend(std::move(heads), rotary.cos.size(sequence), mask, dropout, cache).flatten(2);
+  if (gate.defined()) y = ops::Gate(gate.flatten(2), y, /*mask=*/{}, kernels_);
+  const at::Tensor entered = output.Enter(y, mixed);
   return output.Leave(
       o_proj_->forward(entered, output.Inside(stream),
                        output.Inside(mixed).Along(groups_.output.value_or(tensor()))));

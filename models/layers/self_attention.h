@@ -64,6 +64,7 @@ class SelfAttention : public ShardedModule {
   struct Heads {
     std::vector<at::Tensor> qkv;  // Each is [batch, sequence, this rank's heads, its width].
     bool are_sharded;             // If false, this rank has all heads.
+    at::Tensor gate;  // Optional, like the queries. Its sigmoid multiplies the heads' results.
   };
 
   // `heads` must be a multiple of tp * cp.

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "autograd/redistribute.h"
 #include "parallel/range.h"
 
 namespace tessera {
@@ -36,13 +37,21 @@ std::shared_ptr<Norm> MakeNorm(const LlamaOptions& options, Kernels kernels) {
 
 LlamaBlock::LlamaBlock(std::string path, LlamaOptions options, ModelLayout layout)
     : path_(std::move(path)), options_(std::move(options)), layout_(std::move(layout)) {
-  AddAttention();
+  AddMixer();
   AddFeedForward();
   AddNorms();
 }
 
-void LlamaBlock::AddAttention() {
+void LlamaBlock::AddMixer() {
   const LlamaOptions& o = options_;
+  if (!o.attends()) {
+    delta_net_ = register_module(
+        "linear_attn",
+        std::make_shared<GatedDeltaNet>(
+            o.delta_net_sizes(), DeltaNetGroups{layout_.tensor, layout_.context, layout_.o_proj},
+            LinearOptions{false, o.init_std, layout_.kernels}, o.norm_epsilon));
+    return;
+  }
   const LinearOptions linear{o.attention_bias, o.init_std, layout_.kernels};
   const SoftmaxOptions softmax{o.attention_scale, o.attention_sinks};
   const auto [context, ring] = layout_.ForAttention();
@@ -55,7 +64,7 @@ void LlamaBlock::AddAttention() {
         AttentionSizes{o.dim, o.heads, o.kv_heads.value(), o.head_dim.value()}, layout_.tensor,
         linear, o.qkv_bias, context, layout_.o_proj,
         AttentionVariant{o.qk_norm, o.norm_epsilon, o.norm == NormKind::kZeroCenteredRms,
-                         o.clip_qkv, softmax},
+                         o.clip_qkv, softmax, o.attention_output_gate},
         ring);
   }
   register_module("self_attn", attention_);
@@ -83,7 +92,14 @@ void LlamaBlock::AddFeedForward() {
                           layout_.experts, layout_.tensor, layout_.context, linear,
                           MixtureVariant{router, options_.activation, moe.has_selection_bias()}));
   if (moe.shared_experts > 0) {
-    mlp_ = moe_->register_module("shared_experts", feed_forward(moe.shared_experts * width));
+    mlp_ = moe_->register_module("shared_experts",
+                                 feed_forward(moe.shared_experts * moe.shared_expert_dim.value()));
+  }
+  if (moe.shared_expert_gate) {
+    shared_gate_ = moe_->register_module(
+        "shared_expert_gate",
+        std::make_shared<Linear>(options_.dim, 1,
+                                 LinearOptions{false, options_.init_std, layout_.kernels}));
   }
 }
 
@@ -115,6 +131,31 @@ at::Tensor LlamaBlock::Finish(at::Tensor branch, const BranchNorms& norms,
   return stream.Dropout(branch, is_training() ? options_.dropout : 0, path_ + name);
 }
 
+at::Tensor LlamaBlock::Mix(const at::Tensor& x, const Sharding& from, const ResidualLayout& stream,
+                           const AttentionInputs& inputs) const {
+  KvCache* const all_layers = stream.batch().cache;
+  if (delta_net_) {
+    const Batch& batch = stream.batch().tensors;
+    GatedDeltaNet::Sequence sequence{batch.at("tokens").size(1)};
+    if (batch.contains("positions")) sequence.positions = stream.Part("positions");
+    if (all_layers != nullptr) sequence.cache = &all_layers->states[path_];
+    return delta_net_->forward(x, from, stream.held(), sequence, stream.To(layout_.o_proj));
+  }
+  SelfAttention::Dropout dropout;
+  if (is_training() && options_.attention_dropout > 0) {
+    dropout = [&](const at::Tensor& probabilities, const Sharding& sharding) {
+      return stream.batch().Dropout(probabilities, sharding, options_.attention_dropout,
+                                    path_ + ".self_attn.probabilities");
+    };
+  }
+  LayerKvCache* const cache =
+      all_layers != nullptr
+          ? &all_layers->layers.try_emplace(path_, options_.sliding_window).first->second
+          : nullptr;
+  return attention_->forward(x, from, stream.held(), inputs.rotary, inputs.visibility,
+                             stream.To(layout_.o_proj), dropout, cache);
+}
+
 Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& stream,
                                   const AttentionInputs& inputs) const {
   const Sharding& held = stream.held();
@@ -130,21 +171,8 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
     return std::tuple(sum, sum, held);
   };
 
-  SelfAttention::Dropout dropout;
-  if (is_training() && options_.attention_dropout > 0) {
-    dropout = [&](const at::Tensor& probabilities, const Sharding& sharding) {
-      return stream.batch().Dropout(probabilities, sharding, options_.attention_dropout,
-                                    path_ + ".self_attn.probabilities");
-    };
-  }
-  KvCache* const all_layers = stream.batch().cache;
-  LayerKvCache* const cache =
-      all_layers != nullptr
-          ? &all_layers->layers.try_emplace(path_, options_.sliding_window).first->second
-          : nullptr;
   const auto [residual, input, input_held] = enter(attention_norms_, x, {});
-  at::Tensor branch = attention_->forward(input, input_held, held, inputs.rotary, inputs.visibility,
-                                          stream.To(layout_.o_proj), dropout, cache);
+  at::Tensor branch = Mix(input, input_held, stream, inputs);
   const auto [sum, normed, from] =
       enter(mlp_norms_, residual, Finish(branch, attention_norms_, stream, ".self_attn"));
 
@@ -152,6 +180,8 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
   const auto feed_forward = [&] {
     const Regrouping mlp = stream.To(layout_.mlp);
     branch = mlp.Leave(mlp_->forward(mlp.Enter(normed, from), mlp.Inside(from), mlp.Inside(held)));
+    if (!shared_gate_) return;
+    branch = branch * shared_gate_->forward(Redistribute(normed, from, held), held).sigmoid();
   };
   if (!moe_) {
     feed_forward();
@@ -171,7 +201,8 @@ Stage::Output LlamaBlock::forward(const at::Tensor& x, const ResidualLayout& str
 void LlamaBlock::ScaleOutputInit(double factor) const {
   for (const auto& child : named_modules("", /*include_self=*/false)) {
     const std::string& name = child.key();
-    if (name.ends_with(".o_proj") || name.ends_with(".down_proj") || name.ends_with(".w2")) {
+    if (name.ends_with(".o_proj") || name.ends_with(".out_proj") || name.ends_with(".down_proj") ||
+        name.ends_with(".w2")) {
       dynamic_cast<ShardedModule&>(*child.value()).ScaleInit(factor);
     }
   }

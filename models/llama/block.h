@@ -9,6 +9,7 @@
 
 #include "models/layers/attention.h"
 #include "models/layers/feed_forward.h"
+#include "models/layers/gated_delta_net.h"
 #include "models/layers/mixture_of_experts.h"
 #include "models/layers/norm.h"
 #include "models/layers/regrouping.h"
@@ -65,7 +66,7 @@ class LlamaBlock : public ShardedModule {
   // The kernels for which `forward` needs its AttentionInputs.
   Kernels attention_kernels() const;
 
-  // With experts, the tally is how many tokens chose each.
+  // Only attention reads `inputs`. With experts, the tally is how many tokens chose each.
   Stage::Output forward(const at::Tensor& x, const ResidualLayout& stream,
                         const AttentionInputs& inputs) const;
   void UpdateSelectionBias(const at::Tensor& tally) const;
@@ -77,24 +78,28 @@ class LlamaBlock : public ShardedModule {
   void ScaleOutputInit(double factor) const;
 
  private:
-  // The norms around attention, or around the feed-forward network. Either may be null.
+  // The norms around the mixer, or around the feed-forward network. Either may be null.
   struct BranchNorms {
     std::shared_ptr<Norm> before;
     std::shared_ptr<Norm> after;
   };
 
-  void AddAttention();
+  void AddMixer();
   void AddFeedForward();
   void AddNorms();
+  at::Tensor Mix(const at::Tensor& x, const Sharding& from, const ResidualLayout& stream,
+                 const AttentionInputs& inputs) const;
   at::Tensor Finish(at::Tensor branch, const BranchNorms& norms, const ResidualLayout& stream,
                     const char* name) const;
 
   std::string path_;
   LlamaOptions options_;
   ModelLayout layout_;
-  std::shared_ptr<SelfAttention> attention_;
+  std::shared_ptr<SelfAttention> attention_;  // One of these two is null.
+  std::shared_ptr<GatedDeltaNet> delta_net_;
   std::shared_ptr<MixtureOfExperts> moe_;  // Null in a dense layer.
   std::shared_ptr<FeedForward> mlp_;       // With `moe_`, the shared experts, or null.
+  std::shared_ptr<Linear> shared_gate_;    // Null unless the shared experts have a gate.
   BranchNorms attention_norms_;
   BranchNorms mlp_norms_;
 };

@@ -22,8 +22,14 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-// The multiply-adds of a block's forward for one token, in a sample of `length` tokens.
-int64_t ProductsPerToken(const LlamaOptions& layer, int64_t length) {
+// The multiply-adds of a mixer's forward for one token, in a sample of `length` tokens. Those of
+// the delta rule are the recurrence's, which reads the state twice and writes it once.
+int64_t MixerProducts(const LlamaOptions& layer, int64_t length) {
+  if (!layer.attends()) {
+    const auto [dim, key_heads, heads, key_dim, value_dim, conv_size] = layer.delta_net_sizes();
+    return dim * (2 * key_heads * key_dim + heads * (3 * value_dim + 2)) +
+           3 * heads * key_dim * value_dim;
+  }
   const int64_t width = layer.head_dim.value();
   const int64_t queries = layer.heads * width;
   const auto [kv_rank, q_rank, value_dim, interleaved] = layer.latent_attention;
@@ -34,12 +40,19 @@ int64_t ProductsPerToken(const LlamaOptions& layer, int64_t length) {
     qkv = (q_rank > 0 ? q_rank * (layer.dim + queries) : layer.dim * queries) +
           layer.dim * (kv_rank + rope) + kv_rank * (layer.heads * (width - rope) + values);
   }
+  if (layer.attention_output_gate) qkv += layer.dim * queries;
+  return qkv + (queries + values) * length / 2 + layer.dim * values;
+}
+
+// The same for a whole block.
+int64_t ProductsPerToken(const LlamaOptions& layer, int64_t length) {
   const MoeOptions& moe = layer.moe;
   const int64_t hidden = moe.experts == 0
                              ? layer.ffn_dim.value()
-                             : moe.expert_dim.value() * (moe.top_k + moe.shared_experts);
-  return qkv + (queries + values) * length / 2 +
-         layer.dim * (values + (layer.gated_mlp ? 3 : 2) * hidden + moe.experts);
+                             : moe.expert_dim.value() * moe.top_k +
+                                   moe.shared_expert_dim.value_or(0) * moe.shared_experts;
+  return MixerProducts(layer, length) +
+         layer.dim * ((layer.gated_mlp ? 3 : 2) * hidden + moe.experts);
 }
 
 class Llama final : public Model {
@@ -90,7 +103,9 @@ class Llama final : public Model {
     for (const auto& [block, inputs] : blocks_) {
       const auto run = [this, block, inputs](const Tensors& x, const MicroBatch& batch) {
         return block->forward(x[0], ResidualLayoutOf(batch),
-                              inputs->For(batch, x[0], block->attention_kernels()));
+                              block->options().attends()
+                                  ? inputs->For(batch, x[0], block->attention_kernels())
+                                  : AttentionInputs());
       };
       stages.push_back(
           {block->path(), block->parameters(), run, /*is_block=*/true, block->buffers()});

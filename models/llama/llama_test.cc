@@ -123,6 +123,33 @@ TEST(LlamaTest, PackedExamplesHaveTheLossAndGradientsOfEachAlone) {
   });
 }
 
+TEST(LlamaTest, LinearAttentionStartsAfreshAtEachDocument) {
+  const auto model = MakeLlama({.vocab_size = 9,
+                                .dim = 8,
+                                .layers = 2,
+                                .heads = 2,
+                                .init_std = 0.5,
+                                .mixer = Mixer::kGatedDeltaNet})
+                         .value();
+  InitializeParameters(*model, 1, at::kDouble);
+  const at::Tensor text = at::arange(201).square().view({1, -1}) % 13 % 9;
+  const at::Tensor targets = (text + 4) % 9;
+  const at::Tensor positions = at::empty_like(text);
+  at::Tensor alone = at::zeros({}, at::kDouble);
+  for (const Range document : {Range{0, 70}, {70, 71}, {71, 73}, {73, 128}, {128, 201}}) {
+    const auto cut = [&](const at::Tensor& x) { return x.slice(1, document.begin, document.end); };
+    cut(positions).copy_(at::arange(document.size()));
+    alone = alone + MeanLoss(*model, {{{"tokens", cut(text)}, {"targets", cut(targets)}}}) *
+                        document.size() / 201;
+  }
+  const at::Tensor packed =
+      MeanLoss(*model, {{{"tokens", text}, {"targets", targets}, {"positions", positions}}});
+  EXPECT_TRUE(Near(packed, alone));
+  const auto gradients = torch::autograd::grad({packed}, model->parameters());
+  const auto wanted = torch::autograd::grad({alone}, model->parameters());
+  for (size_t i = 0; i < wanted.size(); ++i) EXPECT_TRUE(Near(gradients[i], wanted[i]));
+}
+
 TEST(LlamaTest, LayersAndRowsStartDifferent) {
   const auto model = MakeLlama({.dim = 64, .layers = 2}).value();
   InitializeParameters(*model, 7);
@@ -132,6 +159,22 @@ TEST(LlamaTest, LayersAndRowsStartDifferent) {
   EXPECT_FALSE(Equal(first.slice(0, 0, 32), first.slice(0, 32)));
   EXPECT_NEAR(first.std().item<double>(), 0.02, 0.001);
   EXPECT_TRUE(Equal(weights["model.norm.weight"], at::ones({64})));
+}
+
+TEST(LlamaOptionsTest, AHybridsMistakesAreNamed) {
+  const auto error = [](const LlamaOptions& options, int degree = 1) {
+    return std::string(options.Resolve(degree).status().message());
+  };
+  const auto linear = [](const DeltaNetOptions& sizes) {
+    return LlamaOptions{.mixer = Mixer::kGatedDeltaNet, .delta_net = sizes};
+  };
+  EXPECT_THAT(error({.delta_net = {.key_heads = 2}}), HasSubstr("no layer uses it"));
+  EXPECT_THAT(error(linear({.key_heads = 2, .value_heads = 3})), HasSubstr("must be a multiple"));
+  EXPECT_THAT(error(linear({.key_heads = 6}), 4), HasSubstr("Use a degree of 1, 2, 3 or 6"));
+  EXPECT_THAT(error(linear({.conv_size = 0})), HasSubstr("delta_net.conv_size is 0"));
+  EXPECT_THAT(error({.moe = {.experts = 2, .shared_expert_gate = true}}),
+              HasSubstr("moe.shared_experts is 0"));
+  EXPECT_EQ(error(linear({.key_heads = 6}), 3), "");  // Attention's 4 heads do not matter.
 }
 
 TEST(LlamaOptionsTest, SizesAreNeverRoundedSilently) {

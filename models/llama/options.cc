@@ -18,6 +18,7 @@ constexpr int64_t kMaxExpertsInAll = int64_t{1} << 16;
 constexpr int64_t kMaxHeads = int64_t{1} << 14;
 constexpr int64_t kMaxFeatures = int64_t{1} << 22;
 constexpr int64_t kMaxOverrides = 100;
+constexpr int64_t kMaxTaps = 64;
 
 absl::Status CheckRanges(const LlamaOptions& options) {
   const LatentOptions& latent = options.latent_attention;
@@ -206,7 +207,12 @@ absl::Status CheckExperts(const LlamaOptions& options) {
   TESSERA_RETURN_IF_ERROR(
       CheckBounds({{"moe.experts", moe.experts, 0, kMaxExperts},
                    {"moe.shared_experts", moe.shared_experts, 0, kMaxExperts},
-                   {"moe.expert_dim", moe.expert_dim.value_or(1), 1, kMaxFeatures}}));
+                   {"moe.expert_dim", moe.expert_dim.value_or(1), 1, kMaxFeatures},
+                   {"moe.shared_expert_dim", moe.shared_expert_dim.value_or(1), 1, kMaxFeatures}}));
+  if (moe.shared_experts == 0 && (moe.shared_expert_dim || moe.shared_expert_gate)) {
+    return BadInput("moe.", moe.shared_expert_gate ? "shared_expert_gate" : "shared_expert_dim",
+                    " is set, but moe.shared_experts is 0.");
+  }
   TESSERA_RETURN_IF_ERROR(CheckRouting(moe));
   if (options.layers * moe.experts > kMaxExpertsInAll) {
     return BadInput("moe.experts is ", moe.experts, " in each of ", options.layers,
@@ -225,8 +231,47 @@ absl::Status CheckLatent(const LlamaOptions& options) {
        {std::pair{"kv_heads", options.kv_heads.value_or(options.heads) != options.heads},
         {"qk_norm", options.qk_norm != QkNorm::kNone},
         {"clip_qkv", options.clip_qkv > 0},
+        {"attention_output_gate", options.attention_output_gate},
         {"qkv_bias", options.qkv_bias}}) {
     if (is_set) return BadInput("llama.", field, " has no use with llama.latent_attention.");
+  }
+  return absl::OkStatus();
+}
+
+bool HasLayerWith(Mixer mixer, const LlamaOptions& options) {
+  for (int64_t i = 0; i < options.layers; ++i) {
+    if (options.ForLayer(i).mixer == mixer) return true;
+  }
+  return false;
+}
+
+// Sets the sizes of `options.delta_net`. Its other sizes are resolved.
+absl::Status ResolveDeltaNet(LlamaOptions& options, int tensor_degree) {
+  DeltaNetOptions& own = options.delta_net;
+  if (!options.has_delta_net()) {
+    if (own == DeltaNetOptions()) return absl::OkStatus();
+    return BadInput(
+        "llama.delta_net is set, but no layer uses it. Set mixer: GATED_DELTA_NET, for the model "
+        "or in layer_overrides.");
+  }
+  own.key_heads = own.key_heads.value_or(options.heads);
+  own.value_heads = own.value_heads.value_or(*own.key_heads);
+  own.key_dim = own.key_dim.value_or(options.head_dim.value());
+  own.value_dim = own.value_dim.value_or(*own.key_dim);
+  const auto [dim, key_heads, value_heads, key_dim, value_dim, conv_size] =
+      options.delta_net_sizes();
+  TESSERA_RETURN_IF_ERROR(CheckBounds({{"delta_net.key_heads", key_heads, 1, kMaxHeads},
+                                       {"delta_net.value_heads", value_heads, 1, kMaxHeads},
+                                       {"delta_net.key_dim", key_dim, 1, kMaxHeads},
+                                       {"delta_net.value_dim", value_dim, 1, kMaxHeads},
+                                       {"delta_net.conv_size", conv_size, 1, kMaxTaps}}));
+  if (value_heads % key_heads != 0) {
+    return BadInput("delta_net.value_heads is ", value_heads,
+                    ", but must be a multiple of delta_net.key_heads (", key_heads, ").");
+  }
+  if (key_heads % tensor_degree != 0 && HasLayerWith(Mixer::kGatedDeltaNet, options)) {
+    return BadInput("tensor.degree is ", tensor_degree, ", but delta_net.key_heads (", key_heads,
+                    ") is not a multiple of it.\nUse a degree of ", ListDivisors(key_heads), ".");
   }
   return absl::OkStatus();
 }
@@ -237,6 +282,7 @@ absl::Status CheckHeads(const LlamaOptions& options, int tensor_degree, int cont
     return BadInput("llama.kv_heads is ", *options.kv_heads, ", but llama.heads (", heads,
                     ") is not a multiple of it.\nUse ", ListDivisors(heads), " KV heads.");
   }
+  if (!HasLayerWith(Mixer::kAttention, options)) return absl::OkStatus();
   if (heads % tensor_degree != 0) {
     return BadInput("tensor.degree is ", tensor_degree, ", but llama.heads (", heads,
                     ") is not a multiple of it.\nUse a degree of ", ListDivisors(heads), ".");
@@ -276,8 +322,25 @@ LlamaOptions LlamaOptions::ForLayer(int64_t layer) const {
     own.rope_theta = entry.rope_theta.value_or(own.rope_theta);
     own.rope_scaling = entry.rope_scaling.value_or(own.rope_scaling);
     if (entry.dense) own.moe = {};
+    own.mixer = entry.mixer.value_or(own.mixer);
+  }
+  if (!own.attends()) {
+    own.sliding_window = 0;
+    own.rope_dim = 0;
   }
   return own;
+}
+
+bool LlamaOptions::has_delta_net() const {
+  return !attends() || std::ranges::any_of(AllOverrides(), [](const LayerOverride& entry) {
+    return entry.mixer == Mixer::kGatedDeltaNet;
+  });
+}
+
+DeltaNetSizes LlamaOptions::delta_net_sizes() const {
+  const auto& [key_heads, value_heads, key_dim, value_dim, conv_size] = delta_net;
+  return {dim,      key_heads.value(), value_heads.value(), key_dim.value(), value_dim.value(),
+          conv_size};
 }
 
 absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree, int context_degree) const {
@@ -295,9 +358,13 @@ absl::StatusOr<LlamaOptions> LlamaOptions::Resolve(int tensor_degree, int contex
   resolved.ffn_dim = ffn_dim.value_or(gated_mlp ? RoundUp(CeilDiv(8 * dim, 3), 32) : 4 * dim);
   resolved.rope_dim = rope_dim.value_or(learned_positions > 0 ? 0 : *resolved.head_dim);
   if (moe.experts > 0) resolved.moe.expert_dim = moe.expert_dim.value_or(*resolved.ffn_dim);
+  if (moe.shared_experts > 0 && !moe.shared_expert_dim) {
+    resolved.moe.shared_expert_dim = resolved.moe.expert_dim;
+  }
   TESSERA_RETURN_IF_ERROR(
       CheckLayers(resolved, head_dim ? "llama.head_dim" : "llama.dim / llama.heads"));
   TESSERA_RETURN_IF_ERROR(CheckHeads(*this, tensor_degree, context_degree));
+  TESSERA_RETURN_IF_ERROR(ResolveDeltaNet(resolved, tensor_degree));
   return resolved;
 }
 

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "models/layers/attention.h"
+#include "models/layers/gated_delta_net.h"
 #include "models/layers/latent_attention.h"
 #include "models/layers/rotary.h"
 #include "models/layers/router.h"
@@ -36,6 +37,8 @@ struct MoeOptions {
   int64_t top_groups = RouterOptions().top_groups;
   bool router_bias = RouterOptions().bias;
   double bias_update_rate = 0;
+  std::optional<int64_t> shared_expert_dim;
+  bool shared_expert_gate = false;
 
   void ForEachField(const auto& visit) {
     visit("experts", experts);
@@ -50,6 +53,29 @@ struct MoeOptions {
     visit("top_groups", top_groups);
     visit("router_bias", router_bias);
     visit("bias_update_rate", bias_update_rate);
+    visit("shared_expert_dim", shared_expert_dim);
+    visit("shared_expert_gate", shared_expert_gate);
+  }
+};
+
+// What mixes the tokens in a block.
+enum class Mixer : uint8_t { kAttention, kGatedDeltaNet };
+
+struct DeltaNetOptions {
+  bool operator==(const DeltaNetOptions&) const = default;
+
+  std::optional<int64_t> key_heads;
+  std::optional<int64_t> value_heads;
+  std::optional<int64_t> key_dim;
+  std::optional<int64_t> value_dim;
+  int64_t conv_size = DeltaNetSizes().conv_size;
+
+  void ForEachField(const auto& visit) {
+    visit("key_heads", key_heads);
+    visit("value_heads", value_heads);
+    visit("key_dim", key_dim);
+    visit("value_dim", value_dim);
+    visit("conv_size", conv_size);
   }
 };
 
@@ -67,6 +93,7 @@ struct LayerOverride {
   std::optional<double> rope_theta;
   std::optional<RopeScaling> rope_scaling;
   bool dense = false;
+  std::optional<Mixer> mixer;
 
   void ForEachField(const auto& visit) {
     visit("indices", indices);
@@ -78,6 +105,7 @@ struct LayerOverride {
     visit("rope_theta", rope_theta);
     visit("rope_scaling", rope_scaling);
     visit("dense", dense);
+    visit("mixer", mixer);
   }
 };
 
@@ -125,6 +153,9 @@ struct LlamaOptions {
   double attention_dropout = 0;
   std::vector<LayerOverride> layer_overrides;
   std::vector<LayerOverride> layer_pattern;
+  Mixer mixer = Mixer::kAttention;
+  DeltaNetOptions delta_net;
+  bool attention_output_gate = false;
 
   void ForEachField(const auto& visit) {
     visit("vocab_size", vocab_size);
@@ -165,18 +196,28 @@ struct LlamaOptions {
     visit("attention_dropout", attention_dropout);
     visit("layer_overrides", layer_overrides);
     visit("layer_pattern", layer_pattern);
+    visit("mixer", mixer);
+    visit("delta_net", delta_net);
+    visit("attention_output_gate", attention_output_gate);
   }
 
   // Returns a copy with every optional size set, or an error that names the field and the fix.
   absl::StatusOr<LlamaOptions> Resolve(int tensor_degree, int context_degree = 1) const;
 
-  // Returns the options of one layer: these with the layer's overrides applied, and none left.
+  // Returns the options of one layer: these with the layer's overrides applied, and none left. A
+  // layer without attention has no window and no RoPE.
   LlamaOptions ForLayer(int64_t layer) const;
 
   // `layer_pattern`, and then `layer_overrides`.
   std::vector<LayerOverride> AllOverrides() const;
 
   bool is_latent() const { return latent_attention.kv_rank > 0; }
+  bool attends() const { return mixer == Mixer::kAttention; }
+
+  // Whether the model or any override names that mixer. Only then does Resolve set its sizes, which
+  // `delta_net_sizes` needs.
+  bool has_delta_net() const;
+  DeltaNetSizes delta_net_sizes() const;
 };
 
 }  // namespace tessera

@@ -18,6 +18,7 @@
 #include "autograd/ops/update.h"
 #include "autograd/random.h"
 #include "models/layers/loss.h"
+#include "tests/support/linear_attention_cases.h"
 #include "tests/support/platform.h"
 #include "tests/support/reference.h"
 #include "trainer/job/op_cases.h"
@@ -180,6 +181,14 @@ void InEachForm(ops::Op op, at::ScalarType dtype, int64_t width,
     body();
   }
 }
+
+TEST(GpuOps, DeltaRule) {
+  InEachDtype([](at::ScalarType dtype) {
+    InEachForm(ops::Op::kDeltaRule, dtype, /*width=*/128, [&] { ExpectDeltaRuleIn(dtype); });
+  });
+}
+
+TEST(GpuOps, CausalConvolution) { InEachDtype(ExpectConvolutionIn); }
 
 TEST(GpuOps, EveryFormPassesTheCheckOfStartUp) {
   InEachDtype([](at::ScalarType dtype) {

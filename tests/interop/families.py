@@ -24,6 +24,15 @@ LATENT = {
     "n_group": 3,
     "topk_group": 2,
 }
+HYBRID = {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+SHARED = EXPERTS | {"moe_intermediate_size": 11, "shared_expert_intermediate_size": 13}
 LONG_ROPE = {
     "short_factor": [1.0, 1.3],
     "long_factor": [2.0, 5.0],
@@ -104,7 +113,14 @@ FAMILIES = {
         {},
     ),
     "gpt2": ({"n_inner": 37, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}, {}),
+    "qwen3_next": (
+        HYBRID | SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False, "attention_bias": True},
+        {"without": ["layer_types"], "full_attention_interval": 2},
+    ),
+    "qwen3_5_text": (HYBRID | {"linear_conv_kernel_dim": 3, "partial_rotary_factor": 0.5}, {}),
+    "qwen3_5_moe_text": (HYBRID | SHARED | {"linear_num_key_heads": 6}, {}),
 }
+HYBRIDS = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 
 
 def save_family(folder, name):

@@ -45,7 +45,8 @@ struct Subject {
         is_fp8(rng.OneIn(6)),
         is_tied(rng.OneIn(2)),
         has_experts(variant.has_experts),
-        has_mlp(variant.has_mlp) {
+        has_mlp(variant.has_mlp),
+        has_delta_net(absl::StrContains(variant.fields, "delta_net")) {
     const bool is_latent = absl::StrContains(variant.fields, "latent");
     texts = {Parallel("data { param_dtype: FLOAT64 }"), is_fp8 ? "fp8 { enabled: true }" : "",
              absl::StrCat("model { llama { layers: 3 head_dim: 8 dropout: 0.1 heads: ", kHeads,
@@ -60,6 +61,7 @@ struct Subject {
   bool is_tied;
   bool has_experts;
   bool has_mlp;
+  bool has_delta_net = false;
   Texts texts;
 };
 
@@ -160,6 +162,10 @@ class Draw {
     for (const char* const pattern : {"*.o_proj", "*.embed_tokens"}) add(pattern, split);
     if (subject.has_mlp) add("*.up_proj", split);
     if (!subject.is_tied) add("lm_head", split);
+    if (subject.has_delta_net) {
+      add("*.in_proj_v", {"ROW_WISE", "SEQUENCE_PARALLEL", "REPLICATED"});
+      add("*.in_proj_*", split);
+    }
     add("*_proj", {"COLUMN_WISE", "ROW_WISE", "SEQUENCE_PARALLEL", "REPLICATED"});
     add("*norm", {"SEQUENCE_PARALLEL", "REPLICATED"});
     texts_.push_back(Tensor(plan));

@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from endurance import report_endurance
+from hybrid import report_hybrid
 from lora import report_lora
 from optimizers import report_muon
 from planning import report_plan, report_search
@@ -154,6 +155,7 @@ def main() -> None:
             "packing",
             "evoformer",
             "lora",
+            "hybrid",
             "plan",
             "search",
             "endurance",
@@ -165,16 +167,16 @@ def main() -> None:
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
         "loading, or the time to a first step by corpus, plain or packed; the speed and memory of an Evoformer, "
-        "or of LoRA on SmolLM2; "
+        "of LoRA on SmolLM2, or of a model with linear attention; "
         "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
         "or plans beside published runs, and the hardware's terms that fit those best",
     )
     args = parser.parse_args()
     use_cores(args.ranks)
     print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report in ("evoformer", "lora"):
-        report = report_lora if args.report == "lora" else report_evoformer
-        report(args.trainer, args.dtype, args.peers, args.rounds)
+    if args.report in ("evoformer", "lora", "hybrid"):
+        models = {"evoformer": report_evoformer, "lora": report_lora, "hybrid": report_hybrid}
+        models[args.report](args.trainer, args.dtype, args.peers, args.rounds)
         return
     if args.report in ("muon", "published", "fit"):
         plain = {"muon": report_muon, "published": report_published, "fit": report_fit}

@@ -59,4 +59,17 @@ class Trunk:
 
 LORA_BATCH, LORA_LENGTH, LORA_STEPS = 2, 1024, WARM_UP_STEPS + 3
 
+# The widths of a small Qwen3.5, as keys of its config.json.
+HYBRID = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 4096,
+}
+HYBRID_LENGTH, HYBRID_STEPS = 2048, WARM_UP_STEPS + 3
+
 TRUNK_SEQUENCES, TRUNK_RESIDUES, TRUNK_STEPS = 64, 128, 6

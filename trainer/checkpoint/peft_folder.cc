@@ -54,10 +54,11 @@ int64_t OutputsOf(const PeftLayer& layer, size_t parts) {
   return outputs;
 }
 
-// A view of the rows of `b` [outputs, rank] that belong to one part of the layer.
+// A view of the rows of `b` [outputs, rank] that belong to one part of the layer, as
+// [groups, rows, rank].
 at::Tensor RowsOfPart(const at::Tensor& b, const PeftLayer& layer, size_t part) {
-  if (!layer.interleaves) return b.slice(0, OutputsOf(layer, part), OutputsOf(layer, part + 1));
-  return b.slice(0, static_cast<int64_t>(part), b.size(0), std::ssize(layer.parts[0]));
+  return b.unflatten(0, {layer.groups, -1})
+      .slice(1, OutputsOf(layer, part) / layer.groups, OutputsOf(layer, part + 1) / layer.groups);
 }
 
 // The name by which PEFT's config refers to the layer.
@@ -89,7 +90,9 @@ absl::StatusOr<std::optional<Factors>> Join(const PeftLayer& layer, const Adapte
       TESSERA_ASSIGN_OR_RETURN(const at::Tensor a, ReadMatrix(adapter.factors, own + kAdapterA));
       TESSERA_ASSIGN_OR_RETURN(const at::Tensor b, ReadMatrix(adapter.factors, own + kAdapterB));
       joined.a[expert].slice(0, first, end).copy_(a);
-      RowsOfPart(joined.b[expert], layer, part).slice(1, first, end).copy_(b);
+      RowsOfPart(joined.b[expert], layer, part)
+          .slice(2, first, end)
+          .copy_(b.unflatten(0, {layer.groups, -1}));
     }
   }
   return joined;
@@ -177,7 +180,7 @@ absl::StatusOr<std::map<std::string, Factors>> Split(const StoredTensors& stored
                                                 config.ScaleOf(TargetOf(layer), rank)};
     for (int64_t expert = 0; expert < experts; ++expert) {
       for (size_t part = 0; part < layer.parts[expert].size(); ++part) {
-        Factors own{all.a[expert], RowsOfPart(all.b[expert], layer, part)};
+        Factors own{all.a[expert], RowsOfPart(all.b[expert], layer, part).flatten(0, 1)};
         // Joining leaves each part with columns of zeros for the other parts.
         if (rank > config.json["r"]) {
           const at::Tensor used = own.b.ne(0).any(0).nonzero().squeeze(1);

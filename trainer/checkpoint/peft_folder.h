@@ -28,8 +28,8 @@ struct PeftLayer {
   int64_t inputs = 0;
   // For each expert, or once for a plain layer: the layers whose outputs make up this one's.
   std::vector<std::vector<Part>> parts;
-  bool interleaves = false;  // The parts' outputs alternate, and do not follow each other.
-  bool is_legacy = false;    // A name from older versions of transformers, which is only read.
+  int64_t groups = 1;      // Of the outputs. Each group has its share of every part in turn.
+  bool is_legacy = false;  // A name from older versions of transformers, which is only read.
 };
 // A layer that is not listed has the same name on both sides. The layers of one module must come
 // in the order of its parameters.

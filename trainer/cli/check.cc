@@ -49,6 +49,7 @@ struct Findings {
 
 int64_t UsualWidth(Op op) {
   if (op == Op::kAttention || op == Op::kLocalAttention || op == Op::kNormRope) return 128;
+  if (op == Op::kDeltaRule) return 128;
   if (op == Op::kLineAttention) return 32;
   return op == Op::kNorm ? 4096 : 0;
 }

@@ -7,6 +7,8 @@
 
 #include "autograd/fp8.h"
 #include "autograd/matmul.h"
+#include "autograd/ops/convolution.h"
+#include "autograd/ops/delta_rule.h"
 #include "autograd/ops/experts.h"
 #include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/matmul.h"
@@ -79,6 +81,38 @@ OpCase LineAttentionCase(Sizes s) {
   return {.shapes = {shape, shape, shape, {1, shape[3], length, length}},
           .run = run,
           .flops = Product({14, shape[1], length, length, shape[3], s.width})};
+}
+
+// The decays range from near 0 to near 1, and a document starts within a chunk.
+OpCase DeltaRuleCase(Sizes s) {
+  const int64_t length = s.Pick(150, s.tokens);
+  const int64_t heads = s.Pick(2, 32);
+  const int64_t value_dim = s.Pick(20, s.width);
+  const auto run = [=](const Tensors& x, Kernels kernels) -> Tensors {
+    const at::Tensor starts = Count(length, x[0]).eq(100).unsqueeze(1);
+    const at::Tensor log_decay = -(x[3].to(Wide(x[3])) * 2 - 4).exp();
+    const auto [output, state] =
+        ops::GatedDeltaRule({x[0], x[1], x[2], log_decay.masked_fill(starts, -INFINITY),
+                             x[4].to(Wide(x[4])).sigmoid(), x[5].to(Wide(x[5]))},
+                            kernels);
+    return {output, state};
+  };
+  const std::vector<int64_t> keys = {1, length, heads / 2, s.width};
+  const std::vector<int64_t> gates = {1, length, heads};
+  return {
+      .shapes =
+          {keys, keys, {1, length, heads, value_dim}, gates, gates, {1, heads, s.width, value_dim}},
+      .run = run,
+      .flops = Product({18, length, heads, s.width, value_dim})};
+}
+
+OpCase ConvolutionCase(Sizes s) {
+  const int64_t channels = s.Pick(88, 4096);
+  const auto run = [](const Tensors& x, Kernels kernels) -> Tensors {
+    const at::Tensor positions = (Count(x[0].size(1), x[0]) % 67).expand({2, -1});
+    return {ops::CausalConvolution(x[0], x[1], positions, kernels)};
+  };
+  return {{{2, s.Pick(75, s.tokens / 2), channels}, {channels, 4}}, run};
 }
 
 // Accumulates matmuls into a wider sum, as for a weight's gradient.
@@ -259,6 +293,10 @@ OpCase CaseFor(const ops::OpUse& use, int64_t tokens) {
       return AttentionCase(s, use.op == Op::kLocalAttention);
     case Op::kLineAttention:
       return LineAttentionCase(s);
+    case Op::kDeltaRule:
+      return DeltaRuleCase(s);
+    case Op::kConvolution:
+      return ConvolutionCase(s);
     case Op::kMatmul:
       return MatmulCase(s);
     case Op::kGroupedMatmul:

@@ -38,6 +38,19 @@ TEST(PredictionTest, ThreeMicroBatchesStandForAll) {
   }
 }
 
+TEST(PredictionTest, LinearAttentionHasAsManyLaunchesAtAnyLength) {
+  const auto launches = [](int length) {
+    return Predict(absl::StrCat("model { llama { dim: 4096 heads: 32 mixer: GATED_DELTA_NET } } "
+                                "parallelism { data { param_dtype: BFLOAT16 } } "
+                                "data { global_batch_size: 1 sequence_length: ",
+                                length, " }"),
+                   {.ranks = 1})
+        .launches.value()
+        .all;
+  };
+  EXPECT_EQ(launches(4000), launches(1000));
+}
+
 TEST(PredictionTest, AStageThatIsNotPlayedIsAsIfItWere) {
   const std::string text = "data { micro_batch_size: 1 } parallelism { pipeline { degree: 4 } }";
   const Prediction usual = Predict(text, {.ranks = 4});

@@ -6,6 +6,8 @@
 
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "kernels/cuda/adamw.cu"
+#include "kernels/cuda/convolution.cu"
+#include "kernels/cuda/delta_scan.cu"
 #include "kernels/cuda/draw.cu"
 #include "kernels/cuda/fp8.cu"
 #include "kernels/cuda/gate.cu"

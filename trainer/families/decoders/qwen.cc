@@ -1,7 +1,7 @@
 // Qwen2, which has biases on Q, K and V, and Qwen3, which has a QK-norm of each head instead.
-#include <algorithm>
+#include "trainer/families/decoders/qwen.h"
 
-#include "trainer/families/hugging_face/family.h"
+#include <algorithm>
 
 namespace tessera {
 namespace {
@@ -29,6 +29,24 @@ void MapQwen2(const ConfigKeys& keys, LlamaOptions& options) {
   options.qkv_bias = true;
 }
 
+void MapQwen3(const ConfigKeys& keys, LlamaOptions& options) {
+  MapQwen3Attention(keys, options);
+  MapQwenWindows(keys, options);
+}
+
+void MapQwen3Moe(const ConfigKeys& keys, LlamaOptions& options) {
+  MapQwen3Attention(keys, options);
+  bool has_window = options.sliding_window > 0;
+  keys.Map("use_sliding_window", has_window);
+  if (has_window) keys.MapNullAsZero("sliding_window", options.sliding_window);
+  MapExperts(keys, options, "num_experts", "num_local_experts");
+  keys.Map("moe_intermediate_size", options.moe.expert_dim);
+  keys.Map("norm_topk_prob", options.moe.normalize_gates);
+  MapQwenDenseLayers(keys, options);
+}
+
+}  // namespace
+
 void MapQwen3Attention(const ConfigKeys& keys, LlamaOptions& options) {
   MapLlamaKeys(keys, options);
   MapRope(keys, options);
@@ -36,12 +54,6 @@ void MapQwen3Attention(const ConfigKeys& keys, LlamaOptions& options) {
   options.qk_norm = QkNorm::kPerHead;
 }
 
-void MapQwen3(const ConfigKeys& keys, LlamaOptions& options) {
-  MapQwen3Attention(keys, options);
-  MapQwenWindows(keys, options);
-}
-
-// A layer is dense if it is listed, or is not the last of every "decoder_sparse_step".
 void MapQwenDenseLayers(const ConfigKeys& keys, LlamaOptions& options) {
   LayerSet dense =
       LayersWhere(options, [](const LlamaOptions& layer) { return layer.moe.experts == 0; });
@@ -58,19 +70,6 @@ void MapQwenDenseLayers(const ConfigKeys& keys, LlamaOptions& options) {
   }
   OverrideLayers(dense, {.dense = true}, options);
 }
-
-void MapQwen3Moe(const ConfigKeys& keys, LlamaOptions& options) {
-  MapQwen3Attention(keys, options);
-  bool has_window = options.sliding_window > 0;
-  keys.Map("use_sliding_window", has_window);
-  if (has_window) keys.MapNullAsZero("sliding_window", options.sliding_window);
-  MapExperts(keys, options, "num_experts", "num_local_experts");
-  keys.Map("moe_intermediate_size", options.moe.expert_dim);
-  keys.Map("norm_topk_prob", options.moe.normalize_gates);
-  MapQwenDenseLayers(keys, options);
-}
-
-}  // namespace
 
 Families QwenFamilies() {
   return {{"qwen2", "Qwen2ForCausalLM",

@@ -56,6 +56,12 @@ std::map<std::string, std::string> MathsOf(LlamaOptions layer) {
   layer.pad_token_id = usual.pad_token_id;
   layer.qkv_bias &= !layer.attention_bias;
   layer.attention_scale = layer.attention_scale.value_or(1 / std::sqrt(HeadDim(layer)));
+  if (layer.attends()) {
+    layer.delta_net = {};
+  } else {
+    layer.qk_norm = usual.qk_norm;
+    layer.attention_output_gate = usual.attention_output_gate;
+  }
   if (layer.rope_dim == 0) {
     layer.rope_theta = usual.rope_theta;
     layer.rope_scaling = {};
@@ -117,6 +123,19 @@ Json KeysToKeep(Json original) {
   return original;
 }
 
+// Multimodal RoPE divides the frequencies among an image's axes. For text it is plain RoPE, so no
+// option holds its keys.
+void KeepMultimodalRope(const Json& original, Json& json) {
+  for (const char* const place : {"rope_parameters", "rope_scaling"}) {
+    for (const char* const key : {"mrope_section", "mrope_interleaved"}) {
+      if (original.contains(place) && original[place].contains(key) &&
+          json["rope_scaling"].is_object()) {
+        json["rope_scaling"][key] = original[place][key];
+      }
+    }
+  }
+}
+
 // Returns why the family cannot express the options, or nothing if it can.
 std::vector<std::string> TryWriting(const Family& family, const LlamaOptions& options, Json& json) {
   constexpr size_t kUnrelated = 100;
@@ -143,7 +162,8 @@ const Families& AllFamilies() {
     Families families;
     for (const Families& some :
          {LlamaFamilies(), QwenFamilies(), OlmoFamilies(),
-          Families{Gemma3(), Phi3(), SmolLm3(), Granite(), DeepSeekV3(), GptOss(), Gpt2()}}) {
+          Families{Gemma3(), Phi3(), SmolLm3(), Granite(), DeepSeekV3(), GptOss(), Gpt2()},
+          QwenHybridFamilies()}) {
       std::ranges::copy(some, std::back_inserter(families));
     }
     return families;
@@ -199,7 +219,10 @@ absl::StatusOr<FamilyConfig> WriteConfig(const LlamaOptions& options, const Json
   for (const Family* const family : families) {
     Json json = kept;
     std::vector<std::string> reasons = TryWriting(*family, options, json);
-    if (reasons.empty()) return FamilyConfig{family, std::move(json)};
+    if (reasons.empty()) {
+      if (family == FindFamily(original)) KeepMultimodalRope(original, json);
+      return FamilyConfig{family, std::move(json)};
+    }
     if (nearest != nullptr && reasons.size() >= fewest.size()) continue;
     nearest = family;
     fewest = std::move(reasons);

@@ -92,7 +92,8 @@ Conversion Transposing(std::vector<std::string> patterns) {
   return {transpose, transpose};
 }
 
-Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64_t>> parts) {
+Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64_t>> parts,
+                     int64_t groups) {
   int64_t rows = 0;
   for (const auto& [suffix, size] : parts) rows += size;
   const auto split = [=](TensorMap& tensors) {
@@ -101,17 +102,27 @@ Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64
       if (shape.empty() || shape[0] != rows || tensors.contains(stem + parts[0].first)) continue;
       const StoredTensor whole = Take(tensors, stem + fused);
       for (int64_t first = 0; const auto& [suffix, size] : parts) {
-        tensors[stem + suffix] = Narrowed(whole, 0, {first, first + size});
-        first += size;
+        std::vector<StoredTensor> shares;
+        for (int64_t group = 0; group < groups; ++group) {
+          const int64_t begin = first + group * (rows / groups);
+          shares.push_back(Narrowed(whole, 0, {begin, begin + size / groups}));
+        }
+        tensors[stem + suffix] = groups == 1 ? shares[0] : Concatenated(shares);
+        first += size / groups;
       }
     }
   };
-  auto join = [fused = std::move(fused), parts = std::move(parts)](TensorMap& tensors) {
+  auto join = [fused = std::move(fused), parts = std::move(parts), groups](TensorMap& tensors) {
     for (const std::string& stem : StemsOf(tensors, parts[0].first)) {
-      std::vector<StoredTensor> own;
-      own.reserve(parts.size());
-      for (const auto& [suffix, size] : parts) own.push_back(Take(tensors, stem + suffix));
-      tensors[stem + fused] = Concatenated(own);
+      std::vector<StoredTensor> shares(groups * parts.size());
+      for (size_t i = 0; i < parts.size(); ++i) {
+        const StoredTensor part = Take(tensors, stem + parts[i].first);
+        for (int64_t group = 0; group < groups; ++group) {
+          shares[group * parts.size() + i] =
+              Narrowed(part, 0, SplitRange(part.shape[0], groups, group));
+        }
+      }
+      tensors[stem + fused] = Concatenated(shares);
     }
   };
   return {split, std::move(join)};

@@ -35,8 +35,9 @@ Conversion Dropping(std::vector<std::string> patterns);
 Conversion Transposing(std::vector<std::string> patterns);
 
 // Their tensor whose name ends in `fused` is ours that end in the `parts`, which have these sizes
-// of dim 0.
-Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64_t>> parts);
+// of dim 0. Their rows are in `groups`, each of which has its share of every part in turn.
+Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64_t>> parts,
+                     int64_t groups = 1);
 
 // The experts as most families store them: under "mlp", with the names of a feed-forward network.
 // Import also takes all experts fused into "gate_up_proj" and "down_proj".

@@ -33,6 +33,7 @@ const Families& AllFamilies();
 
 Families LlamaFamilies();
 Families QwenFamilies();
+Families QwenHybridFamilies();
 Families OlmoFamilies();
 Family Gemma3();
 Family Phi3();

@@ -8,8 +8,12 @@ namespace tessera {
 namespace {
 
 // The wrappers that leave text to their text model, each with its default type of that model.
-constexpr auto kWrappers = std::to_array<std::pair<const char*, const char*>>(
-    {{"gemma3", "gemma3_text"}, {"mistral3", "mistral"}, {"llava", "llama"}});
+constexpr auto kWrappers =
+    std::to_array<std::pair<const char*, const char*>>({{"gemma3", "gemma3_text"},
+                                                        {"mistral3", "mistral"},
+                                                        {"llava", "llama"},
+                                                        {"qwen3_5", "qwen3_5_text"},
+                                                        {"qwen3_5_moe", "qwen3_5_moe_text"}});
 
 }  // namespace
 

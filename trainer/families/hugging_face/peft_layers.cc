@@ -38,8 +38,9 @@ PeftLayers TraceExport(const Family& family, const LlamaOptions& options) {
   };
   PeftLayers layers;
   for (const auto& [name, tensor] : tensors) {
-    const at::Tensor edges = at::cat({tensor.Read({{0, tensor.shape[0]}, {0, 1}})->flatten(),
-                                      tensor.Read({{0, 1}, {0, tensor.shape[1]}})->flatten()});
+    const at::Tensor column = tensor.Read({{0, tensor.shape[0]}, {0, 1}})->flatten();
+    const at::Tensor edges =
+        at::cat({column, tensor.Read({{0, 1}, {0, tensor.shape[1]}})->flatten()});
     PeftLayer layer{
         .module = layer_of(name), .parts = {{}}, .is_legacy = absl::StrContains(name, ".experts.")};
     std::set<int64_t> seen;
@@ -49,6 +50,9 @@ PeftLayers TraceExport(const Family& family, const LlamaOptions& options) {
       layer.parts[0].push_back({layer_of(parameters[i].name), shape[0]});
       layer.inputs = shape[1];
     }
+    // Each group of rows starts over with the first part.
+    layer.groups +=
+        column.slice(0, 1).eq(column[0]).logical_and(column.diff().ne(0)).sum().item<int64_t>();
     layers.push_back(std::move(layer));
   }
   return layers;
@@ -64,7 +68,7 @@ void AddFusedExperts(const Family& family, const LlamaOptions& options, PeftLaye
     PeftLayer gate_up{.module = path + ".mlp.experts",
                       .parameter = "gate_up_proj",
                       .inputs = options.dim,
-                      .interleaves = family.interleaves_gates};
+                      .groups = family.interleaves_gates ? width : 1};
     PeftLayer down{.module = gate_up.module, .parameter = "down_proj", .inputs = width};
     for (int64_t i = 0; i < moe.experts; ++i) {
       const std::string expert = absl::StrCat(path, ".block_sparse_moe.experts.", i);
@@ -90,6 +94,9 @@ PeftLayers PeftLayersOf(const Family& family, const LlamaOptions& options, bool 
     }
     wrapped.push_back(layer);
     wrapped.back().module = "language_model." + layer.module;
+    wrapped.back().is_legacy = true;
+    // As a causal language model, transformers loads a Qwen3.5's text model alone.
+    wrapped.push_back(layer);
     wrapped.back().is_legacy = true;
   }
   return wrapped;
