@@ -34,16 +34,15 @@ TEST(DeltaRuleTest, TheChunksInFloat64AreTheRecurrence) {
 }
 
 // The heads' log decays are about -1e-7, -1e-4, -50, and anything between. The last head's keys are
-// nearly parallel and its betas near 1, which is the worst case for a chunk's triangular system. The
-// recurrence takes long, so outside a soak the chunks in float64 stand in for it.
-TEST(DeltaRuleTest, BFloat16IsOneRoundingFromExactOver128000Tokens) {
-  constexpr int64_t kLength = 128'000;
+// nearly parallel and its betas near 1, which is the worst case for a chunk's triangular system.
+TEST(DeltaRuleTest, BFloat16IsOneRoundingFromTheRecurrenceOverALongSequence) {
+  const int64_t length = Soaks() ? 128'000 : 2'000;
   const Tensors values = {
-      Distinct({1, kLength, 4, 8}),
-      Distinct({1, kLength, 4, 8}, 1) + Values({0, 0, 0, 10}).unsqueeze(1),
-      Distinct({1, kLength, 4, 8}, 2),
-      Distinct({1, kLength, 4}, 3) * Values({0.5, 0.5, 0.5, 6}) + Values({-16, -9, 4, -7}),
-      Distinct({1, kLength, 4}, 4) + Values({-9, 0, 0, 5})};
+      Distinct({1, length, 4, 8}),
+      Distinct({1, length, 4, 8}, 1) + Values({0, 0, 0, 10}).unsqueeze(1),
+      Distinct({1, length, 4, 8}, 2),
+      Distinct({1, length, 4}, 3) * Values({0.5, 0.5, 0.5, 6}) + Values({-16, -9, 4, -7}),
+      Distinct({1, length, 4}, 4) + Values({-9, 0, 0, 5})};
   const auto run = [](const Tensors& x, Kernels kernels) {
     const at::ScalarType wide = at::toOpMathType(x[0].scalar_type());
     return ops::GatedDeltaRule({x[0], x[1], x[2], -x[3].to(wide).exp(), x[4].to(wide).sigmoid()},
@@ -51,7 +50,7 @@ TEST(DeltaRuleTest, BFloat16IsOneRoundingFromExactOver128000Tokens) {
         .output;
   };
   const Tensors exact =
-      WithGradients(run, values, at::kDouble, Soaks() ? Kernels::kAten : Kernels::kFast);
+      WithGradients(run, values, at::kDouble, Kernels::kAten);
   for (const ops::Form form : {ops::Form::kCpuKernel, ops::Form::kChunked}) {
     const ops::ForcedForm forced(ops::Op::kDeltaRule, form);
     const Tensors narrow = WithGradients(run, values, at::kBFloat16, Kernels::kFast);

@@ -40,7 +40,7 @@ class HybridSweep : public testing::TestWithParam<Platform> {
   }
 
   static void ExpectAsOneRank(int ranks, const std::string& layout, const std::string& data) {
-    if (ranks > GetParam().max_ranks || (GetParam().is_slow && ranks > 3)) return;
+    if (ranks > GetParam().max_ranks) GTEST_SKIP() << "It takes " << ranks << " ranks.";
     GetParam().Run(ranks, [&](World& world) {
       const WholeTensors actual = GradientsOf(world, {kHybrid, data, Parallel(layout)});
       if (world.rank() > 0) return;
