@@ -50,11 +50,11 @@ inline constexpr auto kDecoderVariants = std::to_array<DecoderVariant>({
     {"Qwen35",
      "qk_norm: PER_HEAD norm: ZERO_CENTERED_RMS attention_output_gate: true rope_dim: 2 "
      "mixer: GATED_DELTA_NET layer_overrides { every: 2 mixer: ATTENTION } "
-     "delta_net { key_heads: 12 key_dim: 5 value_dim: 3 conv_size: 3 }"},
+     "delta_net { key_heads: 12 key_dim: 5 value_dim: 8 conv_size: 3 }"},
     {"Qwen3Next",
      "qk_norm: PER_HEAD norm: ZERO_CENTERED_RMS attention_output_gate: true "
      "layer_overrides { all_but_every: 2 mixer: GATED_DELTA_NET } "
-     "delta_net { key_heads: 12 value_heads: 24 key_dim: 3 value_dim: 4 } "
+     "delta_net { key_heads: 12 value_heads: 24 key_dim: 3 value_dim: 8 } "
      "moe { experts: 5 expert_dim: 8 shared_experts: 1 shared_expert_dim: 16 "
      "shared_expert_gate: true }",
      true},

@@ -51,18 +51,21 @@ void ReportGrowth(int rounds) {
                peaks[1] / peaks[0]);
 }
 
+// Shared cores slow each other down, so the control is half of the sequence on each, with no
+// collective and nothing to correct.
 void ReportContext(int rounds) {
   constexpr int64_t kLength = 8192;
   at::set_num_threads(1);
   RunOnRanks(2, kUnchecked, [&](World& world) {
-    const Step whole = StepOfLayer(kLength);
     const at::Tensor ms = TakeTurns(world,
-                                    {world.rank() == 0 ? whole : [] {},
-                                     StepOfLayer(kLength, world.Everyone())},
+                                    {world.rank() == 0 ? StepOfLayer(kLength) : Step([] {}),
+                                     StepOfLayer(kLength / 2), StepOfLayer(kLength, world.Everyone())},
                                     rounds);
     if (world.rank() > 0) return;
-    absl::PrintF("\n| One rank, ms | Two ranks, ms | Speed-up |\n| --- | --- | --- |\n");
-    absl::PrintF("| %.0f | %.0f | %s |\n", Median(ms[0]), Median(ms[1]), Spread(ms[0] / ms[1]));
+    absl::PrintF("\n| One rank, ms | Control, ms | Two ranks, ms | Speed-up | Over the control |\n"
+                 "| --- | --- | --- | --- | --- |\n");
+    absl::PrintF("| %.0f | %.0f | %.0f | %s | %s |\n", Median(ms[0]), Median(ms[1]), Median(ms[2]),
+                 Spread(ms[0] / ms[2]), Spread(ms[2] / ms[1]));
   });
 }
 
