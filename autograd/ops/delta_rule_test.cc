@@ -15,7 +15,8 @@ namespace {
 Tensors WithGradients(const Operation& operation, const Tensors& values, at::ScalarType dtype,
                       Kernels kernels) {
   Tensors inputs;
-  for (const at::Tensor& x : values) inputs.push_back(x.to(at::kBFloat16).to(dtype).requires_grad_());
+  for (const at::Tensor& x : values)
+    inputs.push_back(x.to(at::kBFloat16).to(dtype).requires_grad_());
   const at::Tensor y = operation(inputs, kernels);
   const at::Tensor dy = Distinct(y.sizes(), 9).to(at::kBFloat16).to(dtype);
   return Joined({y.detach()}, torch::autograd::grad({y}, inputs, {dy}));
@@ -49,8 +50,7 @@ TEST(DeltaRuleTest, BFloat16IsOneRoundingFromTheRecurrenceOverALongSequence) {
                                kernels)
         .output;
   };
-  const Tensors exact =
-      WithGradients(run, values, at::kDouble, Kernels::kAten);
+  const Tensors exact = WithGradients(run, values, at::kDouble, Kernels::kAten);
   for (const ops::Form form : {ops::Form::kCpuKernel, ops::Form::kChunked}) {
     const ops::ForcedForm forced(ops::Op::kDeltaRule, form);
     const Tensors narrow = WithGradients(run, values, at::kBFloat16, Kernels::kFast);

@@ -101,8 +101,11 @@ void ConvolutionBackward(const ConvolvedRows& in, Range tokens, const Matrix& dy
   constexpr int64_t kTokensInCache = 32;
   float* const dsums = Scratch((kTokensInCache + in.weights.rows) * in.x.columns);
   for (const Range block : Chunks(tokens, kTokensInCache)) {
-    (dx.is_bfloat16 ? BackwardOfBlock<BFloat16> : BackwardOfBlock<float>)(in, block, dy, dx,
-                                                                          dweights, dsums);
+    if (dx.is_bfloat16) {
+      BackwardOfBlock<BFloat16>(in, block, dy, dx, dweights, dsums);
+    } else {
+      BackwardOfBlock<float>(in, block, dy, dx, dweights, dsums);
+    }
   }
 }
 

@@ -141,7 +141,7 @@ TEST_F(PlanTest, TheShippedModelsHaveTheirPublishedSizesAndFit) {
 TEST_F(PlanTest, TheShippedFamiliesHaveTheirPublishedSizesAndFit) {
   for (const auto& [name, ranks, parameters] : {std::tuple{"qwen3_8b", "8", 8'190'735'360},
                                                 {"qwen3_30b_a3b", "32", 30'532'122'624},
-{"qwen3_next_80b_a3b", "64", 79'674'391'296},
+                                                {"qwen3_next_80b_a3b", "64", 79'674'391'296},
                                                 {"olmo3_7b", "512", 7'298'011'136},
                                                 {"deepseek_v3", "1024", 671'026'404'352}}) {
     const json plan = Plan({Shipped(name), absl::StrCat("--ranks=", ranks)});

@@ -86,7 +86,9 @@ def test_a_hybrid_in_a_multimodal_folder_trains_and_the_rest_is_kept(wrapper: st
         text_config=text | {"initializer_range": 0.3},
         vision_config=vision | {"out_hidden_size": 24, "num_position_embeddings": 4},
     )
-    load = functools.partial(transformers.AutoModelForImageTextToText.from_pretrained, experts_implementation="eager")
+    load = functools.partial(
+        transformers.AutoModelForImageTextToText.from_pretrained, experts_implementation="eager"
+    )
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained("model")
     save_file(load_file(WEIGHTS) | {"mtp.fc.weight": torch.ones(2, 3)}, WEIGHTS, {"format": "pt"})
     batch = batches_of(save_tokens(), LENGTH, BATCH)[0]

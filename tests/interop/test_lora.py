@@ -32,7 +32,9 @@ def save_adapter(**fields):
         for name, module in model.named_modules()
         if type(module).__name__ in ("Linear", "Conv1D") and name != "lm_head"
     ]
-    experts = [name for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name]
+    experts = [
+        name for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name
+    ]
     fields = {"target_modules": linear, "target_parameters": experts or None} | fields
     torch.manual_seed(2)
     config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **fields)

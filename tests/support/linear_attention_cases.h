@@ -1,5 +1,5 @@
-// Holds the ops of linear attention to their references, in whichever form the calling rank's device
-// chooses.
+// Holds the ops of linear attention to their references, in whichever form the calling rank's
+// device chooses.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -34,10 +34,10 @@ struct DeltaRuleCase {
     const at::Tensor token =
         at::arange(x[3].size(0) * x[3].size(1), Here(at::kLong)).view({x[3].size(0), -1, 1});
     const at::Tensor starts = token.eq(20) | token.eq(63) | token.eq(64);
-    const auto [output, state] =
-        ops::GatedDeltaRule({x[0], x[1], x[2], x[3].to(wide).exp().neg().masked_fill(starts, -INFINITY),
-                             x[4].to(wide).sigmoid(), x[5].to(wide)},
-                            kernels);
+    const auto [output, state] = ops::GatedDeltaRule(
+        {x[0], x[1], x[2], x[3].to(wide).exp().neg().masked_fill(starts, -INFINITY),
+         x[4].to(wide).sigmoid(), x[5].to(wide)},
+        kernels);
     return at::cat({output.flatten(), state.flatten().to(output.dtype())});
   }
 

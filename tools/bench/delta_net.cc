@@ -57,13 +57,15 @@ void ReportContext(int rounds) {
   constexpr int64_t kLength = 8192;
   at::set_num_threads(1);
   RunOnRanks(2, kUnchecked, [&](World& world) {
-    const at::Tensor ms = TakeTurns(world,
-                                    {world.rank() == 0 ? StepOfLayer(kLength) : Step([] {}),
-                                     StepOfLayer(kLength / 2), StepOfLayer(kLength, world.Everyone())},
-                                    rounds);
+    const at::Tensor ms =
+        TakeTurns(world,
+                  {world.rank() == 0 ? StepOfLayer(kLength) : Step([] {}), StepOfLayer(kLength / 2),
+                   StepOfLayer(kLength, world.Everyone())},
+                  rounds);
     if (world.rank() > 0) return;
-    absl::PrintF("\n| One rank, ms | Control, ms | Two ranks, ms | Speed-up | Over the control |\n"
-                 "| --- | --- | --- | --- | --- |\n");
+    absl::PrintF(
+        "\n| One rank, ms | Control, ms | Two ranks, ms | Speed-up | Over the control |\n"
+        "| --- | --- | --- | --- | --- |\n");
     absl::PrintF("| %.0f | %.0f | %.0f | %s | %s |\n", Median(ms[0]), Median(ms[1]), Median(ms[2]),
                  Spread(ms[0] / ms[2]), Spread(ms[2] / ms[1]));
   });
@@ -76,6 +78,5 @@ int main(int argc, char** argv) {
   // The tables run in the order of their names, and the one with memory must be the first.
   return tessera::PrintTables(
       {argv, static_cast<size_t>(argc)},
-      {{"growth", tessera::ReportGrowth},
-       {"two_ranks", tessera::ReportContext}});
+      {{"growth", tessera::ReportGrowth}, {"two_ranks", tessera::ReportContext}});
 }

@@ -25,6 +25,16 @@ void RenameAll(const TensorRules& rules, TensorMap& tensors) {
   tensors = std::move(renamed);
 }
 
+// Joins these `rows` of each of the equal groups of rows of `x`.
+StoredTensor OfEachGroup(const StoredTensor& x, int64_t groups, Range rows) {
+  std::vector<StoredTensor> shares;
+  for (int64_t group = 0; group < groups; ++group) {
+    const int64_t first = group * (x.shape[0] / groups);
+    shares.push_back(Narrowed(x, 0, {first + rows.begin, first + rows.end}));
+  }
+  return groups == 1 ? shares[0] : Concatenated(shares);
+}
+
 void UnfuseExperts(const LlamaOptions& options, TensorMap& tensors) {
   const int64_t experts = options.moe.experts;
   const int64_t width = options.moe.expert_dim.value_or(0);
@@ -102,12 +112,7 @@ Conversion Splitting(std::string fused, std::vector<std::pair<std::string, int64
       if (shape.empty() || shape[0] != rows || tensors.contains(stem + parts[0].first)) continue;
       const StoredTensor whole = Take(tensors, stem + fused);
       for (int64_t first = 0; const auto& [suffix, size] : parts) {
-        std::vector<StoredTensor> shares;
-        for (int64_t group = 0; group < groups; ++group) {
-          const int64_t begin = first + group * (rows / groups);
-          shares.push_back(Narrowed(whole, 0, {begin, begin + size / groups}));
-        }
-        tensors[stem + suffix] = groups == 1 ? shares[0] : Concatenated(shares);
+        tensors[stem + suffix] = OfEachGroup(whole, groups, {first, first + size / groups});
         first += size / groups;
       }
     }
