@@ -206,10 +206,10 @@ Pending StartAllToAll(const at::Tensor& x, int64_t from_dim, int64_t from_size, 
 
 Pending StartAllToAllRows(const at::Tensor& x, const std::vector<int64_t>& send_rows,
                           const std::vector<int64_t>& receive_rows, const Group& group) {
-  const auto start = [&](const std::vector<int64_t>& sent, const std::vector<int64_t>& received) {
+  const auto start = [&](const std::vector<int64_t>& out, const std::vector<int64_t>& in) {
     return [=](const at::Tensor& rows) {
       return std::bind_front(&Work::Wait,
-                             std::make_shared<Work>(group.StartAllToAll(rows, sent, received)));
+                             std::make_shared<Work>(group.StartAllToAll(rows, out, in)));
     };
   };
   return StartApplying(x, start(send_rows, receive_rows), start(receive_rows, send_rows));

@@ -322,8 +322,8 @@ Tensors RingBackward(const Backward& in, const Group& ring, const RingPlan& plan
 }  // namespace
 
 std::vector<Range> ContextGroups::RingParts(int64_t length) const {
-  const int each = all_to_all.size();
-  const auto slice = [&](int member) { return SplitRange(length, ring.size() * each, member); };
+  const int64_t each = all_to_all.size();
+  const auto slice = [&](int64_t member) { return SplitRange(length, ring.size() * each, member); };
   std::vector<Range> parts(ring.size());
   for (int i = 0; i < ring.size(); ++i) {
     parts[i] = {slice(i * each).begin, slice((i + 1) * each - 1).end};

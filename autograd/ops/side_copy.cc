@@ -32,10 +32,10 @@ c10::Stream SideStream(at::Device device, bool to_host) {
 
 struct SideCopy::State {
   ~State() {
+    // After a failure, the device's next call fails too.
     try {
       Wait();
-    } catch (
-        const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device's next call fails too.
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
     }
   }
 

@@ -133,8 +133,8 @@ std::unique_ptr<Transport> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& st
 
 std::unique_ptr<Transport> ConnectGlooSparsely(const c10::intrusive_ptr<c10d::Store>& store,
                                                const Membership& membership, GlooDevice device) {
-  const auto pair = [store, one_host = device.one_host, name = membership.name, self = membership.index,
-                     timeout = membership.timeout](int peer) {
+  const auto pair = [store, one_host = device.one_host, name = membership.name,
+                     self = membership.index, timeout = membership.timeout](int peer) {
     const std::string key = c10::str("pair/", std::min(self, peer), "-", std::max(self, peer));
     const auto options = OptionsFor(store, {one_host, /*is_shared=*/true}, timeout);
     options->threads = 0;  // Sending and receiving need no worker.

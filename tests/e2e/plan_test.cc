@@ -286,7 +286,7 @@ TEST_F(PlanTest, MistakesNameTheFix) {
            {{"--hardware=h100", "--hardware=slow.textproto"},
             "inside_host.bytes_per_second is nan"},
            {{"--hardware=v100"}, "takes a100, h100, h200, b200, cpu or a file"},
-           {{"--expert_spread=-1"}, "must be from 0 to 100"},
+           {{"--expert_spread=-1"}, "must be a number from 0 to 100"},
            {{"--hardware=h100", "--set=device: CPU"}, "The config is for CPUs"},
            {{"--search", "--set=parallelism { fsdp { sharding_strategy: NO_SHARD } }"},
             "Leave it out"},

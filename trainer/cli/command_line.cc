@@ -214,31 +214,10 @@ absl::Status SetRendezvous(const std::string& text, CommandLine& line) {
                   ", but must be the first host and a free port there, as in node0:29500.");
 }
 
-absl::Status CheckFlagsOfCommand(const CommandLine& line) {
-  TESSERA_RETURN_IF_ERROR(CheckFlagsOfLaunch(line));
-  TESSERA_RETURN_IF_ERROR(CheckFlagsOfPlan(line));
-  const int most =
-      line.command == Command::kPlan && !line.calibrate ? kMaxPlannedRanks : kMaxLocalRanks;
-  if (line.ranks && (*line.ranks < 1 || *line.ranks > most)) {
-    return BadInput("--ranks is ", *line.ranks, ", but must be a number from 1 to ", most, ".");
-  }
+// The flags that say which checkpoint to read, and where to write.
+absl::Status CheckFlagsOfFolders(const CommandLine& line) {
   const bool exports = line.command == Command::kExport;
-  if (!line.againsts.empty() && line.command != Command::kVerify) {
-    return BadInput("--against belongs to the command verify.");
-  }
   const bool generates = line.command == Command::kGenerate;
-  for (const auto& [flag, is_given, command] :
-       {std::tuple{"--to", line.to.has_value(), Command::kExport},
-        {"--dtype", line.dtype.has_value(), Command::kExport},
-        {"--adapter", line.adapter, Command::kExport},
-        {"--average_with", !line.average_with.empty(), Command::kExport},
-        {"--prompt", !line.generate.prompts().empty(), Command::kGenerate},
-        {"--chat", line.generate.has_chat(), Command::kGenerate},
-        {"--max_tokens", line.generate.has_max_tokens(), Command::kGenerate},
-        {"--temperature", line.generate.has_temperature(), Command::kGenerate}}) {
-    if (!is_given || line.command == command) continue;
-    return BadInput(flag, " belongs to the command ", CommandLine::NameOf(command), ".");
-  }
   if (line.adapter && !line.average_with.empty()) {
     return BadInput(
         "--adapter does not go with --average_with, as a mean of adapters has a higher rank.");
@@ -257,6 +236,32 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
   return absl::OkStatus();
 }
 
+absl::Status CheckFlagsOfCommand(const CommandLine& line) {
+  TESSERA_RETURN_IF_ERROR(CheckFlagsOfLaunch(line));
+  TESSERA_RETURN_IF_ERROR(CheckFlagsOfPlan(line));
+  const int most =
+      line.command == Command::kPlan && !line.calibrate ? kMaxPlannedRanks : kMaxLocalRanks;
+  if (line.ranks && (*line.ranks < 1 || *line.ranks > most)) {
+    return BadInput("--ranks is ", *line.ranks, ", but must be a number from 1 to ", most, ".");
+  }
+  if (!line.againsts.empty() && line.command != Command::kVerify) {
+    return BadInput("--against belongs to the command verify.");
+  }
+  for (const auto& [flag, is_given, command] :
+       {std::tuple{"--to", line.to.has_value(), Command::kExport},
+        {"--dtype", line.dtype.has_value(), Command::kExport},
+        {"--adapter", line.adapter, Command::kExport},
+        {"--average_with", !line.average_with.empty(), Command::kExport},
+        {"--prompt", !line.generate.prompts().empty(), Command::kGenerate},
+        {"--chat", line.generate.has_chat(), Command::kGenerate},
+        {"--max_tokens", line.generate.has_max_tokens(), Command::kGenerate},
+        {"--temperature", line.generate.has_temperature(), Command::kGenerate}}) {
+    if (!is_given || line.command == command) continue;
+    return BadInput(flag, " belongs to the command ", CommandLine::NameOf(command), ".");
+  }
+  return CheckFlagsOfFolders(line);
+}
+
 // Says which values a numeric flag takes.
 absl::Status BadNumber(const std::string& name, const std::string& value) {
   const std::string start = absl::StrCat("--", name, " is ", value, ", but must be a ");
@@ -267,8 +272,55 @@ absl::Status BadNumber(const std::string& name, const std::string& value) {
     return BadInput(start, "number from 1 to ", kMaxLocalRanks, ", or for plan to ",
                     kMaxPlannedRanks, ".");
   }
+  if (name == "expert_spread") return BadInput(start, "number from 0 to 100.");
   const Bounds& bounds = *std::ranges::find(kBounds, name, &Bounds::flag);
   return BadInput(start, "number from ", bounds.min, " to ", bounds.max, ".");
+}
+
+bool IsInRange(const std::string& name) {
+  if (name == "max_tokens") return FLAGS_max_tokens >= 1 && FLAGS_max_tokens <= kMaxNewTokens;
+  if (name == "temperature") return std::isfinite(FLAGS_temperature) && FLAGS_temperature >= 0;
+  return name != "expert_spread" || (FLAGS_expert_spread >= 0 && FLAGS_expert_spread <= 100);
+}
+
+void CopyPlainFlag(const std::string& name, CommandLine& line) {
+  line.adapter = FLAGS_adapter;
+  line.best = FLAGS_best;
+  line.calibrate = FLAGS_calibrate;
+  line.json = FLAGS_json;
+  line.search = FLAGS_search;
+  if (name == "against") line.againsts.push_back(FLAGS_against);
+  if (name == "chat") line.generate.set_chat(true);
+  if (name == "config") line.configs.push_back(WithHome(FLAGS_config));
+  if (name == "expert_spread") line.expert_spread = FLAGS_expert_spread;
+  if (name == "hardware") line.hardware.push_back(FLAGS_hardware);
+  if (name == "max_tokens") line.generate.set_max_tokens(FLAGS_max_tokens);
+  if (name == "out") line.out = WithHome(FLAGS_out);
+  if (name == "prompt") line.generate.add_prompts(FLAGS_prompt);
+  if (name == "ranks") line.ranks = FLAGS_ranks;
+  if (name == "set") line.sets.push_back(FLAGS_set);
+  if (name == "step") line.step = FLAGS_step;
+  if (name == "temperature") line.generate.set_temperature(FLAGS_temperature);
+  if (name == "to") line.to = WithHome(FLAGS_to);
+}
+
+// For the flags whose text has a syntax of its own.
+absl::Status CopyParsedFlag(const std::string& name, bool has_value, CommandLine& line) {
+  if (name == "average_with") {
+    for (const std::string_view item : absl::StrSplit(FLAGS_average_with, ',')) {
+      const std::string stripped(absl::StripAsciiWhitespace(item));
+      if (stripped.empty()) return BadInput("--average_with has an empty entry.");
+      line.average_with.push_back(WithHome(stripped));
+    }
+  }
+  if (name == "dtype") {
+    TESSERA_ASSIGN_OR_RETURN(line.dtype, ParseDtype(FLAGS_dtype));
+  }
+  if (name == "trace") {
+    TESSERA_ASSIGN_OR_RETURN(line.trace,
+                             has_value ? ParseSteps(FLAGS_trace) : std::vector<Range>());
+  }
+  return name == "rendezvous" ? SetRendezvous(FLAGS_rendezvous, line) : absl::OkStatus();
 }
 
 // Has gflags parse one flag's value, and copies the result into `line`. Doing so flag by flag keeps
@@ -292,47 +344,9 @@ absl::Status SetFlag(const gflags::CommandLineFlagInfo& flag,
     const int number = (line.*bounds.field).emplace(*static_cast<const int32_t*>(flag.flag_ptr));
     if (number < bounds.min || number > bounds.max) return BadNumber(name, text);
   }
-  if ((name == "max_tokens" && (FLAGS_max_tokens < 1 || FLAGS_max_tokens > kMaxNewTokens)) ||
-      (name == "temperature" && (!std::isfinite(FLAGS_temperature) || FLAGS_temperature < 0))) {
-    return BadNumber(name, text);
-  }
-  if (name == "chat") line.generate.set_chat(true);
-  if (name == "max_tokens") line.generate.set_max_tokens(FLAGS_max_tokens);
-  if (name == "prompt") line.generate.add_prompts(FLAGS_prompt);
-  if (name == "temperature") line.generate.set_temperature(FLAGS_temperature);
-  line.adapter = FLAGS_adapter;
-  line.best = FLAGS_best;
-  line.calibrate = FLAGS_calibrate;
-  line.json = FLAGS_json;
-  line.search = FLAGS_search;
-  if (name == "against") line.againsts.push_back(FLAGS_against);
-  if (name == "average_with") {
-    for (const std::string_view item : absl::StrSplit(FLAGS_average_with, ',')) {
-      const std::string stripped(absl::StripAsciiWhitespace(item));
-      if (stripped.empty()) return BadInput("--average_with has an empty entry.");
-      line.average_with.push_back(WithHome(stripped));
-    }
-  }
-  if (name == "config") line.configs.push_back(WithHome(FLAGS_config));
-  if (name == "expert_spread") {
-    if (!(FLAGS_expert_spread >= 0 && FLAGS_expert_spread <= 100)) {
-      return BadInput("--expert_spread is ", FLAGS_expert_spread, ", but must be from 0 to 100.");
-    }
-    line.expert_spread = FLAGS_expert_spread;
-  }
-  if (name == "hardware") line.hardware.push_back(FLAGS_hardware);
-  if (name == "set") line.sets.push_back(FLAGS_set);
-  if (name == "out") line.out = WithHome(FLAGS_out);
-  if (name == "ranks") line.ranks = FLAGS_ranks;
-  if (name == "step") line.step = FLAGS_step;
-  if (name == "to") line.to = WithHome(FLAGS_to);
-  if (name == "dtype") {
-    TESSERA_ASSIGN_OR_RETURN(line.dtype, ParseDtype(FLAGS_dtype));
-  }
-  if (name == "trace") {
-    TESSERA_ASSIGN_OR_RETURN(line.trace, value ? ParseSteps(FLAGS_trace) : std::vector<Range>());
-  }
-  return name == "rendezvous" ? SetRendezvous(FLAGS_rendezvous, line) : absl::OkStatus();
+  if (!IsInRange(name)) return BadNumber(name, text);
+  CopyPlainFlag(name, line);
+  return CopyParsedFlag(name, value.has_value(), line);
 }
 
 }  // namespace

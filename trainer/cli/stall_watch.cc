@@ -21,7 +21,7 @@ constexpr std::chrono::seconds kHeadStart(6);
 template <typename Value>
 class Unchanged {
  public:
-  AwakeTime::Clock::duration Since(Value now) {
+  AwakeTime::Clock::duration Since(const Value& now) {
     if (std::exchange(last_, now) != now) time_ = {};
     return time_.Read();
   }

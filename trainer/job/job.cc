@@ -152,14 +152,14 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
 absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& registry,
                                   const World& world, Purpose purpose,
                                   const InitialState& initial) {
-  SourceRequest request{.data = &config.data(),
-                        .seed = config.seed(),
-                        .input = model->input(),
-                        .vocab_size = model->vocab_size(),
-                        .has_tokenizer = HasTokenizer(initial.side_files),
-                        .shapes_only = world.device().is_meta(),
-                        .trains = purpose == Purpose::kTrain,
-                        .wants_pairs = settings.loss.dpo_beta.has_value()};
+  const SourceRequest request{.data = &config.data(),
+                              .seed = config.seed(),
+                              .input = model->input(),
+                              .vocab_size = model->vocab_size(),
+                              .has_tokenizer = HasTokenizer(initial.side_files),
+                              .shapes_only = world.device().is_meta(),
+                              .trains = purpose == Purpose::kTrain,
+                              .wants_pairs = settings.loss.dpo_beta.has_value()};
   if (purpose == Purpose::kTrain) {
     phase = initial.phase;
     TESSERA_ASSIGN_OR_RETURN(train, phase.OpenData(config.model(), registry, request));

@@ -148,6 +148,10 @@ absl::StatusOr<Losses> Validation::Evaluate(const BatchSource& source, Runner& r
                                             const Complete& complete) {
   const bool are_bytes = source.tokens_are_bytes();
   const bool knows_bytes = are_bytes || !token_bytes_.empty();
+  const auto bytes_of = [&](int64_t id) -> int64_t {
+    if (are_bytes) return 1;
+    return id < std::ssize(token_bytes_) ? token_bytes_[id] : 0;
+  };
   int64_t targets = 0;
   int64_t bytes = 0;
   const auto count = [&](std::vector<MicroBatch>& batches) {
@@ -157,7 +161,7 @@ absl::StatusOr<Losses> Validation::Evaluate(const BatchSource& source, Runner& r
       for (const int64_t id : at::IntArrayRef(ids.data_ptr<int64_t>(), ids.numel())) {
         if (id < 0) continue;
         ++targets;
-        if (are_bytes || id < std::ssize(token_bytes_)) bytes += are_bytes ? 1 : token_bytes_[id];
+        bytes += bytes_of(id);
       }
     }
     return complete(batches);

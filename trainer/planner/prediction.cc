@@ -266,6 +266,7 @@ absl::StatusOr<Prediction> Prediction::Of(const config::Config& config, const Re
 
 std::vector<std::pair<std::string, double>> Prediction::Breakdown() const {
   std::vector<std::pair<std::string, double>> parts;
+  parts.reserve(spent.seconds.size() + traffic.size() + 1);
   for (size_t kind = 0; kind < spent.seconds.size(); ++kind) {
     parts.emplace_back(TimeSpent::kNames[kind], spent.seconds[kind]);
   }

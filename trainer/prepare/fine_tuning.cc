@@ -53,7 +53,8 @@ int64_t BatchFor(double samples, int64_t length) {
 // The usual rates are those of models of width 4096. A narrower model takes a higher one.
 double RateFor(const config::Config& config, const Model& model) {
   const bool is_dpo = config.loss().has_dpo();
-  const double usual = config.has_lora() ? (is_dpo ? 1e-5 : 2e-4) : (is_dpo ? 1e-6 : 2e-5);
+  const double for_lora = is_dpo ? 1e-5 : 2e-4;
+  const double usual = config.has_lora() ? for_lora : for_lora / 10;
   const auto width = static_cast<double>(ListParameters(model).at(0).sharding.whole_shape().back());
   return std::stod(absl::StrFormat("%.1e", usual * std::clamp(4096 / width, 0.5, 5.0)));
 }

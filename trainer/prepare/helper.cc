@@ -110,10 +110,11 @@ class HelperCall {
 
 }  // namespace
 
-absl::StatusOr<Json> AskHelper(const Group& group, Json request, const SideFiles& tokenizer) {
+absl::StatusOr<Json> AskHelper(const Group& group, const Json& request,
+                               const SideFiles& tokenizer) {
   HelperCall call;
-  TESSERA_RETURN_IF_ERROR(Agree(
-      group, group.rank() == 0 ? call.Start(std::move(request), tokenizer) : absl::OkStatus()));
+  TESSERA_RETURN_IF_ERROR(
+      Agree(group, group.rank() == 0 ? call.Start(request, tokenizer) : absl::OkStatus()));
   for (bool runs = true; runs;) {
     if (group.rank() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     const at::Tensor news = at::tensor(

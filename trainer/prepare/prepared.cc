@@ -68,7 +68,7 @@ bool IsFineTuningOnFirstRank(const Group& everyone, const config::Config& config
 
 }  // namespace
 
-absl::StatusOr<Prepared> Prepared::NewRun(MergedConfig config, const Registry& registry,
+absl::StatusOr<Prepared> Prepared::NewRun(const MergedConfig& config, const Registry& registry,
                                           World& world, Purpose purpose,
                                           const std::optional<Machines>& planned) {
   const Group everyone = world.Everyone();

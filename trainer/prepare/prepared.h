@@ -20,7 +20,7 @@ namespace tessera {
 struct Prepared {
   // For a job that starts from the config's weights. For `planned` machines, no weights are fetched
   // or opened.
-  static absl::StatusOr<Prepared> NewRun(MergedConfig config, const Registry& registry,
+  static absl::StatusOr<Prepared> NewRun(const MergedConfig& config, const Registry& registry,
                                          World& world, Job::Purpose purpose,
                                          const std::optional<Machines>& planned = {});
 

@@ -157,7 +157,7 @@ absl::StatusOr<std::string> Summarize(const config::Data& data) {
     }
     if (i >= training.size()) continue;
     all["tokens"] = all["tokens"].get<int64_t>() + info->tokens;
-    if (all["example"] == "") all["example"] = info->example;
+    if (all["example"].get_ref<const std::string&>().empty()) all["example"] = info->example;
     end_ids.insert(info->end_of_turn_ids.begin(), info->end_of_turn_ids.end());
     if (!info->chat_template) continue;
     if (all.emplace("template", *info->chat_template).first.value() != *info->chat_template) {
