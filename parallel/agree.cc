@@ -55,7 +55,7 @@ std::vector<std::string> GatherTexts(const Group& group, const std::string& own)
     ReceiveTexts(group, tree.SubtreeOf(child).size(), child, texts);
   }
   if (group.rank() == 0) return texts;
-  SendTexts(group, texts, tree.ParentOf(group.rank()));
+  SendTexts(group, texts, Tree::ParentOf(group.rank()));
   return {};
 }
 
@@ -63,7 +63,7 @@ std::string ScatterTexts(const Group& group, const std::vector<std::string>& tex
   const Tree tree{group.size()};
   const int self = group.rank();
   std::vector<std::string> received;
-  if (self > 0) ReceiveTexts(group, tree.SubtreeOf(self).size(), tree.ParentOf(self), received);
+  if (self > 0) ReceiveTexts(group, tree.SubtreeOf(self).size(), Tree::ParentOf(self), received);
   const std::span<const std::string> below = self > 0 ? received : texts;
   TORCH_CHECK(std::ssize(below) == tree.SubtreeOf(self).size(), "Each rank needs a text");
   for (const int child : tree.ChildrenOf(self)) {

@@ -10,7 +10,7 @@
 namespace tessera {
 
 struct Tree {
-  int ParentOf(int member) const { return member & (member - 1); }
+  static int ParentOf(int member) { return member & (member - 1); }
 
   // The member and all that are below it.
   Range SubtreeOf(int member) const {

@@ -71,11 +71,11 @@ class SparseTransport final : public Transport {
   // The tensor spreads from the root along the tree's edges, upwards as well as downwards.
   void Broadcast(const at::Tensor& flat, int root) {
     std::vector<int> neighbours = tree_.ChildrenOf(self_);
-    int source = self_ == root ? self_ : tree_.ParentOf(self_);
+    int source = self_ == root ? self_ : Tree::ParentOf(self_);
     for (const int child : neighbours) {
       if (child <= root && root < tree_.SubtreeOf(child).end) source = child;
     }
-    if (self_ > 0) neighbours.push_back(tree_.ParentOf(self_));
+    if (self_ > 0) neighbours.push_back(Tree::ParentOf(self_));
     if (source != self_) Exchange({}, {{flat, source}});
     std::vector<Message> sends;
     for (const int neighbour : neighbours) {
@@ -93,7 +93,7 @@ class SparseTransport final : public Transport {
                  std::array{total.const_data_ptr(), theirs.const_data_ptr()}, total.scalar_type(),
                  total.numel(), op);
     }
-    if (self_ > 0) Exchange({{total, tree_.ParentOf(self_)}}, {});
+    if (self_ > 0) Exchange({{total, Tree::ParentOf(self_)}}, {});
     if (self_ == 0) flat.variable_data().copy_(total);
     Broadcast(flat, 0);
   }
@@ -112,7 +112,7 @@ class SparseTransport final : public Transport {
       below.push_back({blocks_of(tree_.SubtreeOf(child)), child});
     }
     Exchange({}, below);
-    if (self_ > 0) Exchange({{blocks_of(tree_.SubtreeOf(self_)), tree_.ParentOf(self_)}}, {});
+    if (self_ > 0) Exchange({{blocks_of(tree_.SubtreeOf(self_)), Tree::ParentOf(self_)}}, {});
     Broadcast(call.output, 0);
   }
 
