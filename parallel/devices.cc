@@ -48,6 +48,7 @@ absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts,
 
   DevicePlan plan{.nccl =
                       names_nccl || (options.backend == BackendKind::kAuto && !options.checked)};
+  const char* const device = options.device == DeviceKind::kCuda ? "CUDA" : "AUTO";
   std::map<std::string, size_t> ranks_on_host;
   for (const Host& host : hosts) ++ranks_on_host[host.id];
   std::map<std::string, size_t> placed;
@@ -55,8 +56,8 @@ absl::StatusOr<DevicePlan> PlanDevices(const std::vector<Host>& hosts,
   for (size_t rank = 0; rank < hosts.size(); ++rank) {
     const CudaFacts& cuda = hosts[rank].cuda;
     if (cuda.gpus.empty()) {
-      return BadInput("device is ", options.device == DeviceKind::kCuda ? "CUDA" : "AUTO",
-                      ", but rank ", rank, " ", WhyNoGpu(cuda), ", or set device: CPU.");
+      return BadInput("device is ", device, ", but rank ", rank, " ", WhyNoGpu(cuda),
+                      ", or set device: CPU.");
     }
     const std::string& id = hosts[rank].id;
     const size_t index =
