@@ -25,6 +25,8 @@ __device__ void StageTile(const DeltaScan& k, const float* matrix, int first, Sc
   __syncthreads();
 }
 
+// One function, so that the compiler sees which arrays are in shared memory and in registers.
+// NOLINTNEXTLINE(readability-function-cognitive-complexity)
 __global__ void __launch_bounds__(kThreads) DeltaScanKernel(DeltaScan k) {
   __shared__ float state[kMaxScannedKey][kScanColumns];
   __shared__ float updates[kScanSide][kScanColumns];
@@ -36,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) DeltaScanKernel(DeltaScan k) {
   const int state_size = k.key_dim * k.value_dim;
   // The thread's element `c` in row `r` of a matrix [rows, value_dim], or null beyond its edges.
   const auto element = [&](float* matrix, int rows, int r, int c) {
-    return r < rows && column + c < k.value_dim ? matrix + r * k.value_dim + column + c : nullptr;
+    return r < rows && column + c < k.value_dim ? &matrix[r * k.value_dim + column + c] : nullptr;
   };
 
   for (int first = 0; first < k.key_dim; first += kScanSide) {
