@@ -159,15 +159,9 @@ struct ChunkedPass {
     return results;
   }
 
-  Results OverRows(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& targets,
-                   const Wants& wants) const {
+  static Results Allocate(const at::Tensor& rows, const at::Tensor& table, const Wants& wants) {
     const at::TensorOptions wide = rows.options().dtype(at::toOpMathType(rows.scalar_type()));
     const int64_t tokens = rows.size(0);
-    const int64_t classes = weight.size(0);
-    // Rows of zeros give logits of 0, which the loss leaves out.
-    const int64_t padding = PaddedClasses(classes, rows.device()) - classes;
-    const at::Tensor table =
-        padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
     Results out{.each = at::empty({tokens}, wide)};
     const auto [wants_hits, z_loss_weight] = wants.extras;
     if (wants_hits) out.hits = at::empty({tokens}, wide.dtype(at::kBool));
@@ -175,6 +169,19 @@ struct ChunkedPass {
     if (wants.dx) out.dx = at::empty(rows.sizes(), rows.options());
     if (wants.dweight) out.dweight = at::empty(table.sizes(), wide);
     if (wants.dweight && tokens == 0) out.dweight.zero_();
+    return out;
+  }
+
+  Results OverRows(const at::Tensor& rows, const at::Tensor& weight, const at::Tensor& targets,
+                   const Wants& wants) const {
+    const int64_t tokens = rows.size(0);
+    const int64_t classes = weight.size(0);
+    // Rows of zeros give logits of 0, which the loss leaves out.
+    const int64_t padding = PaddedClasses(classes, rows.device()) - classes;
+    const at::Tensor table =
+        padding == 0 ? weight : at::constant_pad_nd(weight, {0, 0, 0, padding});
+    Results out = Allocate(rows, table, wants);
+    const auto [wants_hits, z_loss_weight] = wants.extras;
     const at::Tensor scaled =
         wants.dweight && wants.factors.defined() ? (rows * wants.factors).to(rows.dtype()) : rows;
     for (const Range range : Chunks({0, tokens}, chunk)) {

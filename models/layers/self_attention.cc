@@ -44,7 +44,7 @@ at::Tensor SelfAttention::forward(const at::Tensor& x, const Sharding& from, con
                                   const Dropout& dropout, LayerKvCache* cache) const {
   CheckReady();
   const int64_t sequence = rotary.cos.dim() - 2;
-  const int each = groups_.context.size();
+  const int64_t each = groups_.context.size();
   const Range own = SplitRange(rotary.cos.size(sequence), groups_.ring.size() * each,
                                groups_.ring.rank() * each + groups_.context.rank());
   Heads heads = ProjectHeads(x, from,
