@@ -57,7 +57,7 @@ absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
   if (absl::StrContains(pattern, "**")) {
     for (const std::string_view part : absl::StrSplit(pattern, '/')) {
       if (part == "**" || !absl::StrContains(part, "**")) continue;
-      return BadInput("\"", pattern, "\" has a ** within a name. Write it as in \"a/**/*.txt\".");
+      return BadInput("\"", pattern, R"(" has a ** within a name. Write it as in "a/**/*.txt".)");
     }
     std::set<std::string> found;
     GlobAtAnyDepth(pattern.ends_with("**") ? pattern + "/*" : pattern, found);

@@ -100,9 +100,11 @@ absl::StatusOr<std::vector<int64_t>> Packing::BuildIndex(const TokenFile& file) 
     if (places > length_) ++index[kTooLong];
     for (int64_t done = 0; done < places; done += Stride(places - done)) {
       index[kUsedPlaces] += std::min(places - done, length_);
-      if (filler.Add(places - done) == index[kRows] && index[kRows]++ % kRowsPerMark == 0) {
+      if (filler.Add(places - done) != index[kRows]) continue;
+      if (index[kRows] % kRowsPerMark == 0) {
         index.insert(index.end(), {count - together_, begin + done});
       }
+      ++index[kRows];
     }
     begin = tokens.end;
   }));

@@ -117,8 +117,8 @@ class TokenSource final : public BatchSource {
     const auto targets = batch.at("targets").accessor<int64_t, 2>();
     int64_t padding = 0;
     for (int64_t row = 0; row < positions.size(0); ++row) {
-      for (int64_t i = positions.size(1);
-           i-- > 0 && positions[row][i] == 0 && targets[row][i] == kIgnoredTarget;) {
+      for (int64_t i = positions.size(1) - 1;
+           i >= 0 && positions[row][i] == 0 && targets[row][i] == kIgnoredTarget; --i) {
         ++padding;
       }
     }
