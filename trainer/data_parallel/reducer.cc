@@ -18,6 +18,7 @@ namespace {
 using torch::autograd::variable_list;
 
 // Stands in for a parameter's AccumulateGrad, and like it runs as soon as its gradient is ready.
+// NOLINTNEXTLINE(misc-multiple-inheritance): GradientSink is an interface.
 class DepositNode final : public torch::autograd::Node, public GradientSink {
  public:
   DepositNode(std::shared_ptr<Reducer> reducer, size_t slot, const at::Tensor& parameter)
@@ -193,7 +194,7 @@ void Reducer::StartScatter() {
 
 void Reducer::EndScatter() {
   if (!scatter_) return;
-  const at::Tensor shard = std::exchange(scatter_, {})->Wait();
+  const at::Tensor shard = std::exchange(scatter_, {}).value().Wait();
   ops::TagMemory(shard, MemoryUse::kGradients);
   if (!offloads_) return AddToTotal(shard);
   Land();
@@ -202,7 +203,7 @@ void Reducer::EndScatter() {
 
 void Reducer::Land() {
   if (!landing_) return;
-  const at::Tensor shard = std::exchange(landing_, {})->WaitOnHost();
+  const at::Tensor shard = std::exchange(landing_, {}).value().WaitOnHost();
   const ops::OnHost simulated;
   AddToTotal(shard);
 }
