@@ -80,8 +80,8 @@ absl::StatusOr<std::optional<Factors>> Join(const PeftLayer& layer, const Adapte
   if (adapted.empty()) return std::nullopt;
   const int64_t experts = std::ssize(layer.parts);
   const int64_t rank = adapter.rank * std::ssize(adapted);
-  const Factors joined{at::zeros({experts, rank, layer.inputs}),
-                       at::zeros({experts, OutputsOf(layer, layer.parts[0].size()), rank})};
+  Factors joined{at::zeros({experts, rank, layer.inputs}),
+                 at::zeros({experts, OutputsOf(layer, layer.parts[0].size()), rank})};
   for (int64_t expert = 0; expert < experts; ++expert) {
     for (int64_t end = 0; const size_t part : adapted) {
       const int64_t first = std::exchange(end, end + adapter.rank);
