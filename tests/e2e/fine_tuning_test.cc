@@ -121,7 +121,7 @@ TEST_F(FineTuningTest, FrozenWeightsAreHeldOnceInTheComputeDtypeAndStayInTheChec
       "--set=model { pretrained: 'base' } steps: 2 parallelism { data { param_dtype: BFLOAT16 } } "
       "optimizer { groups { pattern: 'model.*' frozen: true } }"};
   ASSERT_THAT(Trainer(run), Succeeds());
-  const double head = 256 * 16 * sizeof(float);
+  const double head = 256.0 * 16 * sizeof(float);
   const double others = Column("run-of-base", "parameter_bytes").at(0) - head;
   EXPECT_EQ(Column("a", "parameter_bytes").at(0), head + others / 2);
   EXPECT_EQ(Column("a", "gradient_bytes").at(0), head);

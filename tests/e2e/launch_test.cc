@@ -219,7 +219,7 @@ TEST_F(LaunchTest, UnderTorchrunAStopIsNoFailureAndASaveOutlivesTheLaunchersKill
   const Texts alone = {"RANK=0", "WORLD_SIZE=1", "TORCHELASTIC_RUN_ID=none"};
   const Texts endless = Command({kTiny, "--out=out", "--set=steps: 1000000"});
   {
-    Process killed(endless, folder(), alone);
+    const Process killed(endless, folder(), alone);
     const pid_t rank = RanksOf(killed).at(0);
     kill(killed.pid(), SIGKILL);
     Await([&] { return !IsRunning(rank); });
@@ -229,7 +229,7 @@ TEST_F(LaunchTest, UnderTorchrunAStopIsNoFailureAndASaveOutlivesTheLaunchersKill
   // This model's save takes long enough to be caught.
   Texts large = endless;
   large.emplace_back("--set=model { llama { dim: 512 layers: 4 } }");
-  Process stopped(large, folder(), alone);
+  const Process stopped(large, folder(), alone);
   const pid_t rank = RanksOf(stopped).at(0);
   kill(stopped.pid(), SIGTERM);
   while (CheckpointsOf("out").empty()) std::this_thread::yield();

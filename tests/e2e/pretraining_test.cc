@@ -24,7 +24,7 @@ class PretrainingTest : public TrainerFixture {
  protected:
   // Each file has 40 samples of 16 tokens.
   PretrainingTest() {
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
     for (const auto& [file, first] : {std::pair{"a.txt", 'a'}, {"b.txt", 'A'}, {"c.txt", '0'}}) {
       std::string text(641, first);
       for (char& letter : text) letter = static_cast<char>(letter + random() % 10);
