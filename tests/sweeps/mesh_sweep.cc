@@ -190,11 +190,14 @@ class RecipeSweep : public FineTuningSweep {
     if (subject.has_experts) options.emplace_back("loss { router_z_loss_weight: 0.1 }");
     std::erase_if(options, [&](const std::string&) { return rng.OneIn(2); });
     subject.texts.insert(subject.texts.end(), options.begin(), options.end());
-    subject.texts.push_back(rng.Any(
-        {"", "optimizer { muon {} }", "optimizer { muon {} } lora { rank: 3 }",
-         "optimizer { muon { nesterov: false momentum: 0.5 scale: ORIGINAL } }",
-         "optimizer { muon { newton_schulz_steps: 3 } groups { pattern: '*s.1.*' optimizer: ADAMW "
-         "} groups { pattern: '*' optimizer: MUON } }"}));
+    subject.texts.push_back(
+        rng.Any({"", "optimizer { muon {} }", "optimizer { muon {} } lora { rank: 3 }",
+                 "optimizer { muon { nesterov: false momentum: 0.5 scale: ORIGINAL } }",
+                 R"(optimizer {
+              muon { newton_schulz_steps: 3 }
+              groups { pattern: '*s.1.*' optimizer: ADAMW }
+              groups { pattern: '*' optimizer: MUON }
+            })"}));
     subject.texts.emplace_back("optimizer { learning_rate: 0.003 }");
     return subject;
   }

@@ -68,7 +68,8 @@ void ExpectAsWholeAttention(World& world, const RingCase& test, at::ScalarType d
   for (at::Tensor& one : actual) one = one.detach().cpu().to(at::kDouble);
   groups.ring.AllReduce(actual[3]);
   // In roundings of the dtype, beside the largest value.
-  const double rounding = dtype == at::kDouble ? 1e-15 : (dtype == at::kFloat ? 1.2e-7 : 1e-3);
+  const double narrow = dtype == at::kFloat ? 1.2e-7 : 1e-3;
+  const double rounding = dtype == at::kDouble ? 1e-15 : narrow;
   for (size_t i = 0; i < wanted.size(); ++i) {
     EXPECT_TRUE(
         Near(actual[i], part(wanted[i]), 20 * rounding * wanted[i].abs().max().item<double>()))
