@@ -84,7 +84,7 @@ struct OffloadChain::Call {
   bool is_in_backward = false;
 };
 
-OffloadChain::~OffloadChain() {
+void OffloadChain::FreeAll() const {
   if (last_) last_->FreeSources();
 }
 

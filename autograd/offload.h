@@ -23,7 +23,10 @@ class OffloadChain {
   OffloadChain() = default;
   OffloadChain(const OffloadChain&) = delete;
   OffloadChain& operator=(const OffloadChain&) = delete;
-  ~OffloadChain();
+  ~OffloadChain() { FreeAll(); }
+
+  // Frees the device's memory of the last call too, which the next Run would otherwise do.
+  void FreeAll() const;
 
   // Returns function(inputs). `parameters` and their views are not offloaded.
   Tensors Run(const std::function<Tensors(const Tensors&)>& function, const Tensors& inputs,

@@ -84,15 +84,19 @@ TEST(MeshOptionsTest, ContextTradesTheSequenceForHeadsAroundAttentionAlone) {
   EXPECT_EQ(Count(events, "context", Call::Kind::kAllGather), 0);
 }
 
-TEST(MeshOptionsTest, APipelineReducesOnceAStepAndMayGatherOnce) {
-  const auto count = [](const std::string& batch, const std::string& strategy, Call::Kind kind) {
+TEST(MeshOptionsTest, APipelineMayReduceAndGatherOnceAStep) {
+  const auto count = [](const std::string& batch, const std::string& strategy, Call::Kind kind,
+                        const std::string& pipeline = "") {
     const Texts texts = {"data { global_batch_size: 8 " + batch + " }",
-                         Parallel("pipeline { degree: 2 }"),
+                         Parallel("pipeline { degree: 2 " + pipeline + " }"),
                          Fsdp("sharding_strategy: " + strategy)};
     return Count(RecordRealStep(4, texts), "dp_shard", kind);
   };
   EXPECT_EQ(count("", "FULL_SHARD", Call::Kind::kReduceScatter), 2);
-  EXPECT_EQ(count("micro_batch_size: 1", "FULL_SHARD", Call::Kind::kReduceScatter), 2);
+  EXPECT_EQ(count("micro_batch_size: 1", "FULL_SHARD", Call::Kind::kReduceScatter), 8);
+  EXPECT_EQ(
+      count("micro_batch_size: 1", "FULL_SHARD", Call::Kind::kReduceScatter, "reduce_once: true"),
+      2);
   EXPECT_GT(count("micro_batch_size: 1", "FULL_SHARD", Call::Kind::kAllGather), 8);
   EXPECT_EQ(count("micro_batch_size: 1", "SHARD_GRAD_OP", Call::Kind::kAllGather), 2);
 }

@@ -42,7 +42,9 @@ Tensors RunAsPlanned(const StagePlan::Entry& entry,
     return entry.recompute ? Recompute(stage, x, entry.stage.parameters, *entry.recompute)
                            : stage(x);
   };
-  return entry.offload ? chain.Run(run, inputs, entry.stage.parameters) : run(inputs);
+  if (entry.offload) return chain.Run(run, inputs, entry.stage.parameters);
+  chain.FreeAll();  // The stage after the blocks, with the loss, is where memory peaks.
+  return run(inputs);
 }
 
 // One run of a stage, as a function of tensors: it returns the activations and then the loss sums.
