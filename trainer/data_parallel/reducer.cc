@@ -178,6 +178,7 @@ void Reducer::Discard() {
   deposited_.assign(deposited_.size(), false);
   used_.assign(used_.size(), 0);
   scatter_.reset();
+  scattered_.reset();
   landing_.reset();
   queue_ = nullptr;
   sync_ = {};
@@ -186,15 +187,14 @@ void Reducer::Discard() {
 void Reducer::StartScatter() {
   if (!scatters_) return;
   const bool is_wider = at::promoteTypes(deposit_dtype_, reduce_dtype_) != reduce_dtype_;
-  const at::Tensor deposits = TakeDeposits();
-  scatter_ =
-      groups_.scatter.value_or(groups_.shard)
-          .StartReduceScatter(is_wider ? deposits.to(reduce_dtype_) : deposits, 0, reduce_dtype_);
+  scattered_ = is_wider ? TakeDeposits().to(reduce_dtype_) : TakeDeposits();
+  scatter_ = groups_.scatter.value_or(groups_.shard).StartReduceScatter(scattered_, 0, reduce_dtype_);
 }
 
 void Reducer::EndScatter() {
   if (!scatter_) return;
   const at::Tensor shard = std::exchange(scatter_, {}).value().Wait();
+  scattered_.reset();
   ops::TagMemory(shard, MemoryUse::kGradients);
   if (!offloads_) return AddToTotal(shard);
   Land();

@@ -99,6 +99,9 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   std::vector<bool> deposited_;
   std::vector<int32_t> used_;
   std::optional<Work> scatter_;
+  // Its input. A CPU's backend would free that when its thread is done, and so make the peak of
+  // memory depend on timing.
+  at::Tensor scattered_;
   std::optional<SideCopy> landing_;
   at::Tensor total_;
   Work sync_;

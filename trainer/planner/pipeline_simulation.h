@@ -28,7 +28,7 @@ class PipelineSimulation {
   struct Member {
     int rank;
     // Not owned. It may be the trace of another stage that does the same work. It may also have
-    // only three micro-batches: the first, the last, and one that stands for all between.
+    // fewer micro-batches, of which the last but one then stands for those that are left out.
     const RankTrace* trace;
   };
 

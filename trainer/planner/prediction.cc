@@ -14,7 +14,6 @@
 namespace tessera {
 namespace {
 
-constexpr int64_t kMinSimulated = 3;
 constexpr int64_t kMaxActions = 1 << 20;
 constexpr size_t kMaxIntervals = 40'000;
 
@@ -203,9 +202,11 @@ absl::StatusOr<Prediction> OfOnePipeline(config::Config config, const Registry& 
   const bool has_full_share =
       data.global_batch_size() % parts == 0 ||
       mesh.IndexInGroup(request.as_rank.value_or(0), Layout::DataAxes()) == 0;
-  if (has_full_share && count > std::max(request.max_micro_batches, kMinSimulated)) {
+  // In a pipeline, the second backward completes the first's last reduce-scatter, which allocates.
+  const int64_t simulated = mesh.Size({Layout::kPipeline}) > 1 ? 4 : 3;
+  if (has_full_share && count > std::max(request.max_micro_batches, simulated)) {
     data.set_global_batch_size(data.global_batch_size() -
-                               (count - kMinSimulated) * data.micro_batch_size() * parts);
+                               (count - simulated) * data.micro_batch_size() * parts);
   }
   const std::vector<int> line = mesh.GroupOf(request.as_rank.value_or(0), {Layout::kPipeline});
   StageTraces stage_traces;

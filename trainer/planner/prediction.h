@@ -26,8 +26,8 @@ struct PlanRequest {
   // The rank to report on. By default, the first rank of the pipeline stage that needs the most
   // memory.
   std::optional<int> as_rank;
-  // If a step has more micro-batches than this, only three are simulated, and the second stands for
-  // all but the first and the last.
+  // If a step has more micro-batches than this, only three or four are simulated, and the last but
+  // one stands for those that are left out.
   int64_t max_micro_batches = 16;
   // If set, the prediction has no intervals, and fails with absl::ResourceExhaustedError as soon as
   // a rank needs more bytes than this.

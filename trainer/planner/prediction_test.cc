@@ -15,27 +15,28 @@ namespace {
 
 using testing::HasSubstr;
 
-Prediction Predict(const std::string& text, const PlanRequest& request) {
+Prediction Predict(const std::string& text, const PlanRequest& request,
+                   const std::vector<std::string>& hardware = {"h100"}) {
   MergedConfig config;
   EXPECT_EQ(config.MergeText(text, "the test"), absl::OkStatus());
   Registry registry;
   AddBuiltIns(registry);
-  return Prediction::Of(config.config(), registry, Hardware::Load({"h100"}).value(), request)
+  return Prediction::Of(config.config(), registry, Hardware::Load(hardware).value(), request)
       .value();
 }
 
-TEST(PredictionTest, ThreeMicroBatchesStandForAll) {
+TEST(PredictionTest, AFewMicroBatchesStandForAll) {
   for (const char* layout : {"", "data { name: DDP }", "pipeline { degree: 4 }",
                              "pipeline { degree: 2 schedule: GPIPE } tensor { degree: 2 }"}) {
     const std::string text = absl::StrCat(
         "data { global_batch_size: 40 micro_batch_size: 1 } parallelism { ", layout, " }");
     const Prediction all = Predict(text, {.ranks = 8, .max_micro_batches = 100});
-    const Prediction three = Predict(text, {.ranks = 8, .max_micro_batches = 0});
-    EXPECT_NEAR(three.step_seconds / all.step_seconds, 1, 1e-3) << layout;
-    EXPECT_NEAR(three.peak_bytes, all.peak_bytes, 1e-3 * all.peak_bytes) << layout;
+    const Prediction few = Predict(text, {.ranks = 8, .max_micro_batches = 0});
+    EXPECT_NEAR(few.step_seconds / all.step_seconds, 1, 1e-3) << layout;
+    EXPECT_NEAR(few.peak_bytes, all.peak_bytes, 1e-3 * all.peak_bytes) << layout;
     for (const auto& [group, traffic] : all.traffic) {
-      EXPECT_EQ(three.traffic.at(group).calls, traffic.calls) << layout;
-      EXPECT_EQ(three.traffic.at(group).bytes, traffic.bytes) << layout;
+      EXPECT_EQ(few.traffic.at(group).calls, traffic.calls) << layout;
+      EXPECT_EQ(few.traffic.at(group).bytes, traffic.bytes) << layout;
     }
   }
 }
@@ -81,10 +82,14 @@ TEST(PredictionTest, ARankWithFewSamplesShowsItsOwnMemoryButTheJobsPace) {
 TEST(PredictionTest, PrefetchingHidesTrafficAndTakesMemory) {
   const std::string model =
       "model { llama { dim: 2048 heads: 16 } } data { sequence_length: 2048 } ";
-  const Prediction with = Predict(model, {.ranks = 8});
+  // On this hardware a collective takes nothing from the computation that it overlaps.
+  const std::string free = testing::TempDir() + "/free.textproto";
+  std::ofstream(free) << "collective_share: 0";
+  const Prediction with = Predict(model, {.ranks = 8}, {"h100", free});
   const Prediction without =
       Predict(model + "parallelism { fsdp { forward_prefetch: false backward_prefetch: NONE } }",
-              {.ranks = 8});
+              {.ranks = 8}, {"h100", free});
+  EXPECT_GT(Predict(model, {.ranks = 8}).step_seconds, with.step_seconds);
   EXPECT_LT(with.exposed_seconds(), 0.5 * without.exposed_seconds());
   EXPECT_NEAR(without.step_seconds - with.step_seconds,
               without.exposed_seconds() - with.exposed_seconds(), 1e-6);
