@@ -67,7 +67,12 @@ Tensors GroupedBackward(const Backward& in) {
   const at::Tensor& ends = in.saved[2];
   const bool trains = std::find(in.wanted.begin() + 1, in.wanted.end(), true) != in.wanted.end();
   const auto of_weights = [=, x = in.saved[0]](const Backward& sinks) {
-    return WeightGradients(sinks, GroupedMm(dy.t(), x, ends), widths);
+    const at::Tensor all = GroupedMm(dy.t(), x, ends);
+    // At this compute capability, libtorch gives an empty group a gradient that is not 0.
+    if (CapabilityOf(all.device()) == 100) {
+      all.masked_fill_(ends.eq(at::constant_pad_nd(ends, {1, -1})).view({-1, 1, 1}), 0);
+    }
+    return WeightGradients(sinks, all, widths);
   };
   const size_t count = in.wanted.size() - 1;
   const Tensors dweights = trains ? in.NowOrLater(1, count, of_weights) : Tensors(count);

@@ -203,7 +203,9 @@ bool Saver::CopyFits() {
   if (!copy_fits_) {
     const int64_t local_ranks = CeilDiv(context_.world.size(), context_.world.num_hosts());
     const int64_t bytes = checkpoints_.copied_bytes() * local_ranks;
-    copy_fits_ = Agree(context_.world.Everyone(), HasFreeMemory(bytes + bytes / 4)
+    // A GPU's copy is pinned, and libtorch rounds each pinned tensor up to a power of two.
+    const int64_t needed = context_.world.device().is_cuda() ? 2 * bytes : bytes + bytes / 4;
+    copy_fits_ = Agree(context_.world.Everyone(), HasFreeMemory(needed)
                                                       ? absl::OkStatus()
                                                       : absl::ResourceExhaustedError(""))
                      .ok();
