@@ -31,6 +31,11 @@ at::Tensor RandomUniform(const RandomKey& key, const Box& box, Range elements,
 at::Tensor RandomNormal(const RandomKey& key, const Box& box, Range elements,
                         at::Device device = at::kCPU);
 
+// One number, uniform in [0, 1), for a choice that the host makes.
+inline double RandomNumber(const RandomKey& key) {
+  return RandomUniform(key, {{1}, {{0, 1}}}, {0, 1}).item<double>();
+}
+
 // Differentiable dropout of `x`, which is the shard `box` of the unsharded tensor. It zeroes each
 // element with this probability, and scales the rest to keep the mean.
 at::Tensor Dropout(const at::Tensor& x, double probability, const RandomKey& key, const Box& box);

@@ -1,7 +1,13 @@
 #include "models/model.h"
+
+#include "absl/strings/str_cat.h"
 #include "parallel/status.h"
 
 namespace tessera {
+
+RandomKey MicroBatch::KeyFor(const std::string& site) const {
+  return {seed, pass == 0 ? site : absl::StrCat(site, " in pass ", pass), step, step_on_device};
+}
 
 Box MicroBatch::BoxOf(const Sharding& sharding) const {
   Box box = sharding.LocalBox();

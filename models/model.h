@@ -74,11 +74,13 @@ struct MicroBatch {
   // Model::generates.
   KvCache* cache = nullptr;
   bool wants_token_losses = false;  // See Model::generates.
+  int64_t pass = 0;  // These two are for recycling. See Model::max_recycles.
+  bool is_last_pass = true;
 
   // Dropout, and its key and box, for a tensor whose dim 0 is this micro-batch's samples. The mask
-  // depends on the seed, `site`, the step and the position in the global batch, and never on the
-  // layout.
-  RandomKey KeyFor(const std::string& site) const { return {seed, site, step, step_on_device}; }
+  // depends on the seed, `site`, the step, the pass and the position in the global batch,
+  // and never on the layout.
+  RandomKey KeyFor(const std::string& site) const;
   Box BoxOf(const Sharding& sharding) const;
   at::Tensor Dropout(const at::Tensor& x, const Sharding& sharding, double probability,
                      const std::string& site) const;
@@ -154,6 +156,11 @@ class Model : public ShardedModule {
   // the logits of the next token, [batch, vocab_size], and for one that `wants_token_losses`, each
   // target's cross-entropy, [batch, sequence].
   virtual bool generates() const { return false; }
+
+  // Recycling: up to this many passes over the stages, without gradients, come before the pass
+  // that gives the loss. Each pass's last activations are the inputs of the next. A training step
+  // draws their number uniformly from 0 on, and otherwise all of them run.
+  virtual int64_t max_recycles() const { return 0; }
 
   // It is an error if the model has no such loss.
   virtual absl::Status SetLoss(const LossOptions& options);

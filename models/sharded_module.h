@@ -22,10 +22,14 @@
 
 namespace tessera {
 
-// A normal distribution, or a constant if `deviation` is 0.
+// A distribution with this mean and standard deviation, or a constant if `deviation` is 0.
 struct Init {
+  // kTruncatedNormal is a normal distribution that is cut off at twice its own deviation.
+  enum class Distribution : uint8_t { kNormal, kTruncatedNormal, kUniform };
+
   double mean = 0;
   double deviation = 0;
+  Distribution distribution = Distribution::kNormal;
 };
 
 struct Parameter {
@@ -33,6 +37,7 @@ struct Parameter {
   at::Tensor tensor;         // The module's own handle.
   Sharding sharding;         // Before any sharding by the data-parallel engine.
   std::optional<Init> init;  // Unset for a plain module's parameter, which already has values.
+  bool needs_float32 = false;  // See ShardedModule::needs_float32.
 
   // The flat float32 values that `init` gives to these elements of this rank's shard.
   at::Tensor InitialValues(uint64_t seed, Range elements, at::Device device) const;
@@ -56,6 +61,13 @@ class ShardedModule : public torch::nn::Module {
   // The ops with fast forms that this module runs, not counting its children, so that a job can
   // check them before its first step.
   virtual std::vector<ops::OpUse> Ops() const { return {}; }
+
+  // If true, this module and its children compute in float32 where the model computes in a narrower
+  // dtype. The module must cast its own inputs.
+  virtual bool needs_float32() const { return false; }
+
+  // Replaces how one of this module's own parameters, such as "weight", is initialized.
+  void SetInit(const std::string& name, const Init& init);
 
   // Multiplies the deviation with which this module's own parameters are initialized.
   void ScaleInit(double factor) {

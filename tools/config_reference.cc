@@ -57,7 +57,7 @@ void AddValues(const protobuf::Message& message, std::map<std::string, std::stri
   for (const protobuf::FieldDescriptor* const field : fields) {
     if (field->message_type() != nullptr) {
       AddValues(message.GetReflection()->GetMessage(message, field), values);
-    } else {
+    } else if (!values.contains(std::string(field->full_name()))) {  // Of the first model with it.
       protobuf::TextFormat::PrintFieldValueToString(message, field, -1,
                                                     &values[std::string(field->full_name())]);
     }

@@ -192,6 +192,19 @@ absl::StatusOr<PeftLayers> Registry::LayersInPeft(const config::Model& model,
   return hook ? hook(*family.message, config) : PeftLayers();
 }
 
+absl::Status Registry::CheckPredicts(const config::Model& model) const {
+  TESSERA_ASSIGN_OR_RETURN(const auto family, FamilyOf(models_, model));
+  if (family.value->hooks.predict) return absl::OkStatus();
+  return BadInput("predict is for model.alphafold, but this model is a ",
+                  family.message->GetDescriptor()->name(), ". For text, use generate.");
+}
+
+absl::Status Registry::Predict(const config::Model& model, const PredictRequest& request) const {
+  TESSERA_RETURN_IF_ERROR(CheckPredicts(model));
+  TESSERA_ASSIGN_OR_RETURN(const auto family, FamilyOf(models_, model));
+  return family.value->hooks.predict(*family.message, request);
+}
+
 config::Config Registry::WithDefaults(config::Config config) const {
   // A model that this binary does not know stays as it is.
   if (const auto family = FamilyOf(models_, config.model()); family.ok()) {

@@ -74,6 +74,18 @@ struct ExportedModel {
   std::filesystem::path origin;
 };
 
+// The `predict` command, as each rank sees it.
+struct PredictRequest {
+  std::string input;  // The flags --input and --to.
+  std::string to;
+  const config::Data* data = nullptr;
+  uint64_t seed = 0;
+  Group everyone;
+  // Returns the model's prediction for a batch, on the CPU. All ranks must give it the same batch.
+  std::function<at::Tensor(Batch)> run;
+  std::function<void(const std::string&)> say;  // Prints a line, on the first rank.
+};
+
 // A model's import, export and data. Each hook is optional, and gets the model's config message.
 template <typename Message>
 struct ModelHooks {
@@ -99,6 +111,9 @@ struct ModelHooks {
   // Says how the linear layers are named and fused in the model that the config.json describes, for
   // PEFT's adapters. Without it, they have the same names there.
   std::function<absl::StatusOr<PeftLayers>(const Message&, const Json&)> peft_layers;
+  // Reads the request's input, and writes its predictions. It runs on every rank, and must return the
+  // same status on each.
+  std::function<absl::Status(const Message&, const PredictRequest&)> predict;
 };
 
 // Runs on every rank after each training step, with the metrics of that step, and may use
@@ -123,7 +138,8 @@ class Registry {
         .hooks = {.import_weights = Erased(std::move(hooks.import_weights)),
                   .export_model = Erased(std::move(hooks.export_model)),
                   .open_data = Erased(std::move(hooks.open_data)),
-                  .peft_layers = Erased(std::move(hooks.peft_layers))}};
+                  .peft_layers = Erased(std::move(hooks.peft_layers)),
+                  .predict = Erased(std::move(hooks.predict))}};
     if (hooks.import_config) {
       family.hooks.import_config = [hook = std::move(hooks.import_config)](
                                        const Json& json, const std::string& file, AnyMessage& any) {
@@ -173,6 +189,8 @@ class Registry {
   absl::Status ImportWeights(const config::Model& model, ImportedWeights& weights) const;
   absl::Status Export(const config::Model& model, ExportedModel& exported) const;
   absl::StatusOr<PeftLayers> LayersInPeft(const config::Model& model, const Json& config) const;
+  absl::Status CheckPredicts(const config::Model& model) const;
+  absl::Status Predict(const config::Model& model, const PredictRequest& request) const;
 
   // Returns `config` with the kind of model, and every field that has a default, set explicitly.
   config::Config WithDefaults(config::Config config) const;

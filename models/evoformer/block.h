@@ -3,14 +3,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "models/evoformer/options.h"
+#include "models/evoformer/pair_stack.h"
 #include "models/layers/axial_attention.h"
+#include "models/layers/global_attention.h"
 #include "models/layers/outer_product_mean.h"
 #include "models/layers/transition.h"
-#include "models/layers/triangle.h"
 #include "models/model.h"
 
 namespace tessera {
@@ -28,8 +30,12 @@ Sharding ShardedByRows(const ModelLayout& layout, const at::Tensor& mask, int64_
 
 class EvoformerBlock : public ShardedModule {
  public:
+  // The attention within the MSA's columns. AlphaFold2's extra MSA has the global kind.
+  enum class Columns : uint8_t { kFull, kGlobal };
+
   // `path` is the block's name in the model, which seeds its dropout masks.
-  EvoformerBlock(std::string path, const EvoformerOptions& options, const ModelLayout& layout);
+  EvoformerBlock(std::string path, const EvoformerOptions& options, const ModelLayout& layout,
+                 Columns columns = Columns::kFull);
 
   const std::string& path() const { return path_; }
 
@@ -37,13 +43,10 @@ class EvoformerBlock : public ShardedModule {
   // only for dropout.
   MsaAndPair forward(MsaAndPair x, const MsaAndPair& masks, const MicroBatch& batch) const;
 
+  // The multiply-adds of a forward pass over one sample.
+  double MultiplyAdds(int64_t sequences, int64_t residues) const;
+
  private:
-  class Residual;
-
-  void UpdatePair(Residual& pair, const at::Tensor& mask, const MicroBatch& batch) const;
-  at::Tensor Drop(const at::Tensor& update, const Sharding& held, int64_t shared_dim,
-                  double probability, const char* site, const MicroBatch& batch) const;
-
   std::string path_;
   EvoformerOptions options_;
   ModelLayout layout_;
@@ -52,14 +55,15 @@ class EvoformerBlock : public ShardedModule {
   std::shared_ptr<Linear> row_bias_;
   std::shared_ptr<AxialAttention> row_attention_;
   std::shared_ptr<LayerNorm> column_norm_;
-  std::shared_ptr<AxialAttention> column_attention_;
+  std::shared_ptr<AxialAttention> column_attention_;  // One of these two is null.
+  std::shared_ptr<GlobalAttention> global_attention_;
   std::shared_ptr<Transition> msa_transition_;
   std::shared_ptr<OuterProductMean> outer_product_;
-  std::shared_ptr<TriangleMultiplication> outgoing_;
-  std::shared_ptr<TriangleMultiplication> incoming_;
-  std::shared_ptr<TriangleAttention> starting_;
-  std::shared_ptr<TriangleAttention> ending_;
-  std::shared_ptr<Transition> pair_transition_;
+  std::shared_ptr<PairStack> pair_stack_;
 };
+
+// The block as a model's stage. It updates the first two activations, and hands on any others.
+Stage StageOf(const std::shared_ptr<EvoformerBlock>& block,
+              const std::function<MsaAndPair(const MicroBatch&)>& masks_of);
 
 }  // namespace tessera

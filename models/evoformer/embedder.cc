@@ -13,24 +13,27 @@ namespace {
 
 // A flag for the start of a domain, which is never set, and then the residue.
 constexpr int64_t kQueryFeatures = 1 + kUnknownResidue + 1;
-constexpr int64_t kMsaFeatures = 2 * kMsaClasses + 3;
+constexpr int64_t kMsaFeatures = kSequenceFeatures + kMsaClasses + 1;
 constexpr int64_t kFarthestOffset = 32;
 constexpr int64_t kOffsets = 2 * kFarthestOffset + 1;
 
-// at::one_hot would wait for a GPU.
+at::Tensor Squashed(const at::Tensor& deletions, at::ScalarType dtype) {
+  const at::Tensor count = deletions.unsqueeze(-1).to(at::toOpMathType(dtype));
+  return ((count / 3).atan() * (2 / std::numbers::pi)).to(dtype);
+}
+
+}  // namespace
+
 at::Tensor OneHot(const at::Tensor& ids, int64_t classes, at::ScalarType dtype) {
   return ids.unsqueeze(-1).eq(at::arange(classes, ids.options())).to(dtype);
 }
 
-// Each sequence is a cluster of its own, so the cluster's profile and mean deletions repeat it.
-at::Tensor MsaFeatures(const at::Tensor& msa, const at::Tensor& deletions, at::ScalarType dtype) {
-  const at::Tensor residue = OneHot(msa, kMsaClasses, dtype);
-  const at::Tensor count = deletions.unsqueeze(-1).to(at::toOpMathType(dtype));
-  const at::Tensor squashed = ((count / 3).atan() * (2 / std::numbers::pi)).to(dtype);
-  return at::cat({residue, count.gt(0).to(dtype), squashed, residue, squashed}, -1);
+at::Tensor SequenceFeatures(const at::Tensor& msa, const at::Tensor& deletions,
+                            at::ScalarType dtype) {
+  return at::cat({OneHot(msa, kMsaClasses, dtype), deletions.unsqueeze(-1).gt(0).to(dtype),
+                  Squashed(deletions, dtype)},
+                 -1);
 }
-
-}  // namespace
 
 InputEmbedder::InputEmbedder(const EvoformerOptions& options, Kernels kernels) {
   // The inputs are mostly one-hot, so the deviation ignores the fan-in. Three terms are summed.
@@ -45,27 +48,23 @@ InputEmbedder::InputEmbedder(const EvoformerOptions& options, Kernels kernels) {
   offsets_ = add("linear_relpos", kOffsets, options.pair_dim);
 }
 
-MsaAndPair InputEmbedder::forward(const Batch& batch, const Sharding& msa_held,
-                                  const Sharding& pair_held) const {
-  const at::ScalarType dtype = msa_->parameters()[0].scalar_type();
-  const auto own = [](const at::Tensor& x, const Sharding& held) {
-    const Range rows = held.LocalBox().ranges[kRowDim];
-    return x.slice(kRowDim, rows.begin, rows.end);
-  };
-  const at::Tensor& residues = batch.at("msa");
-  const at::Tensor query = OneHot(residues.select(kRowDim, 0).clamp_max(kUnknownResidue) + 1,
-                                  kQueryFeatures, dtype);  // [batch, R, features]
-
-  at::Tensor msa = msa_->forward(
-      MsaFeatures(own(residues, msa_held), own(batch.at("deletions"), msa_held), dtype), msa_held);
+MsaAndPair InputEmbedder::forward(const at::Tensor& residues, const Clusters& own,
+                                  const Sharding& msa_held, const Sharding& pair_held) const {
+  const at::ScalarType dtype = msa_->weight().scalar_type();
+  const at::Tensor query = OneHot(residues.clamp_max(kUnknownResidue) + 1, kQueryFeatures,
+                                  dtype);  // [batch, R, features]
+  at::Tensor msa = msa_->forward(at::cat({SequenceFeatures(own.msa, own.deletions, dtype),
+                                          own.profile.to(dtype), Squashed(own.mean_deletions, dtype)},
+                                         -1),
+                                 msa_held);
   msa = msa + query_to_msa_->forward(query, msa_held).unsqueeze(kRowDim);
 
-  const at::Tensor index = at::arange(residues.size(kColumnDim), residues.options());
-  const at::Tensor offset = own(index.view({1, -1, 1}), pair_held) - index;
+  const at::Tensor index = at::arange(residues.size(1), residues.options());
+  const at::Tensor offset = grid::OwnRows(index.view({1, -1, 1}), pair_held) - index;
   at::Tensor pair = offsets_->forward(
       OneHot(offset.clamp(-kFarthestOffset, kFarthestOffset) + kFarthestOffset, kOffsets, dtype),
       pair_held);
-  pair = pair + query_to_rows_->forward(own(query, pair_held), pair_held).unsqueeze(kColumnDim);
+  pair = pair + query_to_rows_->forward(grid::OwnRows(query, pair_held), pair_held).unsqueeze(kColumnDim);
   return {msa, pair + query_to_columns_->forward(query, pair_held).unsqueeze(kRowDim)};
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "models/evoformer/embedder.h"
+#include "models/evoformer/features.h"
 #include "models/evoformer/heads.h"
 #include "models/evoformer/stack.h"
 #include "models/layers/loss.h"
@@ -17,8 +18,7 @@ using Tensors = std::vector<at::Tensor>;
 
 MsaAndPair MasksOf(const MicroBatch& batch) {
   const at::Tensor& msa = batch.tensors.at("msa_mask");
-  const at::Tensor residues = msa.select(kRowDim, 0);
-  return {msa, residues.unsqueeze(kColumnDim) & residues.unsqueeze(kRowDim)};
+  return {msa, grid::PairMask(msa.select(kRowDim, 0))};
 }
 
 LossTerm TermOf(const char* name, double weight, const char* targets) {
@@ -45,19 +45,9 @@ class Evoformer final : public Model {
     std::vector<Stage> stages;
     stages.push_back({"input_embedder", embedder_->parameters(),
                       [this](const Tensors&, const MicroBatch& batch) {
-                        const auto [msa, pair] = embedder_->forward(
-                            batch.tensors, MsaSharding(batch), PairSharding(batch));
-                        return Stage::Output{{msa, pair}};
+                        return Embed(batch);
                       }});
-    for (const auto& block : stack_->blocks()) {
-      stages.push_back({block->path(), block->parameters(),
-                        [block](const Tensors& x, const MicroBatch& batch) {
-                          const auto [msa, pair] =
-                              block->forward({x[0], x[1]}, MasksOf(batch), batch);
-                          return Stage::Output{{msa, pair}};
-                        },
-                        /*is_block=*/true});
-    }
+    for (const auto& block : stack_->blocks()) stages.push_back(StageOf(block, MasksOf));
     Tensors last = heads_->parameters();
     for (const at::Tensor& parameter : stack_->single_projection().parameters()) {
       last.push_back(parameter);
@@ -81,26 +71,24 @@ class Evoformer final : public Model {
 
   // Counts only the blocks; the rest of the model is small beside them.
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
-    const int64_t sequences = batch.at("msa").size(kRowDim);
-    const int64_t residues = batch.at("msa").size(kColumnDim);
-    const EvoformerOptions& o = options_;
-    const int64_t msa_width = o.msa_heads * o.msa_head_dim;
-    const int64_t pair_width = o.pair_heads * o.pair_head_dim;
-    const int64_t outer = o.outer_product_dim * o.outer_product_dim;
-    const int64_t for_msa_entry =
-        2 * o.msa_dim * (5 * msa_width + o.transition_factor * o.msa_dim + o.outer_product_dim) +
-        2 * msa_width * (sequences + residues);
-    const int64_t for_pair_entry =
-        o.pair_dim * (o.msa_heads + outer +
-                      2 * (5 * o.multiplication_dim + o.pair_dim + 5 * pair_width + o.pair_heads +
-                           o.transition_factor * o.pair_dim)) +
-        outer * sequences + 2 * residues * (o.multiplication_dim + 2 * pair_width);
-    const auto real = [](int64_t count) { return static_cast<double>(count); };
-    return 6 * real(o.blocks * residues) *
-           (real(sequences) * real(for_msa_entry) + real(residues) * real(for_pair_entry));
+    const at::Tensor& msa = batch.at("msa");
+    return 6 * static_cast<double>(options_.blocks) *
+           stack_->blocks()[0]->MultiplyAdds(msa.size(kRowDim), msa.size(kColumnDim));
   }
 
  private:
+  // Each sequence is a cluster of its own, so the cluster's profile and mean deletions repeat it.
+  Stage::Output Embed(const MicroBatch& batch) const {
+    const Sharding held = MsaSharding(batch);
+    const at::Tensor& all = batch.tensors.at("msa");
+    const at::Tensor msa = grid::OwnRows(all, held);
+    const at::Tensor deletions = grid::OwnRows(batch.tensors.at("deletions"), held);
+    const MsaAndPair x = embedder_->forward(
+        all.select(kRowDim, 0), {msa, deletions, OneHot(msa, kMsaClasses, at::kBool), deletions},
+        held, PairSharding(batch));
+    return {{x.msa, x.pair}};
+  }
+
   Sharding MsaSharding(const MicroBatch& batch) const {
     return ShardedByRows(layout_, batch.tensors.at("msa_mask"), options_.msa_dim);
   }

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "autograd/collectives.h"
 #include "autograd/redistribute.h"
 #include "models/evoformer/features.h"
 #include "models/layers/grid.h"
@@ -31,15 +30,16 @@ at::Tensor DrawContacts(const at::Tensor& logits, const Sharding& held, const Ba
 
 }  // namespace
 
-EvoformerHeads::EvoformerHeads(const EvoformerOptions& options, Kernels kernels)
-    : kernels_(kernels) {
-  const auto add = [&](const char* name, int64_t in, int64_t classes) {
-    return register_module(name, std::make_shared<Module>())
-        ->register_module("linear",
-                          std::make_shared<Linear>(in, classes, grid::OutputOptions(in, kernels)));
-  };
-  masked_msa_ = add(kMaskedMsa, options.msa_dim, kMsaClasses);
-  distogram_ = add(kDistogram, options.pair_dim, kDistanceBins);
+EvoformerHeads::EvoformerHeads(const EvoformerOptions& options, Kernels kernels, Sum sum)
+    : kernels_(kernels),
+      sum_(sum),
+      masked_msa_(AddHead(kMaskedMsa, options.msa_dim, kMsaClasses)),
+      distogram_(AddHead(kDistogram, options.pair_dim, kDistanceBins)) {}
+
+std::shared_ptr<Linear> EvoformerHeads::AddHead(const char* name, int64_t in, int64_t classes) {
+  return register_module(name, std::make_shared<Module>())
+      ->register_module("linear",
+                        std::make_shared<Linear>(in, classes, grid::OutputOptions(in, kernels_)));
 }
 
 Stage::Output EvoformerHeads::forward(const MsaAndPair& x, const Sharding& msa_held,
@@ -65,12 +65,12 @@ Stage::Output EvoformerHeads::forward(const MsaAndPair& x, const Sharding& msa_h
 at::Tensor EvoformerHeads::LossSum(const at::Tensor& logits, const at::Tensor& targets,
                                    const Sharding& held) const {
   const at::Tensor own_targets = grid::LocalMask(targets, held, targets.options()).squeeze(-1);
-  at::Tensor sum =
-      VocabParallelCrossEntropy(logits, own_targets, logits.size(-1), Group(), kernels_).sum();
-  for (const auto& [group, placement] : held.axes()) {
-    if (placement.is_split()) sum = Reduce(sum, group);
+  at::Tensor losses =
+      VocabParallelCrossEntropy(logits, own_targets, logits.size(-1), Group(), kernels_);
+  if (sum_ == Sum::kOfSamples) {
+    losses = losses.flatten(1).sum(1) / targets.ne(kIgnoredTarget).flatten(1).sum(1).clamp_min(1);
   }
-  return sum;
+  return grid::SumOverShards(losses.sum(), held);
 }
 
 }  // namespace tessera

@@ -9,12 +9,6 @@
 #include "autograd/redistribute.h"
 
 namespace tessera {
-namespace {
-
-// Finite, so that a line whose keys are all masked does not produce NaN.
-constexpr double kMaskedLogit = -1e9;
-
-}  // namespace
 
 AxialAttention::AxialAttention(Within within, AxialAttentionSizes sizes, Group tensor,
                                Kernels kernels)
@@ -67,7 +61,7 @@ at::Tensor AxialAttention::forward(const at::Tensor& x, const Sharding& held,
   if (mask.defined()) {
     const at::Tensor own = grid::LocalMask(mask, held.With(tensor_, Placement::Replicated()),
                                            x.options().dtype(at::toOpMathType(x.scalar_type())));
-    key_bias = ByLine((1 - own.squeeze(-1)) * kMaskedLogit).contiguous();
+    key_bias = ByLine(grid::KeyBias(own.squeeze(-1))).contiguous();
   }
   const at::Tensor mixed = ops::LineAttention(
       query, key, value, key_bias, bias ? OwnBias(*bias, held, inside) : at::Tensor(), kernels_);

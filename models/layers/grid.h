@@ -30,6 +30,18 @@ void CheckWholeAlong(int64_t dim, const at::Tensor& x, const Sharding& held, con
 at::Tensor LocalMask(const at::Tensor& mask, const Sharding& held,
                      const at::TensorOptions& options);
 
+// A view of this rank's rows of `x`, whose dim 1 is the grid's rows.
+at::Tensor OwnRows(const at::Tensor& x, const Sharding& held);
+
+// Adds up the `own` of the ranks that hold different parts of a grid. It is differentiable.
+at::Tensor SumOverShards(at::Tensor own, const Sharding& held);
+
+// The mask [batch, R, R] of the pairs of residues that both have a true `mask` [batch, R].
+at::Tensor PairMask(const at::Tensor& mask);
+
+// What attention adds to the logits of keys with this floating-point mask: 0 where it is 1.
+at::Tensor KeyBias(const at::Tensor& mask);
+
 // Options for a linear layer with `inputs` input features, initialized to preserve variance.
 LinearOptions ProjectionOptions(int64_t inputs, Kernels kernels, bool bias = true);
 // Options for the last layer of a residual branch. Its weights start small, but not at 0, which

@@ -33,6 +33,7 @@ class LinearBase : public ShardedModule {
  public:
   // Runs the layer's matmuls in fp8, with scales shared over this group. See MatmulOptions.
   void EnableFp8(const Group& scales) { matmul_.fp8 = scales; }
+  bool uses_fp8() const { return matmul_.fp8.has_value(); }
   // Adds a LoRA adapter, whose parameters are "lora_A.weight" and "lora_B.weight", as in PEFT. It
   // starts as no change, and never runs in fp8. The layer must already have its final style.
   void AddAdapter(int64_t rank, double scale);

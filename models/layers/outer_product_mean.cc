@@ -12,6 +12,17 @@ namespace tessera {
 namespace {
 
 constexpr double kCountEpsilon = 1e-3;
+constexpr int64_t kMaxProducts = int64_t{1} << 26;
+
+// Returns [batch, I, J, hidden * hidden], from [batch, S, I, hidden] and [batch, S, J, hidden].
+at::Tensor SumOfProducts(const at::Tensor& left, const at::Tensor& right, Kernels kernels) {
+  // No stride can bring a pair's channels together for the next matmul, so this copies them.
+  const int64_t width = left.size(3);
+  const at::Tensor products = ops::BatchedMatmul(left.flatten(2).mT(), right.flatten(2), kernels)
+                                  .view({left.size(0) * left.size(2), width, right.size(2), width});
+  return ops::Transpose(products, kernels)
+      .view({left.size(0), left.size(2), right.size(2), width * width});
+}
 
 }  // namespace
 
@@ -45,16 +56,19 @@ at::Tensor OuterProductMean::AfterNorm(const at::Tensor& x, const Sharding& held
   const Sharding gathered = hidden.Unsplit(kColumnDim, Placement::Copied());
   const at::Tensor right = Redistribute(both[1] * own_mask, hidden, gathered);
 
-  // No stride can bring a pair's channels together for the next matmul, so this copies them.
-  const int64_t width = left.size(3);
-  const at::Tensor products = ops::BatchedMatmul(left.flatten(2).mT(), right.flatten(2), kernels_)
-                                  .view({left.size(0) * left.size(2), width, right.size(2), width});
-  const at::Tensor sums = ops::Transpose(products, kernels_)
-                              .view({left.size(0), left.size(2), right.size(2), width * width});
+  // The products are many times the size of the pair representation, so inference forms them for
+  // some rows at a time. fp8 cannot, as its scales are those of whole tensors.
+  const int64_t per_row = left.size(0) * right.size(2) * left.size(3) * left.size(3);
+  const bool is_inference = !is_training() && !at::GradMode::is_enabled() && !output_->uses_fp8();
+  std::vector<at::Tensor> parts = {left};
+  if (is_inference && per_row * left.size(2) > kMaxProducts) {
+    parts = left.split(CeilDiv(kMaxProducts, per_row), 2);
+  }
+  for (at::Tensor& part : parts) part = output_->forward(SumOfProducts(part, right, kernels_), held);
   const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
   const at::Tensor counts =
       own_mask.to(wide).squeeze(-1).mT().bmm(grid::LocalMask(mask, gathered, wide).squeeze(-1));
-  return output_->forward(sums, held) *
+  return (parts.size() == 1 ? parts[0] : at::cat(parts, kRowDim)) *
          (counts + kCountEpsilon).reciprocal().unsqueeze(-1).to(x.dtype());
 }
 

@@ -33,7 +33,7 @@ in_order '//trainer/... + //configs/...' //models/... //autograd/... //kernels/.
 in_order //trainer:trainer_main //trainer/{cli,prepare,planner,families,job}/... //trainer:registry \
   //trainer/{report,config,checkpoint,optimizer,data_parallel,pipeline,data}/...
 # In the trainer, only the families and the protein readers know a particular model.
-known='//models/llama:all + //models/evoformer:all'
+known='//models/llama:all + //models/evoformer:all + //models/alphafold:all'
 knowing=$(query "rdeps($(code //trainer/...), $known, 1) intersect //trainer/... -
   //trainer/families/... - //trainer/data/protein/...") || status=1
 if [[ -n $knowing ]]; then

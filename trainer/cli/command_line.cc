@@ -45,6 +45,7 @@ DEFINE_string(
     "=NAME For plan: h100 (the default), h200, b200, a100, cpu or a file.\nLater ones win.");
 DEFINE_int32(host_index, 0, "=I Which of the --hosts this one is, from 0.");
 DEFINE_int32(hosts, 1, "=N The job has N hosts, each with --ranks. They meet at --rendezvous.");
+DEFINE_string(input, "", "=PATH For predict: an alignment, a folder of them, or a manifest.");
 DEFINE_bool(json, false, " For plan: prints JSON.");
 DEFINE_int32(max_restarts, 0,
              "=N For train: after a failure, restarts the ranks and resumes, up to N times.");
@@ -61,9 +62,9 @@ DEFINE_bool(search, false,
             " For plan: ranks the layouts that fit, and prints the best as a config.");
 DEFINE_string(set, "", "='TEXTPROTO' Wins over all files. Later ones win.");
 DEFINE_int64(step, 0,
-             "=N For eval, export and generate: the checkpoint of this step, not the newest.");
+             "=N For eval, export, generate and predict: the checkpoint of this step,\nnot the newest.");
 DEFINE_double(temperature, 0, "=T For generate: samples if above 0. By default it is greedy.");
-DEFINE_string(to, "", "=DIR For export: a new or empty folder.");
+DEFINE_string(to, "", "=PATH For export: a new or empty folder. For predict: a .cif or .pdb file,\nin which * stands for a protein's name, or a folder.");
 DEFINE_string(trace, "",
               "[=STEPS] For train and plan: writes a Chrome trace of steps such as 3,10-12.");
 
@@ -73,7 +74,7 @@ namespace {
 using Command = CommandLine::Command;
 
 constexpr std::array kCommands = {"train", "eval",  "verify",   "export",
-                                  "plan",  "check", "generate", "tokenize"};
+                                  "plan",  "check", "generate", "tokenize", "predict"};
 
 constexpr int kMaxLocalRanks = 256;
 constexpr int kMaxHosts = 4096;
@@ -217,15 +218,16 @@ absl::Status SetRendezvous(const std::string& text, CommandLine& line) {
 // The flags that say which checkpoint to read, and where to write.
 absl::Status CheckFlagsOfFolders(const CommandLine& line) {
   const bool exports = line.command == Command::kExport;
-  const bool generates = line.command == Command::kGenerate;
+  const bool predicts = line.command == Command::kPredict;
+  const bool infers = predicts || line.command == Command::kGenerate;
   if (line.adapter && !line.average_with.empty()) {
     return BadInput(
         "--adapter does not go with --average_with, as a mean of adapters has a higher rank.");
   }
   if (line.step && line.best) return BadInput("--step does not go with --best.");
   const char* const choice = line.best ? "--best" : "--step";
-  if ((line.step || line.best) && !exports && !generates && line.command != Command::kEval) {
-    return BadInput(choice, " belongs to the commands eval, export and generate.");
+  if ((line.step || line.best) && !exports && !infers && line.command != Command::kEval) {
+    return BadInput(choice, " belongs to the commands eval, export, generate and predict.");
   }
   if ((exports || line.step || line.best) && !line.out) {
     return BadInput(exports ? "export" : choice, " needs --out=DIR, the folder of a run.");
@@ -233,6 +235,10 @@ absl::Status CheckFlagsOfFolders(const CommandLine& line) {
   if (line.command == Command::kCheck && line.out)
     return BadInput("check writes nothing, and takes no --out.");
   if (exports && !line.to) return BadInput("export needs --to=DIR, the folder to write.");
+  if (predicts && (!line.input || !line.to)) {
+    return BadInput("predict needs --input=ALIGNMENT and --to=FILE.cif.");
+  }
+  if (line.to && !exports && !predicts) return BadInput("--to belongs to the commands export and predict.");
   return absl::OkStatus();
 }
 
@@ -248,7 +254,7 @@ absl::Status CheckFlagsOfCommand(const CommandLine& line) {
     return BadInput("--against belongs to the command verify.");
   }
   for (const auto& [flag, is_given, command] :
-       {std::tuple{"--to", line.to.has_value(), Command::kExport},
+       {std::tuple{"--input", line.input.has_value(), Command::kPredict},
         {"--dtype", line.dtype.has_value(), Command::kExport},
         {"--adapter", line.adapter, Command::kExport},
         {"--average_with", !line.average_with.empty(), Command::kExport},
@@ -294,6 +300,7 @@ void CopyPlainFlag(const std::string& name, CommandLine& line) {
   if (name == "config") line.configs.push_back(WithHome(FLAGS_config));
   if (name == "expert_spread") line.expert_spread = FLAGS_expert_spread;
   if (name == "hardware") line.hardware.push_back(FLAGS_hardware);
+  if (name == "input") line.input = WithHome(FLAGS_input);
   if (name == "max_tokens") line.generate.set_max_tokens(FLAGS_max_tokens);
   if (name == "out") line.out = WithHome(FLAGS_out);
   if (name == "prompt") line.generate.add_prompts(FLAGS_prompt);

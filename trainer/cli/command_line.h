@@ -24,6 +24,7 @@ struct CommandLine {
     kCheck,
     kGenerate,
     kTokenize,
+    kPredict,
     kHelp,
     kVersion
   };
@@ -38,7 +39,7 @@ struct CommandLine {
   // With no config and no --ranks, the trainer runs a demo on two ranks.
   bool is_demo() const {
     return !ranks && configs.empty() && command != Command::kExport && command != Command::kCheck &&
-           command != Command::kGenerate;
+           command != Command::kGenerate && command != Command::kPredict;
   }
   int RanksToStart() const { return ranks.value_or(is_demo() ? 2 : 1); }
 
@@ -56,6 +57,7 @@ struct CommandLine {
   std::optional<std::string> out;
   std::optional<int64_t> step;
   bool best = false;
+  std::optional<std::string> input;
   std::optional<std::string> to;
   bool adapter = false;
   std::vector<std::string> average_with;  // Steps of the run, or paths.

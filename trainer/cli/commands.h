@@ -26,6 +26,9 @@ absl::Status Export(const Invocation& call);
 // `generate`: prints what a checkpoint, or the config's weights, add to a prompt.
 absl::Status Generate(const Invocation& call);
 
+// `predict`: writes what a checkpoint, or the config's weights, predict for the files of --input.
+absl::Status Predict(const Invocation& call);
+
 // `plan`: predicts memory, traffic and time. It runs in this process alone, and starts no ranks.
 absl::Status Plan(const CommandLine& line, MergedConfig config, const Registry& registry);
 

@@ -11,7 +11,7 @@
 namespace tessera {
 
 absl::Status Generate(const Invocation& call) {
-  TESSERA_ASSIGN_OR_RETURN(const Invocation::Loaded loaded, call.Load(Job::Purpose::kGenerate));
+  TESSERA_ASSIGN_OR_RETURN(const Invocation::Loaded loaded, call.Load(Job::Purpose::kInfer));
   const Prepared& prepared = loaded.prepared;
   config::Generate generate = prepared.config.config().generate();
   // The config's `chat` goes with the config's prompts.
@@ -25,7 +25,7 @@ absl::Status Generate(const Invocation& call) {
     return BadInput("generate needs weights. Give --out=DIR, or set model.pretrained.");
   }
   TESSERA_ASSIGN_OR_RETURN(Job job, CreateJob(prepared.config, call.registry, call.world,
-                                              prepared.initial, Job::Purpose::kGenerate));
+                                              prepared.initial, Job::Purpose::kInfer));
   TESSERA_ASSIGN_OR_RETURN(
       const Prompts prompts,
       Prompts::Encode(call.world.Everyone(), generate, prepared.config.config().seed(),

@@ -140,6 +140,7 @@ absl::Status RunCommand(const Request& request, World& world,
   if (request.line.command == Command::kCheck) return Check(call);
   if (request.line.command == Command::kEval) return Eval(call);
   if (request.line.command == Command::kGenerate) return Generate(call);
+  if (request.line.command == Command::kPredict) return Predict(call);
   if (request.line.command == Command::kExport) return Export(call);
   return request.line.command == Command::kVerify ? Verify(call) : Train(call);
 }

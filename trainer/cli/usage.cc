@@ -17,6 +17,7 @@ Commands:
   export   Writes the checkpoint in --out as a folder in the model's own format, such as
            Hugging Face's. LoRA's adapters are merged.
   generate Prints the continuation of --prompt, by the checkpoint in --out or the config's weights.
+  predict  Writes the structures that an AlphaFold predicts for --input, as mmCIF or PDB.
   tokenize Turns text and chats into a token file. It has its own flags: see tokenize --help.
   plan     Predicts memory, traffic and time for --ranks, in one process with no GPU.
   check    Holds this machine's kernels, and the collectives among --ranks, to their references,
@@ -32,6 +33,7 @@ Examples, in which `tools/bazel run //trainer --` can stand for `tessera`:
   tessera --out=runs/a --set='model { pretrained: "HuggingFaceTB/SmolLM2-135M-Instruct" }
                               data { files: "chats.jsonl" } lora {} epochs: 2'
   tessera generate --out=runs/a --chat --prompt='Who are you?'
+  tessera predict --out=runs/fold --input=protein.a3m --to=protein.cif
   tessera verify --config=configs/tp.textproto --ranks=2
   tessera plan --config=configs/llama3_70b.textproto --ranks=512 --search
   tessera export --out=runs/first --to=my-model --dtype=bfloat16

@@ -24,9 +24,9 @@
 
 namespace tessera {
 
-// A field that the message does not set keeps the struct's default.
+// A field that the message does not set keeps its value in `options`.
 template <typename Options>
-Options OptionsFrom(const google::protobuf::Message& message);
+Options OptionsFrom(const google::protobuf::Message& message, Options options = {});
 
 // Sets each field that the message leaves out to its value in `options`, unless that is
 // std::nullopt.
@@ -113,10 +113,9 @@ void Write(Message& message, const FieldDescriptor* field, const T& value) {
 }  // namespace options_internal
 
 template <typename Options>
-Options OptionsFrom(const google::protobuf::Message& message) {
+Options OptionsFrom(const google::protobuf::Message& message, Options options) {
   namespace internal = options_internal;
   const google::protobuf::Reflection& access = *message.GetReflection();
-  Options options;
   options.ForEachField([&]<typename T>(std::string_view name, T& value) {
     const auto* const field =
         internal::FindField(message, name, internal::TypeOf<T>(), internal::kIsList<T>);
@@ -124,6 +123,8 @@ Options OptionsFrom(const google::protobuf::Message& message) {
       for (int i = 0; i < access.FieldSize(message, field); ++i) {
         value.push_back(internal::Read<internal::Element<T>>(message, field, i));
       }
+    } else if constexpr (std::is_aggregate_v<T>) {
+      value = OptionsFrom(access.GetMessage(message, field), value);
     } else if (access.HasField(message, field)) {
       value = internal::Read<internal::Element<T>>(message, field, -1);
     }

@@ -138,6 +138,39 @@ void DataParallelEngine::EndInterleaving() const {
   units_->Deliver(trainable, {});
 }
 
+void DataParallelEngine::ClipAndSetAside(double max_norm, double factor, Kernels kernels) const {
+  const at::NoGradGuard no_grad;
+  const Group& model = units_->groups.model;
+  std::vector<std::pair<Reducer*, at::Tensor>> gradients;
+  std::map<int64_t, Tensors> by_parts;
+  for (const auto& [bucket, reducer, in_fp8] : units_->parts) {
+    if (!bucket->IsTrainable()) continue;
+    const at::Tensor& flat = gradients.emplace_back(reducer.get(), reducer->TakeDeposits()).second;
+    for (const Bucket::Slot& slot : bucket->slots()) {
+      if (slot.place.size() == 0) continue;
+      by_parts[slot.parameter.sharding.NumParts()].push_back(Bucket::InWhole(flat, slot));
+    }
+  }
+  const at::Tensor sum = at::zeros({}, at::device(device()).dtype(at::kDouble));
+  for (const auto& [parts, some] : by_parts) {
+    sum.add_(ops::SumOfSquares(some, kernels), static_cast<double>(parts) / model.size());
+  }
+  model.AllReduce(sum);
+  const at::Tensor scale = ops::ClipFactor(sum.sqrt() * factor, max_norm);
+  for (const auto& [reducer, flat] : gradients) reducer->SetAside(flat.mul_(scale));
+}
+
+void DataParallelEngine::ReduceSetAside() const {
+  const at::NoGradGuard no_grad;
+  for (size_t part = 0; part < units_->parts.size(); ++part) {
+    if (!units_->parts[part].bucket->IsTrainable()) continue;
+    units_->parts[part].reducer->DepositSetAside();
+    units_->StartReduceScatters({part}, /*syncs=*/true);
+  }
+  units_->FinishAllReduceScatters(/*syncs=*/true);
+  units_->Deliver(std::exchange(units_->syncing, {}), {});
+}
+
 std::vector<Parameter> DataParallelEngine::parameters() const {
   std::vector<Parameter> held;
   for (const Units::Part& part : units_->parts) {

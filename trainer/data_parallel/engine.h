@@ -75,6 +75,13 @@ class DataParallelEngine {
   void BeginInterleaving() const;
   void EndInterleaving() const;
 
+  // For clipping each sample's gradient. After a pass without `scatter`, ClipAndSetAside scales
+  // this data-parallel rank's gradient so that its norm, times `factor`, is at most `max_norm`, and
+  // adds it to those set aside before. ReduceSetAside sums those over the ranks into `.grad`. The
+  // model group must hold the whole model, with no parameter on groups of its own.
+  void ClipAndSetAside(double max_norm, double factor, Kernels kernels) const;
+  void ReduceSetAside() const;
+
   // The parameters that this rank's pipeline stage holds.
   std::vector<Parameter> parameters() const;
   std::vector<ShardPlacement> placements() const;  // One for each of parameters().

@@ -149,7 +149,6 @@ GradientSink::Place Reducer::PlaceOf(size_t slot) {
   return {Bucket::InWhole(deposits_, bucket_->slots()[slot]), adds};
 }
 
-// Hands over the flat gradient buffer, with zeros wherever no gradient was written.
 at::Tensor Reducer::TakeDeposits() {
   if (!deposits_.defined()) {
     return at::zeros({bucket_->size()}, at::device(bucket_->device()).dtype(deposit_dtype_));
@@ -172,7 +171,17 @@ at::Tensor Reducer::TakeDeposits() {
   return std::exchange(deposits_, {});
 }
 
+void Reducer::SetAside(const at::Tensor& deposits) {
+  set_aside_ = set_aside_.defined() ? set_aside_.add_(deposits) : deposits;
+}
+
+void Reducer::DepositSetAside() {
+  deposits_ = std::exchange(set_aside_, {});
+  deposited_.assign(deposited_.size(), true);
+}
+
 void Reducer::Discard() {
+  set_aside_.reset();
   deposits_.reset();
   total_.reset();
   deposited_.assign(deposited_.size(), false);

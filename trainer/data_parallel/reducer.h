@@ -53,6 +53,12 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   // Like ExpectSums, for accumulation over micro-batches, which needs the precision of `.grad`.
   void ExpectMicroBatches();
 
+  // Hands over the flat buffer, with zeros wherever no gradient was deposited.
+  at::Tensor TakeDeposits();
+  // SetAside sums such buffers, and DepositSetAside puts their sum in the place of the deposits.
+  void SetAside(const at::Tensor& deposits);
+  void DepositSetAside();
+
   // Drops all gradients that have not been delivered.
   void Discard();
 
@@ -78,7 +84,6 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   };
 
   GradientSink::Place PlaceOf(size_t slot);
-  at::Tensor TakeDeposits();
   void AddToTotal(const at::Tensor& shard);
 
   std::shared_ptr<const Bucket> bucket_;
@@ -96,6 +101,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   std::map<size_t, LastingSink> lasting_;  // By slot.
 
   at::Tensor deposits_;
+  at::Tensor set_aside_;
   std::vector<bool> deposited_;
   std::vector<int32_t> used_;
   std::optional<Work> scatter_;

@@ -113,7 +113,8 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     TORCH_CHECK(!user.empty(), "The parameter ", parameter.name, " belongs to no unit");
     const at::ScalarType own = tensor.scalar_type();
     const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
-    const at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
+    at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
+    if (parameter.needs_float32) compute = at::promoteTypes(compute, at::kFloat);
     const bool unsharded = options.is_unsharded && options.is_unsharded(parameter.name);
     const DataParallelGroups& home = GroupsOf(parameter, options, groups);
     const bool travels = !unsharded && home.shard.size() > 1;

@@ -11,5 +11,6 @@ void AddBuiltIns(Registry& registry);
 // Each adds one family of models, with its import and export.
 void AddLlama(Registry& registry);
 void AddEvoformer(Registry& registry);
+void AddAlphaFold(Registry& registry);
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <set>
 
+#include "models/alphafold/options.h"
 #include "models/evoformer/options.h"
 #include "models/llama/options.h"
 #include "tests/support/ranks.h"
@@ -55,6 +56,7 @@ void ExpectSameFields(const google::protobuf::Descriptor& message) {
 TEST(BuiltInsTest, EachModelsMessageAndStructHaveTheSameFields) {
   ExpectSameFields<LlamaOptions>(*config::Llama::descriptor());
   ExpectSameFields<EvoformerOptions>(*config::Evoformer::descriptor());
+  ExpectSameFields<AlphaFoldOptions>(*config::AlphaFold::descriptor());
 }
 
 TEST(BuiltInsTest, TheStructGetsWhatIsSetAndKeepsItsOtherDefaults) {

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <utility>
-#include <vector>
 
 #include "parallel/status.h"
 #include "trainer/checkpoint/rules.h"
 #include "trainer/config/options.h"
 #include "trainer/families/built_ins.h"
+#include "trainer/families/openfold_names.h"
 
 namespace tessera {
 namespace {
@@ -37,34 +37,15 @@ bool IsReal(const FieldDescriptor* field) {
   return field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE;
 }
 
-// The rules that rename OpenFold's tensors. Each list is applied to the result of the one before.
-std::vector<TensorRules> Passes() {
-  TensorRules parts = {{"blocks.*", "evoformer.blocks.*"}, {"linear.*", "evoformer.linear.*"}};
+// Drops the parts of AlphaFold2 that are not the trunk.
+TensorRules OnlyTheTrunk() {
+  TensorRules rules;
   for (const char* const pattern :
        {"recycling_embedder.*", "template_*", "extra_msa_*", "structure_module.*",
         "aux_heads.plddt.*", "aux_heads.experimentally_resolved.*", "aux_heads.tm.*"}) {
-    parts.push_back({.pattern = pattern, .skip = true});
+    rules.push_back({.pattern = pattern, .skip = true});
   }
-  return {{{"module.*", "*"}},  // From DeepSpeed.
-          {{"model.*", "*"}},   // From Lightning.
-          parts,
-          {{"*.core.tri_*", "*.pair_stack.tri_*"},
-           {"*.core.pair_transition.*", "*.pair_stack.pair_transition.*"},
-           {"*.core.*", "*.*"}}};
-}
-
-// Renames the tensors of a whole OpenFold model or of a bare EvoformerStack, under current names or
-// the older core.* ones. Drops the parts of AlphaFold2 that are not the trunk.
-absl::Status AdoptOpenFoldNames(StoredTensors& stored) {
-  for (const TensorRules& rules : Passes()) {
-    for (auto& [name, tensor] : std::exchange(stored.tensors, {})) {
-      const RuleMatch match = Apply(rules, name);
-      if (!match.skip && !stored.tensors.emplace(match.name, std::move(tensor)).second) {
-        return BadInput("The weights have ", match.name, " under two names.");
-      }
-    }
-  }
-  return absl::OkStatus();
+  return rules;
 }
 
 // Whether a weight belongs to the input embedding or to the heads.
@@ -74,7 +55,7 @@ bool IsBesideStack(const std::string& name) {
 
 absl::Status ImportOpenFoldWeights(const config::Evoformer& /*evoformer*/,
                                    ImportedWeights& weights) {
-  TESSERA_RETURN_IF_ERROR(AdoptOpenFoldNames(weights.stored));
+  TESSERA_RETURN_IF_ERROR(AdoptOpenFoldNames(weights.stored, OnlyTheTrunk()));
   // A bare stack gets a new embedding and new heads.
   if (std::ranges::none_of(weights.stored.tensors,
                            [](const auto& tensor) { return IsBesideStack(tensor.first); })) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <iterator>
+#include <map>
 #include <utility>
 
 #include "base/files.h"
@@ -29,7 +30,16 @@ const std::string& NameInState(const std::pair<const std::string, StoredTensor>&
   return tensor.second.renamed_from.empty() ? tensor.first : tensor.second.renamed_from;
 }
 
+// Each weight that has a moving average is replaced by it.
 StoredTensors WithoutOptimizer(StoredTensors stored) {
+  std::map<std::string, const StoredTensor*> by_name;
+  for (const auto& tensor : stored.tensors) by_name[NameInState(tensor)] = &tensor.second;
+  for (auto& tensor : stored.tensors) {
+    const auto average = by_name.find(MovingAverage::NameOf(NameInState(tensor)));
+    if (average == by_name.end()) continue;
+    tensor.second.dtype = average->second->dtype;
+    tensor.second.pieces = average->second->pieces;
+  }
   std::erase_if(stored.tensors,
                 [](const auto& tensor) { return IsOptimizerState(NameInState(tensor)); });
   return stored;
@@ -286,7 +296,10 @@ absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint
       .skipped_in_a_row = notes.skipped_in_a_row,
       .phase = notes.phase,
       .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
-                                  ", after step ", notes.step),
+                                  ", after step ", notes.step,
+                                  !resumes && notes.config.optimizer().ema_decay() > 0
+                                      ? ", as its moving average"
+                                      : ""),
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner.",
       .origin = notes.origin,
       .base = notes.base,

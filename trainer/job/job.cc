@@ -125,11 +125,12 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   TESSERA_ASSIGN_OR_RETURN(parts.settings.engine.without_master,
                            ChooseTrainable(*parts.model, settings.lora, settings.update));
   for (const Parameter& parameter : ListParameters(*parts.model)) {
-    if (purpose == Purpose::kGenerate) parts.settings.engine.without_master.insert(parameter.name);
+    if (purpose == Purpose::kInfer) parts.settings.engine.without_master.insert(parameter.name);
   }
   TESSERA_RETURN_IF_ERROR(parts.model->SetLoss(settings.loss));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
   if (purpose == Purpose::kTrain) {
+    if (settings.max_sample_grad_norm > 0) TESSERA_RETURN_IF_ERROR(CheckKeepsSamplesApart(*parts.model, layout));
     TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<Optimizer> usual,
                              registry.MakeOptimizer(config.optimizer(), settings.kernels));
     TESSERA_ASSIGN_OR_RETURN(parts.optimizers,
@@ -143,7 +144,7 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   }
   TESSERA_ASSIGN_OR_RETURN(
       parts.plan, StagePlan::Create(*parts.model, settings.stages, layout.pipeline_degree()));
-  if (purpose != Purpose::kGenerate) {
+  if (purpose != Purpose::kInfer) {
     TESSERA_RETURN_IF_ERROR(parts.OpenData(config, registry, world, purpose, initial));
   }
   return parts;
@@ -178,6 +179,7 @@ absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& 
     may_capture = config.cuda_graph() && world.size() == 1 &&
                   ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
                   !settings.stages.offload_blocks && model->buffers().empty() &&
+                  settings.max_sample_grad_norm == 0 &&
                   model->IsCapturable(shapes);
     if (const std::optional<double> flops = model->FlopsPerSample(shapes)) {
       // One of a linear layer's three matmuls is for its weight's gradient, which a frozen one
@@ -226,7 +228,7 @@ absl::StatusOr<Job> Job::Create(const config::Config& config, const Registry& re
   if (initial.stored) TESSERA_RETURN_IF_ERROR(job.Restore(initial, everyone));
   // Casts the weights to the compute dtype before the first step.
   job.engine().UpdateWeights([] {});
-  if (job.settings_.loss.dpo_beta && purpose != Purpose::kGenerate) {
+  if (job.settings_.loss.dpo_beta && purpose != Purpose::kInfer) {
     TESSERA_RETURN_IF_ERROR(job.SetUpReference(initial, world));
   }
   return job;
@@ -251,6 +253,9 @@ Job::Job(Parts parts, World& world, const SideFiles& side_files)
                          layout_.pipeline_degree() +
                      engine().groups().pipeline.rank()),
       diverged_(at::zeros({}, at::device(world.device()).dtype(at::kBool))) {
+  if (settings_.max_sample_grad_norm > 0) {
+    runner_.ClipEachSample(settings_.max_sample_grad_norm, settings_.kernels);
+  }
   if (train_ && settings_.spikes) spikes_.emplace(*settings_.spikes, world.device());
 }
 
@@ -289,6 +294,7 @@ absl::Status Job::Restore(const InitialState& initial, const Group& everyone) {
     values.detach().view(-1).copy_(
         parameter->InitialValues(settings_.batch.seed, region.elements, values.device()));
   }
+  if (const auto& average = optimizer_.average()) average->Restart(state, *left);
   steps_done_ = initial.steps_done;
   position_ = initial.position;
   skipped_in_a_row_ = initial.skipped_in_a_row;
@@ -473,7 +479,18 @@ absl::StatusOr<Job::Result> Job::Probe(Range positions) {
   return result;
 }
 
+std::shared_ptr<void> Job::UseAverage() const {
+  const auto swap = [this](void*) {
+    if (!optimizer_.average()) return;
+    optimizer_.average()->Swap();
+    engine().UpdateWeights([] {});
+  };
+  swap(nullptr);
+  return {nullptr, swap};
+}
+
 absl::StatusOr<Validation::Result> Job::Validate(const std::function<bool()>& should_cancel) {
+  const std::shared_ptr<void> averaged = UseAverage();
   SeedLibtorch(SeedOfStep(settings_.batch.seed, /*step=*/0, random_stream_), engine().device());
   TESSERA_ASSIGN_OR_RETURN(
       Validation::Result result,

@@ -40,7 +40,11 @@ namespace tessera {
 
 class Job {
  public:
-  enum class Purpose : uint8_t { kTrain, kEvaluate, kGenerate };
+  enum class Purpose : uint8_t {
+    kTrain,
+    kEvaluate,
+    kInfer,  // For generate and predict, which open none of the config's data.
+  };
 
   struct Step {
     int64_t number;
@@ -99,6 +103,9 @@ class Job {
 
   // As Validation::Run. The error is kAborted if the validation loss is not finite.
   absl::StatusOr<Validation::Result> Validate(const std::function<bool()>& should_cancel = nullptr);
+
+  // While the result lives, the model has the moving average of its weights, if the job keeps one.
+  [[nodiscard]] std::shared_ptr<void> UseAverage() const;
 
   // The losses and gradient norm of the current weights on the training samples at `positions`,
   // finite or not. It leaves the job unchanged.

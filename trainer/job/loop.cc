@@ -286,6 +286,7 @@ class Loop {
     if (!error_.ok() || (!job_.validation().empty() && !AddLosses(metrics))) return false;
     if (!generate_ || IsSignalled()) return true;
     // Text that cannot be shown is no reason to stop a run.
+    const std::shared_ptr<void> averaged = job_.UseAverage();
     const absl::StatusOr<Generations> generations = generate_();
     watch_.Lap();
     if (!generations.ok()) {

@@ -1,5 +1,6 @@
 #include "trainer/job/model_groups.h"
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -73,6 +74,11 @@ absl::Status CheckUsesLayout(const Model& model, const Layout& layout) {
         "context.degree is ", layout.context_degree(),
         ", but the model cannot split a sequence. A model over a grid takes axial.degree.");
   }
+  if (layout.pipeline_degree() > 1 && model.max_recycles() > 0) {
+    return BadInput("pipeline.degree is ", layout.pipeline_degree(),
+                    ", but the model recycles its outputs, which a pipeline cannot. Use "
+                    "axial.degree, or no recycles.");
+  }
   std::set<std::optional<Layout::Module>> used;
   std::set<std::optional<Layout::Module>> split;
   for (const Parameter& parameter : ListParameters(model)) {
@@ -100,6 +106,26 @@ absl::Status CheckUsesLayout(const Model& model, const Layout& layout) {
       return BadInput(field, " is ", degree,
                       ", but the model has no experts. Give it some, as with moe.experts.");
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckKeepsSamplesApart(const Model& model, const Layout& layout) {
+  const bool has_experts = std::ranges::any_of(ListParameters(model), [](const Parameter& parameter) {
+    return ModuleOf(parameter) == Layout::kMoe;
+  });
+  std::vector<std::pair<std::string, bool>> mixers = {
+      {"pipeline.degree", layout.pipeline_degree() > 1},
+      {"context.degree", layout.context_degree() > 1}};
+  for (const Layout::Module module : {Layout::kOProj, Layout::kMlp, Layout::kLmHead}) {
+    mixers.emplace_back(absl::StrCat(Layout::NameOf(module), ".tensor_degree"),
+                        layout.tensor_degree(module) != layout.tensor_degree());
+  }
+  mixers.emplace_back("experts on several ranks", has_experts && layout.mesh().ranks().size() > 1);
+  for (const auto& [what, mixes] : mixers) {
+    if (!mixes) continue;
+    return BadInput("optimizer.max_sample_grad_norm does not go with ", what,
+                    ", under which no rank's group holds one sample's whole gradient.");
   }
   return absl::OkStatus();
 }

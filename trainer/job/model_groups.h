@@ -21,6 +21,10 @@ ModelLayout ModelGroupsOf(World& world, const Layout& layout);
 // It is an error if the layout has a context, module or expert degree that the model does not use.
 absl::Status CheckUsesLayout(const Model& model, const Layout& layout);
 
+// It is an error unless each data-parallel rank, with its tensor and axial groups, computes the
+// whole gradient of its own samples, as clipping each sample's gradient needs.
+absl::Status CheckKeepsSamplesApart(const Model& model, const Layout& layout);
+
 // Returns `options` with `groups_of` (the parameters that need their own data-parallel groups) and
 // `elsewhere` (the tensors of other pipeline stages) filled in. A collective.
 DataParallelOptions PlaceParameters(DataParallelOptions options, const Model& model,

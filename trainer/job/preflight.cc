@@ -119,7 +119,8 @@ absl::Status CheckModelFits(const Model& model, const OptimizerChoice& optimizer
                              ? at::elementSize(engine.param_dtype.value())
                              : sizeof(float);
     bytes += static_cast<double>(c10::multiply_integers(parameter.sharding.whole_shape())) *
-             static_cast<double>(width + states * (settings.update.has_bfloat16_state ? 2 : 4));
+             static_cast<double>(width + states * (settings.update.has_bfloat16_state ? 2 : 4) +
+                                 (states > 0 && settings.update.ema_decay > 0 ? sizeof(float) : 0));
   }
   return CheckFits(
       bytes, world,

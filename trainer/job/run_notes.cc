@@ -46,6 +46,10 @@ constexpr const char* kFormerDefaults = R"pb(
   optimizer { schedule { final_learning_rate: 0 } }
 )pb";
 
+// A stored config has every default written out, so one that lacks these fields is older than they
+// are. These values do what was done then.
+constexpr const char* kBeforeTheirFields = "data { alignments { reader_version: 1 } }";
+
 // The fields, with their subfields, that a resumed run may change. The training files are compared
 // by their content, and not by these fields.
 constexpr auto kMayChange = std::to_array<std::string_view>({"checkpoint",
@@ -88,6 +92,7 @@ constexpr auto kPhaseMayChange = std::to_array<std::string_view>(
      "model.llama.dropout", "model.llama.embedding_dropout", "model.llama.layer_overrides",
      "model.llama.moe.balance_weight", "model.llama.moe.bias_update_rate",
      "model.llama.rope_scaling", "model.llama.rope_theta", "model.llama.sliding_window",
+     "model.alphafold.recycles", "model.alphafold.resolved_weight", "model.alphafold.violation_weight",
      "optimizer", "phase"});
 
 bool IsWithin(std::string_view path, std::string_view field) {
@@ -153,6 +158,7 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
                     " was not written by the trainer. init.from can take its weights.");
   }
   MergedConfig config;
+  TESSERA_RETURN_IF_ERROR(config.MergeText(kBeforeTheirFields, ConfigFileOf(checkpoint)));
   if (!counters.contains(kConfigVersion)) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(kFormerDefaults, ConfigFileOf(checkpoint)));
   }
@@ -239,6 +245,7 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
     return absl::OkStatus();
   }
   MergedConfig kept;
+  TESSERA_RETURN_IF_ERROR(kept.MergeText(kBeforeTheirFields, "the former defaults"));
   if (notes.has_former_defaults) {
     TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
   }
@@ -315,7 +322,7 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   const std::vector<std::string> differences = ListDifferences(
       registry.WithDefaults(notes.config), registry.WithDefaults(config.config()),
       [](const std::string& path) {
-        return IsWithin(path, "lora") || (IsWithin(path, "model") && !path.ends_with("dropout"));
+        return IsWithin(path, "lora") || (IsWithin(path, "model") && !path.ends_with("dropout") && !path.ends_with("recycles"));
       });
   if (differences.empty()) return config;
   return BadInput(checkpoint.folder().string(),

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "autograd/offload.h"
+#include "autograd/ops/launch.h"
+#include "autograd/random.h"
 #include "autograd/recompute.h"
 #include "base/arena.h"
 #include "base/phase.h"
@@ -89,6 +91,18 @@ int64_t PeakActivationBytes(const Actions& actions, Action::Kind frees,
   return most;
 }
 
+// The draw is the same for all samples of a step, so that no rank waits for another's passes.
+int64_t RecyclesOf(const Model& model, const MicroBatch& batch, at::Device device) {
+  const int64_t most = model.max_recycles();
+  if (most == 0 || !model.is_training()) return most;
+  if (device.is_meta()) {
+    ops::NoteAssumption("The step is assumed to recycle the mean number of times, rounded up.");
+    return CeilDiv(most, 2);
+  }
+  return static_cast<int64_t>(RandomNumber({batch.seed, "recycles", batch.step}) *
+                              static_cast<double>(most + 1));
+}
+
 DataParallelEngine MakeEngine(const Model& model, const StagePlan& plan,
                               const std::vector<size_t>& stages, World& world, const Layout& layout,
                               DataParallelOptions options) {
@@ -135,12 +149,20 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   const int count = static_cast<int>(batches.size());
   std::map<std::pair<int, int>, int64_t> bytes;
   Tallies tallies;
+  const double samples = clipping_ ? CountSamples(batches) : 0;
+  const auto clip = [&] {
+    engine_.ClipAndSetAside(clipping_.value().first, samples, clipping_.value().second);
+  };
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
+    if (clipping_ && micro_batch > 0) clip();
+    MicroBatch batch = batches[micro_batch];
+    Recycle(batch, activations);
     const bool is_last = micro_batch + 1 == count;
     const DataParallelEngine::Pass pass = engine_.StartPass(
-        {.sync = is_last && !interleaves, .scatter = is_last || !partition().reduces_once()});
+        {.sync = is_last && !interleaves,
+         .scatter = !clipping_ && (is_last || !partition().reduces_once())});
     const int64_t before = TensorBytes(engine_.device());
-    const at::Tensor own = Forward(chunk, batches[micro_batch], pass, activations, &tallies);
+    const at::Tensor own = Forward(chunk, batch, pass, activations, &tallies);
     bytes[{chunk, micro_batch}] = TensorBytes(engine_.device()) - before;
     sums.add_(own.detach());
     ChunkOutput output{std::move(activations), (own * factors).sum()};
@@ -151,6 +173,10 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
   if (interleaves) engine_.BeginInterleaving();
   RunSchedule(schedule, pipeline, engine_.device(), forward);
   if (interleaves) engine_.EndInterleaving();
+  if (clipping_) {
+    clip();
+    engine_.ReduceSetAside();
+  }
   UpdateBuffers(tallies);
   activation_bytes_ = PeakActivationBytes(schedule.actions[pipeline.rank()],
                                           defers ? Action::kWeights : Action::kBackward, bytes);
@@ -173,7 +199,9 @@ absl::StatusOr<Losses> Runner::Evaluate(
     if (complete) TESSERA_RETURN_IF_ERROR(complete(batches));
     counts.add_(Count(batches, /*validates=*/true));
     const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
-      sums.add_(Forward(chunk, batches[micro_batch], engine_.StartPass(), activations,
+      MicroBatch batch = batches[micro_batch];
+      Recycle(batch, activations);
+      sums.add_(Forward(chunk, batch, engine_.StartPass(), activations,
                         /*tallies=*/nullptr,
                         position == 0 && micro_batch == 0 ? &pictures : nullptr));
       return ChunkOutput{std::move(activations)};
@@ -193,7 +221,9 @@ Tensors Runner::Predict(const std::vector<MicroBatch>& batches) {
   model_->eval();
   Tensors predictions(batches.size());
   const auto forward = [&](int chunk, int micro_batch, Tensors activations) {
-    Forward(chunk, batches[micro_batch], engine_.StartPass(), activations, /*tallies=*/nullptr,
+    MicroBatch batch = batches[micro_batch];
+    Recycle(batch, activations);
+    Forward(chunk, batch, engine_.StartPass(), activations, /*tallies=*/nullptr,
             /*pictures=*/nullptr, &predictions[micro_batch]);
     return ChunkOutput{std::move(activations)};
   };
@@ -213,13 +243,38 @@ at::Tensor Runner::Count(const std::vector<MicroBatch>& batches, bool validates)
   return at::tensor(counts).to(at::kDouble);
 }
 
+// The samples of the global batch.
+double Runner::CountSamples(const std::vector<MicroBatch>& batches) const {
+  const at::Tensor count = at::zeros({}, at::kDouble);
+  for (const MicroBatch& batch : batches) count.add_(batch.tensors.begin()->second.size(0));
+  data_.AllReduce(count);
+  return count.item<double>();
+}
+
+void Runner::MoveToDevice(MicroBatch& batch) const {
+  if (batch.on_host.empty()) batch.on_host = batch.tensors;
+  for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
+}
+
+// Runs the passes before the last, and leaves `batch` and `activations` ready for the last.
+void Runner::Recycle(MicroBatch& batch, Tensors& activations) const {
+  const int64_t recycles = RecyclesOf(*model_, batch, engine_.device());
+  if (recycles == 0) return;
+  const at::NoGradGuard no_grad;
+  const Phase phase("recycling");
+  MoveToDevice(batch);
+  for (batch.is_last_pass = false; batch.pass < recycles; ++batch.pass) {
+    Forward(/*chunk=*/0, batch, engine_.StartPass(), activations, /*tallies=*/nullptr);
+  }
+  batch.is_last_pass = true;
+}
+
 // Runs one pipeline chunk, and replaces `activations` with its outputs. Returns the chunk's sum of
 // each loss term: [terms], in float64.
 at::Tensor Runner::Forward(int chunk, MicroBatch batch, DataParallelEngine::Pass pass,
                            Tensors& activations, Tallies* tallies, Pictures* pictures,
                            at::Tensor* prediction) const {
-  if (batch.on_host.empty()) batch.on_host = batch.tensors;
-  for (auto& [name, tensor] : batch.tensors) tensor = CopyToDevice(tensor, engine_.device());
+  MoveToDevice(batch);
   batch.wants_pictures = pictures != nullptr;
   OffloadChain offloaded;
   Tensors sums(terms_.size(), at::zeros({}, at::device(engine_.device()).dtype(at::kDouble)));

@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "models/model.h"
@@ -65,6 +66,11 @@ class Runner {
   // only if the model does.
   at::Tensor Backpropagate(const Inputs& inputs);
 
+  // From now on, each sample's gradient is clipped before the samples' are summed. That gradient is
+  // the sample's share of the step's, times the number of samples. A micro-batch must then have at
+  // most one sample, and the layout must suit DataParallelEngine::ClipAndSetAside.
+  void ClipEachSample(double max_norm, Kernels kernels) { clipping_ = {max_norm, kernels}; }
+
   // The peak memory that forward passes held for their backward passes in the last Backpropagate.
   int64_t activation_bytes() const { return activation_bytes_; }
 
@@ -93,10 +99,13 @@ class Runner {
   using Tallies = std::map<size_t, at::Tensor>;  // By the stage's index in the plan.
 
   at::Tensor Count(const std::vector<MicroBatch>& batches, bool validates) const;
+  void MoveToDevice(MicroBatch& batch) const;
+  void Recycle(MicroBatch& batch, Tensors& activations) const;
   at::Tensor Forward(int chunk, MicroBatch batch, DataParallelEngine::Pass pass,
                      Tensors& activations, Tallies* tallies, Pictures* pictures = nullptr,
                      at::Tensor* prediction = nullptr) const;
   void UpdateBuffers(const Tallies& tallies) const;
+  double CountSamples(const std::vector<MicroBatch>& batches) const;
   at::Tensor Factors(const at::Tensor& counts) const;
   at::Tensor Means(const at::Tensor& own_sums, const at::Tensor& counts) const;
 
@@ -107,6 +116,7 @@ class Runner {
   std::vector<LossTerm> terms_;
   Group data_;  // This rank, and the ranks that do the same work on other samples.
   DataParallelEngine engine_;
+  std::optional<std::pair<double, Kernels>> clipping_;
   int64_t activation_bytes_ = 0;
   std::shared_ptr<int64_t> first_running_sample_ = std::make_shared<int64_t>();
 };

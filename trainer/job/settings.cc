@@ -38,10 +38,12 @@ absl::Status CheckOptimizer(const config::Optimizer& optimizer) {
       {"optimizer.learning_rate", optimizer.learning_rate()},
       {"optimizer.weight_decay", optimizer.weight_decay()},
       {"optimizer.max_grad_norm", optimizer.max_grad_norm()},
+      {"optimizer.max_sample_grad_norm", optimizer.max_sample_grad_norm()},
       {"skip_spikes.deviations", optimizer.skip_spikes().deviations()},
   }));
   TESSERA_RETURN_IF_ERROR(CheckFractions({{"optimizer.beta1", optimizer.beta1()},
                                           {"optimizer.beta2", optimizer.beta2()},
+                                          {"optimizer.ema_decay", optimizer.ema_decay()},
                                           {"muon.momentum", optimizer.muon().momentum()}}));
   for (const config::ParameterGroup& group : optimizer.groups()) {
     TESSERA_RETURN_IF_ERROR(
@@ -110,7 +112,8 @@ UpdateOptions UpdateOptionsFrom(const config::Config& config) {
       .weight_decay = optimizer.weight_decay(),
       .max_grad_norm = optimizer.max_grad_norm(),
       .has_bfloat16_state = optimizer.state_dtype() == config::Optimizer::BFLOAT16,
-      .seed = config.seed()};
+      .seed = config.seed(),
+      .ema_decay = optimizer.ema_decay()};
   for (const config::ParameterGroup& group : optimizer.groups()) {
     options.groups.push_back(
         {group.pattern(),
@@ -164,6 +167,10 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
       CheckFractions({{"data.validation_share", config.data().validation_share()}}));
   const config::Optimizer& optimizer = config.optimizer();
   const config::Data& data = config.data();
+  std::optional<int64_t> micro_size;
+  if (data.has_micro_batch_size()) micro_size = data.micro_batch_size();
+  // Any size is within `micro_batch_size`, which is only a limit.
+  if (optimizer.max_sample_grad_norm() > 0) micro_size = 1;
   const Kernels kernels =
       config.kernels() == config::Config::ATEN ? Kernels::kAten : Kernels::kFast;
   return Settings{
@@ -174,8 +181,7 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
       .kernels = kernels,
       .layers = layers,
       .stages = stages,
-      .batch = {data.global_batch_size(),
-                data.has_micro_batch_size() ? std::optional(data.micro_batch_size()) : std::nullopt,
+      .batch = {data.global_batch_size(), micro_size,
                 config.seed(), data.prefetch()},
       .update = UpdateOptionsFrom(config),
       .schedule = schedule,
@@ -184,6 +190,7 @@ absl::StatusOr<Settings> Settings::From(const config::Config& config) {
                     ? std::optional(SpikeOptions{optimizer.skip_spikes().window(),
                                                  optimizer.skip_spikes().deviations()})
                     : std::nullopt,
+      .max_sample_grad_norm = optimizer.max_sample_grad_norm(),
       .max_skipped_steps = optimizer.max_skipped_steps(),
       .max_seconds = max_seconds,
       .peak_flops_per_rank = peak,

@@ -37,6 +37,7 @@ struct Settings {
   TrainingSchedule::Options schedule;
   std::optional<MuonOptions> muon;
   std::optional<SpikeOptions> spikes;
+  double max_sample_grad_norm = 0;
   int64_t max_skipped_steps = 0;
   std::optional<double> max_seconds;
   std::optional<double> peak_flops_per_rank;

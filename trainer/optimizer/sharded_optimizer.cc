@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <set>
 #include <utility>
@@ -78,6 +79,7 @@ ShardedOptimizer::ShardedOptimizer(std::vector<HeldParameter> parameters,
       max_grad_norm_(options.max_grad_norm),
       has_bfloat16_state_(options.has_bfloat16_state),
       steps_(at::zeros({}, at::kLong)) {
+  std::vector<at::Tensor> trained;
   for (HeldParameter& held : parameters_) {
     const Parameter& parameter = held.parameter;
     if (!parameter.tensor.requires_grad()) continue;
@@ -103,7 +105,9 @@ ShardedOptimizer::ShardedOptimizer(std::vector<HeldParameter> parameters,
       alike = groups_.insert(alike, {held.optimizer, decay, group.learning_rate_scale});
     }
     alike->updates.push_back(std::move(update));
+    trained.push_back(parameter.tensor);
   }
+  if (options.ema_decay > 0 && !trained.empty()) average_.emplace(trained, options.ema_decay);
 }
 
 void ShardedOptimizer::Step(double learning_rate, const at::Tensor& grad_norm,
@@ -132,10 +136,11 @@ void ShardedOptimizer::Step(double learning_rate, const at::Tensor& grad_norm,
       Apply(*optimizer, step, std::move(updates));
     }
   }
+  if (average_) average_->Add(step.skip);
 }
 
 std::vector<at::Tensor> ShardedOptimizer::StateTensors() const {
-  std::vector<at::Tensor> tensors;
+  std::vector<at::Tensor> tensors = average_ ? average_->tensors() : std::vector<at::Tensor>();
   for (const Alike& group : groups_) {
     for (const ParameterUpdate& update : group.updates) {
       tensors.insert(tensors.end(), update.state.begin(), update.state.end());
@@ -161,6 +166,7 @@ Shards ShardedOptimizer::StateFor(const Shards& weights) const {
           {absl::StrCat(kOptimizerPrefix, state, "/", name), region, update.state[i++]});
     }
   }
+  if (average_) std::ranges::move(average_->StateFor(weights), std::back_inserter(shards));
   return shards;
 }
 

@@ -13,6 +13,7 @@
 #include "models/sharded_module.h"
 #include "parallel/shard.h"
 #include "trainer/optimizer/held_parameter.h"
+#include "trainer/optimizer/moving_average.h"
 #include "trainer/optimizer/optimizer.h"
 
 namespace tessera {
@@ -39,6 +40,7 @@ struct UpdateOptions {
   std::vector<ParameterGroup> groups;  // A parameter belongs to the first that matches its name.
   bool has_bfloat16_state = false;
   uint64_t seed = 0;  // For rounding that state.
+  double ema_decay = 0;  // 0 for no moving average of the weights.
 };
 
 class ShardedOptimizer {
@@ -51,6 +53,8 @@ class ShardedOptimizer {
   // the norm of the whole model's gradient in float64, and a bool that, if true, leaves the weights
   // and the state unchanged.
   void Step(double learning_rate, const at::Tensor& grad_norm, const at::Tensor& skip);
+
+  const std::optional<MovingAverage>& average() const { return average_; }
 
   std::vector<at::Tensor> StateTensors() const;
   // The number of calls of Step, including the skipped ones.
@@ -74,6 +78,7 @@ class ShardedOptimizer {
   double max_grad_norm_;
   bool has_bfloat16_state_;
   std::vector<Alike> groups_;
+  std::optional<MovingAverage> average_;
   at::Tensor steps_;  // On the CPU.
 };
 

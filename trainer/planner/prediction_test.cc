@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 
 #include "trainer/config/merged_config.h"
 #include "trainer/families/built_ins.h"

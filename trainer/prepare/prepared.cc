@@ -76,7 +76,7 @@ absl::StatusOr<Prepared> Prepared::NewRun(const MergedConfig& config, const Regi
   Prepared prepared{config, config.config()};
   TESSERA_ASSIGN_OR_RETURN(
       prepared.initial, OpenModel(prepared.config, registry, world, /*plans=*/planned.has_value()));
-  if (purpose == Purpose::kGenerate) return prepared;
+  if (purpose == Purpose::kInfer) return prepared;
   TESSERA_ASSIGN_OR_RETURN(const DataSummary data,
                            AddData(world, {.trains = purpose == Purpose::kTrain}, prepared));
   if (!fine_tunes) return prepared;
@@ -132,7 +132,7 @@ absl::StatusOr<Prepared> Prepared::OwnRun(const Checkpoint& checkpoint, MergedCo
     TESSERA_ASSIGN_OR_RETURN(const std::string path, FindBase(world, initial, moved_base));
     TESSERA_RETURN_IF_ERROR(initial.AddBase(path, notes.config.model(), registry, everyone));
   }
-  if (purpose == Purpose::kGenerate) return prepared;
+  if (purpose == Purpose::kInfer) return prepared;
   TESSERA_RETURN_IF_ERROR(
       AddData(world, {.trains = resumes, .is_own_run = true}, prepared).status());
   if (!resumes) return prepared;

@@ -52,15 +52,18 @@ void WriteGreyPng(const at::Tensor& picture, std::ostream& stream) {
 
 }  // namespace
 
+absl::Status WritePicture(const std::filesystem::path& file, const at::Tensor& picture) {
+  return WriteOwnFile(file, kPngSignature,
+                      [&](std::ostream& stream) { WriteGreyPng(picture, stream); });
+}
+
 absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
                            const Pictures& pictures) {
   for (const auto& [name, picture] : pictures) {
     if (const absl::Status made = CreateFolder(folder); !made.ok()) {
       return Exists(folder) ? absl::AlreadyExistsError(made.message()) : made;
     }
-    TESSERA_RETURN_IF_ERROR(
-        WriteOwnFile(folder / absl::StrCat(name, "-", step, ".png"), kPngSignature,
-                     [&](std::ostream& stream) { WriteGreyPng(picture, stream); }));
+    TESSERA_RETURN_IF_ERROR(WritePicture(folder / absl::StrCat(name, "-", step, ".png"), picture));
   }
   return absl::OkStatus();
 }

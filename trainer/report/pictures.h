@@ -9,8 +9,11 @@
 
 namespace tessera {
 
-// Writes each picture as NAME-STEP.png in `folder`, and enlarges a small one by an integer factor.
-// It replaces only its own pictures, and returns kAlreadyExists if another file is in the way.
+// Enlarges a small picture by an integer factor. It replaces only its own pictures, and returns
+// kAlreadyExists if another file is in the way.
+absl::Status WritePicture(const std::filesystem::path& file, const at::Tensor& picture);
+
+// Writes each picture as NAME-STEP.png in `folder`.
 absl::Status WritePictures(const std::filesystem::path& folder, int64_t step,
                            const Pictures& pictures);
 

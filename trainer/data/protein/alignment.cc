@@ -7,10 +7,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
 #include "trainer/data/lines.h"
@@ -19,22 +21,29 @@ namespace tessera {
 namespace {
 
 struct GrowingRow {
-  void AddColumn(uint8_t residue) {
+  // A column where the query has a gap is none of the result's.
+  void Add(uint8_t residue, bool query_has_gap) {
+    ++width;
+    if (query_has_gap) {
+      dropped += residue != kGap ? 1 : 0;
+      return;
+    }
+    if (dropped > 0) {
+      row.insertions.push_back({static_cast<uint32_t>(row.residues.size()), std::exchange(dropped, 0)});
+    }
     row.residues.push_back(static_cast<char>(residue));
-    row.deletions.push_back(std::min<int64_t>(std::exchange(dropped, 0), 255));
   }
 
-  absl::Status CheckWidth(const AlignedRow& query) const {
-    if (row.residues.empty() && query.residues.empty()) {
-      return last.Error("The query has no residues.");
-    }
-    if (row.residues.size() == query.residues.size()) return absl::OkStatus();
-    return last.Error("This sequence has ", row.residues.size(), " columns, but the query has ",
-                      query.residues.size(), ".");
+  absl::Status CheckWidth(const GrowingRow& query) const {
+    if (query.row.residues.empty()) return query.last.Error("The query has no residues.");
+    if (width == query.width) return absl::OkStatus();
+    return last.Error("This sequence has ", width, " columns, but the query has ", query.width,
+                      ". The sequences must be aligned.");
   }
 
   AlignedRow row;
-  int64_t dropped = 0;
+  size_t width = 0;  // The columns in the file.
+  uint32_t dropped = 0;
   Line last;  // The row's last line, for errors. Its text is not kept.
 };
 
@@ -42,8 +51,11 @@ absl::Status UnknownSymbol(const Line& line, char symbol) {
   return line.Error("'", absl::CHexEscape({&symbol, 1}), "' is no residue and no gap.");
 }
 
+// Aligned FASTA is A3M with no lower case, and usually with gaps in the query.
 class A3mReader {
  public:
+  explicit A3mReader(const ReadOptions& options) : keeps_query_gaps_(options.version < 2) {}
+
   absl::Status Add(const Line& line) {
     if (line.text.starts_with('#')) {
       return IsOfComplex(line.text)
@@ -53,19 +65,27 @@ class A3mReader {
     if (line.text.starts_with('>')) {
       TESSERA_RETURN_IF_ERROR(EndRecord());
       in_annotation_ = IsAnnotation(line.text);
-      if (!in_annotation_) record_ = {.last = {line.file, line.number}};
+      if (in_annotation_) return absl::OkStatus();
+      record_ = {.last = {line.file, line.number}};
+      if (query_) record_->row.residues.reserve(query_->row.residues.size());
       return absl::OkStatus();
     }
     if (in_annotation_) return absl::OkStatus();
     if (!record_) {
       return line.Error(
-          "An A3M file begins with >, a Stockholm file with # STOCKHOLM, and a manifest, which "
-          "also names structures, with {.");
+          "An A3M file begins with >, as FASTA does, a Stockholm file with # STOCKHOLM, a Clustal "
+          "file with CLUSTAL, and a manifest, which also names structures, with {.");
+    }
+    // Some programs write FASTA in lower case, which would leave an A3M query with no residues.
+    if (!query_ && record_->width == 0 && record_->dropped == 0 && !keeps_query_gaps_) {
+      ignores_case_ = std::ranges::none_of(line.text, absl::ascii_isupper);
     }
     record_->last.number = line.number;
-    for (const char symbol : line.text) {
-      if (const std::optional<uint8_t> residue = ResidueOf(symbol)) {
-        record_->AddColumn(*residue);
+    // A * at the end stands for the stop codon.
+    for (const char symbol : absl::StripSuffix(line.text, "*")) {
+      if (const auto residue = ResidueOf(ignores_case_ ? absl::ascii_toupper(symbol) : symbol)) {
+        if (!query_) query_gaps_.push_back(residue == kGap && !keeps_query_gaps_);
+        record_->Add(*residue, record_->width < query_gaps_.size() && query_gaps_[record_->width]);
       } else if (absl::ascii_islower(symbol)) {
         ++record_->dropped;
       } else if (symbol != '.' &&
@@ -99,22 +119,33 @@ class A3mReader {
   absl::Status EndRecord() {
     std::optional<GrowingRow> record = std::exchange(record_, {});
     if (!record) return absl::OkStatus();
-    TESSERA_RETURN_IF_ERROR(record->CheckWidth(rows_.empty() ? record->row : rows_[0]));
+    if (!query_) query_ = record;
+    TESSERA_RETURN_IF_ERROR(record->CheckWidth(*query_));
     rows_.push_back(std::move(record->row));
     return absl::OkStatus();
   }
 
+  bool keeps_query_gaps_;
   Alignment rows_;
+  std::optional<GrowingRow> query_;
+  std::vector<bool> query_gaps_;  // By the file's column.
   std::optional<GrowingRow> record_;
+  bool ignores_case_ = false;
   bool in_annotation_ = false;
 };
 
-// Reads block by block, so the columns where the query has a gap are never kept in memory.
-class StockholmReader {
+// Reads Stockholm or Clustal block by block, so the columns where the query has a gap are never kept
+// in memory.
+class BlockReader {
  public:
+  explicit BlockReader(bool is_clustal) : is_clustal_(is_clustal) {}
+
   absl::Status Add(const Line& line) {
     last_ = {line.file, line.number};
-    if (line.text.starts_with('#')) return absl::OkStatus();
+    // Clustal marks the conserved columns in a line that has no name.
+    if (line.text.starts_with('#') || (is_clustal_ && absl::ascii_isblank(line.text[0]))) {
+      return absl::OkStatus();
+    }
     if (ended_) {
       return line.Error("A second alignment follows the //. Put each into a file of its own.");
     }
@@ -122,8 +153,9 @@ class StockholmReader {
     if (ended_) return absl::OkStatus();
     const std::vector<std::string_view> fields =
         absl::StrSplit(line.text, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-    if (fields.size() != 2) {
-      return line.Error("A Stockholm line has a name and a piece of its sequence.");
+    // Clustal may add the number of residues so far.
+    if (fields.size() != 2 && (!is_clustal_ || fields.size() != 3)) {
+      return line.Error("A ", is_clustal_ ? "Clustal" : "Stockholm", " line has a name and a piece of its sequence.");
     }
     const size_t place = places_.try_emplace(fields[0], rows_.size()).first->second;
     if (place == rows_.size()) rows_.emplace_back();
@@ -133,10 +165,16 @@ class StockholmReader {
   }
 
   absl::StatusOr<Alignment> Finish() {
-    if (!ended_) return last_.Error("The file ends without //, so it may be cut short.");
-    for (const GrowingRow& row : rows_) TESSERA_RETURN_IF_ERROR(row.CheckWidth(rows_[0].row));
+    if (!ended_ && !is_clustal_) return last_.Error("The file ends without //, so it may be cut short.");
+    // A row may lack a block in which the query has only gaps.
+    for (GrowingRow& row : rows_) {
+      row.width = row.row.residues.size();
+      TESSERA_RETURN_IF_ERROR(row.CheckWidth(rows_[0]));
+    }
     Alignment alignment;
-    for (GrowingRow& row : rows_) alignment.push_back(std::move(row.row));
+    for (GrowingRow& row : rows_) {
+      alignment.emplace_back(std::move(row.row)).residues.shrink_to_fit();
+    }
     return alignment;
   }
 
@@ -152,15 +190,12 @@ class StockholmReader {
       const std::optional<uint8_t> residue =
           IsGap(piece[i]) ? kGap : ResidueOf(absl::ascii_toupper(piece[i]));
       if (!residue) return UnknownSymbol(line, piece[i]);
-      if (!IsGap(query_piece_[i])) {
-        row.AddColumn(*residue);
-      } else if (residue != kGap) {
-        ++row.dropped;
-      }
+      row.Add(*residue, IsGap(query_piece_[i]));
     }
     return absl::OkStatus();
   }
 
+  bool is_clustal_;
   std::vector<GrowingRow> rows_;
   absl::flat_hash_map<std::string, size_t> places_;
   std::string query_piece_;
@@ -168,7 +203,26 @@ class StockholmReader {
   Line last_;
 };
 
+// MUSCLE and ProbCons write Clustal's format under a heading of their own.
+bool IsClustalHeading(std::string_view line) {
+  return line.starts_with("CLUSTAL") ||
+         (!line.starts_with('>') && !line.starts_with('#') &&
+          absl::StrContains(line, "multiple sequence alignment"));
+}
+
 }  // namespace
+
+std::vector<uint32_t> AlignedRow::Deletions() const {
+  std::vector<uint32_t> counts(residues.size());
+  for (const auto [column, length] : insertions) counts[column] = length;
+  return counts;
+}
+
+std::vector<uint8_t> AlignedRow::CappedDeletions() const {
+  std::vector<uint8_t> counts(residues.size());
+  for (const auto [column, length] : insertions) counts[column] = std::min<uint32_t>(length, 255);
+  return counts;
+}
 
 std::optional<uint8_t> ResidueOf(char letter) {
   static constexpr auto kPlaces = [] {
@@ -182,31 +236,42 @@ std::optional<uint8_t> ResidueOf(char letter) {
   return kPlaces[static_cast<uint8_t>(letter)];
 }
 
-absl::StatusOr<Alignment> ReadAlignment(const std::string& file) {
-  A3mReader a3m;
-  StockholmReader stockholm;
-  std::optional<bool> is_stockholm;
+absl::StatusOr<Alignment> ReadAlignment(const std::string& file, const ReadOptions& options) {
+  A3mReader a3m(options);
+  std::optional<BlockReader> blocks;
+  bool is_first = true;
   TESSERA_RETURN_IF_ERROR(ForEachLine(file, [&](const Line& line) {
     if (line.text.empty()) return absl::OkStatus();
-    if (!is_stockholm) is_stockholm = line.text.starts_with("# STOCKHOLM");
-    return *is_stockholm ? stockholm.Add(line) : a3m.Add(line);
+    if (std::exchange(is_first, false)) {
+      if (line.text.starts_with("# STOCKHOLM")) blocks.emplace(/*is_clustal=*/false);
+      if (IsClustalHeading(line.text)) {
+        blocks.emplace(/*is_clustal=*/true);
+        return absl::OkStatus();
+      }
+    }
+    return blocks ? blocks->Add(line) : a3m.Add(line);
   }));
-  TESSERA_ASSIGN_OR_RETURN(Alignment alignment,
-                           is_stockholm.value_or(false) ? stockholm.Finish() : a3m.Finish());
+  TESSERA_ASSIGN_OR_RETURN(Alignment alignment, blocks ? blocks->Finish() : a3m.Finish());
   if (alignment.empty()) return BadInput(file, " has no sequences.");
   return alignment;
 }
 
-absl::StatusOr<Alignment> ReadMerged(const std::vector<std::string>& files) {
+absl::StatusOr<Alignment> ReadMerged(const std::vector<std::string>& files,
+                                     const ReadOptions& options) {
   Alignment merged;
-  absl::flat_hash_set<std::string> seen;
+  // Indices into `merged`, so that no sequence is held twice.
+  const auto hash = [&](size_t i) { return absl::HashOf(merged[i].residues); };
+  const auto equal = [&](size_t a, size_t b) { return merged[a].residues == merged[b].residues; };
+  absl::flat_hash_set<size_t, decltype(hash), decltype(equal)> seen(0, hash, equal);
   for (const std::string& file : files) {
-    TESSERA_ASSIGN_OR_RETURN(Alignment alignment, ReadAlignment(file));
+    TESSERA_ASSIGN_OR_RETURN(Alignment alignment, ReadAlignment(file, options));
     if (!merged.empty() && alignment[0].residues != merged[0].residues) {
       return BadInput(file, " has another query than ", files[0], ", so the two cannot be merged.");
     }
+    merged.reserve(merged.size() + alignment.size());
     for (AlignedRow& row : alignment) {
-      if (seen.insert(row.residues).second) merged.push_back(std::move(row));
+      merged.push_back(std::move(row));
+      if (!seen.insert(merged.size() - 1).second) merged.pop_back();
     }
   }
   return merged;
