@@ -1,16 +1,22 @@
-"""Writes the weights in an OpenFold .pt or .ckpt file as safetensors, for the trainer's init.from.
+"""Converts OpenFold's .pt or .ckpt file, or DeepMind's .npz file, for the trainer.
 
+A target that ends with .safetensors is for init.from. Any other is a folder for model.pretrained.
 Of a training checkpoint it takes the moving average, as OpenFold's inference does. It runs no code
 from the file.
 """
 
 import argparse
+import json
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from deepmind_weights import to_openfold
+from openfold_config import config_of
 from safetensors.torch import save_file
 
 
@@ -53,20 +59,26 @@ def find_weights(stored: Any) -> dict[str, torch.Tensor]:
 def convert(source: Path, target: Path) -> int:
     if target.exists():
         raise BadInput(f"{target} exists, and is not replaced.")
+    is_npz = source.suffix.lower() == ".npz"
     try:
-        stored = load(source)
+        stored = dict(np.load(source)) if is_npz else load(source)
     except OSError:
         raise
     except Exception as error:  # Unpickling raises nothing more exact.
-        raise BadInput("it is no file of PyTorch's that can be read safely.") from error
+        library = "NumPy" if is_npz else "PyTorch"
+        raise BadInput(f"it is no file of {library}'s that can be read safely.") from error
+    if is_npz:
+        stored = {name: torch.from_numpy(array) for name, array in to_openfold(stored).items()}
     weights = find_weights(stored)
-    partial = target.with_name(target.name + ".partial")
-    partial.touch()
-    try:
-        save_file(weights, partial, metadata={"format": "pt"})
-        partial.rename(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as partial:
+        folder = Path(partial, "model")
+        folder.mkdir()
+        file = folder / "model.safetensors"
+        if target.suffix != file.suffix:
+            config = config_of({name: tensor.shape for name, tensor in weights.items()})
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        save_file(weights, file, metadata={"format": "pt"})
+        (file if target.suffix == file.suffix else folder).rename(target)
     return len(weights)
 
 
@@ -77,7 +89,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         print(f"Wrote {convert(arguments.source, arguments.target)} tensors to {arguments.target}.")
-    except (BadInput, OSError) as error:
+    except (BadInput, OSError, ValueError) as error:
         print(f"Cannot convert {arguments.source}: {error}", file=sys.stderr)
         sys.exit(2)
 

@@ -140,7 +140,7 @@ TEST_F(EvoformerTrainTest, OnHeldOutSequencesItBeatsTheProfileOfEachColumn) {
     std::string record = ">\n";
     for (int64_t column = 0; column < columns; ++column) {
       record +=
-          std::string(all[i].deletions[column], 'x') + kResidueLetters[all[i].residues[column]];
+          std::string(all[i].Deletions()[column], 'x') + kResidueLetters[all[i].residues[column]];
       if (i % 8 != 7) counts.accessor<double, 2>()[column][all[i].residues[column]] += 1;
     }
     texts[i % 8 == 7 ? 1 : 0] += record + "\n";
@@ -157,7 +157,7 @@ TEST_F(EvoformerTrainTest, OnHeldOutSequencesItBeatsTheProfileOfEachColumn) {
   // The profile of the training sequences, on the very residues that validation hid.
   const auto source = MakeProteinSource(
       OpenProteins({folder() / "held-out.a3m"}).value(),
-      {.sequences = 32, .residues = columns, .hidden_fraction = 0.15, .draws = 32, .seed = 1});
+      {{.sequences = 32, .residues = columns, .hidden_fraction = 0.15, .seed = 1}, /*draws=*/32});
   const at::Tensor targets = source->Read({0, 32})->at("msa_targets").flatten(0, 1);
   const at::Tensor logs = (counts / counts.sum(1, /*keepdim=*/true)).log().t();
   const auto profile = -logs.gather(0, targets.clamp_min(0))

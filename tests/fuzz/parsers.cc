@@ -154,7 +154,7 @@ Seeds AlignmentSeeds() {
   const std::string a3m = "#4\t1\n>query\nAC\nDE\n>other\nAkk-DB\n";
   const std::string stockholm =
       "# STOCKHOLM 1.0\n#=GS q DE x\nq AC.\nr -Ck\n#=GC RF xx.\n\nq DE\nr XE\n//\n";
-  return {a3m, stockholm,
+  return {a3m, stockholm, ">q\nA-CD*\n>r\nAKC-\n", "CLUSTAL W\n\nq A-C 2\nr AKC 3\n  * *\n",
           absl::StrCat(R"({"name": "x", "alignments": ["a", "b"], "skip": false})", "\n", kNext,
                        a3m, kNext, stockholm)};
 }
@@ -168,8 +168,9 @@ bool CheckAlignment(std::string_view input) {
     const absl::StatusOr<Protein> protein = read();
     if (!Accepts(protein)) continue;
     const size_t columns = protein->alignment.at(0).residues.size();
-    for (const auto& [residues, deletions] : protein->alignment) {
-      TORCH_CHECK(columns > 0 && residues.size() == columns && deletions.size() == columns);
+    for (const auto& [residues, insertions] : protein->alignment) {
+      TORCH_CHECK(columns > 0 && residues.size() == columns);
+      TORCH_CHECK(insertions.empty() || insertions.back().column < columns);
       TORCH_CHECK(
           std::ranges::all_of(residues, [](uint8_t x) { return x < kResidueLetters.size(); }));
     }

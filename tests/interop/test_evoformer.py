@@ -1,6 +1,5 @@
-"""The Evoformer against its PyTorch peer, the peer against OpenFold, and OpenFold's files."""
+"""The Evoformer against its PyTorch peer, the peer against DeepMind's, and OpenFold's files."""
 
-import os
 import re
 import sys
 from argparse import Namespace
@@ -17,20 +16,20 @@ sys.path.append(str(RUNFILES / "tools/bench"))
 from peer_evoformer import Evoformer, Stack
 from workloads import Trunk
 
-SIZES = Trunk(2, 16, 12, 10, 4, 9, 2, 11, 6, 3, 2)  # Those of the reference file.
+SIZES = Trunk(2, 8, 6, 10, 4, 3, 2, 5, 4, 3, 2)  # Those of the reference file.
 SMALL = "data { sequence_length: 7 global_batch_size: 1 alignments { sequences: 3 } }"
 FROZEN = "steps: 1 optimizer { learning_rate: 0 }"
 
 
-def test_the_peer_matches_openfold():
-    if "TESSERA_TEST_DATA" not in os.environ:
-        pytest.skip("Set TESSERA_TEST_DATA to a folder with evoformer_reference.safetensors.")
-    file = load_file(Path(os.environ["TESSERA_TEST_DATA"], "evoformer_reference.safetensors"))
+def test_the_peer_matches_the_reference():
+    file = load_file(RUNFILES / "tests/references/evoformer.safetensors")
     stack = Stack(SIZES, recompute=True).double().eval()
     stack.load_state_dict({name: file[f"weight.{name}"] for name in stack.state_dict()})
     inputs = {name: file[f"input.{name}"].requires_grad_() for name in ("msa", "pair")}
     msa, pair = stack(*inputs.values(), file["input.msa_mask"], file["input.pair_mask"])
-    outputs = {"msa": msa, "pair": pair, "single": stack.linear(msa[:, 0])}
+    masks = {name: file[f"input.{name}_mask"][..., None] for name in inputs}
+    outputs = {"msa": msa * masks["msa"], "pair": pair * masks["pair"]}
+    outputs["single"] = stack.linear(msa[:, 0]) * masks["msa"][:, 0]
     sum((value * file[f"cotangent.{name}"]).sum() for name, value in outputs.items()).backward()
     ours = {f"output.{name}": value for name, value in outputs.items()}
     ours |= {f"grad.input.{name}": value.grad for name, value in inputs.items()}

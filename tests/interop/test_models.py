@@ -233,13 +233,13 @@ def test_tensors_that_do_not_fit_are_listed():
     assert not Path("out").exists()
 
 
-def test_bytes_are_refused_for_a_model_with_a_tokenizer():
+def test_text_is_not_read_as_bytes_if_the_models_tokenizer_is_damaged():
     save_model("model", vocab_size=256)
     Path("a.txt").write_text("To be, or not to be. " * 9)
     config = [PRETRAINED, "data { files: 'a.txt' } steps: 1"]
     train("bytes", *config)
     Path("model/tokenizer.json").write_text("{}")
-    assert "//tools:tokenize" in train("out", *config, status=2)
+    assert "Cannot load the tokenizer.json" in train("out", *config, status=2)
 
 
 def test_config_json_as_people_save_it():

@@ -14,7 +14,8 @@ RUN = """model { llama { dim: 8 layers: 1 heads: 2 } } data { sequence_length: 6
 
 
 def check_events():
-    tags = json.loads(Path("out/metrics.jsonl").read_text().splitlines()[-1]).keys() - {"step"}
+    lines = Path("out/metrics.jsonl").read_text().splitlines()
+    tags = {key for line in lines for key in json.loads(line)} - {"step"}
     scalars = event_accumulator.EventAccumulator("out").Reload()
     tensors = plugin_event_accumulator.EventAccumulator("out").Reload()
     assert set(scalars.Tags()["scalars"]) == tags

@@ -16,11 +16,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "parallel/agree.h"
 #include "tests/support/platform.h"
+#include "tests/support/proteins.h"
 #include "tests/support/soak.h"
 #include "trainer/checkpoint/checkpoints.h"
 #include "trainer/config/merged_config.h"
 #include "trainer/data/protein/protein_source.h"
-#include "trainer/data/protein/synthetic.h"
 #include "trainer/families/built_ins.h"
 #include "trainer/job/comparison.h"
 #include "trainer/job/job.h"
@@ -76,19 +76,6 @@ constexpr const char* kEvoformer = R"pb(
   optimizer { learning_rate: 1e-2 }
   seed: 7
 )pb";
-
-// One is cropped, one is padded both ways, and one has no structure.
-Proteins ThreeProteins() {
-  Protein large = SyntheticProtein(/*held_out=*/false).readers[0]().value();
-  Protein small{{large.alignment.begin(), large.alignment.begin() + 3},
-                {large.positions.begin(), large.positions.begin() + 4}};
-  small.positions[1].reset();
-  for (AlignedRow& row : small.alignment) {
-    row.residues.resize(4);
-    row.deletions = {0, 2, 0, 7};
-  }
-  return {{[=] { return large; }, [=] { return small; }, [=] { return Protein{large.alignment}; }}};
-}
 
 struct Case {
   int replicas;
@@ -178,10 +165,10 @@ Job MakeJob(World& world, const std::vector<std::string>& texts, const InitialSt
   if (config.config().model().has_evoformer()) {
     registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
       return MakeProteinSource(ThreeProteins(),
-                               {.sequences = data.alignments().sequences(),
+                               {{.sequences = data.alignments().sequences(),
                                 .residues = data.sequence_length(),
                                 .hidden_fraction = data.alignments().hidden_fraction(),
-                                .seed = request.seed});
+                                .seed = request.seed}});
     });
   }
   return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, initial).value();

@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from endurance import report_endurance
+from folding import report_alphafold
 from hybrid import report_hybrid
 from lora import report_lora
 from optimizers import report_muon
@@ -154,6 +155,7 @@ def main() -> None:
             "start",
             "packing",
             "evoformer",
+            "alphafold",
             "lora",
             "hybrid",
             "plan",
@@ -167,7 +169,7 @@ def main() -> None:
         help="step times; memory on 1, 2 and 4 ranks and beside the "
         "peer's; the time to the end of a first step; for Tessera alone, the cost of saving and "
         "loading, or the time to a first step by corpus, plain or packed; the speed and memory of "
-        "an Evoformer, of LoRA on SmolLM2, or of a model with linear attention; "
+        "an Evoformer, of AlphaFold, of LoRA on SmolLM2, or of a model with linear attention; "
         "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
         "or plans beside published runs, and the hardware's terms that fit those best",
     )
@@ -178,8 +180,13 @@ def main() -> None:
         models = {"evoformer": report_evoformer, "lora": report_lora, "hybrid": report_hybrid}
         models[args.report](args.trainer, args.dtype, args.peers, args.rounds)
         return
-    if args.report in ("muon", "published", "fit"):
-        plain = {"muon": report_muon, "published": report_published, "fit": report_fit}
+    plain = {
+        "alphafold": report_alphafold,
+        "muon": report_muon,
+        "published": report_published,
+        "fit": report_fit,
+    }
+    if args.report in plain:
         plain[args.report](args.trainer)
         return
     if args.report == "endurance":

@@ -97,5 +97,5 @@ def load_tokenizer(path: Path) -> Any:
     except BadInput:
         raise
     except Exception as error:  # tokenizers raises nothing more exact.
-        raise BadInput(f"Cannot load a tokenizer.json from {path}: {error}") from error
+        raise BadInput(f"Cannot load the tokenizer.json: {error}") from error
     return tokenizer

@@ -1,7 +1,6 @@
 #include <zlib-ng.h>
 
 #include <algorithm>
-#include <numeric>
 #include <string>
 #include <vector>
 
@@ -28,7 +27,9 @@ class AlignmentTest : public InTempFolder {
   static std::vector<std::string> Shown(const absl::StatusOr<Alignment>& alignment) {
     if (!alignment.ok()) return {std::string(alignment.status().message())};
     std::vector<std::string> rows;
-    for (const auto& [residues, deletions] : *alignment) {
+    for (const AlignedRow& row : *alignment) {
+      const std::string& residues = row.residues;
+      const std::vector<uint32_t> deletions = row.Deletions();
       std::string& text = rows.emplace_back();
       for (size_t i = 0; i < residues.size(); ++i) {
         if (deletions[i] > 0) absl::StrAppend(&text, deletions[i]);
@@ -65,6 +66,17 @@ TEST_F(AlignmentTest, BothFormatsReadAsTheToolsWriteThem) {
       EXPECT_THAT(Shown(Parse(form)), ElementsAre("ARNDC", "A2-ND1C", "DECXX"));
     }
   }
+}
+
+TEST_F(AlignmentTest, ColumnsWhereTheQueryHasAGapAreInsertions) {
+  for (const std::string text :
+       {">q\nA--RND-C\n>one\nAKL-NDVC\n", ">q\na--rnd-c\n>one\nakl-ndvc\n",
+        ">q\nA--RND-C*\n>one\nAKL-NDVC*\n", ">q\nA..RND.C\n>one\nAkl-NDvC\n",
+        "CLUSTAL W (1.83)\n\nq   A--RN 3\none AKL-N 4\n    *   *\n\nq   D-C\none DVC\n"}) {
+    EXPECT_THAT(Shown(Parse(text)), ElementsAre("ARNDC", "A2-ND1C")) << text;
+  }
+  Write("a", ">q\nA--RND-C\n>one\nAKL-NDVC\n");
+  EXPECT_THAT(Shown(ReadAlignment("a", {.version = 1})), ElementsAre("A--RND-C", "AKL-NDVC"));
 }
 
 TEST_F(AlignmentTest, AMistakeNamesTheFileAndLine) {
@@ -105,8 +117,8 @@ TEST_F(AlignmentTest, RealFilesHaveTheirKnownCounts) {
   const auto counts = [](const std::string& name) {
     const Alignment alignment = ReadAlignment(TestData("protein/" + name)).value();
     std::vector<int64_t> sums = {std::ssize(alignment), std::ssize(alignment[0].residues), 0, 0, 0};
-    for (const auto& [residues, deletions] : alignment) {
-      sums[2] += std::accumulate(deletions.begin(), deletions.end(), 0);
+    for (const auto& [residues, insertions] : alignment) {
+      for (const auto [column, length] : insertions) sums[2] += length;
       sums[3] += std::ranges::count(residues, kGap);
       sums[4] += std::ranges::count(residues, kUnknownResidue);
     }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "models/evoformer/features.h"
 #include "models/layers/loss.h"
 #include "tests/support/ranks.h"
@@ -64,7 +65,7 @@ TEST_F(ProteinSourceTest, AManifestMergesAlignmentsAndMasksUnresolvedResidues) {
           R"({"name": "x", "alignments": ["a.a3m", "b.a3m"], "structure": "a.pdb", "chain": "A"})")
           .value();
   const Batch batch =
-      MakeProteinSource(proteins, {.sequences = 4, .residues = 9})->Read({0, 1}).value();
+      MakeProteinSource(proteins, {{.sequences = 4, .residues = 9}})->Read({0, 1}).value();
   EXPECT_THAT(Row(batch.at("msa")[0][0]), ElementsAre(0, 1, 7, 2, 3, 12, 4, 5, kGap));
   EXPECT_THAT(Row(batch.at("msa_mask")[0].sum(1)), ElementsAre(8, 8, 8, 0));
   EXPECT_THAT(Row(batch.at("deletions")[0].sum(0)), ElementsAre(0, 0, 0, 0, 2, 0, 0, 0, 0));
@@ -73,6 +74,13 @@ TEST_F(ProteinSourceTest, AManifestMergesAlignmentsAndMasksUnresolvedResidues) {
   EXPECT_THAT(Row(batch.at("distance_bins")[0][1]),
               ElementsAre(kNone, 0, 6, kNone, 30, 42, 54, kNone, kNone));
   EXPECT_TRUE(Equal(batch.at("distance_bins"), batch.at("distance_bins").mT()));
+}
+
+TEST_F(ProteinSourceTest, AmbersResidueNamesAreTheUsualOnes) {
+  const std::string query = ReadAlignment("set é/a.a3m")->at(0).residues;
+  Write("amber.pdb", absl::StrReplaceAll(Chain('A', 3.8), {{"ASP", "ASH"}, {"CYS", "CYX"}}));
+  EXPECT_EQ(ReadChain({"amber.pdb"}, query)->positions,
+            ReadChain({"set é/a.pdb", "A"}, query)->positions);
 }
 
 TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
@@ -87,7 +95,7 @@ TEST_F(ProteinSourceTest, AManifestIsReadLazilyAndItsErrorsNameTheLine) {
   const auto skipping = MakeProteinSource(
       Manifest("{\"alignments\": \"a.a3m\"}\n{\"alignments\": [\"later.a3m\"], \"skip\": true}")
           .value(),
-      {.sequences = 2, .hidden_fraction = 1});
+      {{.sequences = 2, .hidden_fraction = 1}});
   EXPECT_EQ(skipping->Identity(), source->Identity());
   EXPECT_EQ(skipping->Read({1, 2})->at("msa_targets").max().item<int64_t>(), kIgnoredTarget);
   EXPECT_NE(Manifest(R"({"alignments": "a.a3m", "structure": "a.pdb", "chain": "A"})")->checksum,
@@ -122,7 +130,7 @@ TEST_F(ProteinSourceTest, ASampleDependsOnlyOnTheSeedAndItsPosition) {
   const auto source = [](uint64_t seed) {
     return MakeProteinSource(
         SyntheticProtein(false),
-        {.sequences = 20, .residues = 11, .hidden_fraction = 0.15, .seed = seed});
+        {{.sequences = 20, .residues = 11, .hidden_fraction = 0.15, .seed = seed}});
   };
   const Batch all = source(1)->Read({0, 200}).value();
   const Batch part = source(1)->Read({7, 9}).value();
@@ -162,7 +170,7 @@ TEST_F(ProteinSourceTest, ARealStructureHasItsKnownDistances) {
   mutant[40] = mutant[40] == 0 ? 1 : 0;
   // The mutant is in no file, so it has to be aligned.
   for (const std::string& sequence : {query, mutant}) {
-    const Positions positions = ReadPositions(TestData("protein/2q2k.cif"), "A", sequence).value();
+    const Positions positions = ReadChain({TestData("protein/2q2k.cif"), "A"}, sequence)->positions;
     ASSERT_EQ(positions.size(), 70);
     for (int number = 1; number <= 70; ++number) {
       EXPECT_EQ(positions[number - 1].has_value(), number >= 23 && number <= 67) << number;
@@ -179,11 +187,11 @@ TEST_F(ProteinSourceTest, ARealStructureHasItsKnownDistances) {
   // Here the chain's first 8 residues are a tag, which is no part of the query.
   std::string untagged = query;
   untagged.replace(22, 8, std::string(8, static_cast<char>(kResidueLetters.find('W'))));
-  const Positions rest = ReadPositions(TestData("protein/2q2k.cif"), "A", untagged).value();
+  const Positions rest = ReadChain({TestData("protein/2q2k.cif"), "A"}, untagged)->positions;
   for (int i = 0; i < 70; ++i) EXPECT_EQ(rest[i].has_value(), i >= 30 && i < 67) << i;
 
   const std::string unrelated = ReadAlignment(TestData("protein/deep_1024x73.a3m"))->at(0).residues;
-  EXPECT_THAT(ReadPositions(TestData("protein/2q2k.cif"), "A", unrelated).status(),
+  EXPECT_THAT(ReadChain({TestData("protein/2q2k.cif"), "A"}, unrelated).status(),
               IsBadInput("has another sequence"));
 }
 

@@ -1,4 +1,4 @@
-// The Evoformer's stack against what OpenFold computed.
+// The Evoformer's stack against what DeepMind's code computed.
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -8,13 +8,10 @@
 
 #include "models/evoformer/stack.h"
 #include "tests/support/ranks.h"
-#include "tests/support/test_data.h"
 #include "trainer/checkpoint/safetensors.h"
 
 namespace tessera {
 namespace {
-
-constexpr const char* kFile = "evoformer_reference.safetensors";
 
 // Of the outputs and of all gradients.
 double LargestError(const StoredTensors& file, const ModelLayout& layout) {
@@ -23,14 +20,14 @@ double LargestError(const StoredTensors& file, const ModelLayout& layout) {
     return file.Read(name, Region::Whole(shape)).value().view(shape);
   };
   const auto stack = std::make_shared<EvoformerStack>(EvoformerOptions{.blocks = 2,
-                                                                       .msa_dim = 16,
-                                                                       .pair_dim = 12,
+                                                                       .msa_dim = 8,
+                                                                       .pair_dim = 6,
                                                                        .single_dim = 10,
                                                                        .msa_heads = 4,
-                                                                       .msa_head_dim = 9,
+                                                                       .msa_head_dim = 3,
                                                                        .pair_heads = 2,
-                                                                       .pair_head_dim = 11,
-                                                                       .multiplication_dim = 6,
+                                                                       .pair_head_dim = 5,
+                                                                       .multiplication_dim = 4,
                                                                        .outer_product_dim = 3,
                                                                        .transition_factor = 2},
                                                       layout);
@@ -46,8 +43,11 @@ double LargestError(const StoredTensors& file, const ModelLayout& layout) {
 
   const MsaAndPair inputs{stored("input.msa").requires_grad_(),
                           stored("input.pair").requires_grad_()};
-  const auto [msa, pair, single] =
-      stack->forward(inputs, {stored("input.msa_mask"), stored("input.pair_mask")}, {});
+  const MsaAndPair masks{stored("input.msa_mask"), stored("input.pair_mask")};
+  auto [msa, pair, single] = stack->forward(inputs, masks, {});
+  msa = msa * masks.msa.unsqueeze(-1);
+  pair = pair * masks.pair.unsqueeze(-1);
+  single = single * masks.msa.select(1, 0).unsqueeze(-1);
   ((msa * stored("cotangent.msa")).sum() + (pair * stored("cotangent.pair")).sum() +
    (single * stored("cotangent.single")).sum())
       .backward();
@@ -69,8 +69,7 @@ double LargestError(const StoredTensors& file, const ModelLayout& layout) {
 }
 
 TEST(EvoformerReferenceTest, OutputsAndEveryGradientMatchOnEveryLayout) {
-  TESSERA_SKIP_WITHOUT(kFile);
-  const StoredTensors file = OpenSafetensors(TestData(kFile)).value();
+  const StoredTensors file = OpenSafetensors("tests/references/evoformer.safetensors").value();
   for (const auto& [axial, tensor] : {std::pair{1, 1}, {2, 1}, {3, 1}, {4, 1}, {1, 2}, {3, 2}}) {
     RunOnRanks(axial * tensor, [&](World& world) {
       const Layout layout =

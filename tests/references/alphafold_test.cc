@@ -1,0 +1,197 @@
+// AlphaFold's features, atoms, losses and gradients against what DeepMind's code computed. That code
+// keeps its features and its tables of atoms in float32, which limits the agreement.
+#include "models/alphafold/alphafold.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "autograd/differentiable.h"
+#include "models/alphafold/features.h"
+#include "tests/support/ranks.h"
+#include "tests/support/test_data.h"
+#include "trainer/checkpoint/safetensors.h"
+#include "trainer/data/protein/samples.h"
+
+namespace tessera {
+namespace {
+
+constexpr int64_t kPasses = 3;
+
+// write.py has these sizes too.
+AlphaFoldOptions Sizes() {
+  return {.evoformer = {.blocks = 2,
+                        .msa_dim = 8,
+                        .pair_dim = 6,
+                        .single_dim = 10,
+                        .msa_heads = 2,
+                        .msa_head_dim = 4,
+                        .pair_heads = 2,
+                        .pair_head_dim = 3,
+                        .multiplication_dim = 4,
+                        .outer_product_dim = 3,
+                        .transition_factor = 2,
+                        .msa_dropout = 0,
+                        .pair_dropout = 0,
+                        .masked_msa_weight = 2,
+                        .distogram_weight = 0.3},
+          .extra_msa = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2},
+          .template_stack = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2, .transition_factor = 1},
+          .structure = {.layers = 3,
+                        .heads = 2,
+                        .head_dim = 3,
+                        .query_points = 2,
+                        .value_points = 3,
+                        .angle_dim = 6,
+                        .dropout = 0},
+          .plddt_dim = 7,
+          .recycles = kPasses - 1,
+          .unclamped_share = 0,
+          .violation_weight = 1};
+}
+
+class AlphaFoldReferenceTest : public testing::Test {
+ protected:
+  at::Tensor Stored(const std::string& name) const {
+    const std::vector<int64_t>& shape = file_.tensors.at(name).shape;
+    return file_.Read(name, Region::Whole(shape)).value().view(shape);
+  }
+
+  std::vector<int64_t> Draws(const std::string& name, int64_t pass) const {
+    const at::Tensor numbers = Stored("draws." + name)[pass];
+    return {numbers.data_ptr<int64_t>(), numbers.data_ptr<int64_t>() + numbers.numel()};
+  }
+
+  // A crop of 2Q2K's chain A. Its templates are chain B, and chain A out of register.
+  Batch Sample() const {
+    Protein protein{ReadAlignment("tests/references/mutants.a3m").value()};
+    const std::string& query = protein.alignment[0].residues;
+    const std::string file = TestData("protein/2q2k.cif");
+    protein.structure = ReadChain({file, "A"}, query, {.all_atoms = true}).value();
+    protein.templates = {
+        ReadTemplate({file, "B"}, query, "").value(),
+        ReadTemplate({file, "A"}, query,
+                     "mgsSHHHHHHSSGLVPGSHMDKKETKHLLKIKKEDYPQIFDFLen--VPRGTKTAHIREALRRYIEEIGENP---")
+            .value()};
+    AlphaFoldDraws draws{.crop_start = 18, .templates = {0, 1}};
+    for (int64_t pass = 0; pass < kPasses; ++pass) {
+      draws.passes.push_back({Draws("deleted_blocks", pass), Draws("order", pass),
+                              Stored("draws.masking")[pass], Stored("draws.replacement")[pass]});
+    }
+    const SampleOptions options{.sequences = 5,
+                                .residues = 40,
+                                .hidden_fraction = 0.15,
+                                .alphafold = {{.passes = kPasses, .extra_sequences = 8, .templates = 3}}};
+    Batch batch = BlankBatch(1, options);
+    FillAlphaFoldSample(protein, draws, options, SampleOf(batch, 0));
+    return batch;
+  }
+
+  std::shared_ptr<Model> Load(const AlphaFoldOptions& options, at::ScalarType dtype,
+                              Kernels kernels) const {
+    std::shared_ptr<Model> model = MakeAlphaFold(options, {.kernels = kernels}).value();
+    const std::vector<Parameter> parameters = ListParameters(*model);
+    EXPECT_EQ(std::ssize(parameters), std::ranges::count_if(file_.tensors, [](const auto& tensor) {
+                return tensor.first.starts_with("weight.");
+              }));
+    for (const Parameter& parameter : parameters) {
+      parameter.tensor.set_data(Stored("weight." + parameter.name).to(dtype));
+    }
+    return model;
+  }
+
+  static Stage::Output Run(Model& model, const Batch& batch, int64_t passes) {
+    Stage::Output output;
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const MicroBatch micro{.tensors = batch, .pass = pass, .is_last_pass = pass == passes - 1};
+      const at::AutoGradMode gradients(micro.is_last_pass);
+      for (const Stage& stage : model.Stages()) output = stage.run(output.activations, micro);
+    }
+    return output;
+  }
+
+  // Relative to the largest stored value, or to `floor` if that is more.
+  double ErrorOf(const at::Tensor& actual, const std::string& name, double floor = 0) const {
+    const at::Tensor wanted = Stored(name);
+    EXPECT_EQ(actual.sizes(), wanted.sizes()) << name;
+    return (actual - wanted).abs().max().item<double>() /
+           std::max(wanted.abs().max().item<double>(), floor);
+  }
+
+ private:
+  StoredTensors file_ = OpenSafetensors("tests/references/alphafold.safetensors").value();
+};
+
+TEST_F(AlphaFoldReferenceTest, TheFeaturesOfEveryPassMatch) {
+  TESSERA_SKIP_WITHOUT("protein");
+  Batch sample = SampleOf(Sample(), 0);
+  EXPECT_FALSE(sample.at("extra_mask").all().item<bool>());
+  sample.at("extra_msa") *= sample.at("extra_mask");
+  for (const std::string name :
+       {"msa", "deletions", "msa_mask", "msa_targets", "cluster_profile", "cluster_deletions",
+        "extra_msa", "extra_deletions", "extra_mask"}) {
+    EXPECT_LT(ErrorOf(sample.at(name).to(at::kDouble), "feature." + name), 1e-6) << name;
+  }
+}
+
+TEST_F(AlphaFoldReferenceTest, TheAtomsEachLossAndEachGradientMatch) {
+  TESSERA_SKIP_WITHOUT("protein");
+  for (const auto& [dtype, kernels, tolerance] : {std::tuple{at::kDouble, Kernels::kAten, 1e-5},
+                                                  {at::kDouble, Kernels::kFast, 1e-5},
+                                                  {at::kFloat, Kernels::kFast, 1e-4}}) {
+    double largest = 0;
+    const auto check = [&](const at::Tensor& actual, const std::string& name, double floor = 0) {
+      const double error = ErrorOf(actual, name, floor);
+      EXPECT_LT(error, tolerance) << name << " in " << dtype;
+      largest = std::max(largest, error);
+    };
+    Batch batch = Sample();
+    const std::shared_ptr<Model> model = Load(Sizes(), dtype, kernels);
+    const Stage::Output output = Run(*model, batch, kPasses);
+    Tensors terms;
+    for (const LossTerm& term : model->LossTerms()) {
+      if (term.weight == 0) continue;
+      const at::Tensor loss = output.loss_sums.at(term.name) / term.count(batch);
+      check(loss, "loss." + term.name);
+      terms.push_back(term.weight * loss.to(at::kDouble));
+    }
+    const at::Tensor total = at::stack(terms).sum();
+    check(total, "loss.total");
+    total.backward();
+    for (const Parameter& parameter : ListParameters(*model)) {
+      // A bias that is added to all of a softmax's inputs has a gradient of 0.
+      const bool is_zero = Stored("gradient." + parameter.name).abs().max().item<double>() < 1e-12;
+      check(parameter.tensor.grad(), "gradient." + parameter.name, is_zero ? 1e-2 : 0);
+    }
+
+    AlphaFoldOptions unclamped = Sizes();
+    unclamped.unclamped_share = 1;
+    check(Run(*Load(unclamped, dtype, kernels), batch, kPasses).loss_sums.at("backbone_fape"),
+          "loss.unclamped");
+    batch.erase("atoms");
+    const at::Tensor atoms = PredictedStructure::Unpack(Run(*model, batch, kPasses).prediction[0]).atoms;
+    check(atoms * Stored("atoms").ne(0), "atoms");
+    std::cout << "The largest relative error in " << dtype << ": " << largest << "\n";
+  }
+}
+
+TEST_F(AlphaFoldReferenceTest, APredictionOfEveryAminoAcidMatches) {
+  std::string query;
+  for (char residue = 0; residue < 20; ++residue) query += residue;
+  const SampleOptions options{.residues = 20, .alphafold = {{.passes = 2, .has_targets = false}}};
+  const Batch batch = BlankBatch(1, options);
+  FillSample({{{query}}}, 0, options, SampleOf(batch, 0));
+  const auto [atoms, plddt, aligned_error, tm_score] = PredictedStructure::Unpack(
+      Run(*Load(Sizes(), at::kDouble, Kernels::kFast), batch, 2).prediction[0]);
+  EXPECT_LT(ErrorOf(atoms * Stored("prediction.atoms").ne(0), "prediction.atoms"), 1e-5);
+  EXPECT_LT(ErrorOf(plddt, "prediction.plddt"), 1e-5);
+  EXPECT_LT(ErrorOf(aligned_error, "prediction.aligned_error"), 1e-5);
+  EXPECT_LT(ErrorOf(tm_score, "prediction.tm_score"), 1e-5);
+}
+
+}  // namespace
+}  // namespace tessera
