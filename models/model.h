@@ -74,7 +74,7 @@ struct MicroBatch {
   // Model::generates.
   KvCache* cache = nullptr;
   bool wants_token_losses = false;  // See Model::generates.
-  int64_t pass = 0;  // These two are for recycling. See Model::max_recycles.
+  int64_t pass = 0;                 // These two are for recycling. See Model::max_recycles.
   bool is_last_pass = true;
 
   // Dropout, and its key and box, for a tensor whose dim 0 is this micro-batch's samples. The mask

@@ -52,7 +52,8 @@ std::vector<Parameter> ListParameters(const torch::nn::Module& module) {
         added[parameter.tensor.unsafeGetTensorImpl()] = &parameter;
       }
       if (!sharded->needs_float32()) return;
-      for (const at::Tensor& tensor : sharded->parameters()) wide.insert(tensor.unsafeGetTensorImpl());
+      for (const at::Tensor& tensor : sharded->parameters())
+        wide.insert(tensor.unsafeGetTensorImpl());
     }
   };
   collect(module);
@@ -96,8 +97,9 @@ void InitializeParameters(torch::nn::Module& module, uint64_t seed, at::TensorOp
     const Box box = parameter.sharding.LocalBox();
     const at::Tensor values = parameter.InitialValues(seed, {0, box.Numel()}, options.device());
     const at::ScalarType dtype = options.dtype().toScalarType();
-    parameter.tensor.set_data(values.view(box.Shape()).to(
-        parameter.needs_float32 ? at::promoteTypes(dtype, at::kFloat) : dtype));
+    parameter.tensor.set_data(
+        values.view(box.Shape())
+            .to(parameter.needs_float32 ? at::promoteTypes(dtype, at::kFloat) : dtype));
   }
 }
 

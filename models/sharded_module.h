@@ -34,9 +34,9 @@ struct Init {
 
 struct Parameter {
   std::string name;
-  at::Tensor tensor;         // The module's own handle.
-  Sharding sharding;         // Before any sharding by the data-parallel engine.
-  std::optional<Init> init;  // Unset for a plain module's parameter, which already has values.
+  at::Tensor tensor;           // The module's own handle.
+  Sharding sharding;           // Before any sharding by the data-parallel engine.
+  std::optional<Init> init;    // Unset for a plain module's parameter, which already has values.
   bool needs_float32 = false;  // See ShardedModule::needs_float32.
 
   // The flat float32 values that `init` gives to these elements of this rank's shard.

@@ -1,12 +1,12 @@
 """Gives the arrays of DeepMind's AlphaFold the names and shapes that OpenFold has for them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array: TypeAlias = NDArray[Any]
 Scopes = dict[str, str]  # From a Haiku scope, or one array's path, to a PyTorch module.
 
 PREFIX = "alphafold/alphafold_iteration/"
@@ -35,7 +35,11 @@ def multiplication(left: str, right: str) -> Scopes:
 
 
 MHA = attention("attention", "mha")
-TRANSITION = {"input_layer_norm": "layer_norm", "transition1": "linear_1", "transition2": "linear_2"}
+TRANSITION = {
+    "input_layer_norm": "layer_norm",
+    "transition1": "linear_1",
+    "transition2": "linear_2",
+}
 TRIANGLE = {"query_norm": "layer_norm", "/feat_2d": "linear", **MHA}
 PAIR_STACK = {
     **under("triangle_multiplication_outgoing", "tri_mul_out", multiplication("a", "b")),
@@ -49,7 +53,12 @@ BLOCK = {
     **under(
         "msa_row_attention_with_pair_bias",
         "msa_att_row",
-        {"query_norm": "layer_norm_m", "feat_2d_norm": "layer_norm_z", "/feat_2d": "linear_z", **MHA},
+        {
+            "query_norm": "layer_norm_m",
+            "feat_2d_norm": "layer_norm_z",
+            "/feat_2d": "linear_z",
+            **MHA,
+        },
     ),
     **under("msa_column_attention", "msa_att_col._msa_att", {"query_norm": "layer_norm_m", **MHA}),
     **under(

@@ -111,8 +111,8 @@ struct ModelHooks {
   // Says how the linear layers are named and fused in the model that the config.json describes, for
   // PEFT's adapters. Without it, they have the same names there.
   std::function<absl::StatusOr<PeftLayers>(const Message&, const Json&)> peft_layers;
-  // Reads the request's input, and writes its predictions. It runs on every rank, and must return the
-  // same status on each.
+  // Reads the request's input, and writes its predictions. It runs on every rank, and must return
+  // the same status on each.
   std::function<absl::Status(const Message&, const PredictRequest&)> predict;
 };
 

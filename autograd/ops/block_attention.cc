@@ -90,7 +90,8 @@ Form BlockForm(const Tensors& qkv, const BlockMask& mask, Kernels kernels) {
   // With 64 keys beyond a multiple of 128, the backward of cuDNN before 9.26 gives NaN for a query
   // whose logits are all very negative.
   const int64_t keys = qkv[1].size(1);
-  const bool suits_cudnn = mask.has_usual_shape && query.size(1) > 1 && keys > 1 && keys % 128 != 64;
+  const bool suits_cudnn =
+      mask.has_usual_shape && query.size(1) > 1 && keys > 1 && keys % 128 != 64;
   return Choose(Op::kAttention, kernels, operand, suits_cudnn ? Form::kReference : Form::kCudnn);
 }
 

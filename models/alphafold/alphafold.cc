@@ -40,7 +40,8 @@ class AlphaFold final : public Model {
       : options_(options),
         layout_(layout),
         embedder_(Add<InputEmbedder>("input_embedder", options.evoformer, layout.kernels)),
-        recycling_(Add<RecyclingEmbedder>("recycling_embedder", options.evoformer, layout.kernels)) {
+        recycling_(
+            Add<RecyclingEmbedder>("recycling_embedder", options.evoformer, layout.kernels)) {
     if (options.template_stack.blocks > 0) {
       templates_ = Add<TemplateEmbedder>("template_embedder", options, layout);
     }
@@ -75,7 +76,8 @@ class AlphaFold final : public Model {
   std::optional<double> FlopsPerSample(const Batch& batch) const override {
     const int64_t residues = batch.at("query").size(1);
     const int64_t templates = templates_ ? batch.at("template_mask").size(1) : 0;
-    double sum = templates_ ? static_cast<double>(templates) * templates_->MultiplyAdds(residues) : 0;
+    double sum =
+        templates_ ? static_cast<double>(templates) * templates_->MultiplyAdds(residues) : 0;
     for (const auto& block : extra_blocks_) {
       sum += block->MultiplyAdds(batch.at("extra_msa").size(2), residues);
     }
@@ -98,22 +100,25 @@ class AlphaFold final : public Model {
     sizes.msa_head_dim = options_.extra_msa.head_dim;
     extra_embedder_ =
         Add<Module>("extra_msa_embedder")
-            ->register_module("linear", std::make_shared<Linear>(
-                                            kSequenceFeatures, sizes.msa_dim,
-                                            grid::ProjectionOptions(kSequenceFeatures, layout_.kernels)));
-    const auto list = Add<Module>("extra_msa_stack")->register_module("blocks", std::make_shared<Module>());
+            ->register_module("linear",
+                              std::make_shared<Linear>(
+                                  kSequenceFeatures, sizes.msa_dim,
+                                  grid::ProjectionOptions(kSequenceFeatures, layout_.kernels)));
+    const auto list =
+        Add<Module>("extra_msa_stack")->register_module("blocks", std::make_shared<Module>());
     for (int64_t i = 0; i < options_.extra_msa.blocks; ++i) {
       extra_blocks_.push_back(list->register_module(
           absl::StrCat(i),
-          std::make_shared<EvoformerBlock>(absl::StrCat("extra_msa_stack.blocks.", i), sizes, layout_,
-                                           EvoformerBlock::Columns::kGlobal)));
+          std::make_shared<EvoformerBlock>(absl::StrCat("extra_msa_stack.blocks.", i), sizes,
+                                           layout_, EvoformerBlock::Columns::kGlobal)));
     }
   }
 
   // In these stages the extra MSA takes the place of the MSA, which waits behind the pair.
   void AddExtraStages(std::vector<Stage>& stages) const {
     const auto embed = [this](const Tensors& x, const MicroBatch& batch) {
-      const Sharding held = ShardedByRows(layout_, OfPass(batch, "extra_mask"), options_.extra_msa.dim);
+      const Sharding held =
+          ShardedByRows(layout_, OfPass(batch, "extra_mask"), options_.extra_msa.dim);
       const auto own = [&](const char* name) { return grid::OwnRows(OfPass(batch, name), held); };
       const at::Tensor features =
           SequenceFeatures(own("extra_msa"), own("extra_deletions"), x[0].scalar_type());
@@ -172,7 +177,8 @@ class AlphaFold final : public Model {
       return {{first.clone(), x[1], rows.All(structure.conformation.BetaCarbons().values)}};
     }
     if (!batch.tensors.contains("atoms")) {
-      return {.prediction = heads_->Predict(x[1], structure, rows, batch.tensors.at("residue_mask"))};
+      return {.prediction =
+                  heads_->Predict(x[1], structure, rows, batch.tensors.at("residue_mask"))};
     }
     const at::Tensor targets = OfPass(batch, "msa_targets");
     const MicroBatch for_trunk{

@@ -34,7 +34,8 @@ struct Frames {
 // The lengths of `vectors` along `dim`, with `epsilon` under the root.
 at::Tensor Lengths(const at::Tensor& vectors, double epsilon, int64_t dim = -1);
 
-// The squared distances [..., A, B] between `a` [..., A, 3] and `b` [..., B, 3]. It has no gradient.
+// The squared distances [..., A, B] between `a` [..., A, 3] and `b` [..., B, 3]. It has no
+// gradient.
 at::Tensor SquaredDistances(const at::Tensor& a, const at::Tensor& b);
 
 // The sine and cosine, [..., 2], of the dihedral angle of each four `points` [..., 4, 3].

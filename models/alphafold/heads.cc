@@ -142,8 +142,8 @@ void AlphaFoldHeads::AddLosses(const at::Tensor& single, const at::Tensor& pair,
   const at::ScalarType dtype = structure.single.scalar_type();
   const Conformation truth{tensors.at("query"), tensors.at("atoms").to(dtype),
                            tensors.at("atom_mask").to(dtype)};
-  const bool clamps = !is_training() ||
-                      RandomNumber({batch.seed, "unclamped", batch.step}) >= options_.unclamped_share;
+  const bool clamps = !is_training() || RandomNumber({batch.seed, "unclamped", batch.step}) >=
+                                            options_.unclamped_share;
   // This rank's share of each sample's loss.
   std::map<std::string, at::Tensor> losses = {
       {"backbone_fape", BackboneFape(structure, truth, rows, clamps)},
@@ -203,7 +203,8 @@ at::Tensor AlphaFoldHeads::Predict(const at::Tensor& pair, const Structure& stru
           .flatten(2),
       plddt.matmul(BinCentres(plddt, 100.0 / kPlddtBins)).unsqueeze(-1)};
   if (aligned_error_) {
-    const at::Tensor bins = aligned_error_->forward(pair, rows.pair()).softmax(-1, atoms.scalar_type());
+    const at::Tensor bins =
+        aligned_error_->forward(pair, rows.pair()).softmax(-1, atoms.scalar_type());
     const at::Tensor errors = BinCentres(bins, kErrorBinWidth);
     const at::Tensor real = residue_mask.to(atoms.dtype()).unsqueeze(1);  // [batch, 1, R]
     const at::Tensor count = real.sum(2, /*keepdim=*/true);

@@ -51,7 +51,8 @@ Init WeightInit(Role role, const std::vector<int64_t>& shape, bool zero_init) {
   if (zero_init && (role == Role::kGate || role == Role::kLast)) return {};
   const auto fan_in = static_cast<double>(shape[1]);
   if (role == Role::kAttention) {
-    return {0, std::sqrt(2 / (fan_in + static_cast<double>(shape[0]))), Init::Distribution::kUniform};
+    return {0, std::sqrt(2 / (fan_in + static_cast<double>(shape[0]))),
+            Init::Distribution::kUniform};
   }
   return {0, std::sqrt((role == Role::kBeforeRelu ? 2 : 1) / fan_in),
           Init::Distribution::kTruncatedNormal};

@@ -61,7 +61,8 @@ at::Tensor PointAttention::forward(const at::Tensor& single, const Frames& frame
         .unflatten(2, {options_.heads, points})
         .flatten(3);
   };
-  const std::vector<at::Tensor> scalars = projected[2].unflatten(-1, {heads, 2, head_dim}).unbind(3);
+  const std::vector<at::Tensor> scalars =
+      projected[2].unflatten(-1, {heads, 2, head_dim}).unbind(3);
   const std::vector<at::Tensor> points =
       global(projected[3], query_points + value_points)
           .split_with_sizes({3 * query_points, 3 * value_points}, -1);
@@ -70,10 +71,10 @@ at::Tensor PointAttention::forward(const at::Tensor& single, const Frames& frame
   // the scalar and the point logits together.
   const at::Tensor weights = at::softplus(AlignWith(head_weights_, held)).unsqueeze(-1) *
                              (kTermScale / std::sqrt(4.5 * static_cast<double>(query_points)));
-  const at::Tensor queries = at::cat(
-      {projected[0].unflatten(-1, {heads, head_dim}) * (kTermScale / std::sqrt(head_dim)),
-       at::constant_pad_nd(global(projected[1], query_points), {0, 1}, -0.5) * weights},
-      -1);
+  const at::Tensor queries =
+      at::cat({projected[0].unflatten(-1, {heads, head_dim}) * (kTermScale / std::sqrt(head_dim)),
+               at::constant_pad_nd(global(projected[1], query_points), {0, 1}, -0.5) * weights},
+              -1);
   const std::vector<at::Tensor> all =
       rows.All(at::cat({scalars[0], points[0], points[0].square().sum(-1, /*keepdim=*/true),
                         scalars[1], points[1]},

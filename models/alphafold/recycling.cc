@@ -16,9 +16,10 @@ RecyclingEmbedder::RecyclingEmbedder(const EvoformerOptions& options, Kernels ke
     : distances_(register_module(
           "linear", std::make_shared<Linear>(kRecycledBins, options.pair_dim,
                                              grid::ProjectionOptions(kRecycledBins, kernels)))),
-      msa_norm_(register_module("layer_norm_m", std::make_shared<LayerNorm>(options.msa_dim, kernels))),
-      pair_norm_(
-          register_module("layer_norm_z", std::make_shared<LayerNorm>(options.pair_dim, kernels))) {}
+      msa_norm_(
+          register_module("layer_norm_m", std::make_shared<LayerNorm>(options.msa_dim, kernels))),
+      pair_norm_(register_module("layer_norm_z",
+                                 std::make_shared<LayerNorm>(options.pair_dim, kernels))) {}
 
 MsaAndPair RecyclingEmbedder::forward(const MsaAndPair& x, std::vector<at::Tensor> recycled,
                                       const Sharding& msa_held, const Sharding& pair_held) const {
@@ -30,10 +31,11 @@ MsaAndPair RecyclingEmbedder::forward(const MsaAndPair& x, std::vector<at::Tenso
   const at::Tensor& points = recycled[2];
   const at::Tensor bins = DistanceFeatures(grid::OwnRows(points, pair_held), points, 3.25, 1.25,
                                            kRecycledBins, x.pair.scalar_type());
-  return {at::cat({first + msa_norm_->forward(recycled[0], msa_held.Resized(kRowDim, 1)),
-                   x.msa.slice(kRowDim, first.size(kRowDim))},
-                  kRowDim),
-          x.pair + distances_->forward(bins, pair_held) + pair_norm_->forward(recycled[1], pair_held)};
+  return {
+      at::cat({first + msa_norm_->forward(recycled[0], msa_held.Resized(kRowDim, 1)),
+               x.msa.slice(kRowDim, first.size(kRowDim))},
+              kRowDim),
+      x.pair + distances_->forward(bins, pair_held) + pair_norm_->forward(recycled[1], pair_held)};
 }
 
 at::Tensor FirstRow(const at::Tensor& msa, const Sharding& held) {

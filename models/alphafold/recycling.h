@@ -17,8 +17,8 @@ class RecyclingEmbedder : public ShardedModule {
 
   // `recycled` is empty in the first pass. After that it has this rank's rows of the MSA's first
   // row and of the pair representation, and all C-beta atoms, [batch, R, 3].
-  MsaAndPair forward(const MsaAndPair& x, std::vector<at::Tensor> recycled, const Sharding& msa_held,
-                     const Sharding& pair_held) const;
+  MsaAndPair forward(const MsaAndPair& x, std::vector<at::Tensor> recycled,
+                     const Sharding& msa_held, const Sharding& pair_held) const;
 
  private:
   std::shared_ptr<Linear> distances_;

@@ -96,7 +96,8 @@ void AddGroups(int64_t residue, const ResidueTables& tables) {
     // side of the atom before that.
     const at::Tensor end = position[four[2]];
     add(2 + chi, {four[1], four[2], four[3]},
-        Frames::At(end, end, chi == 0 ? position[kNitrogen] : at::tensor({-1.0, 0.0, 0.0}, end.options())));
+        Frames::At(end, end,
+                   chi == 0 ? position[kNitrogen] : at::tensor({-1.0, 0.0, 0.0}, end.options())));
   }
 }
 
@@ -133,7 +134,8 @@ void AddDistanceBounds(int64_t residue, const ResidueTables& tables) {
     const Spread b = bonds.at({corner[1], corner[2]});
     const Spread angle{NumberOf(corner[3]) * kDegree, NumberOf(corner[4]) * kDegree};
     const double cosine = std::cos(angle.mean);
-    const double length = std::sqrt(a.mean * a.mean + b.mean * b.mean - 2 * a.mean * b.mean * cosine);
+    const double length =
+        std::sqrt(a.mean * a.mean + b.mean * b.mean - 2 * a.mean * b.mean * cosine);
     const double error = std::hypot(a.mean * b.mean * std::sin(angle.mean) * angle.deviation,
                                     (a.mean - b.mean * cosine) * a.deviation,
                                     (b.mean - a.mean * cosine) * b.deviation);

@@ -69,9 +69,9 @@ Conformation Conformation::FromTorsions(const at::Tensor& residues, const Frames
 
 Conformation::Masked<Frames> Conformation::Backbone() const {
   const at::Tensor origin = atoms.select(-2, kAlphaCarbon);
-  return {Frames::At(origin, atoms.select(-2, kCarbon) - origin,
-                     atoms.select(-2, kNitrogen) - origin),
-          mask.narrow(-1, 0, 3).amin(-1)};
+  return {
+      Frames::At(origin, atoms.select(-2, kCarbon) - origin, atoms.select(-2, kNitrogen) - origin),
+      mask.narrow(-1, 0, 3).amin(-1)};
 }
 
 Conformation::Masked<Frames> Conformation::Groups() const {
@@ -97,10 +97,10 @@ Conformation::Masked<at::Tensor> Conformation::Torsions() const {
   // The last coordinate is the mask.
   const at::Tensor own = at::cat({atoms, mask.unsqueeze(-1)}, -1);
   // C-alpha and C of the residue before, and then N, C-alpha, C and O.
-  const at::Tensor chain = at::cat(
-      {at::constant_pad_nd(own.narrow(-2, kAlphaCarbon, 2), {0, 0, 0, 0, 1, -1}),
-       own.narrow(-2, 0, 4)},
-      -2);
+  const at::Tensor chain =
+      at::cat({at::constant_pad_nd(own.narrow(-2, kAlphaCarbon, 2), {0, 0, 0, 0, 1, -1}),
+               own.narrow(-2, 0, 4)},
+              -2);
   const at::Tensor fours = at::cat(
       {at::stack({chain.narrow(-2, 0, 4), chain.narrow(-2, 1, 4), chain.narrow(-2, 2, 4)}, -3),
        TakeAtoms(own, indices)},

@@ -27,7 +27,8 @@ TEST(ScoresTest, TheTmScoreSuperposesThePartThatIsRight) {
   const at::Tensor predicted = truth.clone();
   predicted.slice(0, 30).select(1, 0) += 50;
   const double scale = 1.24 * std::cbrt(40 - 15) - 1.8;
-  EXPECT_NEAR(Superpose(predicted, truth).tm_score, 0.75 + 0.25 / (1 + std::pow(50 / scale, 2)), 1e-4);
+  EXPECT_NEAR(Superpose(predicted, truth).tm_score, 0.75 + 0.25 / (1 + std::pow(50 / scale, 2)),
+              1e-4);
 }
 
 }  // namespace

@@ -115,7 +115,9 @@ at::Tensor SideChainFape(const Structure& predicted, const Conformation& truth,
                          const ResidueRows& rows) {
   const ResidueTables& tables = ResidueTables::Get();
   const at::Tensor atoms = rows.All(predicted.conformation.atoms);
-  const auto look_up = [&](const at::Tensor& table) { return LookUp(table, truth.residues, atoms); };
+  const auto look_up = [&](const at::Tensor& table) {
+    return LookUp(table, truth.residues, atoms);
+  };
   const Conformation known{truth.residues, truth.atoms, truth.mask * look_up(tables.has_atom)};
   const at::Tensor swaps =
       rows.All(PrefersSwap(atoms, known, rows).to(atoms.dtype())).gt(0).unsqueeze(-1);
@@ -125,7 +127,9 @@ at::Tensor SideChainFape(const Structure& predicted, const Conformation& truth,
   const auto [frames, frame_mask] = known.Groups();
   // Half a turn about x negates the y and z axes.
   const at::Tensor signs = look_up(tables.chi_sign).masked_fill(~swaps, 1);
-  frames.rotation.slice(2, kRigidGroups - kChiAngles).slice(-1, 1).mul_(signs.unsqueeze(-1).unsqueeze(-1));
+  frames.rotation.slice(2, kRigidGroups - kChiAngles)
+      .slice(-1, 1)
+      .mul_(signs.unsqueeze(-1).unsqueeze(-1));
 
   const auto flat = [](const at::Tensor& x) { return x.flatten(1, 2); };
   const auto own = [&](const at::Tensor& x) { return flat(rows.Own(x)); };

@@ -32,7 +32,8 @@ at::Tensor TorsionLoss(const Structure& predicted, const Conformation& truth,
 
 // How far the peptide bonds, their angles and the distances between atoms are beyond what chemistry
 // allows. `own` has this rank's residues, and `residues` all.
-at::Tensor ViolationLoss(const Conformation& own, const at::Tensor& residues, const ResidueRows& rows);
+at::Tensor ViolationLoss(const Conformation& own, const at::Tensor& residues,
+                         const ResidueRows& rows);
 
 // The losses over all pairs of atoms take some rows at a time, and compute their gradients as they
 // go. This returns the ranges of `rows` to take, if each has `width` values.

@@ -33,16 +33,14 @@ Conformation TemplatesOf(const Batch& batch) {
 
 // The mask of the pairs of real residues, for each template: [batch * T, R, R].
 at::Tensor TemplatePairMask(const Batch& batch) {
-  return grid::PairMask(batch.at("residue_mask")
-                            .unsqueeze(1)
-                            .expand_as(batch.at("template_residues"))
-                            .flatten(0, 1));
+  return grid::PairMask(
+      batch.at("residue_mask").unsqueeze(1).expand_as(batch.at("template_residues")).flatten(0, 1));
 }
 
 }  // namespace
 
-at::Tensor DistanceFeatures(const at::Tensor& own, const at::Tensor& all, double first, double width,
-                            int64_t bins, at::ScalarType dtype) {
+at::Tensor DistanceFeatures(const at::Tensor& own, const at::Tensor& all, double first,
+                            double width, int64_t bins, at::ScalarType dtype) {
   const at::Tensor bin = ((SquaredDistances(own, all).sqrt_() - first) / width).ceil_() - 1;
   return OneHot(bin.clamp_max_(bins - 1), bins, dtype);
 }
@@ -66,17 +64,19 @@ TemplateEmbedder::TemplateEmbedder(const AlphaFoldOptions& options, const ModelL
   Module& angles = *child(*this, "template_single_embedder");
   angles_in_ = linear(angles, "linear_1", kAngleFeatures, msa_dim, true);
   angles_out_ = linear(angles, "linear_2", msa_dim, msa_dim, true);
-  pairs_ = linear(*child(*this, "template_pair_embedder"), "linear", kPairFeatures, options_.dim, true);
+  pairs_ =
+      linear(*child(*this, "template_pair_embedder"), "linear", kPairFeatures, options_.dim, true);
 
   Module& stack = *child(*this, "template_pair_stack");
   Module& list = *child(stack, "blocks");
   for (int64_t i = 0; i < options_.blocks; ++i) {
     blocks_.push_back(list.register_module(
-        absl::StrCat(i),
-        std::make_shared<PairStack>(absl::StrCat("template_embedder.template_pair_stack.blocks.", i),
-                                    block_options_, layout)));
+        absl::StrCat(i), std::make_shared<PairStack>(
+                             absl::StrCat("template_embedder.template_pair_stack.blocks.", i),
+                             block_options_, layout)));
   }
-  norm_ = stack.register_module("layer_norm", std::make_shared<LayerNorm>(options_.dim, layout.kernels));
+  norm_ = stack.register_module("layer_norm",
+                                std::make_shared<LayerNorm>(options_.dim, layout.kernels));
 
   const int64_t width = options_.heads * options_.head_dim;
   attention_ = child(*child(*this, "template_pointwise_att"), "mha");
@@ -101,7 +101,8 @@ at::Tensor TemplateEmbedder::Rows(const Batch& batch, Range some, const Sharding
       at::cat({OneHot(own.residues, kTemplateClasses, angles.scalar_type()), angles.flatten(-2),
                (angles * signs.unsqueeze(-1)).flatten(-2), mask},
               -1);
-  const at::Tensor hidden = angles_in_->forward(features.to(angles_in_->weight().dtype()), msa_held);
+  const at::Tensor hidden =
+      angles_in_->forward(features.to(angles_in_->weight().dtype()), msa_held);
   return angles_out_->forward(hidden.relu(), msa_held);
 }
 
@@ -147,7 +148,8 @@ double TemplateEmbedder::MultiplyAdds(int64_t residues) const {
 at::Tensor TemplateEmbedder::EmbedPairs(const Batch& batch) const {
   const at::ScalarType dtype = pairs_->weight().scalar_type();
   const Sharding held = ShardedByRows(layout_, TemplatePairMask(batch), options_.dim);
-  const Conformation all = TemplatesOf(batch).Map([](const at::Tensor& x) { return x.flatten(0, 1); });
+  const Conformation all =
+      TemplatesOf(batch).Map([](const at::Tensor& x) { return x.flatten(0, 1); });
   const auto own_pairs = [&](const at::Tensor& mask) {
     return grid::OwnRows(grid::PairMask(mask.gt(0)), held).unsqueeze(-1).to(dtype);
   };
@@ -189,7 +191,8 @@ at::Tensor TemplateEmbedder::Attend(const at::Tensor& pair, const at::Tensor& te
   const at::ScalarType wide = at::toOpMathType(pair.scalar_type());
   const at::Tensor logits =  // [batch, T, rows, R, heads, 1]
       (by_head(query_->forward(pair, held)).unsqueeze(1) * keys).sum(-1, /*keepdim=*/true).to(wide);
-  const at::Tensor bias = grid::KeyBias(mask.to(wide)).view({mask.size(0), mask.size(1), 1, 1, 1, 1});
+  const at::Tensor bias =
+      grid::KeyBias(mask.to(wide)).view({mask.size(0), mask.size(1), 1, 1, 1, 1});
   const at::Tensor probabilities = bias.add(logits, 1 / std::sqrt(options_.head_dim)).softmax(1);
   const at::Tensor mixed = (probabilities.to(pair.dtype()) * values).sum(1).flatten(-2);
   return output_->forward(mixed, held) * mask.any(1).view({mask.size(0), 1, 1, 1});

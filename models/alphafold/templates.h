@@ -16,8 +16,8 @@ namespace tessera {
 
 // For each distance between this rank's `own` points [batch, rows, 3] and `all` [batch, R, 3], a
 // one-hot bin. There are `bins` from `first` on, each of `width` but the last, which has no end.
-at::Tensor DistanceFeatures(const at::Tensor& own, const at::Tensor& all, double first, double width,
-                            int64_t bins, at::ScalarType dtype);
+at::Tensor DistanceFeatures(const at::Tensor& own, const at::Tensor& all, double first,
+                            double width, int64_t bins, at::ScalarType dtype);
 
 class TemplateEmbedder : public ShardedModule {
  public:

@@ -70,8 +70,11 @@ at::Tensor Clashes(const Conformation& own, const Conformation& all, const Resid
           (part(radii).flatten(1).unsqueeze(2) - kAllowedOverlap + radii.flatten(1).unsqueeze(1))
               .sub_(distances)
               .relu_();
-      const at::Tensor by_residue = depths.view({atoms.size(0), some.size(), kAtoms, count, kAtoms});
-      const auto between = [&](int64_t a, int64_t b) { return by_residue.select(4, b).select(2, a); };
+      const at::Tensor by_residue =
+          depths.view({atoms.size(0), some.size(), kAtoms, count, kAtoms});
+      const auto between = [&](int64_t a, int64_t b) {
+        return by_residue.select(4, b).select(2, a);
+      };
       const at::Tensor offsets = index - part(index.view({1, count, 1}));
       by_residue.masked_fill_(offsets.eq(0).unsqueeze(2).unsqueeze(-1), 0);
       between(kCarbon, kNitrogen).masked_fill_(offsets.eq(1), 0);

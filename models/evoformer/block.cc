@@ -105,9 +105,8 @@ double EvoformerBlock::MultiplyAdds(int64_t sequences, int64_t residues) const {
   const EvoformerOptions& o = options_;
   const int64_t width = o.msa_heads * o.msa_head_dim;
   const int64_t outer = o.outer_product_dim * o.outer_product_dim;
-  const int64_t in_column = global_attention_
-                                ? 2 * o.msa_dim * (width + o.msa_head_dim) + 2 * width
-                                : 5 * o.msa_dim * width + 2 * width * sequences;
+  const int64_t in_column = global_attention_ ? 2 * o.msa_dim * (width + o.msa_head_dim) + 2 * width
+                                              : 5 * o.msa_dim * width + 2 * width * sequences;
   const int64_t for_msa_entry =
       in_column + 2 * width * residues +
       o.msa_dim * (5 * width + 2 * o.transition_factor * o.msa_dim + 2 * o.outer_product_dim);

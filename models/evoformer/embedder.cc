@@ -53,10 +53,11 @@ MsaAndPair InputEmbedder::forward(const at::Tensor& residues, const Clusters& ow
   const at::ScalarType dtype = msa_->weight().scalar_type();
   const at::Tensor query = OneHot(residues.clamp_max(kUnknownResidue) + 1, kQueryFeatures,
                                   dtype);  // [batch, R, features]
-  at::Tensor msa = msa_->forward(at::cat({SequenceFeatures(own.msa, own.deletions, dtype),
-                                          own.profile.to(dtype), Squashed(own.mean_deletions, dtype)},
-                                         -1),
-                                 msa_held);
+  at::Tensor msa =
+      msa_->forward(at::cat({SequenceFeatures(own.msa, own.deletions, dtype), own.profile.to(dtype),
+                             Squashed(own.mean_deletions, dtype)},
+                            -1),
+                    msa_held);
   msa = msa + query_to_msa_->forward(query, msa_held).unsqueeze(kRowDim);
 
   const at::Tensor index = at::arange(residues.size(1), residues.options());
@@ -64,7 +65,8 @@ MsaAndPair InputEmbedder::forward(const at::Tensor& residues, const Clusters& ow
   at::Tensor pair = offsets_->forward(
       OneHot(offset.clamp(-kFarthestOffset, kFarthestOffset) + kFarthestOffset, kOffsets, dtype),
       pair_held);
-  pair = pair + query_to_rows_->forward(grid::OwnRows(query, pair_held), pair_held).unsqueeze(kColumnDim);
+  pair = pair +
+         query_to_rows_->forward(grid::OwnRows(query, pair_held), pair_held).unsqueeze(kColumnDim);
   return {msa, pair + query_to_columns_->forward(query, pair_held).unsqueeze(kRowDim)};
 }
 

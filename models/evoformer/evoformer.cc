@@ -44,9 +44,7 @@ class Evoformer final : public Model {
   std::vector<Stage> Stages() override {
     std::vector<Stage> stages;
     stages.push_back({"input_embedder", embedder_->parameters(),
-                      [this](const Tensors&, const MicroBatch& batch) {
-                        return Embed(batch);
-                      }});
+                      [this](const Tensors&, const MicroBatch& batch) { return Embed(batch); }});
     for (const auto& block : stack_->blocks()) stages.push_back(StageOf(block, MasksOf));
     Tensors last = heads_->parameters();
     for (const at::Tensor& parameter : stack_->single_projection().parameters()) {

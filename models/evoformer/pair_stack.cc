@@ -52,16 +52,16 @@ PairStack::PairStack(std::string path, const PairStackOptions& options, const Mo
                                      through, dim, options.multiplication_dim, layout.kernels));
   };
   const auto attention = [&](const char* name, AxialAttention::Within through) {
-    return register_module(name, std::make_shared<TriangleAttention>(through, options.attention,
-                                                                     layout.tensor, layout.kernels));
+    return register_module(name, std::make_shared<TriangleAttention>(
+                                     through, options.attention, layout.tensor, layout.kernels));
   };
   outgoing_ = multiplication("tri_mul_out", AxialAttention::kRows);
   incoming_ = multiplication("tri_mul_in", AxialAttention::kColumns);
   starting_ = attention("tri_att_start", AxialAttention::kRows);
   ending_ = attention("tri_att_end", AxialAttention::kColumns);
-  transition_ = register_module(
-      "pair_transition", std::make_shared<Transition>(dim, options.transition_factor * dim,
-                                                      layout.tensor, layout.kernels));
+  transition_ = register_module("pair_transition",
+                                std::make_shared<Transition>(dim, options.transition_factor * dim,
+                                                             layout.tensor, layout.kernels));
 }
 
 void PairStack::Update(GridResidual& pair, const at::Tensor& mask, const MicroBatch& batch) const {

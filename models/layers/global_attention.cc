@@ -14,8 +14,9 @@ GlobalAttention::GlobalAttention(AxialAttentionSizes sizes, Kernels kernels)
     : sizes_(sizes), kernels_(kernels) {
   const int64_t width = sizes.heads * sizes.head_dim;
   const auto project = [&](const char* name, int64_t out, bool bias) {
-    return register_module(name, std::make_shared<Linear>(
-                                     sizes.dim, out, grid::ProjectionOptions(sizes.dim, kernels, bias)));
+    return register_module(
+        name, std::make_shared<Linear>(sizes.dim, out,
+                                       grid::ProjectionOptions(sizes.dim, kernels, bias)));
   };
   query_ = project("linear_q", width, false);
   key_ = project("linear_k", sizes.head_dim, false);

@@ -64,7 +64,8 @@ at::Tensor OuterProductMean::AfterNorm(const at::Tensor& x, const Sharding& held
   if (is_inference && per_row * left.size(2) > kMaxProducts) {
     parts = left.split(CeilDiv(kMaxProducts, per_row), 2);
   }
-  for (at::Tensor& part : parts) part = output_->forward(SumOfProducts(part, right, kernels_), held);
+  for (at::Tensor& part : parts)
+    part = output_->forward(SumOfProducts(part, right, kernels_), held);
   const at::TensorOptions wide = x.options().dtype(at::toOpMathType(x.scalar_type()));
   const at::Tensor counts =
       own_mask.to(wide).squeeze(-1).mT().bmm(grid::LocalMask(mask, gathered, wide).squeeze(-1));

@@ -22,21 +22,23 @@ class AlphaFoldTrainTest : public TrainerFixture {
  protected:
   Outcome Run(const std::string& out, int ranks, const std::vector<std::string>& sets,
               const std::string& command = "train") const {
-    std::vector<std::string> flags = {
-        command, "--out=" + out, absl::StrCat("--ranks=", ranks),
-        absl::StrCat("--set=", kTinyAlphaFold),
-        "--set=data { alignments { validation_draws: 2 } } steps: 3 optimizer { learning_rate: 1e-2 }"};
+    std::vector<std::string> flags = {command, "--out=" + out, absl::StrCat("--ranks=", ranks),
+                                      absl::StrCat("--set=", kTinyAlphaFold),
+                                      "--set=data { alignments { validation_draws: 2 } } steps: 3 "
+                                      "optimizer { learning_rate: 1e-2 }"};
     for (const std::string& set : sets) flags.push_back("--set=" + set);
     return Trainer(flags);
   }
 
   Outcome Predict(const std::string& input, const std::string& to, int ranks = 1) const {
-    return Trainer({"predict", "--out=out", "--input=" + input, "--to=" + to, absl::StrCat("--ranks=", ranks)});
+    return Trainer({"predict", "--out=out", "--input=" + input, "--to=" + to,
+                    absl::StrCat("--ranks=", ranks)});
   }
 
   at::Tensor Exported(const std::string& out) const {
     EXPECT_THAT(Trainer({"export", "--out=" + out, "--to=" + out + "-weights"}), Succeeds());
-    const StoredTensors file = OpenSafetensors(folder() / (out + "-weights/model.safetensors")).value();
+    const StoredTensors file =
+        OpenSafetensors(folder() / (out + "-weights/model.safetensors")).value();
     const std::string name = "structure_module.linear_in.weight";
     return file.Read(name, Region::Whole(file.tensors.at(name).shape)).value();
   }
@@ -46,10 +48,12 @@ class AlphaFoldTrainTest : public TrainerFixture {
 };
 
 TEST_F(AlphaFoldTrainTest, TheShippedConfigLearnsTheFold) {
-  ASSERT_THAT(Trainer({"--config=" + Runfile("configs/alphafold.textproto"), "--out=out", "--ranks=1",
-                       "--set=steps: 100 data { alignments { validation_draws: 1 } }"}),
-              Succeeds());
-  EXPECT_LT(Column("out", "validation_backbone_fape").back(), 0.7 * Column("out", "backbone_fape")[0]);
+  ASSERT_THAT(
+      Trainer({"--config=" + Runfile("configs/alphafold.textproto"), "--out=out", "--ranks=1",
+               "--set=steps: 100 data { alignments { validation_draws: 1 } }"}),
+      Succeeds());
+  EXPECT_LT(Column("out", "validation_backbone_fape").back(),
+            0.7 * Column("out", "backbone_fape")[0]);
   for (const char* const key : {"validation_lddt_ca", "validation_tm_score"}) {
     EXPECT_THAT(Column("out", key).back(), AllOf(testing::Gt(0.1), testing::Lt(1)));
   }
@@ -57,7 +61,8 @@ TEST_F(AlphaFoldTrainTest, TheShippedConfigLearnsTheFold) {
 
 TEST_F(AlphaFoldTrainTest, ItVerifiesPlansAndResumesWithItsAverageOnOtherLayouts) {
   EXPECT_THAT(Run("checked", 4, {kAxial}, "verify"), Succeeds());
-  EXPECT_THAT(Run("narrow", 2, {kAxial, "parallelism { data { param_dtype: BFLOAT16 } }"}), Succeeds());
+  EXPECT_THAT(Run("narrow", 2, {kAxial, "parallelism { data { param_dtype: BFLOAT16 } }"}),
+              Succeeds());
   EXPECT_THAT(Run("planned", 2, {kAxial}, "plan"), Succeeds());
   const std::string recipe = "optimizer { ema_decay: 0.5 max_sample_grad_norm: 0.1 }";
   ASSERT_THAT(Run("whole", 1, {kWide, recipe}), Succeeds());
@@ -71,12 +76,14 @@ TEST_F(AlphaFoldTrainTest, ItVerifiesPlansAndResumesWithItsAverageOnOtherLayouts
   }
   EXPECT_NEAR(Column("narrow", "loss")[0], Column("whole", "loss")[0], 0.2);
   // The samples' clipped gradients point different ways, so their mean is shorter than each.
-  EXPECT_THAT(Column("whole", "grad_norm"), testing::Each(AllOf(testing::Gt(0.03), testing::Lt(0.0999))));
+  EXPECT_THAT(Column("whole", "grad_norm"),
+              testing::Each(AllOf(testing::Gt(0.03), testing::Lt(0.0999))));
 }
 
 TEST_F(AlphaFoldTrainTest, ClippingOneSampleIsClippingItsStep) {
   const std::string one = "data { global_batch_size: 1 }";
-  ASSERT_THAT(Run("sample", 1, {kWide, one, "optimizer { max_sample_grad_norm: 0.1 }"}), Succeeds());
+  ASSERT_THAT(Run("sample", 1, {kWide, one, "optimizer { max_sample_grad_norm: 0.1 }"}),
+              Succeeds());
   ASSERT_THAT(Run("step", 1, {kWide, one, "optimizer { max_grad_norm: 0.1 }"}), Succeeds());
   EXPECT_THAT(Column("sample", "grad_norm"), testing::Each(DoubleNear(0.1, 1e-6)));
   EXPECT_THAT(Column("sample", "loss"), Pointwise(DoubleNear(1e-6), Column("step", "loss")));
@@ -85,7 +92,8 @@ TEST_F(AlphaFoldTrainTest, ClippingOneSampleIsClippingItsStep) {
 TEST_F(AlphaFoldTrainTest, TheAverageWeighsEachStepsWeightsAndLeavesTrainingAlone) {
   ASSERT_THAT(Run("one", 1, {"steps: 1"}), Succeeds());
   ASSERT_THAT(Run("two", 1, {"steps: 2"}), Succeeds());
-  ASSERT_THAT(Run("mean", 1, {"steps: 2 optimizer { ema_decay: 0.5 } validate_every: '1ba'"}), Succeeds());
+  ASSERT_THAT(Run("mean", 1, {"steps: 2 optimizer { ema_decay: 0.5 } validate_every: '1ba'"}),
+              Succeeds());
   EXPECT_EQ(Column("mean", "loss"), Column("two", "loss"));
   EXPECT_TRUE(Near(Exported("mean"), (Exported("one") + 2 * Exported("two")) / 3, 1e-6));
 }
@@ -128,16 +136,23 @@ TEST_F(AlphaFoldTrainTest, PredictWritesStructuresThatTrainingReadsAndNoLayoutCh
 }
 
 TEST_F(AlphaFoldTrainTest, TheLossWeighsItsTerms) {
-  ASSERT_THAT(Run("out", 1, {kWide, R"pb(model { alphafold {
-                                           evoformer { masked_msa_weight: 1 distogram_weight: 2 }
-                                           backbone_fape_weight: 3 side_chain_fape_weight: 4
-                                           torsion_weight: 5 plddt_weight: 6 aligned_error_weight: 7
-                                           resolved_weight: 8 violation_weight: 9
-                                         } })pb"}),
+  ASSERT_THAT(Run("out", 1, {kWide, R"pb(model {
+                                           alphafold {
+                                             evoformer { masked_msa_weight: 1 distogram_weight: 2 }
+                                             backbone_fape_weight: 3
+                                             side_chain_fape_weight: 4
+                                             torsion_weight: 5
+                                             plddt_weight: 6
+                                             aligned_error_weight: 7
+                                             resolved_weight: 8
+                                             violation_weight: 9
+                                           }
+                                         })pb"}),
               Succeeds());
   double sum = 0;
-  for (int weight = 0; const char* const term : {"masked_msa", "distogram", "backbone_fape", "side_chain_fape",
-                                                 "torsion", "plddt", "aligned_error", "resolved", "violation"}) {
+  for (int weight = 0;
+       const char* const term : {"masked_msa", "distogram", "backbone_fape", "side_chain_fape",
+                                 "torsion", "plddt", "aligned_error", "resolved", "violation"}) {
     sum += ++weight * Column("out", term).at(0);
   }
   EXPECT_NEAR(Column("out", "loss")[0], sum, 1e-9);
@@ -145,7 +160,8 @@ TEST_F(AlphaFoldTrainTest, TheLossWeighsItsTerms) {
 
 TEST_F(AlphaFoldTrainTest, WhatDoesNotApplyIsRefused) {
   EXPECT_THAT(Run("out", 2, {"parallelism { pipeline { degree: 2 } }"}), FailsWith(2, "recycles"));
-  EXPECT_THAT(Run("out", 1, {"data { alignments { reader_version: 1 } }"}), FailsWith(2, "reader_version"));
+  EXPECT_THAT(Run("out", 1, {"data { alignments { reader_version: 1 } }"}),
+              FailsWith(2, "reader_version"));
   EXPECT_THAT(Run("out", 1, {"optimizer { ema_decay: 1 }"}), FailsWith(2, "ema_decay"));
   ASSERT_THAT(Trainer({kTiny, "--out=out", "--ranks=1"}), Succeeds());
   EXPECT_THAT(Predict("a.a3m", "a.cif"), FailsWith(2, "predict"));

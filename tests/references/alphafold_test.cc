@@ -1,16 +1,20 @@
-// AlphaFold's features, atoms, losses and gradients against what DeepMind's code computed. That code
-// keeps its features and its tables of atoms in float32, which limits the agreement.
+// AlphaFold's features, atoms, losses and gradients against what DeepMind's code computed. That
+// code keeps its features and its tables of atoms in float32, which limits the agreement.
 #include "models/alphafold/alphafold.h"
 
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <fstream>
 #include <iostream>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "autograd/differentiable.h"
+#include "base/files.h"
 #include "models/alphafold/features.h"
 #include "tests/support/ranks.h"
 #include "tests/support/test_data.h"
@@ -24,34 +28,35 @@ constexpr int64_t kPasses = 3;
 
 // write.py has these sizes too.
 AlphaFoldOptions Sizes() {
-  return {.evoformer = {.blocks = 2,
-                        .msa_dim = 8,
-                        .pair_dim = 6,
-                        .single_dim = 10,
-                        .msa_heads = 2,
-                        .msa_head_dim = 4,
-                        .pair_heads = 2,
-                        .pair_head_dim = 3,
-                        .multiplication_dim = 4,
-                        .outer_product_dim = 3,
-                        .transition_factor = 2,
-                        .msa_dropout = 0,
-                        .pair_dropout = 0,
-                        .masked_msa_weight = 2,
-                        .distogram_weight = 0.3},
-          .extra_msa = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2},
-          .template_stack = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2, .transition_factor = 1},
-          .structure = {.layers = 3,
-                        .heads = 2,
-                        .head_dim = 3,
-                        .query_points = 2,
-                        .value_points = 3,
-                        .angle_dim = 6,
-                        .dropout = 0},
-          .plddt_dim = 7,
-          .recycles = kPasses - 1,
-          .unclamped_share = 0,
-          .violation_weight = 1};
+  return {
+      .evoformer = {.blocks = 2,
+                    .msa_dim = 8,
+                    .pair_dim = 6,
+                    .single_dim = 10,
+                    .msa_heads = 2,
+                    .msa_head_dim = 4,
+                    .pair_heads = 2,
+                    .pair_head_dim = 3,
+                    .multiplication_dim = 4,
+                    .outer_product_dim = 3,
+                    .transition_factor = 2,
+                    .msa_dropout = 0,
+                    .pair_dropout = 0,
+                    .masked_msa_weight = 2,
+                    .distogram_weight = 0.3},
+      .extra_msa = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2},
+      .template_stack = {.blocks = 2, .dim = 4, .heads = 2, .head_dim = 2, .transition_factor = 1},
+      .structure = {.layers = 3,
+                    .heads = 2,
+                    .head_dim = 3,
+                    .query_points = 2,
+                    .value_points = 3,
+                    .angle_dim = 6,
+                    .dropout = 0},
+      .plddt_dim = 7,
+      .recycles = kPasses - 1,
+      .unclamped_share = 0,
+      .violation_weight = 1};
 }
 
 class AlphaFoldReferenceTest : public testing::Test {
@@ -68,24 +73,30 @@ class AlphaFoldReferenceTest : public testing::Test {
 
   // A crop of 2Q2K's chain A. Its templates are chain B, and chain A out of register.
   Batch Sample() const {
-    Protein protein{ReadAlignment("tests/references/mutants.a3m").value()};
+    const std::string real =
+        ReadFileWhole(TestData("protein/2q2k_A_bfd_uniclust_hits.a3m"), 1 << 20).value();
+    const std::string joined = testing::TempDir() + "joined.a3m";
+    std::ofstream(joined) << real << ReadFileWhole("tests/references/mutants.a3m", 1 << 20).value();
+    Protein protein{ReadAlignment(joined).value()};
+    const std::string letters = real.substr(real.find('\n') + 1, 70);
+    const std::string shifted =
+        absl::StrCat(absl::AsciiStrToLower(letters.substr(0, 3)), letters.substr(3, 40),
+                     absl::AsciiStrToLower(letters.substr(43, 2)), "--", letters.substr(45), "---");
     const std::string& query = protein.alignment[0].residues;
     const std::string file = TestData("protein/2q2k.cif");
     protein.structure = ReadChain({file, "A"}, query, {.all_atoms = true}).value();
-    protein.templates = {
-        ReadTemplate({file, "B"}, query, "").value(),
-        ReadTemplate({file, "A"}, query,
-                     "mgsSHHHHHHSSGLVPGSHMDKKETKHLLKIKKEDYPQIFDFLen--VPRGTKTAHIREALRRYIEEIGENP---")
-            .value()};
+    protein.templates = {ReadTemplate({file, "B"}, query, "").value(),
+                         ReadTemplate({file, "A"}, query, shifted).value()};
     AlphaFoldDraws draws{.crop_start = 18, .templates = {0, 1}};
     for (int64_t pass = 0; pass < kPasses; ++pass) {
       draws.passes.push_back({Draws("deleted_blocks", pass), Draws("order", pass),
                               Stored("draws.masking")[pass], Stored("draws.replacement")[pass]});
     }
-    const SampleOptions options{.sequences = 5,
-                                .residues = 40,
-                                .hidden_fraction = 0.15,
-                                .alphafold = {{.passes = kPasses, .extra_sequences = 8, .templates = 3}}};
+    const SampleOptions options{
+        .sequences = 5,
+        .residues = 40,
+        .hidden_fraction = 0.15,
+        .alphafold = {{.passes = kPasses, .extra_sequences = 8, .templates = 3}}};
     Batch batch = BlankBatch(1, options);
     FillAlphaFoldSample(protein, draws, options, SampleOf(batch, 0));
     return batch;
@@ -173,7 +184,8 @@ TEST_F(AlphaFoldReferenceTest, TheAtomsEachLossAndEachGradientMatch) {
     check(Run(*Load(unclamped, dtype, kernels), batch, kPasses).loss_sums.at("backbone_fape"),
           "loss.unclamped");
     batch.erase("atoms");
-    const at::Tensor atoms = PredictedStructure::Unpack(Run(*model, batch, kPasses).prediction[0]).atoms;
+    const at::Tensor atoms =
+        PredictedStructure::Unpack(Run(*model, batch, kPasses).prediction[0]).atoms;
     check(atoms * Stored("atoms").ne(0), "atoms");
     std::cout << "The largest relative error in " << dtype << ": " << largest << "\n";
   }

@@ -148,15 +148,15 @@ def prediction(whole, weights, hit):
     }
 
 
-def mutants_of(data):
-    """2Q2K has only three relatives, so most rows are mutants of those, with gaps and insertions."""
-    rows = parsers.parse_a3m((data / "2q2k_A_bfd_uniclust_hits.a3m").read_text()).sequences
+def mutants_of(alignment):
+    """2Q2K has only three relatives, so its alignment gets mutants, with gaps and insertions."""
+    rows = parsers.parse_a3m(alignment).sequences
     changes = [*EVERY_RESIDUE, "X", "-", "-", "-", "kA", "pgsL"]
     mutants = [
         "".join(draw.choice(changes) if draw.random() < 0.2 else x for x in rows[i % len(rows)])
         for i in range(20)
     ]
-    return "".join(f">{i}\n{row}\n" for i, row in enumerate([*rows, *mutants]))
+    return "".join(f">{i}\n{row}\n" for i, row in enumerate(mutants))
 
 
 def whole_model(data, alignment):
@@ -280,9 +280,10 @@ def main():
     all_atom.atom37_to_torsion_angles = with_zeros_for_undefined_angles
     (folder / "model_1_ptm_shapes.txt").write_text(full_size_shapes(data))
     save_file(trunk(), folder / "evoformer.safetensors")
-    alignment = mutants_of(data)
-    (folder / "mutants.a3m").write_text(alignment)
-    save_file(whole_model(data, alignment), folder / "alphafold.safetensors")
+    alignment = (data / "2q2k_A_bfd_uniclust_hits.a3m").read_text()
+    mutants = mutants_of(alignment)
+    (folder / "mutants.a3m").write_text(mutants)
+    save_file(whole_model(data, alignment + mutants), folder / "alphafold.safetensors")
 
 
 if __name__ == "__main__":

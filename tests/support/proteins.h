@@ -25,7 +25,15 @@ inline constexpr const char* kTinyAlphaFold = R"pb(
       }
       extra_msa { blocks: 1 dim: 5 heads: 2 head_dim: 3 }
       template_stack { blocks: 1 dim: 5 heads: 2 head_dim: 2 transition_factor: 1 }
-      structure { layers: 2 heads: 3 head_dim: 2 query_points: 2 value_points: 3 angle_dim: 5 dropout: 0.2 }
+      structure {
+        layers: 2
+        heads: 3
+        head_dim: 2
+        query_points: 2
+        value_points: 3
+        angle_dim: 5
+        dropout: 0.2
+      }
       plddt_dim: 5
       recycles: 2
       zero_init: false
@@ -36,7 +44,13 @@ inline constexpr const char* kTinyAlphaFold = R"pb(
   data {
     sequence_length: 7
     global_batch_size: 3
-    alignments { sequences: 3 extra_sequences: 5 max_templates: 2 deleted_blocks: 1 hidden_fraction: 0.4 }
+    alignments {
+      sequences: 3
+      extra_sequences: 5
+      max_templates: 2
+      deleted_blocks: 1
+      hidden_fraction: 0.4
+    }
   }
 )pb";
 

@@ -25,18 +25,22 @@ struct Case {
 constexpr const char* kClipped = "optimizer { max_sample_grad_norm: 0.1 }";
 
 std::vector<Case> Cases() {
-  const auto axial = [](int degree) { return Parallel(absl::StrCat("axial { degree: ", degree, " }")); };
+  const auto axial = [](int degree) {
+    return Parallel(absl::StrCat("axial { degree: ", degree, " }"));
+  };
   const std::string recompute = "recompute { stages: '*' }";
-  return {{"Axial2", 2, axial(2)},
-          {"Axial3Recomputed", 3, axial(3) + recompute},
-          {"Axial8WithEmptyShards", 8, axial(8)},
-          {"Tensor2", 2, Tensor("degree: 2 sequence_parallel: false")},
-          {"Fsdp2Axial2Tensor2", 8, axial(2) + Tensor("degree: 2") + recompute},
-          {"Ddp4WithAnIdleRank", 4, Parallel("data { name: DDP }")},
-          {"Pipeline2Axial2", 4, axial(2) + Parallel("pipeline { degree: 2 }") + "data { micro_batch_size: 1 }",
-           "model { alphafold { recycles: 0 } }"},
-          {"ClippedFsdp2Axial2", 4, axial(2), kClipped},
-          {"ClippedDdp2Tensor2", 4, Tensor("degree: 2") + Parallel("data { name: DDP }"), kClipped}};
+  return {
+      {"Axial2", 2, axial(2)},
+      {"Axial3Recomputed", 3, axial(3) + recompute},
+      {"Axial8WithEmptyShards", 8, axial(8)},
+      {"Tensor2", 2, Tensor("degree: 2 sequence_parallel: false")},
+      {"Fsdp2Axial2Tensor2", 8, axial(2) + Tensor("degree: 2") + recompute},
+      {"Ddp4WithAnIdleRank", 4, Parallel("data { name: DDP }")},
+      {"Pipeline2Axial2", 4,
+       axial(2) + Parallel("pipeline { degree: 2 }") + "data { micro_batch_size: 1 }",
+       "model { alphafold { recycles: 0 } }"},
+      {"ClippedFsdp2Axial2", 4, axial(2), kClipped},
+      {"ClippedDdp2Tensor2", 4, Tensor("degree: 2") + Parallel("data { name: DDP }"), kClipped}};
 }
 
 WholeTensors Train(World& world, const Texts& more) {
@@ -72,7 +76,8 @@ std::vector<std::tuple<Platform, Case>> Places() {
   std::vector<std::tuple<Platform, Case>> places;
   for (const Platform& platform : Platforms()) {
     for (const Case& test : Cases()) {
-      if (test.ranks < platform.min_ranks_in_sweep || test.ranks > platform.max_ranks_in_sweep) continue;
+      if (test.ranks < platform.min_ranks_in_sweep || test.ranks > platform.max_ranks_in_sweep)
+        continue;
       if (test.ranks > platform.max_ranks || (platform.is_slow && test.name != "Axial2")) continue;
       places.emplace_back(platform, test);
     }
@@ -80,9 +85,11 @@ std::vector<std::tuple<Platform, Case>> Places() {
   return places;
 }
 
-INSTANTIATE_TEST_SUITE_P(Layouts, AlphaFoldSweep, testing::ValuesIn(Places()), [](const auto& test) {
-  return absl::StrCat(std::get<0>(test.param).name, "_", std::get<1>(test.param).name);
-});
+INSTANTIATE_TEST_SUITE_P(Layouts, AlphaFoldSweep, testing::ValuesIn(Places()),
+                         [](const auto& test) {
+                           return absl::StrCat(std::get<0>(test.param).name, "_",
+                                               std::get<1>(test.param).name);
+                         });
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AlphaFoldSweep);
 
 }  // namespace

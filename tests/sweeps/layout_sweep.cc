@@ -166,9 +166,9 @@ Job MakeJob(World& world, const std::vector<std::string>& texts, const InitialSt
     registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
       return MakeProteinSource(ThreeProteins(),
                                {{.sequences = data.alignments().sequences(),
-                                .residues = data.sequence_length(),
-                                .hidden_fraction = data.alignments().hidden_fraction(),
-                                .seed = request.seed}});
+                                 .residues = data.sequence_length(),
+                                 .hidden_fraction = data.alignments().hidden_fraction(),
+                                 .seed = request.seed}});
     });
   }
   return Job::Create(config.config(), registry, world, Job::Purpose::kTrain, initial).value();

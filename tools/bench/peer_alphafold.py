@@ -134,7 +134,8 @@ def targets_of(features: Features, mmcif: Any, chain: str) -> Features:
     angles = all_atom.atom37_to_torsion_angles(residues[None], atoms[None], mask[None])
     chi = angles["torsion_angles_sin_cos"][0, :, 3:]
     atoms14, mask14 = (all_atom.atom37_to_atom14(x, features) for x in (atoms, mask))
-    other, other_mask = all_atom.get_alt_atom14(residues, atoms14, mask14)
+    get_other = jax.vmap(all_atom.get_alt_atom14, in_axes=(None, 2, None), out_axes=(2, None))
+    other, other_mask = get_other(residues, atoms14, mask14)
     betas, beta_mask = data_transforms.pseudo_beta_fn(residues, atoms, mask)
     targets: Features = frames | {
         "all_atom_positions": atoms,

@@ -59,7 +59,8 @@ def main() -> None:
     motion = [[float(number) for number in row.split()] for row in rows]
     predicted = {
         int(line[22:26]): [
-            shift + sum(r * float(line[at : at + 8]) for r, at in zip(row, (30, 38, 46), strict=True))
+            shift
+            + sum(r * float(line[at : at + 8]) for r, at in zip(row, (30, 38, 46), strict=True))
             for shift, *row in motion
         ]
         for line in predicted_file.read_text().splitlines()

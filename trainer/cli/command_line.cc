@@ -61,10 +61,13 @@ DEFINE_string(rendezvous, "", "=HOST:PORT The first of the --hosts, and a free p
 DEFINE_bool(search, false,
             " For plan: ranks the layouts that fit, and prints the best as a config.");
 DEFINE_string(set, "", "='TEXTPROTO' Wins over all files. Later ones win.");
-DEFINE_int64(step, 0,
-             "=N For eval, export, generate and predict: the checkpoint of this step,\nnot the newest.");
+DEFINE_int64(
+    step, 0,
+    "=N For eval, export, generate and predict: the checkpoint of this step,\nnot the newest.");
 DEFINE_double(temperature, 0, "=T For generate: samples if above 0. By default it is greedy.");
-DEFINE_string(to, "", "=PATH For export: a new or empty folder. For predict: a .cif or .pdb file,\nin which * stands for a protein's name, or a folder.");
+DEFINE_string(to, "",
+              "=PATH For export: a new or empty folder. For predict: a .cif or .pdb file,\nin "
+              "which * stands for a protein's name, or a folder.");
 DEFINE_string(trace, "",
               "[=STEPS] For train and plan: writes a Chrome trace of steps such as 3,10-12.");
 
@@ -73,8 +76,8 @@ namespace {
 
 using Command = CommandLine::Command;
 
-constexpr std::array kCommands = {"train", "eval",  "verify",   "export",
-                                  "plan",  "check", "generate", "tokenize", "predict"};
+constexpr std::array kCommands = {"train", "eval",     "verify",   "export", "plan",
+                                  "check", "generate", "tokenize", "predict"};
 
 constexpr int kMaxLocalRanks = 256;
 constexpr int kMaxHosts = 4096;
@@ -238,7 +241,8 @@ absl::Status CheckFlagsOfFolders(const CommandLine& line) {
   if (predicts && (!line.input || !line.to)) {
     return BadInput("predict needs --input=ALIGNMENT and --to=FILE.cif.");
   }
-  if (line.to && !exports && !predicts) return BadInput("--to belongs to the commands export and predict.");
+  if (line.to && !exports && !predicts)
+    return BadInput("--to belongs to the commands export and predict.");
   return absl::OkStatus();
 }
 

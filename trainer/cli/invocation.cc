@@ -34,9 +34,10 @@ absl::StatusOr<Checkpoint> Invocation::FindCheckpoint() const {
   if (!found) {
     return BadInput("There is no checkpoint in ", out,
                     ". --out must name the folder of a run, or of one of its checkpoints.",
-                    line.command == CommandLine::Command::kExport ? ""
-                            : " Without --out, " + CommandLine::NameOf(line.command) +
-                                  " takes the weights that the config gives.");
+                    line.command == CommandLine::Command::kExport
+                        ? ""
+                        : " Without --out, " + CommandLine::NameOf(line.command) +
+                              " takes the weights that the config gives.");
   }
   ReportPassedOver(*found);
   return *std::move(found);

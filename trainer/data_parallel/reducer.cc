@@ -197,7 +197,8 @@ void Reducer::StartScatter() {
   if (!scatters_) return;
   const bool is_wider = at::promoteTypes(deposit_dtype_, reduce_dtype_) != reduce_dtype_;
   scattered_ = is_wider ? TakeDeposits().to(reduce_dtype_) : TakeDeposits();
-  scatter_ = groups_.scatter.value_or(groups_.shard).StartReduceScatter(scattered_, 0, reduce_dtype_);
+  scatter_ =
+      groups_.scatter.value_or(groups_.shard).StartReduceScatter(scattered_, 0, reduce_dtype_);
 }
 
 void Reducer::EndScatter() {

@@ -12,13 +12,17 @@ namespace tessera {
 
 void AddAlphaFold(Registry& registry) {
   using Message = config::AlphaFold;
-  const auto options_of = [](const Message& message) { return OptionsFrom<AlphaFoldOptions>(message); };
+  const auto options_of = [](const Message& message) {
+    return OptionsFrom<AlphaFoldOptions>(message);
+  };
   registry.AddModel<Message>(
       [=](const Message& message, const ModelLayout& layout) {
         return MakeAlphaFold(options_of(message), layout);
       },
-      {.import_weights = [](const Message&,
-                            ImportedWeights& weights) { return AdoptOpenFoldNames(weights.stored); },
+      {.import_weights =
+           [](const Message&, ImportedWeights& weights) {
+             return AdoptOpenFoldNames(weights.stored);
+           },
        .open_data =
            [=](const Message& message, const SourceRequest& request) {
              return ProteinsFrom(request, options_of(message));

@@ -14,7 +14,8 @@ void AddBuiltIns(Registry& registry) {
   AddAlphaFold(registry);
   // If a `data` or `optimizer` block names no other kind, it is looked up by its own message type.
   registry.AddSource<config::Data>([](const config::Data& data, const SourceRequest& request) {
-    return request.input == Model::Input::kAlignments ? ProteinsFrom(request) : TokensFrom(data, request);
+    return request.input == Model::Input::kAlignments ? ProteinsFrom(request)
+                                                      : TokensFrom(data, request);
   });
   registry.AddOptimizer<config::Optimizer>([](const config::Optimizer& adamw, Kernels kernels) {
     return std::make_shared<AdamW>(

@@ -34,7 +34,8 @@ absl::StatusOr<Proteins> OpenPart(const FileLists& part, const SourceRequest& re
                     ": no structure, and no residue to hide outside the query.");
   }
   // Its structure module would stay as it starts, and `predict` would give nonsense.
-  if (alphafold && !proteins.has_structures) absl::StrAppend(&proteins.description, " with no structures");
+  if (alphafold && !proteins.has_structures)
+    absl::StrAppend(&proteins.description, " with no structures");
   return proteins;
 }
 
@@ -72,7 +73,8 @@ absl::Status CheckProteinData(const config::Data& data, bool is_for_alphafold) {
        {std::pair{"extra_sequences", alignments.extra_sequences() != usual.extra_sequences()},
         {"max_templates", alignments.max_templates() != usual.max_templates()},
         {"deleted_blocks", alignments.deleted_blocks() != usual.deleted_blocks()}}) {
-    if (is_set && !is_for_alphafold) return BadInput("alignments.", field, " is for model.alphafold.");
+    if (is_set && !is_for_alphafold)
+      return BadInput("alignments.", field, " is for model.alphafold.");
   }
   return CheckEach({{"alignments.hidden_fraction", alignments.hidden_fraction()}}, "from 0 to 1",
                    [](double fraction) { return fraction >= 0 && fraction <= 1; });
@@ -90,7 +92,8 @@ SampleOptions SampleOptionsFor(const config::Data& data,
                                const std::optional<AlphaFoldOptions>& alphafold,
                                int64_t max_templates) {
   const config::Alignments& alignments = data.alignments();
-  SampleOptions options{alignments.sequences(), data.sequence_length(), alignments.hidden_fraction()};
+  SampleOptions options{alignments.sequences(), data.sequence_length(),
+                        alignments.hidden_fraction()};
   if (!alphafold) return options;
   options.alphafold = {
       .passes = alphafold->recycles + 1,
@@ -110,9 +113,10 @@ Registry::SourceOrError ProteinsFrom(const SourceRequest& request,
       TESSERA_ASSIGN_OR_RETURN(all.emplace_back(), OpenPart(part, request, alphafold));
       max_templates = std::max(max_templates, all.back().max_templates);
     }
-    ProteinSourceOptions options{.samples = SampleOptionsFor(data, alphafold, max_templates),
-                                 .draws = request.validation ? data.alignments().validation_draws() : 1,
-                                 .shuffle = data.shuffle() && !request.validation};
+    ProteinSourceOptions options{
+        .samples = SampleOptionsFor(data, alphafold, max_templates),
+        .draws = request.validation ? data.alignments().validation_draws() : 1,
+        .shuffle = data.shuffle() && !request.validation};
     if (auto& own = options.samples.alphafold; own && !request.validation) {
       own->deleted_blocks = data.alignments().deleted_blocks();
       own->draws_templates = true;

@@ -18,7 +18,8 @@ absl::Status CheckProteinData(const config::Data& data, bool is_for_alphafold);
 
 // How that model reads files, and its samples for validation from proteins that have at most
 // `max_templates` templates.
-ReadOptions ReadOptionsFor(const config::Data& data, const std::optional<AlphaFoldOptions>& alphafold);
+ReadOptions ReadOptionsFor(const config::Data& data,
+                           const std::optional<AlphaFoldOptions>& alphafold);
 SampleOptions SampleOptionsFor(const config::Data& data,
                                const std::optional<AlphaFoldOptions>& alphafold,
                                int64_t max_templates);

@@ -51,7 +51,8 @@ fs::path WithoutGzip(const fs::path& file) {
 bool IsAlignmentFile(const fs::path& file) {
   constexpr auto kSuffixes = std::to_array<std::string_view>(
       {".a3m", ".a2m", ".afa", ".fa", ".fas", ".fasta", ".sto", ".stk", ".stockholm", ".aln"});
-  return std::ranges::count(kSuffixes, absl::AsciiStrToLower(WithoutGzip(file).extension().string())) > 0;
+  return std::ranges::count(kSuffixes,
+                            absl::AsciiStrToLower(WithoutGzip(file).extension().string())) > 0;
 }
 
 std::string NameOfFile(const fs::path& file) {
@@ -77,7 +78,8 @@ Task OfAlignments(std::string name, std::vector<std::string> files, const ReadOp
 }
 
 // Each alignment is a protein, and so is each subfolder, whose alignments are merged.
-absl::StatusOr<std::vector<Task>> TasksInFolder(const fs::path& folder, const ReadOptions& options) {
+absl::StatusOr<std::vector<Task>> TasksInFolder(const fs::path& folder,
+                                                const ReadOptions& options) {
   std::vector<Task> tasks;
   TESSERA_ASSIGN_OR_RETURN(const std::vector<fs::path> entries, VisibleIn(folder));
   for (const fs::path& entry : entries) {
@@ -104,12 +106,14 @@ absl::StatusOr<std::vector<Task>> TasksOf(const std::string& input, const ReadOp
 // Names each task's file, and checks that writing it would lose nothing.
 absl::Status PlaceFiles(const fs::path& to, std::vector<Task>& tasks) {
   const fs::path pattern = IsStructureFile(to) ? to : to / "*.cif";
-  if (std::error_code error; !IsStructureFile(to) && to.has_extension() && !fs::is_directory(to, error)) {
+  if (std::error_code error;
+      !IsStructureFile(to) && to.has_extension() && !fs::is_directory(to, error)) {
     return BadInput("--to is ", to.string(), ", but must end with .cif or .pdb, or be a folder.");
   }
   std::map<fs::path, const Task*> taken;
   for (Task& task : tasks) {
-    task.file = pattern.parent_path() / absl::StrReplaceAll(pattern.filename().string(), {{"*", task.name}});
+    task.file = pattern.parent_path() /
+                absl::StrReplaceAll(pattern.filename().string(), {{"*", task.name}});
     if (const auto [other, is_new] = taken.emplace(task.file, &task); !is_new) {
       return other->second->name == task.name
                  ? BadInput("--input has two proteins named ", task.name, ".")
@@ -123,7 +127,8 @@ absl::Status PlaceFiles(const fs::path& to, std::vector<Task>& tasks) {
 }
 
 // The whole protein, with no padding but for the one row that an empty extra MSA needs.
-Batch BatchOf(const Protein& protein, const AlphaFoldOptions& model, const PredictRequest& request) {
+Batch BatchOf(const Protein& protein, const AlphaFoldOptions& model,
+              const PredictRequest& request) {
   config::Data data = *request.data;
   config::Alignments& alignments = *data.mutable_alignments();
   const int64_t rows = std::ssize(protein.alignment);
@@ -147,9 +152,9 @@ absl::Status WritePrediction(const Task& task, const Protein& protein, const at:
   const std::string& query = protein.alignment[0].residues;
   const PredictedStructure structure = PredictedStructure::Unpack(packed);
   TESSERA_RETURN_IF_ERROR(WriteStructure(task.file, query, structure));
-  std::string line = absl::StrFormat("%s: %d residues, %d sequences, %d templates, pLDDT %.1f",
-                                     task.file.string(), query.size(), protein.alignment.size(),
-                                     protein.templates.size(), structure.plddt.mean().item<double>());
+  std::string line = absl::StrFormat(
+      "%s: %d residues, %d sequences, %d templates, pLDDT %.1f", task.file.string(), query.size(),
+      protein.alignment.size(), protein.templates.size(), structure.plddt.mean().item<double>());
   if (structure.aligned_error.defined()) {
     TESSERA_RETURN_IF_ERROR(WriteAlignedError(task.Beside("pae.json"), structure));
     TESSERA_RETURN_IF_ERROR(
@@ -160,7 +165,8 @@ absl::Status WritePrediction(const Task& task, const Protein& protein, const at:
   return absl::OkStatus();
 }
 
-absl::Status PredictOne(const Task& task, const AlphaFoldOptions& model, const PredictRequest& request) {
+absl::Status PredictOne(const Task& task, const AlphaFoldOptions& model,
+                        const PredictRequest& request) {
   const absl::StatusOr<Protein> protein = task.read();
   TESSERA_RETURN_IF_ERROR(Agree(request.everyone, protein.status()));
   if (protein->is_skipped) return absl::OkStatus();
@@ -178,7 +184,8 @@ absl::Status PredictOne(const Task& task, const AlphaFoldOptions& model, const P
 absl::Status PredictStructures(const AlphaFoldOptions& options, const PredictRequest& request) {
   TESSERA_RETURN_IF_ERROR(CheckProteinData(*request.data, /*is_for_alphafold=*/true));
   const Group& everyone = request.everyone;
-  absl::StatusOr<std::vector<Task>> tasks = TasksOf(request.input, ReadOptionsFor(*request.data, options));
+  absl::StatusOr<std::vector<Task>> tasks =
+      TasksOf(request.input, ReadOptionsFor(*request.data, options));
   TESSERA_RETURN_IF_ERROR(Agree(everyone, tasks.status()));
   TESSERA_RETURN_IF_ERROR(
       CheckSameOnAll(everyone, {{"the proteins of --input", absl::StrCat(tasks->size())}}));
@@ -193,7 +200,8 @@ absl::Status PredictStructures(const AlphaFoldOptions& options, const PredictReq
     ++failures;
   }
   if (failures == 0) return absl::OkStatus();
-  return BadInput(failures, " of ", tasks->size(), " proteins were not predicted. The lines above say why.");
+  return BadInput(failures, " of ", tasks->size(),
+                  " proteins were not predicted. The lines above say why.");
 }
 
 }  // namespace tessera

@@ -295,11 +295,9 @@ absl::StatusOr<InitialState> InitialState::OfOwnRun(const Checkpoint& checkpoint
       .position = notes.position,
       .skipped_in_a_row = notes.skipped_in_a_row,
       .phase = notes.phase,
-      .description = absl::StrCat(resumes ? "resumed from " : "", checkpoint.folder().string(),
-                                  ", after step ", notes.step,
-                                  !resumes && notes.config.optimizer().ema_decay() > 0
-                                      ? ", as its moving average"
-                                      : ""),
+      .description = absl::StrCat(
+          resumes ? "resumed from " : "", checkpoint.folder().string(), ", after step ", notes.step,
+          !resumes && notes.config.optimizer().ema_decay() > 0 ? ", as its moving average" : ""),
       .hint = "\nTo go on without a tensor that was not saved, skip it in fsdp.load_planner.",
       .origin = notes.origin,
       .base = notes.base,

@@ -130,7 +130,8 @@ absl::StatusOr<Job::Parts> Job::Parts::Create(const config::Config& config,
   TESSERA_RETURN_IF_ERROR(parts.model->SetLoss(settings.loss));
   TESSERA_RETURN_IF_ERROR(CheckUsesLayout(*parts.model, layout));
   if (purpose == Purpose::kTrain) {
-    if (settings.max_sample_grad_norm > 0) TESSERA_RETURN_IF_ERROR(CheckKeepsSamplesApart(*parts.model, layout));
+    if (settings.max_sample_grad_norm > 0)
+      TESSERA_RETURN_IF_ERROR(CheckKeepsSamplesApart(*parts.model, layout));
     TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<Optimizer> usual,
                              registry.MakeOptimizer(config.optimizer(), settings.kernels));
     TESSERA_ASSIGN_OR_RETURN(parts.optimizers,
@@ -179,8 +180,7 @@ absl::Status Job::Parts::OpenData(const config::Config& config, const Registry& 
     may_capture = config.cuda_graph() && world.size() == 1 &&
                   ops::Gpu::Of(world.device()) != nullptr && !settings.engine.cpu_offload &&
                   !settings.stages.offload_blocks && model->buffers().empty() &&
-                  settings.max_sample_grad_norm == 0 &&
-                  model->IsCapturable(shapes);
+                  settings.max_sample_grad_norm == 0 && model->IsCapturable(shapes);
     if (const std::optional<double> flops = model->FlopsPerSample(shapes)) {
       // One of a linear layer's three matmuls is for its weight's gradient, which a frozen one
       // lacks.

@@ -111,9 +111,9 @@ absl::Status CheckUsesLayout(const Model& model, const Layout& layout) {
 }
 
 absl::Status CheckKeepsSamplesApart(const Model& model, const Layout& layout) {
-  const bool has_experts = std::ranges::any_of(ListParameters(model), [](const Parameter& parameter) {
-    return ModuleOf(parameter) == Layout::kMoe;
-  });
+  const bool has_experts = std::ranges::any_of(
+      ListParameters(model),
+      [](const Parameter& parameter) { return ModuleOf(parameter) == Layout::kMoe; });
   std::vector<std::pair<std::string, bool>> mixers = {
       {"pipeline.degree", layout.pipeline_degree() > 1},
       {"context.degree", layout.context_degree() > 1}};

@@ -92,8 +92,8 @@ constexpr auto kPhaseMayChange = std::to_array<std::string_view>(
      "model.llama.dropout", "model.llama.embedding_dropout", "model.llama.layer_overrides",
      "model.llama.moe.balance_weight", "model.llama.moe.bias_update_rate",
      "model.llama.rope_scaling", "model.llama.rope_theta", "model.llama.sliding_window",
-     "model.alphafold.recycles", "model.alphafold.resolved_weight", "model.alphafold.violation_weight",
-     "optimizer", "phase"});
+     "model.alphafold.recycles", "model.alphafold.resolved_weight",
+     "model.alphafold.violation_weight", "optimizer", "phase"});
 
 bool IsWithin(std::string_view path, std::string_view field) {
   return path.starts_with(field) &&
@@ -322,7 +322,8 @@ absl::StatusOr<MergedConfig> OverConfigOf(const Checkpoint& checkpoint, MergedCo
   const std::vector<std::string> differences = ListDifferences(
       registry.WithDefaults(notes.config), registry.WithDefaults(config.config()),
       [](const std::string& path) {
-        return IsWithin(path, "lora") || (IsWithin(path, "model") && !path.ends_with("dropout") && !path.ends_with("recycles"));
+        return IsWithin(path, "lora") || (IsWithin(path, "model") && !path.ends_with("dropout") &&
+                                          !path.ends_with("recycles"));
       });
   if (differences.empty()) return config;
   return BadInput(checkpoint.folder().string(),

@@ -158,9 +158,9 @@ at::Tensor Runner::Backpropagate(const Inputs& inputs) {
     MicroBatch batch = batches[micro_batch];
     Recycle(batch, activations);
     const bool is_last = micro_batch + 1 == count;
-    const DataParallelEngine::Pass pass = engine_.StartPass(
-        {.sync = is_last && !interleaves,
-         .scatter = !clipping_ && (is_last || !partition().reduces_once())});
+    const DataParallelEngine::Pass pass =
+        engine_.StartPass({.sync = is_last && !interleaves,
+                           .scatter = !clipping_ && (is_last || !partition().reduces_once())});
     const int64_t before = TensorBytes(engine_.device());
     const at::Tensor own = Forward(chunk, batch, pass, activations, &tallies);
     bytes[{chunk, micro_batch}] = TensorBytes(engine_.device()) - before;

@@ -205,9 +205,8 @@ bool Saver::CopyFits() {
     const int64_t bytes = checkpoints_.copied_bytes() * local_ranks;
     // A GPU's copy is pinned, and libtorch rounds each pinned tensor up to a power of two.
     const int64_t needed = context_.world.device().is_cuda() ? 2 * bytes : bytes + bytes / 4;
-    copy_fits_ = Agree(context_.world.Everyone(), HasFreeMemory(needed)
-                                                      ? absl::OkStatus()
-                                                      : absl::ResourceExhaustedError(""))
+    copy_fits_ = Agree(context_.world.Everyone(),
+                       HasFreeMemory(needed) ? absl::OkStatus() : absl::ResourceExhaustedError(""))
                      .ok();
     if (!*copy_fits_)
       context_.console.Say("Training waits for each save, as a host has no memory for a copy.");

@@ -39,7 +39,7 @@ struct UpdateOptions {
   double max_grad_norm = 0;            // 0 for no clipping.
   std::vector<ParameterGroup> groups;  // A parameter belongs to the first that matches its name.
   bool has_bfloat16_state = false;
-  uint64_t seed = 0;  // For rounding that state.
+  uint64_t seed = 0;     // For rounding that state.
   double ema_decay = 0;  // 0 for no moving average of the weights.
 };
 

@@ -29,7 +29,8 @@ struct GrowingRow {
       return;
     }
     if (dropped > 0) {
-      row.insertions.push_back({static_cast<uint32_t>(row.residues.size()), std::exchange(dropped, 0)});
+      row.insertions.push_back(
+          {static_cast<uint32_t>(row.residues.size()), std::exchange(dropped, 0)});
     }
     row.residues.push_back(static_cast<char>(residue));
   }
@@ -134,8 +135,8 @@ class A3mReader {
   bool in_annotation_ = false;
 };
 
-// Reads Stockholm or Clustal block by block, so the columns where the query has a gap are never kept
-// in memory.
+// Reads Stockholm or Clustal block by block, so the columns where the query has a gap are never
+// kept in memory.
 class BlockReader {
  public:
   explicit BlockReader(bool is_clustal) : is_clustal_(is_clustal) {}
@@ -155,7 +156,8 @@ class BlockReader {
         absl::StrSplit(line.text, absl::ByAnyChar(" \t"), absl::SkipEmpty());
     // Clustal may add the number of residues so far.
     if (fields.size() != 2 && (!is_clustal_ || fields.size() != 3)) {
-      return line.Error("A ", is_clustal_ ? "Clustal" : "Stockholm", " line has a name and a piece of its sequence.");
+      return line.Error("A ", is_clustal_ ? "Clustal" : "Stockholm",
+                        " line has a name and a piece of its sequence.");
     }
     const size_t place = places_.try_emplace(fields[0], rows_.size()).first->second;
     if (place == rows_.size()) rows_.emplace_back();
@@ -165,7 +167,8 @@ class BlockReader {
   }
 
   absl::StatusOr<Alignment> Finish() {
-    if (!ended_ && !is_clustal_) return last_.Error("The file ends without //, so it may be cut short.");
+    if (!ended_ && !is_clustal_)
+      return last_.Error("The file ends without //, so it may be cut short.");
     // A row may lack a block in which the query has only gaps.
     for (GrowingRow& row : rows_) {
       row.width = row.row.residues.size();
@@ -205,9 +208,8 @@ class BlockReader {
 
 // MUSCLE and ProbCons write Clustal's format under a heading of their own.
 bool IsClustalHeading(std::string_view line) {
-  return line.starts_with("CLUSTAL") ||
-         (!line.starts_with('>') && !line.starts_with('#') &&
-          absl::StrContains(line, "multiple sequence alignment"));
+  return line.starts_with("CLUSTAL") || (!line.starts_with('>') && !line.starts_with('#') &&
+                                         absl::StrContains(line, "multiple sequence alignment"));
 }
 
 }  // namespace

@@ -83,7 +83,8 @@ class PassFiller {
       for (int64_t j = 0; j < std::ssize(shown); ++j) {
         if (masking[i][j] >= fraction) continue;
         shown[j] = Replacement(row.residues[j], profile[j], replacement[i][j]);
-        if (j >= crop_.begin && j < crop_.end) targets[i][j - crop_.begin] = static_cast<uint8_t>(row.residues[j]);
+        if (j >= crop_.begin && j < crop_.end)
+          targets[i][j - crop_.begin] = static_cast<uint8_t>(row.residues[j]);
       }
       FillRow<int64_t, int64_t>(i, shown, row, "msa", "deletions", "msa_mask");
     }
@@ -99,7 +100,8 @@ class PassFiller {
     for (size_t i = 0; i < rows.size(); ++i) {
       const AlignedRow& row = alignment_[rows[i]];
       const bool is_centre = i < centres.size();
-      const auto cluster = static_cast<int64_t>(is_centre ? i : NearestCentre(centres, row.residues));
+      const auto cluster =
+          static_cast<int64_t>(is_centre ? i : NearestCentre(centres, row.residues));
       const std::string& residues = is_centre ? centres[i] : row.residues;
       for (int64_t j = 0; j < crop_.size(); ++j) ++counts[cluster][j][residues[crop_.begin + j]];
       for (const auto [column, length] : row.insertions) {
@@ -157,7 +159,8 @@ void FillAlphaFoldSample(const Protein& protein, const AlphaFoldDraws& draws,
                          const SampleOptions& options, const Batch& sample) {
   const Alignment& alignment = protein.alignment;
   const std::string& query = alignment[0].residues;
-  const Range crop{draws.crop_start, draws.crop_start + std::min(std::ssize(query), options.residues)};
+  const Range crop{draws.crop_start,
+                   draws.crop_start + std::min(std::ssize(query), options.residues)};
   FillResidues(query, crop, sample.at("query"));
   sample.at("residue_mask").narrow(0, 0, crop.size()).fill_(true);
 

@@ -37,13 +37,16 @@ class ProteinSource final : public BatchSource {
       : proteins_(std::move(proteins)), options_(options) {}
 
   int64_t size() const override { return std::ssize(proteins_.readers) * options_.draws; }
-  int64_t tokens_per_sample() const override { return options_.samples.sequences * options_.samples.residues; }
+  int64_t tokens_per_sample() const override {
+    return options_.samples.sequences * options_.samples.residues;
+  }
 
   absl::StatusOr<Batch> Read(Range positions) const override {
     Batch batch = BlankBatch(positions.size(), options_.samples);
     for (int64_t position = positions.begin; position < positions.end; ++position) {
-      const int64_t sample =
-          options_.shuffle ? ShuffledSample(position, size(), options_.samples.seed) : position % size();
+      const int64_t sample = options_.shuffle
+                                 ? ShuffledSample(position, size(), options_.samples.seed)
+                                 : position % size();
       TESSERA_ASSIGN_OR_RETURN(const std::shared_ptr<const Protein> protein,
                                Get(sample / options_.draws));
       FillSample(*protein, position, options_.samples, SampleOf(batch, position - positions.begin));

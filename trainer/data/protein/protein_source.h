@@ -1,5 +1,5 @@
-// Batches of proteins for the Evoformer or for AlphaFold. Each random choice in a sample depends only
-// on the seed and the sample's position in the run.
+// Batches of proteins for the Evoformer or for AlphaFold. Each random choice in a sample depends
+// only on the seed and the sample's position in the run.
 #pragma once
 
 #include <cstdint>

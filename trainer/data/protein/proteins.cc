@@ -31,7 +31,8 @@ struct Entry {
       TESSERA_ASSIGN_OR_RETURN(protein.structure, ReadChain(structure, query, options));
     }
     for (const auto& [source, aligned] : templates) {
-      TESSERA_ASSIGN_OR_RETURN(protein.templates.emplace_back(), ReadTemplate(source, query, aligned));
+      TESSERA_ASSIGN_OR_RETURN(protein.templates.emplace_back(),
+                               ReadTemplate(source, query, aligned));
     }
     return protein;
   }
@@ -97,7 +98,8 @@ FileSet FilesOf(const Entry& entry) {
     set.files.push_back(DataFile::InMemory("its chain " + chain, ""));
   }
   for (const auto& [source, aligned] : entry.templates) {
-    set.files.push_back(DataFile::InMemory(absl::StrCat("its template ", source.chain, " ", aligned), ""));
+    set.files.push_back(
+        DataFile::InMemory(absl::StrCat("its template ", source.chain, " ", aligned), ""));
   }
   return set;
 }
@@ -149,7 +151,8 @@ absl::StatusOr<TemplateEntry> ParseTemplate(const Line& line, const Json& json) 
     if (key != "structure" && key != "chain" && key != "aligned") {
       return line.Error("A template has no key \"", key, "\". Use structure, chain and aligned.");
     }
-    if (!IsText(value)) return line.Error("A template's \"", key, "\" must be a string that is not empty.");
+    if (!IsText(value))
+      return line.Error("A template's \"", key, "\" must be a string that is not empty.");
     if (key == "chain") entry.source.chain = value;
     if (key == "aligned") entry.aligned = value;
     if (key != "structure") continue;

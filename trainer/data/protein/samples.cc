@@ -42,7 +42,8 @@ void FillEvoformerSample(const Protein& protein, Choices choices, const SampleOp
   const Alignment& alignment = protein.alignment;
   const int64_t width = std::min(std::ssize(alignment[0].residues), options.residues);
   const int64_t start = choices.CropStart(protein, options.residues);
-  const at::Tensor chances = choices.Uniform("hidden residues", {options.sequences, options.residues});
+  const at::Tensor chances =
+      choices.Uniform("hidden residues", {options.sequences, options.residues});
 
   auto* const msa = sample.at("msa").data_ptr<int64_t>();
   auto* const deletions = sample.at("deletions").data_ptr<int64_t>();
@@ -50,7 +51,8 @@ void FillEvoformerSample(const Protein& protein, Choices choices, const SampleOp
   auto* const targets = sample.at("msa_targets").data_ptr<int64_t>();
   for (int64_t i = 0; i < std::min(std::ssize(alignment), options.sequences); ++i) {
     const AlignedRow& row =
-        alignment[i == 0 ? 0 : 1 + choices.Permuted(i - 1, std::ssize(alignment) - 1, /*purpose=*/2)];
+        alignment[i == 0 ? 0
+                         : 1 + choices.Permuted(i - 1, std::ssize(alignment) - 1, /*purpose=*/2)];
     const std::vector<uint8_t> counts = row.CappedDeletions();
     for (int64_t j = 0; j < width; ++j) {
       const int64_t cell = i * options.residues + j;
@@ -66,7 +68,8 @@ void FillEvoformerSample(const Protein& protein, Choices choices, const SampleOp
     }
   }
   if (!protein.structure.empty()) {
-    FillDistanceBins(protein.structure.positions, {start, start + width}, sample.at("distance_bins"));
+    FillDistanceBins(protein.structure.positions, {start, start + width},
+                     sample.at("distance_bins"));
   }
 }
 
@@ -119,7 +122,8 @@ Batch SampleOf(const Batch& batch, int64_t index) {
 
 void FillSample(const Protein& protein, int64_t position, const SampleOptions& options,
                 const Batch& sample) {
-  if (!options.alphafold) return FillEvoformerSample(protein, {options.seed, position}, options, sample);
+  if (!options.alphafold)
+    return FillEvoformerSample(protein, {options.seed, position}, options, sample);
   if (protein.is_skipped) return;
   FillAlphaFoldSample(protein, AlphaFoldDraws::Of(protein, position, options), options, sample);
 }
@@ -136,7 +140,8 @@ AlphaFoldDraws AlphaFoldDraws::Of(const Protein& protein, int64_t position,
   const int64_t count =
       own.draws_templates ? choices.Permuted(0, templates + 1, /*purpose=*/3) : templates;
   for (int64_t i = 0; i < std::min(count, own.templates); ++i) {
-    draws.templates.push_back(own.draws_templates ? choices.Permuted(i, templates, /*purpose=*/4) : i);
+    draws.templates.push_back(own.draws_templates ? choices.Permuted(i, templates, /*purpose=*/4)
+                                                  : i);
   }
 
   constexpr uint64_t kFirstPass = 5;
@@ -149,7 +154,8 @@ AlphaFoldDraws AlphaFoldDraws::Of(const Protein& protein, int64_t position,
     Pass& pass = draws.passes.emplace_back(Pass{.masking = uniform("masking", centres),
                                                 .replacement = uniform("replacement", centres)});
     for (const at::Tensor& start : uniform("deleted blocks", {own.deleted_blocks}).unbind()) {
-      pass.deleted_blocks.push_back(static_cast<int64_t>(start.item<double>() * static_cast<double>(rows)));
+      pass.deleted_blocks.push_back(
+          static_cast<int64_t>(start.item<double>() * static_cast<double>(rows)));
     }
     for (int64_t i = 0; i + 1 < rows; ++i) {
       pass.order.push_back(1 + choices.Permuted(i, rows - 1, kFirstPass + number));

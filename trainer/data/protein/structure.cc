@@ -42,12 +42,14 @@ char CodeOf(const std::string& name) {
 // Force fields name a residue after its protonation, and a few atoms in their own way.
 void UseStandardNames(gemmi::Structure& structure) {
   static const auto* const standard = new std::map<std::string, std::string>{
-      {"HID", "HIS"}, {"HIE", "HIS"}, {"HIP", "HIS"}, {"HSD", "HIS"}, {"HSE", "HIS"}, {"HSP", "HIS"},
-      {"CYX", "CYS"}, {"CYM", "CYS"}, {"ASH", "ASP"}, {"GLH", "GLU"}, {"LYN", "LYS"}, {"ARN", "ARG"}};
+      {"HID", "HIS"}, {"HIE", "HIS"}, {"HIP", "HIS"}, {"HSD", "HIS"},
+      {"HSE", "HIS"}, {"HSP", "HIS"}, {"CYX", "CYS"}, {"CYM", "CYS"},
+      {"ASH", "ASP"}, {"GLH", "GLU"}, {"LYN", "LYS"}, {"ARN", "ARG"}};
   const auto rename = [&](std::string& name) {
     if (const auto known = standard->find(name); known != standard->end()) name = known->second;
   };
-  for (gemmi::Entity& entity : structure.entities) std::ranges::for_each(entity.full_sequence, rename);
+  for (gemmi::Entity& entity : structure.entities)
+    std::ranges::for_each(entity.full_sequence, rename);
   if (structure.models.empty()) return;
   for (gemmi::Chain& chain : structure.models[0].chains) {
     for (gemmi::Residue& residue : chain.residues) {
@@ -190,7 +192,8 @@ const gemmi::Atom* FindAtom(const gemmi::Residue* residue, const std::string& na
 void CopyAtoms(const gemmi::Residue& residue, char expected, at::TensorAccessor<double, 2> to) {
   const std::vector<std::string>& names = AtomNames(expected);
   std::vector<const gemmi::Atom*> atoms;
-  for (size_t i = 0; i < names.size() && (i <= kBetaCarbon || CodeOf(residue.name) == expected); ++i) {
+  for (size_t i = 0; i < names.size() && (i <= kBetaCarbon || CodeOf(residue.name) == expected);
+       ++i) {
     atoms.push_back(FindAtom(&residue, names[i]));
   }
   // By convention, arginine's NH1 is the one nearer to its CD. Not every file keeps to that.
@@ -203,7 +206,8 @@ void CopyAtoms(const gemmi::Residue& residue, char expected, at::TensorAccessor<
     }
   }
   for (int64_t i = 0; i < std::ssize(atoms); ++i) {
-    for (int axis = 0; atoms[i] != nullptr && axis < 3; ++axis) to[i][axis] = atoms[i]->pos.at(axis);
+    for (int axis = 0; atoms[i] != nullptr && axis < 3; ++axis)
+      to[i][axis] = atoms[i]->pos.at(axis);
   }
 }
 
@@ -216,7 +220,8 @@ Chain ChainOf(const Matches& matches, std::string residues, const ReadOptions& o
     if (const gemmi::Atom* const atom = FindAtom(residue, residue->name == "GLY" ? "CA" : "CB")) {
       chain.positions[i] = {atom->pos.x, atom->pos.y, atom->pos.z};
     }
-    if (options.all_atoms) CopyAtoms(*residue, chain.residues[i], chain.atoms.accessor<double, 3>()[i]);
+    if (options.all_atoms)
+      CopyAtoms(*residue, chain.residues[i], chain.atoms.accessor<double, 3>()[i]);
   }
   return chain;
 }

@@ -39,8 +39,8 @@ struct ChainInFile {
 absl::StatusOr<Chain> ReadChain(const ChainInFile& source, const std::string& query,
                                 const ReadOptions& options = {});
 
-// Reads all atoms of a related protein. `aligned` is its row in an A3M file of the query. If that is
-// empty, the two sequences are aligned here.
+// Reads all atoms of a related protein. `aligned` is its row in an A3M file of the query. If that
+// is empty, the two sequences are aligned here.
 absl::StatusOr<Chain> ReadTemplate(const ChainInFile& source, const std::string& query,
                                    const std::string& aligned);
 

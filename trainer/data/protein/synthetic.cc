@@ -56,16 +56,21 @@ Positions Hairpin() {
 // turn. `bend` is added to the turn's angles.
 Chain HairpinOfAtoms(const std::string& residues, double bend) {
   constexpr double kDegree = std::numbers::pi / 180;
-  constexpr auto kTurn = std::to_array<std::pair<double, double>>({{-90, 0}, {75, 20}, {-100, 150}, {-75, 150}});
+  constexpr auto kTurn =
+      std::to_array<std::pair<double, double>>({{-90, 0}, {75, 20}, {-100, 150}, {-75, 150}});
   constexpr int64_t kTurnStart = 14;
-  const auto point = [](double x, double y, double z) { return at::tensor({x, y, z}, at::kDouble); };
+  const auto point = [](double x, double y, double z) {
+    return at::tensor({x, y, z}, at::kDouble);
+  };
   std::vector<at::Tensor> atoms = {point(-1, 1, 0), point(0, 0, 0), point(1.5, 0, 0)};
   const auto extend = [&](double length, double angle, double torsion) {
     const at::Tensor* const last = &atoms.back();
     const double radius = length * std::sin(angle * kDegree);
-    const at::Tensor local = point(-length * std::cos(angle * kDegree), radius * std::cos(torsion * kDegree),
-                                   radius * std::sin(torsion * kDegree));
-    atoms.push_back(Frames::At(*last, *last - last[-1], last[-2] - last[-1]).ToGlobal(local.unsqueeze(0))[0]);
+    const at::Tensor local =
+        point(-length * std::cos(angle * kDegree), radius * std::cos(torsion * kDegree),
+              radius * std::sin(torsion * kDegree));
+    atoms.push_back(
+        Frames::At(*last, *last - last[-1], last[-2] - last[-1]).ToGlobal(local.unsqueeze(0))[0]);
   };
   const at::Tensor angles = at::full({kLength, kTorsions}, -65.0, at::kDouble);
   for (int64_t i = 0; i < kLength; ++i) {
@@ -88,7 +93,8 @@ Chain HairpinOfAtoms(const std::string& residues, double bend) {
               .atoms = built.atoms.masked_fill(built.mask.eq(0).unsqueeze(-1), NAN),
               .resolution = 1};
   for (const at::Tensor& beta : built.BetaCarbons().values.unbind()) {
-    chain.positions.push_back({{beta[0].item<double>(), beta[1].item<double>(), beta[2].item<double>()}});
+    chain.positions.push_back(
+        {{beta[0].item<double>(), beta[1].item<double>(), beta[2].item<double>()}});
   }
   return chain;
 }
@@ -108,8 +114,9 @@ Proteins SyntheticProtein(bool held_out, const ReadOptions& options) {
   const int64_t templates = options.templates ? 4 : 0;
   const auto make = [=] {
     const AlignedRow query = Sequence(0);
-    Protein protein{{query},
-                    options.all_atoms ? HairpinOfAtoms(query.residues, 0) : Chain{query.residues, Hairpin()}};
+    Protein protein{
+        {query},
+        options.all_atoms ? HairpinOfAtoms(query.residues, 0) : Chain{query.residues, Hairpin()}};
     for (int64_t i = 1; i <= templates; ++i) protein.templates.push_back(TemplateOfHairpin(i));
     for (int64_t i = 1; i < kSequences; ++i) {
       protein.alignment.push_back(Sequence(i + (held_out ? kSequences : 0)));
