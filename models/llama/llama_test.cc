@@ -39,7 +39,7 @@ void ExpectReference(const nlohmann::json& reference, const ModelLayout& layout,
                      at::ScalarType dtype) {
   const auto model = MakeLlama(OptionsOf(reference["config"]), layout).value();
   const std::vector<Parameter> parameters = ListParameters(*model);
-  for (const auto& [name, tensor, sharding, init] : parameters) {
+  for (const auto& [name, tensor, sharding, init, needs_float32] : parameters) {
     const at::Tensor index =
         at::arange(c10::multiply_integers(sharding.whole_shape()), at::kDouble);
     const at::Tensor whole =
@@ -56,7 +56,7 @@ void ExpectReference(const nlohmann::json& reference, const ModelLayout& layout,
   // transformers takes its norms and angles in float32, even for a float64 model.
   EXPECT_NEAR(loss.item<double>(), reference["loss"].get<double>(), 1e-6);
   ASSERT_EQ(parameters.size(), reference["gradients"].size());
-  for (const auto& [name, tensor, sharding, init] : parameters) {
+  for (const auto& [name, tensor, sharding, init, needs_float32] : parameters) {
     EXPECT_TRUE(Near(sharding.Whole(tensor.grad()).flatten(),
                      Values(reference["gradients"].at(name)), 1e-6))
         << name;

@@ -96,7 +96,7 @@ class AlphaFoldReferenceTest : public testing::Test {
         .sequences = 5,
         .residues = 40,
         .hidden_fraction = 0.15,
-        .alphafold = {{.passes = kPasses, .extra_sequences = 8, .templates = 3}}};
+        .alphafold = {{.passes = kPasses, .extra_sequences = 9, .templates = 3}}};
     Batch batch = BlankBatch(1, options);
     FillAlphaFoldSample(protein, draws, options, SampleOf(batch, 0));
     return batch;

@@ -43,7 +43,7 @@ MODEL = {
     "plddt_dim": 7,
     "violation_weight": 1,
 }
-SAMPLE = {"sequences": 5, "extra_sequences": 8, "max_templates": 3, "residues": 40}
+SAMPLE = {"sequences": 5, "extra_sequences": 9, "max_templates": 3, "residues": 40}
 CROP_START, PASSES = 18, 3
 EVERY_RESIDUE = "ARNDCQEGHILKMFPSTWYV"
 
@@ -268,6 +268,7 @@ def full_size_shapes(data):
 def main():
     folder, data = Path(sys.argv[1]), Path(os.environ["TESSERA_TEST_DATA"], "protein")
     torsion_angles = all_atom.atom37_to_torsion_angles
+    aligned_error_loss = modules.PredictedAlignedErrorHead.loss
 
     def with_zeros_for_undefined_angles(*arguments, **options):
         """DeepMind's values there are made of rounding errors, or depend on the file's origin."""
@@ -275,7 +276,14 @@ def main():
         mask = angles.pop("torsion_angles_mask")
         return {"torsion_angles_mask": mask} | {k: v * mask[..., None] for k, v in angles.items()}
 
+    def with_a_first_bin_for_rounding(head, out, features):
+        """A residue's error in its own frame is 0, which XLA's fused multiply-add just exceeds."""
+        error = out["predicted_aligned_error"]
+        error = error | {"breaks": error["breaks"].at[0].set(1e-9)}
+        return aligned_error_loss(head, out | {"predicted_aligned_error": error}, features)
+
     jax.config.update("jax_enable_x64", True)
+    modules.PredictedAlignedErrorHead.loss = with_a_first_bin_for_rounding
     utils.half_dtype = lambda _: np.float64
     all_atom.atom37_to_torsion_angles = with_zeros_for_undefined_angles
     (folder / "model_1_ptm_shapes.txt").write_text(full_size_shapes(data))
