@@ -25,7 +25,7 @@ class AlphaFoldTrainTest : public TrainerFixture {
     std::vector<std::string> flags = {command, "--out=" + out, absl::StrCat("--ranks=", ranks),
                                       absl::StrCat("--set=", kTinyAlphaFold),
                                       "--set=data { alignments { validation_draws: 2 } } steps: 3 "
-                                      "optimizer { learning_rate: 1e-2 }"};
+                                      "optimizer { learning_rate: 1e-3 epsilon: 1e-6 }"};
     for (const std::string& set : sets) flags.push_back("--set=" + set);
     return Trainer(flags);
   }
@@ -92,7 +92,7 @@ TEST_F(AlphaFoldTrainTest, ClippingOneSampleIsClippingItsStep) {
 TEST_F(AlphaFoldTrainTest, TheAverageWeighsEachStepsWeightsAndLeavesTrainingAlone) {
   ASSERT_THAT(Run("one", 1, {"steps: 1"}), Succeeds());
   ASSERT_THAT(Run("two", 1, {"steps: 2"}), Succeeds());
-  ASSERT_THAT(Run("mean", 1, {"steps: 2 optimizer { ema_decay: 0.5 } validate_every: '1ba'"}),
+  ASSERT_THAT(Run("mean", 1, {"steps: 2 optimizer { ema_decay: 0.5 } validate_every_steps: 1"}),
               Succeeds());
   EXPECT_EQ(Column("mean", "loss"), Column("two", "loss"));
   EXPECT_TRUE(Near(Exported("mean"), (Exported("one") + 2 * Exported("two")) / 3, 1e-6));

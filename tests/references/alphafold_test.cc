@@ -8,6 +8,8 @@
 #include <fstream>
 #include <iostream>
 #include <memory>
+#include <map>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -58,6 +60,12 @@ AlphaFoldOptions Sizes() {
       .unclamped_share = 0,
       .violation_weight = 1};
 }
+
+using ByName = std::map<std::string, double>;
+
+double Largest(const ByName& errors) { return std::ranges::max(std::views::values(errors)); }
+
+auto AllBelow(double bound) { return testing::Each(testing::Pair(testing::_, testing::Lt(bound))); }
 
 class AlphaFoldReferenceTest : public testing::Test {
  protected:
@@ -133,6 +141,54 @@ class AlphaFoldReferenceTest : public testing::Test {
            std::max(wanted.abs().max().item<double>(), floor);
   }
 
+  struct Errors {
+    ByName values;  // Of the losses, the atoms, and all gradients together.
+    ByName gradients;
+  };
+
+  Errors ErrorsIn(at::ScalarType dtype, Kernels kernels) const {
+    Errors errors;
+    const auto check = [&](const at::Tensor& actual, const std::string& name) {
+      errors.values[name] = ErrorOf(actual, name);
+    };
+    Batch batch = Sample();
+    const std::shared_ptr<Model> model = Load(Sizes(), dtype, kernels);
+    const Stage::Output output = Run(*model, batch, kPasses);
+    Tensors terms;
+    for (const LossTerm& term : model->LossTerms()) {
+      if (term.weight == 0) continue;
+      const at::Tensor loss = output.loss_sums.at(term.name) / term.count(batch);
+      check(loss, "loss." + term.name);
+      terms.push_back(term.weight * loss.to(at::kDouble));
+    }
+    const at::Tensor total = at::stack(terms).sum();
+    check(total, "loss.total");
+    total.backward();
+    Tensors ours, theirs;
+    for (const Parameter& parameter : ListParameters(*model)) {
+      const std::string name = "gradient." + parameter.name;
+      ours.push_back(parameter.tensor.grad().flatten());
+      theirs.push_back(Stored(name).flatten());
+      // A bias that is added to all of a softmax's inputs has a gradient of 0.
+      const bool is_zero = theirs.back().abs().max().item<double>() < 1e-12;
+      errors.gradients[name] = ErrorOf(parameter.tensor.grad(), name, is_zero ? 1e-2 : 0);
+    }
+    errors.values["gradients"] =
+        ((at::cat(ours) - at::cat(theirs)).norm() / at::cat(theirs).norm()).item<double>();
+
+    AlphaFoldOptions unclamped = Sizes();
+    unclamped.unclamped_share = 1;
+    check(Run(*Load(unclamped, dtype, kernels), batch, kPasses).loss_sums.at("backbone_fape"),
+          "loss.unclamped");
+    batch.erase("atoms");
+    const at::Tensor atoms =
+        PredictedStructure::Unpack(Run(*model, batch, kPasses).prediction[0]).atoms;
+    check(atoms * Stored("atoms").ne(0), "atoms");
+    std::cout << "The largest relative errors in " << dtype << ": " << Largest(errors.values)
+              << ", and of one gradient " << Largest(errors.gradients) << "\n";
+    return errors;
+  }
+
  private:
   StoredTensors file_ = OpenSafetensors("tests/references/alphafold.safetensors").value();
 };
@@ -151,44 +207,21 @@ TEST_F(AlphaFoldReferenceTest, TheFeaturesOfEveryPassMatch) {
 
 TEST_F(AlphaFoldReferenceTest, TheAtomsEachLossAndEachGradientMatch) {
   TESSERA_SKIP_WITHOUT("protein");
-  for (const auto& [dtype, kernels, tolerance] : {std::tuple{at::kDouble, Kernels::kAten, 1e-5},
-                                                  {at::kDouble, Kernels::kFast, 1e-5},
-                                                  {at::kFloat, Kernels::kFast, 1e-4}}) {
-    double largest = 0;
-    const auto check = [&](const at::Tensor& actual, const std::string& name, double floor = 0) {
-      const double error = ErrorOf(actual, name, floor);
-      EXPECT_LT(error, tolerance) << name << " in " << dtype;
-      largest = std::max(largest, error);
-    };
-    Batch batch = Sample();
-    const std::shared_ptr<Model> model = Load(Sizes(), dtype, kernels);
-    const Stage::Output output = Run(*model, batch, kPasses);
-    Tensors terms;
-    for (const LossTerm& term : model->LossTerms()) {
-      if (term.weight == 0) continue;
-      const at::Tensor loss = output.loss_sums.at(term.name) / term.count(batch);
-      check(loss, "loss." + term.name);
-      terms.push_back(term.weight * loss.to(at::kDouble));
-    }
-    const at::Tensor total = at::stack(terms).sum();
-    check(total, "loss.total");
-    total.backward();
-    for (const Parameter& parameter : ListParameters(*model)) {
-      // A bias that is added to all of a softmax's inputs has a gradient of 0.
-      const bool is_zero = Stored("gradient." + parameter.name).abs().max().item<double>() < 1e-12;
-      check(parameter.tensor.grad(), "gradient." + parameter.name, is_zero ? 1e-2 : 0);
-    }
-
-    AlphaFoldOptions unclamped = Sizes();
-    unclamped.unclamped_share = 1;
-    check(Run(*Load(unclamped, dtype, kernels), batch, kPasses).loss_sums.at("backbone_fape"),
-          "loss.unclamped");
-    batch.erase("atoms");
-    const at::Tensor atoms =
-        PredictedStructure::Unpack(Run(*model, batch, kPasses).prediction[0]).atoms;
-    check(atoms * Stored("atoms").ne(0), "atoms");
-    std::cout << "The largest relative error in " << dtype << ": " << largest << "\n";
+  for (const Kernels kernels : {Kernels::kAten, Kernels::kFast}) {
+    const Errors errors = ErrorsIn(at::kDouble, kernels);
+    EXPECT_THAT(errors.values, AllBelow(1e-5));
+    EXPECT_THAT(errors.gradients, AllBelow(1e-5));
   }
+}
+
+// Rounding alone moves a few of this small model's gradients by 1e-4, so each is held to ATen's.
+TEST_F(AlphaFoldReferenceTest, InFloat32TheKernelsAreAboutAsNearAsAten) {
+  TESSERA_SKIP_WITHOUT("protein");
+  const Errors plain = ErrorsIn(at::kFloat, Kernels::kAten);
+  const Errors fast = ErrorsIn(at::kFloat, Kernels::kFast);
+  EXPECT_THAT(plain.values, AllBelow(1e-4));
+  EXPECT_THAT(fast.values, AllBelow(1e-4));
+  EXPECT_THAT(fast.gradients, AllBelow(3 * Largest(plain.gradients)));
 }
 
 TEST_F(AlphaFoldReferenceTest, APredictionOfEveryAminoAcidMatches) {

@@ -18,7 +18,7 @@ namespace {
 struct Case {
   std::string name;
   int ranks;
-  std::string layout;
+  Texts layout;
   std::string variant;  // The one rank has this too.
 };
 
@@ -30,22 +30,22 @@ std::vector<Case> Cases() {
   };
   const std::string recompute = "recompute { stages: '*' }";
   return {
-      {"Axial2", 2, axial(2)},
-      {"Axial3Recomputed", 3, axial(3) + recompute},
-      {"Axial8WithEmptyShards", 8, axial(8)},
-      {"Tensor2", 2, Tensor("degree: 2 sequence_parallel: false")},
-      {"Fsdp2Axial2Tensor2", 8, axial(2) + Tensor("degree: 2") + recompute},
-      {"Ddp4WithAnIdleRank", 4, Parallel("data { name: DDP }")},
+      {"Axial2", 2, {axial(2)}},
+      {"Axial3Recomputed", 3, {axial(3), recompute}},
+      {"Axial8WithEmptyShards", 8, {axial(8)}},
+      {"Tensor2", 2, {Tensor("degree: 2 sequence_parallel: false")}},
+      {"Fsdp2Axial2Tensor2", 8, {axial(2), Tensor("degree: 2"), recompute}},
+      {"Ddp4WithAnIdleRank", 4, {Parallel("data { name: DDP }")}},
       {"Pipeline2Axial2", 4,
-       axial(2) + Parallel("pipeline { degree: 2 }") + "data { micro_batch_size: 1 }",
+       {axial(2), Parallel("pipeline { degree: 2 }"), "data { micro_batch_size: 1 }"},
        "model { alphafold { recycles: 0 } }"},
-      {"ClippedFsdp2Axial2", 4, axial(2), kClipped},
-      {"ClippedDdp2Tensor2", 4, Tensor("degree: 2") + Parallel("data { name: DDP }"), kClipped}};
+      {"ClippedFsdp2Axial2", 4, {axial(2)}, kClipped},
+      {"ClippedDdp2Tensor2", 4, {Tensor("degree: 2"), Parallel("data { name: DDP }")}, kClipped}};
 }
 
-WholeTensors Train(World& world, const Texts& more) {
-  Texts texts = {kTinyAlphaFold, Parallel("data { param_dtype: FLOAT64 }")};
-  texts.insert(texts.end(), more.begin(), more.end());
+WholeTensors Train(World& world, const std::string& variant, const Texts& layout = {}) {
+  Texts texts = {kTinyAlphaFold, Parallel("data { param_dtype: FLOAT64 }"), variant};
+  texts.insert(texts.end(), layout.begin(), layout.end());
   Job job = TryJob(world, texts, [&](Registry& registry) {
               registry.AddSource<config::Data>([=](const config::Data&, const SourceRequest&) {
                 return MakeProteinSource(
@@ -61,10 +61,10 @@ class AlphaFoldSweep : public testing::TestWithParam<std::tuple<Platform, Case>>
 TEST_P(AlphaFoldSweep, Float64) {
   const Case& test = std::get<1>(GetParam());
   std::get<0>(GetParam()).Run(test.ranks, [&](World& world) {
-    const WholeTensors actual = Train(world, {test.variant, test.layout});
+    const WholeTensors actual = Train(world, test.variant, test.layout);
     if (world.rank() > 0) return;
     World cpu;
-    const WholeTensors expected = Train(cpu, {test.variant});
+    const WholeTensors expected = Train(cpu, test.variant);
     EXPECT_EQ(actual.size(), expected.size());
     for (const auto& [name, tensor] : expected) {
       EXPECT_TRUE(Near(actual.at(name), tensor, 1e-10)) << name;

@@ -75,7 +75,7 @@ TEST(CommandLineTest, MistakesNameTheFix) {
   EXPECT_THAT(ErrorIn({"export", "--out=a"}), HasSubstr("export needs --to"));
   EXPECT_THAT(ErrorIn({"export", "--dtype=int8"}), HasSubstr("float32, bfloat16 or float16"));
   EXPECT_THAT(ErrorIn({"--step=3", "--out=a"}),
-              HasSubstr("belongs to the commands eval, export and generate"));
+              HasSubstr("belongs to the commands eval, export, generate and predict"));
   EXPECT_THAT(ErrorIn({"train", "--set=steps:", "5"}), HasSubstr("missing its quotes"));
 }
 
