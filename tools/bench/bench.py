@@ -136,9 +136,8 @@ def main() -> None:
     parser.add_argument(
         "--dtype",
         choices=DTYPES,
-        default="bfloat16" if has_bfloat16_instructions() else "float32",
         help="by default bfloat16 if the processor has instructions for it, and otherwise float32, "
-        "as PyTorch would only emulate bfloat16 (here: %(default)s)",
+        "as PyTorch would only emulate bfloat16",
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["small", "medium"])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
@@ -175,11 +174,6 @@ def main() -> None:
     )
     args = parser.parse_args()
     use_cores(args.ranks)
-    print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
-    if args.report in ("evoformer", "lora", "hybrid"):
-        models = {"evoformer": report_evoformer, "lora": report_lora, "hybrid": report_hybrid}
-        models[args.report](args.trainer, args.dtype, args.peers, args.rounds)
-        return
     plain = {
         "alphafold": report_alphafold,
         "muon": report_muon,
@@ -187,7 +181,16 @@ def main() -> None:
         "fit": report_fit,
     }
     if args.report in plain:
+        if args.dtype:
+            parser.error(f"--report={args.report} has its own dtypes. Remove --dtype.")
+        print(f"On {describe_machine()}.\n", flush=True)
         plain[args.report](args.trainer)
+        return
+    args.dtype = args.dtype or ("bfloat16" if has_bfloat16_instructions() else "float32")
+    print(f"{args.dtype} on {describe_machine()}.\n", flush=True)
+    if args.report in ("evoformer", "lora", "hybrid"):
+        models = {"evoformer": report_evoformer, "lora": report_lora, "hybrid": report_hybrid}
+        models[args.report](args.trainer, args.dtype, args.peers, args.rounds)
         return
     if args.report == "endurance":
         report_endurance(args.trainer, args.dtype, args.ranks)

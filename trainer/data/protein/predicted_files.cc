@@ -25,7 +25,8 @@ std::string SuffixOf(const std::filesystem::path& file) {
 }
 
 gemmi::Structure ToGemmi(const std::string& query, const PredictedStructure& predicted) {
-  const at::Tensor all_atoms = predicted.atoms.to(at::kDouble);
+  // PDB has room for three decimals, and mmCIF gets the same.
+  const at::Tensor all_atoms = predicted.atoms.to(at::kDouble).round(/*decimals=*/3);
   const at::Tensor all_plddt = predicted.plddt.to(at::kFloat);
   const auto atoms = all_atoms.accessor<double, 3>();
   const auto plddt = all_plddt.accessor<float, 1>();
