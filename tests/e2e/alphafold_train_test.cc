@@ -25,7 +25,7 @@ class AlphaFoldTrainTest : public TrainerFixture {
     std::vector<std::string> flags = {command, "--out=" + out, absl::StrCat("--ranks=", ranks),
                                       absl::StrCat("--set=", kTinyAlphaFold),
                                       "--set=data { alignments { validation_draws: 2 } } steps: 3 "
-                                      "optimizer { learning_rate: 1e-3 epsilon: 1e-6 }"};
+                                      "optimizer { learning_rate: 1e-3 }"};
     for (const std::string& set : sets) flags.push_back("--set=" + set);
     return Trainer(flags);
   }

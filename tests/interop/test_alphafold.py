@@ -13,6 +13,16 @@ from safetensors.torch import load_file
 REFERENCES = RUNFILES / "tests/references"
 
 
+def exported_after_a_step(model):
+    """The step has a learning rate of 0."""
+    sample = "alignments { sequences: 2 validation_draws: 1 }"
+    data = f"data {{ sequence_length: 8 global_batch_size: 1 {sample} }}"
+    frozen = "steps: 1 optimizer { learning_rate: 0 } parallelism { tensor { degree: 2 } }"
+    train("out", f"model {{ pretrained: '{model}' }}", data, frozen, ranks=2)
+    trainer("export", "--out=out", "--to=exported")
+    return load_file("exported/model.safetensors")
+
+
 @pytest.mark.parametrize("has_templates_and_ptm", [True, False])
 def test_deepminds_parameters_load_whole_at_their_full_widths(has_templates_and_ptm):
     """Only the 48 blocks are cut to 2."""
@@ -32,8 +42,7 @@ def test_deepminds_parameters_load_whole_at_their_full_widths(has_templates_and_
     trainer("predict", "--set=model { pretrained: 'model' }", "--input=a.a3m", "--to=a.pdb")
     assert Path("a.pdb").read_text().count(" CA ") == 6
     assert Path("a.pae.json").exists() == has_templates_and_ptm
-    trainer("export", "--set=model { pretrained: 'model' }", "--to=exported")
-    exported = load_file("exported/model.safetensors")
+    exported = exported_after_a_step("model")
     assert sum(x.numel() for x in exported.values()) == sum(x.size for x in arrays.values())
     torch.testing.assert_close(exported, load_file("model/model.safetensors"), rtol=0, atol=0)
 
@@ -50,11 +59,7 @@ def test_a_checkpoint_of_openfold_1_exports_under_todays_names():
 
     torch.save({"ema": {"params": {older(name): x for name, x in weights.items()}}}, "old.ckpt")
     run("tools/convert_openfold", ["old.ckpt", "model"], 0)
-    data = "data { sequence_length: 8 global_batch_size: 1 alignments { validation_draws: 1 } }"
-    frozen = "steps: 1 optimizer { learning_rate: 0 } parallelism { tensor { degree: 2 } }"
-    train("out", "model { pretrained: 'model' }", data, frozen, ranks=2)
-    trainer("export", "--out=out", "--to=exported")
-    torch.testing.assert_close(load_file("exported/model.safetensors"), weights, rtol=0, atol=0)
+    torch.testing.assert_close(exported_after_a_step("model"), weights, rtol=0, atol=0)
 
 
 def test_other_models_are_refused():

@@ -7,31 +7,32 @@
 namespace tessera {
 
 // No size divides evenly, and every weight has a gradient.
+// If it were narrower, its norms would amplify rounding, and all of a layer's ReLUs could be off.
 inline constexpr const char* kTinyAlphaFold = R"pb(
   model {
     alphafold {
       evoformer {
         blocks: 1
         msa_dim: 10
-        pair_dim: 7
+        pair_dim: 11
         single_dim: 9
         msa_heads: 2
         msa_head_dim: 3
         pair_heads: 2
         pair_head_dim: 2
-        multiplication_dim: 3
+        multiplication_dim: 7
         outer_product_dim: 2
         transition_factor: 1
       }
-      extra_msa { blocks: 1 dim: 5 heads: 2 head_dim: 3 }
-      template_stack { blocks: 1 dim: 5 heads: 2 head_dim: 2 transition_factor: 1 }
+      extra_msa { blocks: 1 dim: 13 heads: 2 head_dim: 3 }
+      template_stack { blocks: 1 dim: 11 heads: 2 head_dim: 2 transition_factor: 1 }
       structure {
         layers: 2
         heads: 3
         head_dim: 2
         query_points: 2
         value_points: 3
-        angle_dim: 5
+        angle_dim: 19
         dropout: 0.2
       }
       plddt_dim: 5
