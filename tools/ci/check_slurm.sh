@@ -53,9 +53,10 @@ diff <(losses ours) <(losses one)
 # From an interactive shell, srun starts one job, and the trainer alone is no rank of the shell's step.
 printf '%q ' "${trainer[@]}" --set='steps: 3' >typed.txt
 script --quiet --return --command "srun --nodes=1 --ntasks=2 --pty bash -c '((SLURM_PROCID == 0)) || exit 0
-  eval srun --overlap --ntasks=2 \$(<typed.txt) --out=shell && eval \$(<typed.txt) --out=typed'" /dev/null </dev/null
+  eval srun --overlap --ntasks=2 \$(<typed.txt) --out=shell && eval \$(<typed.txt) --ranks=2 --out=typed'" /dev/null </dev/null
 diff <(losses ours) <(losses shell)
 grep 'Layout: *2 ranks' shell/rank-0.log
+diff <(losses ours) <(losses typed)
 # These nodes' names are in no resolver.
 export MASTER_ADDR=127.0.0.1
 srun --nodes=2 --ntasks=2 "${trainer[@]}" --set='steps: 3' --out=two
