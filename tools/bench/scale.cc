@@ -2,7 +2,7 @@
 //
 //   tools/bazel run //tools/bench:scale -- [RANKS]...
 //
-// This process serves the real store. The ranks are threads, in processes of 64, and count as being
+// This process serves the real store. The ranks are threads, in processes of 16, and count as being
 // on hosts of 8. Their layout is HSDP with a pipeline of 4 and a tensor degree of 8.
 #include <ATen/ATen.h>
 #include <sys/mman.h>
@@ -31,7 +31,7 @@
 namespace tessera {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kThreads = 16;
 constexpr int kRanksPerHost = 8;
 
 // In memory that all the processes share.
@@ -140,7 +140,7 @@ int main(int argc, char** argv) {
   std::vector<std::string> sizes(argv + 1, argv + argc);
   if (sizes.empty()) sizes = {"256", "1024", "4096"};
   absl::PrintF(
-      "| Ranks | Joined, s | Connected, s | Keys | The store's sockets | Most descriptors of 64 "
+      "| Ranks | Joined, s | Connected, s | Keys | The store's sockets | Most descriptors of 16 "
       "ranks together |\n| --- | --- | --- | --- | --- | --- |\n");
   // Each size has a process of its own, which has no thread when it forks.
   for (const std::string& size : sizes) {
