@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
-#include <memory>
 #include <map>
+#include <memory>
 #include <ranges>
 #include <string>
 #include <vector>

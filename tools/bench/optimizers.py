@@ -11,7 +11,7 @@ from runs import metrics_in, output_of
 from table import heading, row
 
 # Both optimizers get the same rates, each about twice the one before.
-RATES = (1e-3, 2e-3, 4e-3, 8e-3)
+RATES = (5e-4, 1e-3, 2e-3, 4e-3, 8e-3)
 FULL_STEPS = 2000
 SHORTER_STEPS = (1400, 1200, 1000)
 TRAINING_BYTES = 1_003_854  # Where nanoGPT cuts the text.
