@@ -23,6 +23,11 @@ constexpr int64_t kPackedAtoms = 3 * kAtoms;
 
 at::Tensor HasStructure(const Batch& batch) { return batch.at("atom_mask").flatten(1).any(1); }
 
+// A residue's frame takes its N, C-alpha and C, which some files lack.
+at::Tensor HasFrames(const Batch& batch) {
+  return batch.at("atom_mask").slice(2, kNitrogen, kCarbon + 1).all(2).any(1);
+}
+
 // The heads for confidence learn only from crystal and cryo-EM structures of good resolution.
 at::Tensor IsWellResolved(const Batch& batch) {
   const at::Tensor& resolution = batch.at("resolution");
@@ -114,8 +119,8 @@ AlphaFoldHeads::AlphaFoldHeads(const AlphaFoldOptions& options, Kernels kernels)
 std::vector<LossTerm> AlphaFoldHeads::Terms() const {
   const AlphaFoldOptions& o = options_;
   std::vector<LossTerm> terms = {
-      {"backbone_fape", o.backbone_fape_weight, Counting(HasStructure)},
-      {"side_chain_fape", o.side_chain_fape_weight, Counting(HasStructure)},
+      {"backbone_fape", o.backbone_fape_weight, Counting(HasFrames)},
+      {"side_chain_fape", o.side_chain_fape_weight, Counting(HasFrames)},
       {"torsion", o.torsion_weight, Counting(HasStructure)},
       {.name = "violation",
        .weight = o.violation_weight,
@@ -126,7 +131,8 @@ std::vector<LossTerm> AlphaFoldHeads::Terms() const {
       {"plddt", o.plddt_weight, Counting(IsWellResolved)},
       {"resolved", o.resolved_weight, Counting(IsWellResolved)}};
   if (aligned_error_) {
-    terms.push_back({"aligned_error", o.aligned_error_weight, Counting(IsWellResolved)});
+    const auto has_it = [](const Batch& batch) { return IsWellResolved(batch) & HasFrames(batch); };
+    terms.push_back({"aligned_error", o.aligned_error_weight, Counting(has_it)});
   }
   for (const char* const name : {"lddt_ca", "tm_score", "rmsd"}) {
     terms.push_back(

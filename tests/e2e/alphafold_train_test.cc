@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "tests/support/proteins.h"
 #include "tests/support/ranks.h"
 #include "tests/support/trainer_fixture.h"
@@ -134,6 +135,49 @@ TEST_F(AlphaFoldTrainTest, PredictWritesStructuresThatTrainingReadsAndNoLayoutCh
   Write("in/0.a3m", ">q\nARN\n>r\nAR\n");
   EXPECT_THAT(Predict("in", "some", 2), FailsWith(2, "1 of 3 proteins were not predicted"));
   EXPECT_TRUE(std::filesystem::exists(folder() / "some/a.cif"));
+}
+
+TEST_F(AlphaFoldTrainTest, PredictTakesOtherProgramsFilesAndSaysWhatItLeavesOut) {
+  ASSERT_THAT(Run("out", 1, {"steps: 1"}), Succeeds());
+  std::filesystem::create_directories(folder() / "in/a/msas");
+  Write("in/a/msas/bfd.a3m", "#3\t1\n>q\nMKV\n");
+  Write("in/a/msas/pdb_hits.sto", "# STOCKHOLM 1.0\nhit -KV\n//\n");
+  Write("in/b.txt", ">q\nMKV\n");
+  for (int twice = 0; twice < 2; ++twice) {
+    EXPECT_THAT(Predict("in", "to/*/model.pdb").out,
+                AllOf(HasSubstr("to/a/model.pdb: 3 residues"), HasSubstr("b.txt: skipped")));
+  }
+  Write("tagged.fa", ">q\nhhhMKV\n");
+  Write("dimer.a3m", "#3\t2\n>q\nMKV\n");
+  Write("set.jsonl", R"({"alignments": "tagged.fa"}
+                        {"alignments": "dimer.a3m"}
+                        {"alignments": "in/b.txt", "name": 7, "structure": "unread.cif"}
+                        {"alignments": "in/b.txt", "name": "7abc/A"})");
+  const Outcome listed = Predict("set.jsonl", "to");
+  EXPECT_THAT(listed, FailsWith(2, "2 of 4 proteins were not predicted"));
+  EXPECT_THAT(listed.out, AllOf(HasSubstr("The query has lower case"), HasSubstr("of a complex"),
+                                HasSubstr("to/7.cif: 3"), HasSubstr("to/7abc_A.cif: 3")));
+
+  ASSERT_THAT(Run("plain", 1, {"steps: 1 model { alphafold { aligned_error_weight: 0 } }"}),
+              Succeeds());
+  ASSERT_TRUE(std::filesystem::exists(folder() / "to/7.pae.json"));
+  ASSERT_THAT(Trainer({"predict", "--out=plain", "--input=in/b.txt", "--to=to/7.cif"}), Succeeds());
+  EXPECT_FALSE(std::filesystem::exists(folder() / "to/7.pae.json"));
+}
+
+TEST_F(AlphaFoldTrainTest, AStructureOfOnlyAlphaCarbonsHasNoFape) {
+  std::string atoms;
+  for (int i = 1; i <= 5; ++i) {
+    absl::StrAppendFormat(
+        &atoms, "ATOM  %5d  CA  GLY A%4d    %8.3f   0.000   0.000  1.00  0.00           C\n", i, i,
+        3.8 * i);
+  }
+  Write("a.pdb", atoms);
+  Write("a.a3m", ">q\nGGGGG\n");
+  Write("set.jsonl", R"({"alignments": "a.a3m", "structure": "a.pdb"})");
+  ASSERT_THAT(Run("out", 1, {"steps: 1 data { files: 'set.jsonl' }"}), Succeeds());
+  EXPECT_THAT(Column("out", "distogram"), testing::SizeIs(1));
+  EXPECT_THAT(Column("out", "backbone_fape"), testing::IsEmpty());
 }
 
 TEST_F(AlphaFoldTrainTest, TheLossWeighsItsTerms) {

@@ -50,9 +50,15 @@ fs::path WithoutGzip(const fs::path& file) {
 
 bool IsAlignmentFile(const fs::path& file) {
   constexpr auto kSuffixes = std::to_array<std::string_view>(
-      {".a3m", ".a2m", ".afa", ".fa", ".fas", ".fasta", ".sto", ".stk", ".stockholm", ".aln"});
+      {".a3m", ".a2m", ".afa", ".fa", ".fas", ".fasta", ".sto", ".stk", ".stockholm", ".aln",
+       ".faa", ".mfa", ".clustal", ".clw"});
   return std::ranges::count(kSuffixes,
                             absl::AsciiStrToLower(WithoutGzip(file).extension().string())) > 0;
+}
+
+// OpenFold and DeepMind keep these beside the alignments. They list templates, and have no query.
+bool IsOfTemplateHits(const fs::path& file) {
+  return WithoutGzip(file) == "hmm_output.sto" || WithoutGzip(file) == "pdb_hits.sto";
 }
 
 std::string NameOfFile(const fs::path& file) {
@@ -78,24 +84,36 @@ Task OfAlignments(std::string name, std::vector<std::string> files, const ReadOp
 }
 
 // Each alignment is a protein, and so is each subfolder, whose alignments are merged.
-absl::StatusOr<std::vector<Task>> TasksInFolder(const fs::path& folder,
+absl::StatusOr<std::vector<Task>> TasksInFolder(const PredictRequest& request,
                                                 const ReadOptions& options) {
+  const fs::path folder = request.input;
   std::vector<Task> tasks;
   TESSERA_ASSIGN_OR_RETURN(const std::vector<fs::path> entries, VisibleIn(folder));
   for (const fs::path& entry : entries) {
-    TESSERA_ASSIGN_OR_RETURN(std::vector<fs::path> files, VisibleIn(entry));
+    const fs::path deepminds = entry / "msas";
+    TESSERA_ASSIGN_OR_RETURN(std::vector<fs::path> files,
+                             VisibleIn(Exists(deepminds) ? deepminds : entry));
     if (files.empty()) files = {entry};
     std::erase_if(files, std::not_fn(IsAlignmentFile));
-    if (files.empty()) continue;
+    std::erase_if(files, IsOfTemplateHits);
+    if (files.empty()) {
+      request.say(absl::StrCat(entry.string(),
+                               ": skipped, as it is not named like an alignment, and holds none"));
+      continue;
+    }
     tasks.push_back(OfAlignments(NameOfFile(entry), {files.begin(), files.end()}, options));
   }
   if (!tasks.empty()) return tasks;
   return BadInput(folder.string(), " has no alignment, such as NAME.a3m, NAME.fasta or NAME.sto.");
 }
 
-absl::StatusOr<std::vector<Task>> TasksOf(const std::string& input, const ReadOptions& options) {
-  if (std::error_code error; fs::is_directory(input, error)) return TasksInFolder(input, options);
-  TESSERA_ASSIGN_OR_RETURN(const Proteins proteins, OpenProteins({input}, options));
+absl::StatusOr<std::vector<Task>> TasksOf(const PredictRequest& request,
+                                          const AlphaFoldOptions& model) {
+  ReadOptions options = ReadOptionsFor(*request.data, model);
+  options.is_for_prediction = true;
+  if (std::error_code error; fs::is_directory(request.input, error))
+    return TasksInFolder(request, options);
+  TESSERA_ASSIGN_OR_RETURN(const Proteins proteins, OpenProteins({request.input}, options));
   std::vector<Task> tasks;
   for (size_t i = 0; i < proteins.readers.size(); ++i) {
     tasks.push_back({NameOfFile(proteins.names[i]), proteins.readers[i]});
@@ -112,8 +130,7 @@ absl::Status PlaceFiles(const fs::path& to, std::vector<Task>& tasks) {
   }
   std::map<fs::path, const Task*> taken;
   for (Task& task : tasks) {
-    task.file = pattern.parent_path() /
-                absl::StrReplaceAll(pattern.filename().string(), {{"*", task.name}});
+    task.file = absl::StrReplaceAll(pattern.string(), {{"*", task.name}});
     if (const auto [other, is_new] = taken.emplace(task.file, &task); !is_new) {
       return other->second->name == task.name
                  ? BadInput("--input has two proteins named ", task.name, ".")
@@ -122,8 +139,15 @@ absl::Status PlaceFiles(const fs::path& to, std::vector<Task>& tasks) {
     }
     TESSERA_RETURN_IF_ERROR(CheckMayWrite(task.file));
     TESSERA_RETURN_IF_ERROR(CheckMayWrite(task.Beside("pae.json")));
+    if (const fs::path picture = task.Beside("pae.png"); Exists(picture) && !IsPicture(picture)) {
+      return BadInput(picture.string(),
+                      " exists, and is no picture of Tessera's. It is not replaced.");
+    }
   }
-  return pattern.has_parent_path() ? CreateFolder(pattern.parent_path()) : absl::OkStatus();
+  for (const Task& task : tasks) {
+    if (task.file.has_parent_path()) TESSERA_RETURN_IF_ERROR(CreateFolder(task.file.parent_path()));
+  }
+  return absl::OkStatus();
 }
 
 // The whole protein, with no padding but for the one row that an empty extra MSA needs.
@@ -154,12 +178,18 @@ absl::Status WritePrediction(const Task& task, const Protein& protein, const at:
   TESSERA_RETURN_IF_ERROR(WriteStructure(task.file, query, structure));
   std::string line = absl::StrFormat(
       "%s: %d residues, %d sequences, %d templates, pLDDT %.1f", task.file.string(), query.size(),
-      protein.alignment.size(), protein.templates.size(), structure.plddt.mean().item<double>());
+      protein.alignment.size(),
+      std::min(std::ssize(protein.templates), request.data->alignments().max_templates()),
+      structure.plddt.mean().item<double>());
   if (structure.aligned_error.defined()) {
     TESSERA_RETURN_IF_ERROR(WriteAlignedError(task.Beside("pae.json"), structure));
     TESSERA_RETURN_IF_ERROR(
         WritePicture(task.Beside("pae.png"), structure.aligned_error / kMaxAlignedError));
     absl::StrAppendFormat(&line, ", pTM %.2f", structure.tm_score.item<double>());
+  } else {  // Those of an earlier prediction would pass for this one's.
+    std::error_code ignored;
+    for (const char* const suffix : {"pae.json", "pae.png"})
+      fs::remove(task.Beside(suffix), ignored);
   }
   request.say(line);
   return absl::OkStatus();
@@ -184,8 +214,7 @@ absl::Status PredictOne(const Task& task, const AlphaFoldOptions& model,
 absl::Status PredictStructures(const AlphaFoldOptions& options, const PredictRequest& request) {
   TESSERA_RETURN_IF_ERROR(CheckProteinData(*request.data, /*is_for_alphafold=*/true));
   const Group& everyone = request.everyone;
-  absl::StatusOr<std::vector<Task>> tasks =
-      TasksOf(request.input, ReadOptionsFor(*request.data, options));
+  absl::StatusOr<std::vector<Task>> tasks = TasksOf(request, options);
   TESSERA_RETURN_IF_ERROR(Agree(everyone, tasks.status()));
   TESSERA_RETURN_IF_ERROR(
       CheckSameOnAll(everyone, {{"the proteins of --input", absl::StrCat(tasks->size())}}));

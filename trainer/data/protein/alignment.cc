@@ -39,7 +39,7 @@ struct GrowingRow {
     if (query.row.residues.empty()) return query.last.Error("The query has no residues.");
     if (width == query.width) return absl::OkStatus();
     return last.Error("This sequence has ", width, " columns, but the query has ", query.width,
-                      ". The sequences must be aligned.");
+                      ". The sequences must be aligned, and each protein needs a file of its own.");
   }
 
   AlignedRow row;
@@ -55,7 +55,8 @@ absl::Status UnknownSymbol(const Line& line, char symbol) {
 // Aligned FASTA is A3M with no lower case, and usually with gaps in the query.
 class A3mReader {
  public:
-  explicit A3mReader(const ReadOptions& options) : keeps_query_gaps_(options.version < 2) {}
+  explicit A3mReader(const ReadOptions& options)
+      : keeps_query_gaps_(options.version < 2), is_for_prediction_(options.is_for_prediction) {}
 
   absl::Status Add(const Line& line) {
     if (line.text.starts_with('#')) {
@@ -88,6 +89,11 @@ class A3mReader {
         if (!query_) query_gaps_.push_back(residue == kGap && !keeps_query_gaps_);
         record_->Add(*residue, record_->width < query_gaps_.size() && query_gaps_[record_->width]);
       } else if (absl::ascii_islower(symbol)) {
+        if (!query_ && is_for_prediction_) {
+          return line.Error(
+              "The query has lower case, which in an alignment marks residues to leave out. Write "
+              "those to fold in upper case, and remove the others.");
+        }
         ++record_->dropped;
       } else if (symbol != '.' &&
                  !absl::ascii_isblank(symbol)) {  // A dot pads another row's insertion.
@@ -104,9 +110,11 @@ class A3mReader {
 
  private:
   // ColabFold begins a complex with the chains' lengths and copy counts, as in "#73,50<tab>1,1".
-  static bool IsOfComplex(std::string_view comment) {
+  // The alignment for copies of one chain, as in "#73<tab>2", is good to train on.
+  bool IsOfComplex(std::string_view comment) const {
     return comment.find_first_not_of("#0123456789,\t") == std::string_view::npos &&
-           absl::StrContains(comment, ',') && absl::StrContains(comment, '\t');
+           absl::StrContains(comment, '\t') &&
+           (absl::StrContains(comment, ',') || (is_for_prediction_ && !comment.ends_with("\t1")));
   }
 
   // HH-suite stores secondary structure and the like as if they were sequences.
@@ -127,6 +135,7 @@ class A3mReader {
   }
 
   bool keeps_query_gaps_;
+  bool is_for_prediction_;
   Alignment rows_;
   std::optional<GrowingRow> query_;
   std::vector<bool> query_gaps_;  // By the file's column.
@@ -160,7 +169,13 @@ class BlockReader {
                         " line has a name and a piece of its sequence.");
     }
     const size_t place = places_.try_emplace(fields[0], rows_.size()).first->second;
-    if (place == rows_.size()) rows_.emplace_back();
+    if (line.number != std::exchange(next_in_block_, line.number + 1)) block_start_ = line.number;
+    if (place == rows_.size()) {
+      rows_.emplace_back();
+    } else if (is_clustal_ && rows_[place].last.number >= block_start_) {
+      return line.Error("This block has a second sequence named ", fields[0],
+                        ". Give each a name of its own, which Clustal does not cut short.");
+    }
     if (place == 0) query_piece_ = fields[1];
     rows_[place].last = last_;
     return AddPiece(line, fields[1], rows_[place]);
@@ -202,6 +217,8 @@ class BlockReader {
   std::vector<GrowingRow> rows_;
   absl::flat_hash_map<std::string, size_t> places_;
   std::string query_piece_;
+  int64_t block_start_ = 0;    // The number of the block's first line.
+  int64_t next_in_block_ = 0;  // The number of a line that would continue the block.
   bool ended_ = false;
   Line last_;
 };

@@ -34,6 +34,9 @@ struct ReadOptions {
   int64_t version = 2;
   bool all_atoms = false;  // Whether to read a structure's atoms besides C-beta.
   bool templates = false;  // Whether to read templates.
+  // If true, no true structure is read, and a file whose query may not be what the user means to
+  // fold is an error.
+  bool is_for_prediction = false;
 };
 
 // Returns the index in kResidueLetters of an upper-case letter or '-', and otherwise nullopt. B is

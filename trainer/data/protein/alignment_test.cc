@@ -89,6 +89,7 @@ TEST_F(AlignmentTest, AMistakeNamesTheFileAndLine) {
            {">q\n>a\nARN", "a:1: The query has no residues."},
            {"ARN\n", "a:1: An A3M file begins with >"},
            {"#3,2\t1,1\n>q\nARNDC", "a:1: This is the alignment of a complex"},
+           {"CLUSTAL\n\nq ARN\nq ADN\n", "a:4: This block has a second sequence named q."},
            {"\n", "a has no sequences."},
            {"\xFF\xFE>", "a is in UTF-16"},
            {Zipped(kA3m).substr(0, 40), "a is a gzip file that is cut short."},

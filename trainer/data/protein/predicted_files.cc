@@ -18,7 +18,8 @@
 namespace tessera {
 namespace {
 
-constexpr const char* kSignature = "Predicted by Tessera";
+// It is a PDB file's title, which is in upper case, and the name in an mmCIF file's first line.
+constexpr const char* kSignature = "PREDICTED_BY_TESSERA";
 
 std::string SuffixOf(const std::filesystem::path& file) {
   return absl::AsciiStrToLower(file.extension().string());
@@ -31,7 +32,7 @@ gemmi::Structure ToGemmi(const std::string& query, const PredictedStructure& pre
   const auto atoms = all_atoms.accessor<double, 3>();
   const auto plddt = all_plddt.accessor<float, 1>();
   gemmi::Structure structure;
-  structure.name = "prediction";
+  structure.name = kSignature;
   structure.info["_struct.title"] = kSignature;
   gemmi::Chain& chain = structure.models.emplace_back(1).chains.emplace_back("A");
   for (int i = 0; i < std::ssize(query); ++i) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/crc/crc32c.h"
+#include "absl/strings/str_replace.h"
 #include "base/json.h"
 #include "models/evoformer/features.h"
 #include "parallel/status.h"
@@ -27,7 +28,7 @@ struct Entry {
     Protein protein;
     TESSERA_ASSIGN_OR_RETURN(protein.alignment, ReadMerged(alignments, options));
     const std::string& query = protein.alignment[0].residues;
-    if (!structure.file.empty()) {
+    if (!structure.file.empty() && !options.is_for_prediction) {
       TESSERA_ASSIGN_OR_RETURN(protein.structure, ReadChain(structure, query, options));
     }
     for (const auto& [source, aligned] : templates) {
@@ -180,7 +181,7 @@ absl::StatusOr<Entry> ParseEntry(const Line& line, const Json& json, const ReadO
     if (key == "alignments" || key == "structure")
       TESSERA_RETURN_IF_ERROR(CheckInsideFolder(line, value));
     if (key == "skip") entry.skip = value;
-    if (key == "name" && IsText(value)) entry.name = value;
+    if (key == "name") entry.name = value.is_string() ? value.get<std::string>() : value.dump();
     if (key == "chain") entry.structure.chain = value;
     if (key == "structure") entry.structure.file = path_of(value);
     if (key == "templates") TESSERA_RETURN_IF_ERROR(AddTemplates(line, value, entry));
@@ -205,7 +206,8 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files,
   const auto add = [&](const Entry& entry) {
     proteins.readers.emplace_back(entry);
     proteins.files.push_back(FilesOf(entry));
-    proteins.names.push_back(entry.name.empty() ? entry.alignments[0] : entry.name);
+    proteins.names.push_back(entry.name.empty() ? entry.alignments[0]
+                                                : absl::StrReplaceAll(entry.name, {{"/", "_"}}));
     proteins.max_templates = std::max(proteins.max_templates, std::ssize(entry.templates));
   };
   const auto add_entry = [&](const Line& line) -> absl::Status {
@@ -230,6 +232,7 @@ absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files,
         continue;
       }
     }
+    if (options.is_for_prediction) continue;  // One bad protein does not stop the others.
     TESSERA_ASSIGN_OR_RETURN(const Protein protein, proteins.readers.at(first)());
     proteins.may_have_relatives |= opening == '{' || protein.alignment.size() > 1;
     for (const AlignedRow& row : protein.alignment) {

@@ -29,12 +29,14 @@ struct Proteins {
   // Covers the names of the alignments that manifests list, and the proteins that are read at once.
   uint32_t checksum = 0;
   std::vector<FileSet> files;  // One set for each reader, or empty if the readers use no files.
-  // For each reader of files: the manifest's "name", or else its first alignment's path.
+  // For each reader of files: the manifest's "name" with _ for /, or else its first alignment's
+  // path.
   std::vector<std::string> names;
 };
 
-// Each file is an alignment, or a manifest in JSON Lines as docs/proteins.md describes. The first
-// protein of all, and of each manifest, is read at once, to find mistakes early.
+// Each file is an alignment, or a manifest in JSON Lines as docs/proteins.md describes. For
+// training, the first protein of all, and of each manifest, is read at once, to find mistakes
+// early.
 absl::StatusOr<Proteins> OpenProteins(const std::vector<std::string>& files,
                                       const ReadOptions& options = {});
 
