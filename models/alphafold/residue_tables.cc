@@ -182,7 +182,7 @@ const std::vector<std::string>& AtomNames(int64_t residue) {
     }
     return names;
   }());
-  return (*all)[residue < kUnknownResidue ? residue : 0];
+  return (*all)[std::cmp_less(residue, kUnknownResidue) ? residue : 0];
 }
 
 const ResidueTables& ResidueTables::Get() {

@@ -23,10 +23,12 @@ class AlphaFoldTrainTest : public TrainerFixture {
  protected:
   Outcome Run(const std::string& out, int ranks, const std::vector<std::string>& sets,
               const std::string& command = "train") const {
-    std::vector<std::string> flags = {command, "--out=" + out, absl::StrCat("--ranks=", ranks),
+    std::vector<std::string> flags = {command,
+                                      "--out=" + out,
+                                      absl::StrCat("--ranks=", ranks),
                                       absl::StrCat("--set=", kTinyAlphaFold),
-                                      "--set=data { alignments { validation_draws: 2 } } steps: 3 "
-                                      "optimizer { learning_rate: 1e-3 }"};
+                                      "--set=data { alignments { validation_draws: 2 } } steps: 3",
+                                      "--set=optimizer { learning_rate: 1e-3 }"};
     for (const std::string& set : sets) flags.push_back("--set=" + set);
     return Trainer(flags);
   }

@@ -164,7 +164,8 @@ class AlphaFoldReferenceTest : public testing::Test {
     const at::Tensor total = at::stack(terms).sum();
     check(total, "loss.total");
     total.backward();
-    Tensors ours, theirs;
+    Tensors ours;
+    Tensors theirs;
     for (const Parameter& parameter : ListParameters(*model)) {
       const std::string name = "gradient." + parameter.name;
       ours.push_back(parameter.tensor.grad().flatten());

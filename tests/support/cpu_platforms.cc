@@ -32,8 +32,11 @@ void RunOnStrictNccl(int ranks, std::chrono::milliseconds timeout, const RankBod
 }  // namespace
 
 std::vector<Platform> Platforms() {
+  // "Checked" runs the larger layouts over the same backend.
+  Platform unchecked = Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory});
+  unchecked.max_ranks_in_sweep = Soaks() ? 16 : 4;
   return {
-      Drawing(40, 12, Platform::OfThreads("SharedMemory", {.backend = BackendKind::kSharedMemory})),
+      Drawing(40, 12, unchecked),
       Drawing(
           120, 36,
           Platform::OfThreads("Checked", {.backend = BackendKind::kSharedMemory, .checked = true})),

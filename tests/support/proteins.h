@@ -57,7 +57,7 @@ inline constexpr const char* kTinyAlphaFold = R"pb(
 
 // One is cropped, one is padded both ways and has no templates, and one has no structure.
 inline Proteins ThreeProteins(const ReadOptions& options = {}) {
-  const Protein large = SyntheticProtein(/*held_out=*/false, options).readers[0]().value();
+  Protein large = SyntheticProtein(/*held_out=*/false, options).readers[0]().value();
   Protein small{{large.alignment.begin(), large.alignment.begin() + 3}, large.structure};
   small.structure.positions.resize(4);
   small.structure.positions[1].reset();

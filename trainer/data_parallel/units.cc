@@ -94,6 +94,13 @@ std::map<Identity, std::set<size_t>> UnitsOfEach(
   return users;
 }
 
+at::ScalarType ComputeDtypeOf(const Parameter& parameter, const DataParallelOptions& options) {
+  const at::ScalarType own = parameter.tensor.scalar_type();
+  if (!parameter.tensor.is_floating_point()) return own;
+  const at::ScalarType wanted = options.param_dtype.value_or(own);
+  return parameter.needs_float32 ? at::promoteTypes(wanted, at::kFloat) : wanted;
+}
+
 }  // namespace
 
 Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::Tensor>>& units,
@@ -112,9 +119,8 @@ Units::Units(const torch::nn::Module& module, const std::vector<std::vector<at::
     auto user = users.extract(tensor.unsafeGetTensorImpl());
     TORCH_CHECK(!user.empty(), "The parameter ", parameter.name, " belongs to no unit");
     const at::ScalarType own = tensor.scalar_type();
-    const bool casts = tensor.is_floating_point() && !uncast.contains(user.key());
-    at::ScalarType compute = casts ? options.param_dtype.value_or(own) : own;
-    if (parameter.needs_float32) compute = at::promoteTypes(compute, at::kFloat);
+    const at::ScalarType compute =
+        uncast.contains(user.key()) ? own : ComputeDtypeOf(parameter, options);
     const bool unsharded = options.is_unsharded && options.is_unsharded(parameter.name);
     const DataParallelGroups& home = GroupsOf(parameter, options, groups);
     const bool travels = !unsharded && home.shard.size() > 1;

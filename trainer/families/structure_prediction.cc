@@ -115,6 +115,7 @@ absl::StatusOr<std::vector<Task>> TasksOf(const PredictRequest& request,
     return TasksInFolder(request, options);
   TESSERA_ASSIGN_OR_RETURN(const Proteins proteins, OpenProteins({request.input}, options));
   std::vector<Task> tasks;
+  tasks.reserve(proteins.readers.size());
   for (size_t i = 0; i < proteins.readers.size(); ++i) {
     tasks.push_back({NameOfFile(proteins.names[i]), proteins.readers[i]});
   }

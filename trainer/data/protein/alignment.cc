@@ -78,29 +78,7 @@ class A3mReader {
           "An A3M file begins with >, as FASTA does, a Stockholm file with # STOCKHOLM, a Clustal "
           "file with CLUSTAL, and a manifest, which also names structures, with {.");
     }
-    // Some programs write FASTA in lower case, which would leave an A3M query with no residues.
-    if (!query_ && record_->width == 0 && record_->dropped == 0 && !keeps_query_gaps_) {
-      ignores_case_ = std::ranges::none_of(line.text, absl::ascii_isupper);
-    }
-    record_->last.number = line.number;
-    // A * at the end stands for the stop codon.
-    for (const char symbol : absl::StripSuffix(line.text, "*")) {
-      if (const auto residue = ResidueOf(ignores_case_ ? absl::ascii_toupper(symbol) : symbol)) {
-        if (!query_) query_gaps_.push_back(residue == kGap && !keeps_query_gaps_);
-        record_->Add(*residue, record_->width < query_gaps_.size() && query_gaps_[record_->width]);
-      } else if (absl::ascii_islower(symbol)) {
-        if (!query_ && is_for_prediction_) {
-          return line.Error(
-              "The query has lower case, which in an alignment marks residues to leave out. Write "
-              "those to fold in upper case, and remove the others.");
-        }
-        ++record_->dropped;
-      } else if (symbol != '.' &&
-                 !absl::ascii_isblank(symbol)) {  // A dot pads another row's insertion.
-        return UnknownSymbol(line, symbol);
-      }
-    }
-    return absl::OkStatus();
+    return AddResidues(line, *record_);
   }
 
   absl::StatusOr<Alignment> Finish() {
@@ -109,6 +87,32 @@ class A3mReader {
   }
 
  private:
+  absl::Status AddResidues(const Line& line, GrowingRow& record) {
+    // Some programs write FASTA in lower case, which would leave an A3M query with no residues.
+    if (!query_ && record.width == 0 && record.dropped == 0 && !keeps_query_gaps_) {
+      ignores_case_ = std::ranges::none_of(line.text, absl::ascii_isupper);
+    }
+    record.last.number = line.number;
+    // A * at the end stands for the stop codon.
+    for (const char symbol : absl::StripSuffix(line.text, "*")) {
+      if (const auto residue = ResidueOf(ignores_case_ ? absl::ascii_toupper(symbol) : symbol)) {
+        if (!query_) query_gaps_.push_back(residue == kGap && !keeps_query_gaps_);
+        record.Add(*residue, record.width < query_gaps_.size() && query_gaps_[record.width]);
+      } else if (absl::ascii_islower(symbol)) {
+        if (!query_ && is_for_prediction_) {
+          return line.Error(
+              "The query has lower case, which in an alignment marks residues to leave out. Write "
+              "those to fold in upper case, and remove the others.");
+        }
+        ++record.dropped;
+      } else if (symbol != '.' &&
+                 !absl::ascii_isblank(symbol)) {  // A dot pads another row's insertion.
+        return UnknownSymbol(line, symbol);
+      }
+    }
+    return absl::OkStatus();
+  }
+
   // ColabFold begins a complex with the chains' lengths and copy counts, as in "#73,50<tab>1,1".
   // The alignment for copies of one chain, as in "#73<tab>2", is good to train on.
   bool IsOfComplex(std::string_view comment) const {

@@ -6,6 +6,7 @@
 #include <array>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "models/evoformer/features.h"
@@ -43,7 +44,7 @@ char Replacement(char residue, const Profile::value_type& column, double uniform
   constexpr double kChance = 0.1;
   for (uint8_t other = 0; other < kHiddenResidue; ++other) {
     uniform -= kChance * ((other < kUnknownResidue ? 1.0 / kUnknownResidue : 0) + column[other] +
-                          (other == residue ? 1 : 0));
+                          (other == static_cast<uint8_t>(residue) ? 1 : 0));
     if (uniform < 0) return static_cast<char>(other);
   }
   return kHiddenResidue;
@@ -105,7 +106,8 @@ class PassFiller {
       const std::string& residues = is_centre ? centres[i] : row.residues;
       for (int64_t j = 0; j < crop_.size(); ++j) ++counts[cluster][j][residues[crop_.begin + j]];
       for (const auto [column, length] : row.insertions) {
-        if (column < crop_.begin || column >= crop_.end) continue;
+        if (std::cmp_less(column, crop_.begin) || std::cmp_greater_equal(column, crop_.end))
+          continue;
         deletions[cluster][column - crop_.begin] += static_cast<float>(length);
       }
     }

@@ -39,6 +39,14 @@ char CodeOf(const std::string& name) {
   return static_cast<char>(ResidueOf(letter).value_or(kUnknownResidue));
 }
 
+void UseStandardAtomNames(gemmi::Residue& residue) {
+  for (gemmi::Atom& atom : residue.atoms) {
+    if (atom.name == "OT1" || atom.name == "OC1") atom.name = "O";
+    if (atom.name == "CD" && residue.name == "ILE") atom.name = "CD1";
+    if (atom.name == "SE" && residue.name == "MSE") atom.name = "SD";
+  }
+}
+
 // Force fields name a residue after its protonation, and a few atoms in their own way.
 void UseStandardNames(gemmi::Structure& structure) {
   static const auto* const standard = new std::map<std::string, std::string>{
@@ -55,11 +63,7 @@ void UseStandardNames(gemmi::Structure& structure) {
     for (gemmi::Residue& residue : chain.residues) {
       if (standard->contains(residue.name)) residue.het_flag = 'A';
       rename(residue.name);
-      for (gemmi::Atom& atom : residue.atoms) {
-        if (atom.name == "OT1" || atom.name == "OC1") atom.name = "O";
-        if (atom.name == "CD" && residue.name == "ILE") atom.name = "CD1";
-        if (atom.name == "SE" && residue.name == "MSE") atom.name = "SD";
-      }
+      UseStandardAtomNames(residue);
     }
   }
 }
