@@ -1,7 +1,7 @@
 """Times Tessera beside PyTorch, by default on 2 ranks of one core each, and prints a table.
 
-Each round runs every cell in Tessera, eager PyTorch and compiled PyTorch in turn. A figure is the
-median step of all rounds, and a speed-up is over the faster of the two PyTorch runs.
+Each round runs every cell in Tessera, tuned PyTorch (eager and compiled) and PyTorch as shipped in
+turn. A figure is the median step of all rounds, and a speed-up is over the faster tuned run.
 """
 
 import argparse
@@ -14,12 +14,11 @@ from pathlib import Path
 
 from endurance import report_endurance
 from folding import report_alphafold
-from hybrid import report_hybrid
-from lora import report_lora
 from optimizers import report_muon
 from planning import report_plan, report_search
+from pretrained import report_hybrid, report_lora
 from published import report_fit, report_published
-from runs import Cell, Run, run_peer, run_tessera
+from runs import AS_SHIPPED, Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_packing, report_start
 from table import heading, row
 from trunk import report_evoformer
@@ -77,8 +76,8 @@ def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> 
     for number in range(1, rounds + 1):
         for cell in cells:
             on_gloo = cell.layout != "ddp"
-            for name in ["tessera", *peers] + [GLOO] * on_gloo:
-                if name in PEERS:
+            for name in ["tessera", *peers, AS_SHIPPED] + [GLOO] * on_gloo:
+                if name in (*PEERS, AS_SHIPPED):
                     run = run_peer(cell, name)
                 else:
                     backend = "GLOO" if name == GLOO else "AUTO"
@@ -91,13 +90,19 @@ def measure(trainer: Path, cells: list[Cell], peers: list[str], rounds: int) -> 
 
 def report_speed(runs: dict[Cell, Sides]) -> None:
     names = [name for name in next(iter(runs.values())) if name != GLOO]
-    print(heading("Cell", *[f"{name.title()}, ms" for name in names], "Speed-up", "On Gloo"))
+    print(heading("Cell", *[f"{name.capitalize()}, ms" for name in names], "Speed-up", "On Gloo"))
     for cell, sides in runs.items():
         times = [f"{median_ms(sides[name]):,.0f}" for name in names]
         ratios = [describe_speed_up(sides, ours) for ours in ("tessera", GLOO)]
         print(row(cell.title, *times, *ratios))
     mean = statistics.geometric_mean(speed_up(sides) for sides in runs.values())
-    print(f"\nGeometric mean: {mean:.2f} times as fast as the faster PyTorch run.")
+    shipped = statistics.geometric_mean(
+        median_ms(sides[AS_SHIPPED]) / median_ms(sides["tessera"]) for sides in runs.values()
+    )
+    print(
+        f"\nGeometric mean: {mean:.2f} times as fast as the faster tuned PyTorch, "
+        f"and {shipped:.2f} times as fast as PyTorch as shipped."
+    )
 
 
 def report_memory(trainer: Path, dtype: str) -> None:
@@ -111,7 +116,7 @@ def report_memory(trainer: Path, dtype: str) -> None:
         cell = Cell("medium", layout, dtype)
         ours, theirs = (
             run.bytes["peak_rss_bytes"] / 2**20
-            for run in (run_tessera(trainer, cell), run_peer(cell, "eager", tuned=False))
+            for run in (run_tessera(trainer, cell), run_peer(cell, AS_SHIPPED))
         )
         print(row(cell.title, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
 
@@ -125,7 +130,7 @@ def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
             start = time.perf_counter()
             run_tessera(trainer, cell, "steps: 1")
             ours.append(time.perf_counter() - start)
-            theirs.append(run_peer(cell, "eager").launch_seconds)
+            theirs.append(run_peer(cell, AS_SHIPPED).launch_seconds)
         times = [1e3 * statistics.median(side) for side in (ours, theirs)]
         print(row(cell.title, *[f"{ms:,.0f}" for ms in times], f"{times[0] / times[1]:.2f}"))
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import TUNED_MALLOC, metrics_in, output_of
+from peer_tuning import TUNED
+from runs import metrics_in, output_of
 from table import heading, row
 
 # AlphaFold2's widths and structure module, with fewer blocks.
@@ -80,7 +81,7 @@ def run_jax(folder: Path, recompute: bool) -> dict[str, Any]:
     python = Path(output_of(["tools/build/install_env.sh", lock], {}).strip(), "bin/python")
     command = [python, Path(__file__).with_name("peer_alphafold.py"), json.dumps(MODEL)]
     command += [json.dumps(SAMPLE | {"residues": RESIDUES}), folder / "a.a3m", folder / "2q2k.cif"]
-    output = output_of([*map(str, command), str(STEPS), str(int(recompute))], TUNED_MALLOC)
+    output = output_of([*map(str, command), str(STEPS), str(int(recompute))], TUNED)
     result: dict[str, Any] = json.loads(output.splitlines()[-1])
     return result
 

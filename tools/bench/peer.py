@@ -6,6 +6,7 @@ largest rank's peak memory.
 
 import argparse
 import json
+import math
 import resource
 import time
 from contextlib import nullcontext
@@ -15,12 +16,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from peer_llama import Llama, rope_tables
+from peer_tuning import choose_float32_matmul
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as tp
-from workloads import DTYPES, LAYOUTS, TOKEN_IDS, WORKLOADS, Workload
+from workloads import DTYPES, LAYOUTS, WORKLOADS, Workload, zipf_tokens
 
 
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh) -> None:
@@ -97,11 +99,10 @@ def train(
     optimizer = torch.optim.AdamW(params, lr=3e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     rope = rope_tables(workload, dtype)
     loss_fn = torch.compile(cross_entropy) if compiled and layout != "tp" else cross_entropy
-    data = torch.Generator().manual_seed(1)
-    shape = (workload.batch, workload.sequence + 1)
+    shape = (workload.steps, workload.batch, workload.sequence + 1)
+    batches = torch.tensor(zipf_tokens(workload.vocab, math.prod(shape))).long().view(shape)
     times = [time.perf_counter()]
-    for _ in range(workload.steps):
-        tokens = torch.randint(TOKEN_IDS, shape, generator=data)
+    for tokens in batches:
         if layout != "tp":
             tokens = tokens.chunk(dist.get_world_size())[dist.get_rank()]
         with tp.loss_parallel() if layout == "tp" else nullcontext():
@@ -127,6 +128,7 @@ def main() -> None:
     parser.add_argument("mode", choices=("eager", "compiled"))
     args = parser.parse_args()
     torch.set_num_threads(1)
+    choose_float32_matmul()
     dist.init_process_group("gloo")
     workload, dtype = WORKLOADS[args.workload], getattr(torch, args.dtype)
     seconds, first = train(workload, args.layout, dtype, args.mode == "compiled")

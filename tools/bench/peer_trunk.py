@@ -8,6 +8,7 @@ import time
 
 import torch
 from peer_evoformer import Evoformer
+from peer_tuning import choose_float32_matmul
 from workloads import DTYPES, TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, Trunk
 
 
@@ -58,6 +59,7 @@ def main() -> None:
     parser.add_argument("recompute", type=int, choices=(0, 1))
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    choose_float32_matmul()
     seconds = train(getattr(torch, args.dtype), args.mode == "compiled", args.recompute)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(json.dumps({"seconds": seconds, "peak_rss_bytes": peak}))

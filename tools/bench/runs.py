@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -11,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workloads import WARM_UP_STEPS, WORKLOADS
+import numpy as np
+from peer_tuning import TUNED
+from workloads import WARM_UP_STEPS, WORKLOADS, zipf_tokens
 
-# Without these, glibc returns large blocks to the kernel and the peer faults them in every step.
-TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
+AS_SHIPPED = "as shipped"  # Eager PyTorch without tuning, which is slower and smaller.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def output_of(command: list[str], environment: dict[str, str]) -> str:
     return result.stdout
 
 
-def tessera_config(cell: Cell, text: Path) -> str:
+def tessera_config(cell: Cell, tokens: Path) -> str:
     sizes = WORKLOADS[cell.workload]
     return f"""
         model {{ llama {{
@@ -51,7 +51,7 @@ def tessera_config(cell: Cell, text: Path) -> str:
           ffn_dim: {sizes.ffn} vocab_size: {sizes.vocab}
         }} }}
         data {{
-          files: "{text}" sequence_length: {sizes.sequence}
+          files: "{tokens}" sequence_length: {sizes.sequence}
           global_batch_size: {sizes.batch}
         }}
         parallelism {{
@@ -71,9 +71,9 @@ def metrics_in(folder: Path) -> list[dict[str, Any]]:
 
 def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> list[dict[str, Any]]:
     """Starts or resumes a run, and gives its metrics. The configs merge over the cell's."""
-    text = folder / "random.txt"
-    text.write_bytes(random.Random(1).randbytes(1 << 20))
-    flags = [f"--set={config}" for config in (tessera_config(cell, text), *configs)]
+    tokens = folder / "tokens.npy"
+    np.save(tokens, zipf_tokens(WORKLOADS[cell.workload].vocab, 1 << 19))
+    flags = [f"--set={config}" for config in (tessera_config(cell, tokens), *configs)]
     output_of([str(trainer), f"--ranks={cell.ranks}", f"--out={folder}", *flags], {})
     return metrics_in(folder)
 
@@ -87,7 +87,8 @@ def run_tessera(trainer: Path, cell: Cell, *configs: str) -> Run:
     )
 
 
-def run_peer(cell: Cell, mode: str, tuned: bool = True) -> Run:
+def run_peer(cell: Cell, side: str) -> Run:
+    mode, environment = ("eager", {}) if side == AS_SHIPPED else (side, TUNED)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     peer = [
@@ -97,9 +98,8 @@ def run_peer(cell: Cell, mode: str, tuned: bool = True) -> Run:
         cell.dtype,
         mode,
     ]
-    malloc = TUNED_MALLOC if tuned else {}
     start = time.time()
-    output = output_of(torchrun + loopback + peer, malloc | {"GLOO_SOCKET_IFNAME": "lo"})
+    output = output_of(torchrun + loopback + peer, environment | {"GLOO_SOCKET_IFNAME": "lo"})
     result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     return Run(
         result["seconds"][WARM_UP_STEPS:],

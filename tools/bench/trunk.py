@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runs import TUNED_MALLOC, Run, metrics_in, output_of
+from peer_tuning import TUNED
+from runs import Run, metrics_in, output_of
 from table import heading, row
 from workloads import TRUNK_RESIDUES, TRUNK_SEQUENCES, TRUNK_STEPS, WARM_UP_STEPS, Trunk
 
@@ -55,7 +56,7 @@ def measure(trainer: Path, dtype: str, side: str, cores: int, recompute: bool) -
             peak = cores * lines[-1]["peak_rss_bytes"]
         else:
             peer = [sys.executable, str(Path(__file__).with_name("peer_trunk.py"))]
-            output = output_of([*peer, dtype, side, str(cores), str(int(recompute))], TUNED_MALLOC)
+            output = output_of([*peer, dtype, side, str(cores), str(int(recompute))], TUNED)
             result = json.loads(output.splitlines()[-1])
             seconds, peak = result["seconds"], result["peak_rss_bytes"]
     return Run(seconds[WARM_UP_STEPS:], {"peak_rss_bytes": peak})

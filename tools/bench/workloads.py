@@ -2,10 +2,17 @@
 
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 LAYOUTS = ("ddp", "fsdp", "tp")
 DTYPES = ("bfloat16", "float32")
-TOKEN_IDS = 256  # Both sides train on random bytes, whatever the vocabulary.
 WARM_UP_STEPS = 2
+
+
+def zipf_tokens(vocabulary: int, count: int) -> np.ndarray:
+    """Ids over the whole vocabulary, with the frequencies that they have in text."""
+    odds = 1 / np.arange(1, vocabulary + 1)
+    return np.random.default_rng(1).choice(vocabulary, count, p=odds / odds.sum()).astype(np.uint16)
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,15 @@ class Trunk:
         return f"model {{ evoformer {{ {fields} }} }}"
 
 
-LORA_BATCH, LORA_LENGTH, LORA_STEPS = 2, 1024, WARM_UP_STEPS + 3
+@dataclass(frozen=True)
+class FineTuning:
+    sequence: int
+    batch: int
+    lora: bool
+    steps: int = WARM_UP_STEPS + 3
+
+
+FINE_TUNINGS = {"lora": FineTuning(1024, 2, lora=True), "hybrid": FineTuning(2048, 1, lora=False)}
 
 # The widths of a small Qwen3.5, as keys of its config.json.
 HYBRID = {
@@ -70,6 +85,5 @@ HYBRID = {
     "linear_num_value_heads": 16,
     "vocab_size": 4096,
 }
-HYBRID_LENGTH, HYBRID_STEPS = 2048, WARM_UP_STEPS + 3
 
 TRUNK_SEQUENCES, TRUNK_RESIDUES, TRUNK_STEPS = 64, 128, 6

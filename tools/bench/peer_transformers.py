@@ -1,5 +1,5 @@
-"""Trains LoRA on a model's folder with transformers and PEFT, and prints one JSON line: the seconds
-and the loss of each step, and the peak memory."""
+"""Trains a model's folder with transformers, or its LoRA adapters with PEFT, and prints one JSON
+line: the seconds and the loss of each step, and the peak memory."""
 
 import argparse
 import json
@@ -10,21 +10,27 @@ import numpy as np
 import peft
 import torch
 import transformers
-from workloads import DTYPES, LORA_BATCH, LORA_LENGTH, LORA_STEPS
+from peer_tuning import choose_float32_matmul
+from workloads import DTYPES, FINE_TUNINGS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=FINE_TUNINGS)
     parser.add_argument("model")
     parser.add_argument("tokens")
     parser.add_argument("dtype", choices=DTYPES)
     parser.add_argument("mode", choices=("eager", "compiled"))
     args = parser.parse_args()
+    choose_float32_matmul()
+    workload = FINE_TUNINGS[args.workload]
+    # As in transformers' Trainer, and in Tessera, the trained weights are float32, and frozen
+    # weights and the matmuls have the compute dtype.
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=getattr(torch, args.dtype), use_cache=False
+        args.model, dtype=args.dtype if workload.lora else "float32", use_cache=False
     )
-    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    model = peft.get_peft_model(base, config).train()
+    adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = (peft.get_peft_model(base, adapters) if workload.lora else base).train()
     if args.mode == "compiled":
         for block in base.model.layers:
             block.compile()
@@ -32,9 +38,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(trained, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     tokens = torch.as_tensor(np.load(args.tokens).astype(np.int64))
     seconds, losses = [], []
-    for rows in tokens.unfold(0, LORA_LENGTH + 1, LORA_LENGTH).split(LORA_BATCH)[:LORA_STEPS]:
+    for rows in tokens.unfold(0, workload.sequence + 1, workload.sequence).split(workload.batch):
         start = time.perf_counter()
-        # As transformers' Trainer does: the adapters are float32, and their matmuls are not.
         with torch.autocast("cpu", torch.bfloat16, enabled=args.dtype == "bfloat16"):
             targets = rows[:, 1:].contiguous()
             loss = model(rows[:, :-1].contiguous(), labels=targets, shift_labels=targets).loss
