@@ -1,8 +1,10 @@
 #include "autograd/collectives.h"
 
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -75,18 +77,23 @@ struct Transpose {
       receive_sizes[i] = c10::multiply_integers(shapes[i]);
       send_sizes[i] = sent[i].numel();
     }
-    const at::Tensor packed = at::empty({x.numel()}, x.options());
-    for (int i = 0; const at::Tensor& place : packed.split_with_sizes(send_sizes)) {
-      place.view(sent[i].sizes()).copy_(sent[i]);
-      ++i;
-    }
+    // Along an outermost dim, the ranks' parts already follow one another in memory.
+    const auto is_outermost = [&](int64_t dim) {
+      return std::ranges::all_of(x.sizes().slice(0, dim), [](int64_t size) { return size == 1; });
+    };
+    const bool is_packed = blocking && is_outermost(to_dim) && x.is_contiguous();
+    const at::Tensor packed = is_packed ? x.view(-1) : at::empty({x.numel()}, x.options());
+    const Tensors places = is_packed ? Tensors() : packed.split_with_sizes(send_sizes);
+    for (size_t i = 0; i < places.size(); ++i) places[i].view(sent[i].sizes()).copy_(sent[i]);
     const at::Tensor arrived =
         blocking ? group.AllToAll(packed, send_sizes, receive_sizes) : at::Tensor();
     const auto work =
         blocking ? nullptr
                  : std::make_shared<Work>(group.StartAllToAll(packed, send_sizes, receive_sizes));
-    return [=, dim = from_dim] {
-      Tensors parts = (work ? work->Wait() : arrived).split_with_sizes(receive_sizes);
+    return [=, dim = from_dim, size = from_size, is_joined = is_outermost(from_dim)] {
+      const at::Tensor flat = work ? work->Wait() : arrived;
+      if (is_joined) return flat.view(Resized(shapes[0], dim, size));
+      Tensors parts = flat.split_with_sizes(receive_sizes);
       for (size_t i = 0; i < parts.size(); ++i) parts[i] = parts[i].view(shapes[i]);
       return at::cat(parts, dim);
     };
@@ -138,7 +145,9 @@ Tensors CopyAll(const Tensors& tensors, const Group& group) {
   return Differentiable("CopyAll", tensors, tensors, {}, [group](const Backward& in) {
     Tensors gradients;
     for (const at::Tensor& grad : in.grads) gradients.push_back(grad.flatten());
-    const at::Tensor sums = at::cat(gradients);
+    const at::Tensor flat = at::cat(gradients);
+    // Summed in 16 bits, a weight's gradient would be rounded once for each rank.
+    const at::Tensor sums = flat.to(at::toOpMathType(flat.scalar_type()));
     group.AllReduce(sums);
     for (int64_t i = 0, next = 0; const at::Tensor& grad : in.grads) {
       gradients[i++] = sums.narrow(0, next, grad.numel()).view(grad.sizes());

@@ -168,14 +168,15 @@ at::Tensor Dispatch::Send(const at::Tensor& x, const std::function<void()>& mean
   } else {
     rows = AllToAllRows(rows, traffic.sent, traffic.received, groups_.both);
   }
-  return ops::Permute(rows, ByExpert(), 1, kernels_);
+  return OwnsOneExpert() ? rows : ops::Permute(rows, ByExpert(), 1, kernels_);
 }
 
 at::Tensor Dispatch::Combine(const at::Tensor& results, const at::Tensor& gates) const {
   const at::Tensor returned =
       groups_.both.size() == 1
           ? results
-          : AllToAllRows(ops::Permute(results, ByExpert().Inverse(), 1, kernels_),
+          : AllToAllRows(OwnsOneExpert() ? results
+                                         : ops::Permute(results, ByExpert().Inverse(), 1, kernels_),
                          OnHost().received, OnHost().sent, groups_.both);
   const int parts = groups_.tensor.size();
   return ops::Combine(returned, by_rank_, parts == 1 ? gates : gates.repeat_interleave(parts, 1),

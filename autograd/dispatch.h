@@ -73,6 +73,8 @@ class Dispatch {
                           const at::Tensor& starts) const;
   Traffic& OnHost() const;
   const ops::Permutation& ByExpert() const;
+  // Then rows arrive in order by expert.
+  bool OwnsOneExpert() const { return groups_.expert.LocalRange(counts_.size(1)).size() == 1; }
 
   ExpertGroups groups_;
   Kernels kernels_;

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "kernels/matrix.h"
+
 namespace tessera::kernels {
 
 enum class Gating : uint8_t {
@@ -13,6 +15,14 @@ enum class Gating : uint8_t {
   // gpt-oss's: z = kClampedSlope * g. First g is clamped from above at kClampLimit, and v is
   // clamped on both sides and then raised by 1.
   kClampedSilu,
+};
+
+// The inputs of a gating function, whose result is multiplied by the row's scale.
+struct GatedRows {
+  Gating gating;
+  Matrix gate;
+  Matrix values;
+  const float* scales;  // One for each row, or null.
 };
 
 inline constexpr double kGeluLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)

@@ -16,11 +16,24 @@ at::Tensor RowDots(const at::Tensor& a, const at::Tensor& b) {
   return (a * b).sum(-1, /*keepdim=*/true);
 }
 
+at::Tensor InverseNorms(const at::Tensor& rows) {
+  return (at::linalg_vector_norm(rows, 2, {-1}, /*keepdim=*/true).square() + kernels::kDeltaEpsilon)
+      .rsqrt();
+}
+
+// Adds `factor` times the matmuls of `a` and `b` to the contiguous `sum`, without a further pass.
+at::Tensor AddMatmul(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b,
+                     double factor = 1) {
+  sum.flatten(0, 2).baddbmm_(a.flatten(0, 2), b.flatten(0, 2), /*beta=*/1, factor);
+  return sum;
+}
+
 // What can be computed of every chunk at once, without its state. The names are those of
 // kernels/delta_rule.h. Each is [batch, heads, chunks, tokens of a chunk, columns], in at least
 // float32. The last chunk is padded with tokens that change nothing.
 struct ChunkTerms {
-  explicit ChunkTerms(const Tensors& inputs)
+  // `known_inverse` is that of an earlier instance, or undefined.
+  explicit ChunkTerms(const Tensors& inputs, const at::Tensor& known_inverse = {})
       : length(inputs[2].size(1)),
         heads(inputs[2].size(2)),
         rows(std::min(length, kernels::kDeltaChunk)),
@@ -28,10 +41,10 @@ struct ChunkTerms {
         q(InChunks(inputs[0])),
         k(InChunks(inputs[1])),
         beta(InChunks(inputs[4].unsqueeze(3))),
-        q_factors((RowDots(q, q) + kernels::kDeltaEpsilon).rsqrt() * scale),
-        k_factors((RowDots(k, k) + kernels::kDeltaEpsilon).rsqrt()) {
-    q = q * q_factors;
-    k = k * k_factors;
+        q_factors(InverseNorms(q) * scale),
+        k_factors(InverseNorms(k)) {
+    q.mul_(q_factors);
+    k.mul_(k_factors);
     const at::Tensor column = at::arange(rows, q.options().dtype(at::kLong));
     const at::Tensor row = column.unsqueeze(1);
     lower = row.ge(column).to(q.dtype());
@@ -44,25 +57,27 @@ struct ChunkTerms {
     decays = gamma.narrow(3, rows - 1, 1).contiguous();
     qk = q.matmul(k.mT());
     kk = k.matmul(k.mT());
+    inverse = known_inverse;
+    if (inverse.defined()) return;
 
     // Inverts I + A in diagonal blocks that double in size. This is as stable as substitution.
-    const at::Tensor a = beta * d * kk * below;
-    const at::Tensor distance = row.bitwise_xor(column);
-    inverse = lower - below - a * distance.eq(1);
+    const at::Tensor a = beta * d * kk;
+    const at::Tensor distance = row.bitwise_xor(column) * row.gt(column);
+    inverse = at::addcmul(lower - below, a, distance.eq(1).to(a.dtype()), -1).contiguous();
     for (int64_t size = 2; size < rows; size *= 2) {
       const at::Tensor joining = a * (distance.ge(size) & distance.lt(2 * size));
-      inverse = inverse - inverse.matmul(joining).matmul(inverse);
+      inverse.sub_(inverse.matmul(joining).matmul(inverse));
     }
   }
 
-  // From [batch, sequence, heads or key heads, width].
+  // A copy of [batch, sequence, heads or key heads, width].
   at::Tensor InChunks(const at::Tensor& x) const {
-    return at::constant_pad_nd(Widened(x), {0, 0, 0, 0, 0, RoundUp(length, rows) - length})
-        .transpose(1, 2)
-        .unsqueeze(2)
-        .expand({-1, -1, heads / x.size(2), -1, -1})
-        .contiguous()
-        .view({x.size(0), heads, -1, rows, x.size(3)});
+    const at::Tensor padded =
+        at::empty({x.size(0), x.size(2), heads / x.size(2), RoundUp(length, rows), x.size(3)},
+                  x.options().dtype(at::toOpMathType(x.scalar_type())));
+    padded.slice(3, 0, length).copy_(x.transpose(1, 2).unsqueeze(2));
+    padded.slice(3, length).zero_();
+    return padded.view({x.size(0), heads, -1, rows, x.size(3)});
   }
 
   // Back to the shape and dtype of `like`, with a sum over the heads that share one of its heads.
@@ -116,9 +131,9 @@ void ScanChunks(Form form, bool is_backward, const at::Tensor& readers, const at
   }
 }
 
-// `in.saved` is the first five inputs, and the state before each chunk.
+// `in.saved` is the first five inputs, the state before each chunk, and the inverses.
 Tensors BatchedDeltaBackward(const Backward& in, Form form) {
-  const ChunkTerms c(in.saved);
+  const ChunkTerms c(in.saved, in.saved[6]);
   const at::Tensor& states = in.saved[5];
   const at::Tensor doutput = c.InChunks(in.grads[0]);
   const at::Tensor dqs = c.gamma * doutput;
@@ -129,7 +144,7 @@ Tensors BatchedDeltaBackward(const Backward& in, Form form) {
              dstate);
 
   const at::Tensor ks = c.k.matmul(states);
-  const at::Tensor errors = c.InChunks(in.saved[2]) - c.gamma * ks;
+  const at::Tensor errors = c.InChunks(in.saved[2]).addcmul_(c.gamma, ks, -1);
   const at::Tensor u = c.inverse.matmul(c.beta * errors);
   const at::Tensor dscaled = c.inverse.mT().matmul(du);  // Of beta * errors.
   const at::Tensor dv = c.beta * dscaled;
@@ -137,23 +152,26 @@ Tensors BatchedDeltaBackward(const Backward& in, Form form) {
   const at::Tensor through_a = dscaled.matmul(u.mT()).neg() * c.d * c.below;
   const at::Tensor dkk = c.beta * through_a;
   const at::Tensor dqk = doutput.matmul(u.mT()) * c.d;
-  const at::Tensor dq_by_state = dqs.matmul(states.mT());
-  const at::Tensor dk_by_next = (c.delta * u).matmul(dstates.mT());
-  const at::Tensor dq = dq_by_state + dqk.matmul(c.k);
-  const at::Tensor dk =
-      dk_by_next + dks.matmul(states.mT()) + dqk.mT().matmul(c.q) + (dkk + dkk.mT()).matmul(c.k);
+  // So far only through the chunk's state, and through the next chunk's.
+  const at::Tensor dq = dqs.matmul(states.mT()).contiguous();
+  const at::Tensor dk = (c.delta * u).matmul(dstates.mT()).contiguous();
 
   // Token t's log decay is a term of log gamma[i] for i >= t, and of log D[i, j] for j < t <= i.
-  const at::Tensor dlog_gamma = RowDots(c.q, dq_by_state) + RowDots(ks, dks);
-  const at::Tensor dlog_d = dqk * c.qk + dkk * c.kk;
+  const at::Tensor dlog_gamma = RowDots(c.q, dq) + RowDots(ks, dks);
+  const at::Tensor dlog_d = (dqk * c.qk).addcmul_(dkk, c.kk);
   dlog_gamma.narrow(3, c.rows - 1, 1)
       .add_(c.decays * RowDots(states.flatten(3), dstates.flatten(3)).unsqueeze(4));
-  dlog_d.narrow(3, c.rows - 1, 1).add_(RowDots(c.k, dk_by_next).mT());
+  dlog_d.narrow(3, c.rows - 1, 1).add_(RowDots(c.k, dk).mT());
   const at::Tensor dlog_decay = ((dlog_d.matmul(c.below.t()) + dlog_gamma) * c.lower).sum(3);
 
-  return {c.InSequence((dq - c.q * (RowDots(c.q, dq) / (c.scale * c.scale))) * c.q_factors,
-                       in.saved[0]),
-          c.InSequence((dk - c.k * RowDots(c.k, dk)) * c.k_factors, in.saved[1]),
+  AddMatmul(dq, dqk, c.k);
+  AddMatmul(dk, dks, states.mT());
+  AddMatmul(dk, dqk.mT(), c.q);
+  AddMatmul(dk, dkk + dkk.mT(), c.k);
+  dq.addcmul_(c.q, RowDots(c.q, dq), -1 / (c.scale * c.scale)).mul_(c.q_factors);
+  dk.addcmul_(c.k, RowDots(c.k, dk), -1).mul_(c.k_factors);
+  return {c.InSequence(dq, in.saved[0]),
+          c.InSequence(dk, in.saved[1]),
           c.InSequence(dv, in.saved[2]),
           c.InSequence(dlog_decay, in.saved[3]),
           c.InSequence(RowDots(dscaled, errors) + RowDots(through_a, c.kk), in.saved[4]),
@@ -173,9 +191,11 @@ Tensors BatchedDeltaRule(const Tensors& inputs, Form form) {
     const at::Tensor states = at::empty(Resized(u.sizes(), 3, state.size(2)), u.options());
     ScanChunks(form, /*is_backward=*/false, c.StateToUpdates(), c.k * c.delta, c.decays, u, states,
                state);
-    results = {c.InSequence(c.gamma * c.q.matmul(states) + (c.d * c.qk).matmul(u), inputs[2]),
+    results = {c.InSequence(AddMatmul(c.q.matmul(states).contiguous().mul_(c.gamma), c.d * c.qk, u),
+                            inputs[2]),
                state};
     saved[5] = states;
+    saved.push_back(c.inverse);
   }
   return Differentiable("GatedDeltaRule", inputs, results, saved,
                         [form](const Backward& in) { return BatchedDeltaBackward(in, form); });

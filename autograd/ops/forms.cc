@@ -9,6 +9,7 @@
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/launch.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/gemm.h"
 
 namespace tessera::ops {
 namespace {
@@ -81,10 +82,11 @@ constexpr auto kTable = std::to_array<Entry>({
     {kDeltaRule, kChunked, Anywhere},
     {kConvolution, kCpuKernel, OnCpu},
     {kConvolution, kGpuKernel, OnGpu},
-    // Our kernel computes in float32, so bfloat16 goes to ATen on a CPU with bfloat16 instructions.
+    // On an Intel processor with bfloat16 instructions, such as AMX, only ATen uses them.
     {kMatmul, kCpuKernel,
      [](const OperandTraits& x) {
-       return OnCpu(x) && (x.is_float || !kernels::HasBFloat16Instructions());
+       return OnCpu(x) && (x.is_float || !kernels::HasBFloat16Instructions() ||
+                           kernels::GemmUsesBFloat16Instructions());
      }},
     {kMatmul, kCublas, OnTensorCores},
     // On other GPUs libtorch's grouped matmul syncs with the host and loops over the groups.
@@ -114,6 +116,7 @@ constexpr auto kTable = std::to_array<Entry>({
     {kCrossEntropy, kGpuKernel, OnGpu},
     {kEmbedding, kCpuKernel, OnCpu},
     {kEmbedding, kGpuKernel, OnGpu},
+    {kGradientSum, kCpuKernel, OnCpu},
     {kGradientSum, kGpuKernel, OnGpu},
     {kTranspose, kCpuKernel, OnCpu},
     {kTranspose, kGpuKernel,

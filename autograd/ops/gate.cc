@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include <array>
+#include <functional>
 
 #include "autograd/differentiable.h"
 #include "autograd/ops/adjacent.h"
@@ -14,30 +14,32 @@
 namespace tessera::ops {
 namespace {
 
+using kernels::GatedRows;
 using kernels::Gating;
 
 // `inputs` are the gate and the values as matrices, and an optional scale for each row.
-gpu::GatedRows GateArguments(const Tensors& inputs, Gating gating) {
+GatedRows GateArguments(const Tensors& inputs, Gating gating) {
   return {gating, MatrixOf(inputs[0]), MatrixOf(inputs[1]), DataOf<float>(inputs[2])};
 }
 
+// Whether the GPU kernels can take the result, or its gradient, in column-major order.
 bool CanTranspose(const Tensors& inputs) {
-  return IsAligned(inputs[0]) && IsAligned(inputs[1]) && inputs[0].size(0) % gpu::kPackSize == 0 &&
-         inputs[0].size(1) > 1;
+  return IsOnGpu(inputs[0]) && IsAligned(inputs[0]) && IsAligned(inputs[1]) &&
+         inputs[0].size(0) % gpu::kPackSize == 0 && inputs[0].size(1) > 1;
 }
 
-at::Tensor GatedOnGpu(const Tensors& inputs, Gating gating, bool by_channel) {
-  const at::Tensor& gate = inputs[0];
-  at::Tensor y = by_channel && CanTranspose(inputs)
-                     ? at::empty({gate.size(1), gate.size(0)}, gate.options()).t()
-                     : at::empty(gate.sizes(), gate.options());
-  Launch(gpu::Gate{GateArguments(inputs, gating), MatrixOf(y)}, {gate, inputs[1], inputs[2], y});
-  return y;
+// Calls `body` on a CPU's threads, each with some rows of `all`.
+void ForGatedRows(const GatedRows& all, const std::function<void(const GatedRows&, Range)>& body) {
+  ForRows(all.gate.rows, all.gate.columns, [&](Range rows) {
+    body({all.gating, all.gate.Rows(rows), all.values.Rows(rows),
+          all.scales != nullptr ? all.scales + rows.begin : nullptr},
+         rows);
+  });
 }
 
 // If the gate and the values came from one fused matmul, their gradients are laid out side by side,
 // so that the matmul's backward is fused too.
-Tensors GateBackwardOnGpu(const Backward& in, Gating gating) {
+Tensors GateBackward(const Backward& in, Gating gating) {
   const Tensors inputs = {AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]};
   at::Tensor dy = AsMatrix(in.grads[0]);
   if (!IsAligned(dy.t()) || !CanTranspose(inputs)) dy = AsRows(dy);
@@ -46,64 +48,40 @@ Tensors GateBackwardOnGpu(const Backward& in, Gating gating) {
   };
   const Tensors grads =
       IsBeside(inputs[0], inputs[1]) ? empty(2).chunk(2, 1) : Tensors{empty(1), empty(1)};
-  Launch(gpu::GateBackward{GateArguments(inputs, gating), MatrixOf(dy), MatrixOf(grads[0]),
-                           MatrixOf(grads[1])},
-         {dy, inputs[0], inputs[1], inputs[2], grads[0], grads[1]});
-  return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
-}
-
-// Calls `visit` with each row of `inputs` (as for GateArguments) and a pointer to the same row in
-// each of the `dense` tensors.
-template <size_t kCount, typename Visit>
-void ForEachRow(const Tensors& inputs, Gating gating, const std::array<at::Tensor, kCount>& dense,
-                const Visit& visit) {
-  Launch({inputs[0], inputs[1]}, {.bytes = kCount * BytesOf(dense[0])}, [&] {
-    const int64_t width = inputs[0].size(1);
-    const float* const scales = inputs[2].defined() ? At<float>(inputs[2]) : nullptr;
-    WithElement(inputs[0], [&]<typename T>() {
-      const T* const gate = FirstOf<T>(inputs[0]);
-      const T* const values = FirstOf<T>(inputs[1]);
-      const int64_t gate_stride = inputs[0].stride(0);
-      const int64_t values_stride = inputs[1].stride(0);
-      ForRows(inputs[0].size(0), width, [&](Range rows) {
-        std::array<T*, kCount> places{};
-        for (size_t i = 0; i < kCount; ++i) places[i] = At<T>(dense[i], rows.begin * width);
-        for (int64_t row = rows.begin; row < rows.end; ++row) {
-          visit(kernels::GatedRow<T>{gating, gate + row * gate_stride, values + row * values_stride,
-                                     scales ? scales[row] : 1, width},
-                places);
-          for (T*& place : places) place += width;
-        }
+  const gpu::GateBackward call{GateArguments(inputs, gating), MatrixOf(dy), MatrixOf(grads[0]),
+                               MatrixOf(grads[1])};
+  if (IsOnGpu(dy)) {
+    Launch(call, {dy, inputs[0], inputs[1], inputs[2], grads[0], grads[1]});
+  } else {
+    Launch({dy, inputs[0], inputs[1], grads[0], grads[1]}, {}, [&] {
+      ForGatedRows(call.in, [&](const GatedRows& some, Range rows) {
+        kernels::GateBackward(some, call.dy.Rows(rows), call.dgate.Rows(rows),
+                              call.dvalues.Rows(rows));
       });
     });
-  });
-}
-
-Tensors GateBackwardOnCpu(const Backward& in, Gating gating) {
-  const at::Tensor dy = Dense(in.grads[0]);
-  Tensors grads = {at::empty(dy.sizes(), dy.options()), at::empty(dy.sizes(), dy.options())};
-  ForEachRow({AsRows(in.saved[0]), AsRows(in.saved[1]), in.saved[2]}, gating,
-             std::array{dy, grads[0], grads[1]}, [](const auto& row, const auto& places) {
-               kernels::GateBackward(row, places[0], places[1], places[2]);
-             });
-  return grads;
+  }
+  return {grads[0].view(in.grads[0].sizes()), grads[1].view(in.grads[0].sizes())};
 }
 
 at::Tensor Gated(const at::Tensor& gate, const at::Tensor& values, const at::Tensor& scales,
                  Gating gating, bool by_channel) {
   CheckDevices({gate, values, scales});
   const Tensors inputs = {AsRows(gate), AsRows(values), scales};
-  at::Tensor y;
+  const at::Tensor y = by_channel && CanTranspose(inputs)
+                           ? at::empty(inputs[0].t().sizes(), gate.options()).t()
+                           : at::empty(inputs[0].sizes(), gate.options());
+  const gpu::Gate call{GateArguments(inputs, gating), MatrixOf(y)};
   if (IsOnGpu(gate)) {
-    y = GatedOnGpu(inputs, gating, by_channel).view(gate.sizes());
+    Launch(call, {inputs[0], inputs[1], scales, y});
   } else {
-    y = at::empty(gate.sizes(), gate.options());
-    ForEachRow(inputs, gating, std::array{y},
-               [](const auto& row, const auto& places) { kernels::Gate(row, places[0]); });
+    Launch({inputs[0], inputs[1], y}, {}, [&] {
+      ForGatedRows(call.in, [&](const GatedRows& some, Range rows) {
+        kernels::Gate(some, call.y.Rows(rows));
+      });
+    });
   }
-  auto* const backward = IsOnGpu(gate) ? GateBackwardOnGpu : GateBackwardOnCpu;
-  return Differentiable("Gate", {gate, values}, {y}, inputs,
-                        [=](const Backward& in) { return backward(in, gating); })[0];
+  return Differentiable("Gate", {gate, values}, {y.view(gate.sizes())}, inputs,
+                        [=](const Backward& in) { return GateBackward(in, gating); })[0];
 }
 
 void CheckAlike(const at::Tensor& gate, const at::Tensor& values) {

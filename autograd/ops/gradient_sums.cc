@@ -10,6 +10,8 @@
 #include "autograd/ops/adjacent.h"
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/kernel_args.h"
+#include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/norm.h"
 
 namespace tessera::ops {
 namespace {
@@ -24,6 +26,24 @@ bool SumsByKernel(const at::Tensor& x, const at::Tensor& target, Kernels kernels
 at::Tensor WithFlatRows(const at::Tensor& x) {
   if (x.dim() < 2) return x.is_contiguous() ? x.view({1, -1}) : at::Tensor();
   return x[0].is_contiguous() ? x.view({x.size(0), -1}) : at::Tensor();
+}
+
+// Sums fixed blocks of rows in float32, so that the result does not depend on the thread count.
+at::Tensor BlockSumsOnCpu(const at::Tensor& x) {
+  constexpr int64_t kBlockRows = 128;
+  const at::Tensor sums =
+      at::zeros({CeilDiv(x.size(0), kBlockRows), x.size(1)}, x.options().dtype(at::kFloat));
+  Launch({x, sums}, {}, [&] {
+    WithElement(x, [&]<typename T>() {
+      ForRows(sums.size(0), kBlockRows * x.size(1), [&](Range blocks) {
+        for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+          const Range rows{block * kBlockRows, std::min((block + 1) * kBlockRows, x.size(0))};
+          kernels::AddRows<T>(MatrixOf(x).Rows(rows), At<float>(sums, block * x.size(1)));
+        }
+      });
+    });
+  });
+  return sums;
 }
 
 }  // namespace
@@ -69,9 +89,9 @@ Tensors FillGradients(const Backward& in, size_t first, at::IntArrayRef rows,
 
 void SumRows(const at::Tensor& x, const at::Tensor& target, bool adds, Kernels kernels) {
   if (!SumsByKernel(x, target, kernels)) {
-    // A CPU would first copy all of `x` to the wider dtype. It sums in float32 anyway.
-    const at::Tensor sums =
-        IsOnGpu(x) ? x.sum(0, /*keepdim=*/false, target.scalar_type()) : x.sum(0);
+    const bool by_blocks = Choose(Op::kGradientSum, kernels, x) == Form::kCpuKernel;
+    const at::Tensor sums = by_blocks ? BlockSumsOnCpu(AsRows(x)).sum(0)
+                                      : x.sum(0, /*keepdim=*/false, target.scalar_type());
     adds ? target.add_(sums) : target.copy_(sums);
     return;
   }

@@ -90,6 +90,14 @@ inline bool IsAligned(const at::Tensor& x) {
   return x.stride(1) == 1 && (x.storage_offset() | x.stride(0) | x.size(1)) % gpu::kPackSize == 0;
 }
 
+// A contiguous alias or copy outside autograd, whose start a GPU kernel can read with vector loads.
+// An undefined tensor stays so.
+inline at::Tensor Packed(const at::Tensor& x) {
+  if (!x.defined()) return x;
+  return x.storage_offset() % gpu::kPackSize == 0 ? Dense(x)
+                                                  : x.detach().clone(at::MemoryFormat::Contiguous);
+}
+
 // Converts `x` to float32, unless it is float64.
 inline at::Tensor Widened(const at::Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 

@@ -9,6 +9,7 @@
 #include "autograd/ops/gradient_sums.h"
 #include "autograd/ops/kernel_args.h"
 #include "autograd/ops/parallel_for.h"
+#include "kernels/cpu/element.h"
 #include "kernels/cpu/gemm.h"
 
 namespace tessera::ops {
@@ -55,6 +56,8 @@ void MultiplyByAten(at::Tensor target, const Terms& terms, at::Tensor so_far, Ke
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels) {
   return Choose(Op::kMatmul, kernels, x) == Form::kCpuKernel;
 }
+
+bool CpuHasBFloat16Matmul() { return kernels::HasBFloat16Instructions(); }
 
 void Multiply(const at::Tensor& target, const Terms& terms, Kernels kernels,
               const at::Tensor& addend) {

@@ -18,8 +18,11 @@ namespace tessera::ops {
 // Pairs of matrices whose matmuls are to be summed.
 using Terms = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
-// Whether matmuls of tensors like `x` use our CPU kernel, which computes in float32.
+// Whether matmuls of tensors like `x` use our CPU kernel, which sums in float32.
 bool MultipliesByKernel(const at::Tensor& x, Kernels kernels);
+
+// Whether this processor multiplies bfloat16 faster than float32.
+bool CpuHasBFloat16Matmul();
 
 // Sets the matrix `target`, of any floating dtype and with contiguous rows, to the sum of the terms
 // and `addend`. `addend` is undefined, or `target` itself, or a bias [columns]. With a float32

@@ -59,13 +59,6 @@ Tensors NormBackwardOnCpu(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), residual.defined() ? dx : at::Tensor()};
 }
 
-// Returns `x` detached, contiguous and aligned for the GPU kernel.
-at::Tensor Packed(const at::Tensor& x) {
-  if (!x.defined()) return x;
-  return x.storage_offset() % gpu::kPackSize == 0 ? Dense(x)
-                                                  : x.detach().clone(at::MemoryFormat::Contiguous);
-}
-
 kernels::Matrix RowsOf(const at::Tensor& packed) {
   return packed.defined() ? MatrixOf(AsMatrix(packed)) : kernels::Matrix();
 }

@@ -86,9 +86,9 @@ TEST_P(OpsTest, ProductsOfAnyLayoutAreExactAndTheSameOnAnyThreads) {
   const int threads = at::get_num_threads();
   for (const auto& [rows, depth, columns] : {std::tuple{1, 1, 1},
                                              {9, 3, 17},
-                                             {70, 801, 81},
-                                             {1100, 390, 33},
-                                             {5, 390, 1500},
+                                             {70, 1201, 81},
+                                             {1100, 1026, 33},
+                                             {5, 1026, 1500},
                                              {33, 1, 1}}) {
     for (const int layout : {0, 1, 2, 3}) {
       // Small whole numbers have exact sums in float32.

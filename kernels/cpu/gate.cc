@@ -1,5 +1,7 @@
 #include "kernels/cpu/gate.h"
 
+#include <algorithm>
+
 #include "kernels/cpu/element.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -37,37 +39,55 @@ struct GateTerms {
   Floats v;
 };
 
-template <typename T>
-void Forward(GatedRow<T> row, T* y) {
-  ForEachChunk(row.width, [&](auto at) HWY_ATTR {
-    const GateTerms in(row.gating, at.Load(row.gate), at.Load(row.values));
-    const Floats open = Sigmoid(in.z) * Splat(row.scale);
-    at.Store((row.gating == Gating::kSigmoid ? open : in.g * open) * in.v, y);
-  });
+// Calls `body` with each chunk of each row, its gate and values, and the row's scale and index.
+// The inputs are often narrow slices of a fused matmul, which the processor does not prefetch.
+template <typename T, typename Body>
+HWY_INLINE void ForEachGate(const GatedRows in, const Body& body) {
+  const int64_t ahead = CeilDiv(1024, in.gate.columns);
+  for (int64_t row = 0; row < in.gate.rows; ++row) {
+    const Floats scale = Splat(in.scales != nullptr ? in.scales[row] : 1);
+    const int64_t later = std::min(row + ahead, in.gate.rows - 1);
+    ForEachChunk(in.gate.columns, [&](auto at) HWY_ATTR {
+      __builtin_prefetch(RowOf<T>(in.gate, later) + at.begin);
+      __builtin_prefetch(RowOf<T>(in.values, later) + at.begin);
+      body(at, at.Load(RowOf<T>(in.gate, row)), at.Load(RowOf<T>(in.values, row)), scale, row);
+    });
+  }
 }
 
 template <typename T>
-void Backward(GatedRow<T> row, const T* dy, T* dgate, T* dvalues) {
-  const bool is_plain = row.gating == Gating::kSigmoid;
-  ForEachChunk(row.width, [&](auto at) HWY_ATTR {
-    const Floats gate = at.Load(row.gate);
-    const Floats values = at.Load(row.values);
-    const GateTerms in(row.gating, gate, values);
-    // `shut` is 1 - sigmoid. A subtraction would lose the small gradient of a saturated gate.
-    const Floats ratio = Exp(hn::Neg(hn::Abs(in.z)));
-    const Floats larger = Splat(1) / (Splat(1) + ratio);
-    const Floats sigmoid = hn::IfNegativeThenElse(in.z, ratio * larger, larger);
-    const Floats shut = hn::IfNegativeThenElse(in.z, larger, ratio * larger);
-    const Floats common = at.Load(dy) * sigmoid * Splat(row.scale);
-    Floats of_gate = common * in.v * (is_plain ? shut : hn::MulAdd(in.g_dz, shut, Splat(1)));
-    Floats of_values = is_plain ? common : common * in.g;
-    if (row.gating == Gating::kClampedSilu) {
-      of_gate = hn::IfThenZeroElse(gate > Splat(kClampLimit), of_gate);
-      of_values = hn::IfThenZeroElse(hn::Abs(values) > Splat(kClampLimit), of_values);
-    }
-    at.Store(of_gate, dgate);
-    at.Store(of_values, dvalues);
-  });
+void Forward(const GatedRows& rows, const Matrix y) {
+  const Gating gating = rows.gating;
+  ForEachGate<T>(
+      rows, [&](auto at, Floats gate, Floats values, Floats scale, int64_t row) HWY_ATTR {
+        const GateTerms in(gating, gate, values);
+        const Floats open = Sigmoid(in.z) * scale;
+        at.Store((gating == Gating::kSigmoid ? open : in.g * open) * in.v, RowOf<T>(y, row));
+      });
+}
+
+template <typename T>
+void Backward(const GatedRows& rows, const Matrix dy, const Matrix dgate, const Matrix dvalues) {
+  const Gating gating = rows.gating;
+  const bool is_plain = gating == Gating::kSigmoid;
+  ForEachGate<T>(
+      rows, [&](auto at, Floats gate, Floats values, Floats scale, int64_t row) HWY_ATTR {
+        const GateTerms in(gating, gate, values);
+        // `shut` is 1 - sigmoid. A subtraction would lose the small gradient of a saturated gate.
+        const Floats ratio = Exp(hn::Neg(hn::Abs(in.z)));
+        const Floats larger = Splat(1) / (Splat(1) + ratio);
+        const Floats sigmoid = hn::IfNegativeThenElse(in.z, ratio * larger, larger);
+        const Floats shut = hn::IfNegativeThenElse(in.z, larger, ratio * larger);
+        const Floats common = at.Load(RowOf<T>(dy, row)) * sigmoid * scale;
+        Floats of_gate = common * in.v * (is_plain ? shut : hn::MulAdd(in.g_dz, shut, Splat(1)));
+        Floats of_values = is_plain ? common : common * in.g;
+        if (gating == Gating::kClampedSilu) {
+          of_gate = hn::IfThenZeroElse(gate > Splat(kClampLimit), of_gate);
+          of_values = hn::IfThenZeroElse(hn::Abs(values) > Splat(kClampLimit), of_values);
+        }
+        at.Store(of_gate, RowOf<T>(dgate, row));
+        at.Store(of_values, RowOf<T>(dvalues, row));
+      });
 }
 
 }  // namespace
@@ -77,20 +97,21 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tessera::kernels {
 
-template <typename T>
-void Gate(const GatedRow<T>& row, T* y) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Forward<T>)(row, y);
+HWY_EXPORT_T(FloatForward, Forward<float>);
+HWY_EXPORT_T(BFloat16Forward, Forward<BFloat16>);
+HWY_EXPORT_T(FloatBackward, Backward<float>);
+HWY_EXPORT_T(BFloat16Backward, Backward<BFloat16>);
+
+void Gate(const GatedRows& in, const Matrix& y) {
+  (y.is_bfloat16 ? HWY_DYNAMIC_POINTER_T(BFloat16Forward) : HWY_DYNAMIC_POINTER_T(FloatForward))(in,
+                                                                                                 y);
 }
 
-template <typename T>
-void GateBackward(const GatedRow<T>& row, const T* dy, T* dgate, T* dvalues) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Backward<T>)(row, dy, dgate, dvalues);
+void GateBackward(const GatedRows& in, const Matrix& dy, const Matrix& dgate,
+                  const Matrix& dvalues) {
+  (dy.is_bfloat16 ? HWY_DYNAMIC_POINTER_T(BFloat16Backward) : HWY_DYNAMIC_POINTER_T(FloatBackward))(
+      in, dy, dgate, dvalues);
 }
-
-template decltype(Gate<float>) Gate<float>;
-template decltype(Gate<BFloat16>) Gate<BFloat16>;
-template decltype(GateBackward<float>) GateBackward<float>;
-template decltype(GateBackward<BFloat16>) GateBackward<BFloat16>;
 
 }  // namespace tessera::kernels
 #endif

@@ -1,25 +1,14 @@
-// Gating of one row, times `scale`. kernels/gating.h has the formulas.
+// Gating. kernels/gating.h has the formulas. All matrices have one dtype and a column stride of 1.
 #pragma once
 
-#include <cstdint>
-
 #include "kernels/gating.h"
+#include "kernels/matrix.h"
 
 namespace tessera::kernels {
 
-template <typename T>
-struct GatedRow {
-  Gating gating;
-  const T* gate;
-  const T* values;
-  float scale;
-  int64_t width;
-};
+void Gate(const GatedRows& in, const Matrix& y);
 
-template <typename T>
-void Gate(const GatedRow<T>& row, T* y);
-
-template <typename T>
-void GateBackward(const GatedRow<T>& row, const T* dy, T* dgate, T* dvalues);
+void GateBackward(const GatedRows& in, const Matrix& dy, const Matrix& dgate,
+                  const Matrix& dvalues);
 
 }  // namespace tessera::kernels

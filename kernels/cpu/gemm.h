@@ -11,6 +11,10 @@ namespace tessera::kernels {
 // so threads may divide the output anywhere.
 void Gemm(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& c);
 
+// True on AMD processors with bfloat16 instructions, which flush denormals to 0. Elsewhere Gemm
+// widens its operands to float32.
+bool GemmUsesBFloat16Instructions();
+
 // Copies `source` into `target`, which must have a column stride of 1. It is fast for a transposed
 // source too.
 void CopyMatrix(const Matrix& source, const Matrix& target);

@@ -1,5 +1,6 @@
 #include "kernels/cpu/norm.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/cpu/element.h"
@@ -74,6 +75,18 @@ void Plus(const T* a, const T* b, int64_t count, T* sum) {
   ForEachChunk(count, [&](auto at) HWY_ATTR { at.Store(at.Load(a) + at.Load(b), sum); });
 }
 
+template <typename T>
+void SumRows(const Matrix x, float* sums) {
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t row = 0; row < x.rows; ++row) {
+    const T* const later = RowOf<T>(x, std::min(row + kRowsAhead, x.rows - 1));
+    ForEachChunk(x.columns, [&](auto at) HWY_ATTR {
+      __builtin_prefetch(later + at.begin);
+      at.Store(at.Load(sums) + at.Load(RowOf<T>(x, row)), sums);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace tessera::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -96,12 +109,19 @@ void Add(const T* a, const T* b, int64_t count, T* sum) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Plus<T>)(a, b, count, sum);
 }
 
+template <typename T>
+void AddRows(const Matrix& x, float* sums) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(SumRows<T>)(x, sums);
+}
+
 template decltype(Norm<float>) Norm<float>;
 template decltype(Norm<BFloat16>) Norm<BFloat16>;
 template decltype(NormBackward<float>) NormBackward<float>;
 template decltype(NormBackward<BFloat16>) NormBackward<BFloat16>;
 template decltype(Add<float>) Add<float>;
 template decltype(Add<BFloat16>) Add<BFloat16>;
+template decltype(AddRows<float>) AddRows<float>;
+template decltype(AddRows<BFloat16>) AddRows<BFloat16>;
 
 }  // namespace tessera::kernels
 #endif

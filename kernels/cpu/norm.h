@@ -1,7 +1,9 @@
-// RMSNorm and LayerNorm of `rows` rows of `width` elements.
+// RMSNorm and LayerNorm of `rows` rows of `width` elements, and the sums that go with them.
 #pragma once
 
 #include <cstdint>
+
+#include "kernels/matrix.h"
 
 namespace tessera::kernels {
 
@@ -28,5 +30,9 @@ void NormBackward(const NormRows<T>& in, const T* dy, const T* residual, T* dx, 
 
 template <typename T>
 void Add(const T* a, const T* b, int64_t count, T* sum);
+
+// Adds each row of `x`, which has a column stride of 1, to `sums`.
+template <typename T>
+void AddRows(const Matrix& x, float* sums);
 
 }  // namespace tessera::kernels

@@ -1,5 +1,8 @@
 // The building blocks of a matmul: a tile of the result that stays in registers, and the copies
-// that pack operands of any dtype and strides into the float32 layouts that the tile reads.
+// that pack operands of any dtype and strides into the layouts that the tile reads.
+//
+// A packed operand consists of 32-bit words, which are typed as floats. A word is one float32, or,
+// for processors that multiply bfloat16, a pair of neighbours along the matmul's inner dimension.
 #if defined(TESSERA_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_TILE_INL_H_
 #undef TESSERA_TILE_INL_H_
@@ -32,6 +35,50 @@ HWY_INLINE void WithData(const Matrix& matrix, const Body& body) {
   }
 }
 
+enum class Packing : uint8_t { kFloats, kColumnPairs, kRowPairs };
+
+// Reads a matrix that has a column stride of 1 as words. A last, incomplete pair ends with 0.
+template <Packing kPacking, typename T>
+struct Words {
+  HWY_INLINE Words(const Matrix& source, const T* data)
+      : source(source),
+        data(data),
+        rows(CeilDiv(source.rows, kPacking == Packing::kRowPairs ? 2 : 1)),
+        columns(CeilDiv(source.columns, kPacking == Packing::kColumnPairs ? 2 : 1)) {}
+
+  template <bool kWhole>
+  HWY_INLINE Floats Load(int64_t row, Chunk<kWhole> at) const {
+    if constexpr (kPacking == Packing::kFloats) {
+      return at.Load(data + row * source.row_stride);
+    } else if constexpr (kPacking == Packing::kColumnPairs) {
+      return hn::BitCast(
+          kFloats, hn::LoadN(hn::ScalableTag<T>(), data + row * source.row_stride + 2 * at.begin,
+                             std::min(2 * at.count(), source.columns - 2 * at.begin)));
+    } else {
+      // A widened bfloat16 is the upper half of its word.
+      const T* const first = data + 2 * row * source.row_stride;
+      const auto low = hn::ShiftRight<16>(hn::BitCast(hn::ScalableTag<uint32_t>(), at.Load(first)));
+      return hn::Or(hn::BitCast(kFloats, low),
+                    2 * row + 1 < source.rows ? at.Load(first + source.row_stride) : Splat(0));
+    }
+  }
+
+  Matrix source;
+  const T* data;
+  int64_t rows;
+  int64_t columns;
+};
+
+// Calls `body` with the Words of `source`.
+template <Packing kPacking, typename Body>
+HWY_INLINE void WithWords(const Matrix& source, const Body& body) {
+  if constexpr (kPacking == Packing::kFloats) {
+    WithData(source, [&]<typename T>(T* data) HWY_ATTR { body(Words<kPacking, T>(source, data)); });
+  } else {
+    body(Words<kPacking, BFloat16>(source, reinterpret_cast<BFloat16*>(source.data)));
+  }
+}
+
 // The accumulators for `kRows` rows of the result, each `kVectors` vectors wide.
 template <int64_t kRows, int64_t kVectors>
 class Tile {
@@ -48,6 +95,18 @@ class Tile {
     for (int64_t i = 0; i < kRows * kVectors; ++i) {
       sums_[i] = hn::MulAdd(Splat(a[i / kVectors * a_stride]),
                             hn::LoadU(kFloats, b + i % kVectors * kLanes), sums_[i]);
+    }
+  }
+
+  // The same for words that are pairs. It needs HWY_NATIVE_DOT_BF16.
+  HWY_INLINE void AddPairs(const float* a, int64_t a_stride, const float* b) {
+    const hn::ScalableTag<BFloat16> halves;
+    Floats unused = Splat(0);
+    HWY_UNROLL(32)
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
+      sums_[i] = hn::ReorderWidenMulAccumulate(
+          kFloats, hn::BitCast(halves, Splat(a[i / kVectors * a_stride])),
+          hn::BitCast(halves, hn::LoadU(kFloats, b + i % kVectors * kLanes)), sums_[i], unused);
     }
   }
 
@@ -75,11 +134,13 @@ class Tile {
 
 // Copies the rows of `source`, which has a column stride of 1, and pads each with zeros to a whole
 // number of vectors.
+template <Packing kPacking = Packing::kFloats>
 HWY_INLINE void CopyRows(const Matrix& source, float* target, int64_t stride) {
-  WithData(source, [&](const auto* row) HWY_ATTR {
-    for (int64_t i = 0; i < source.rows; ++i, row += source.row_stride, target += stride) {
-      ForEachChunk(source.columns,
-                   [&](auto at) HWY_ATTR { hn::StoreU(at.Load(row), kFloats, target + at.begin); });
+  WithWords<kPacking>(source, [&](const auto words) HWY_ATTR {
+    for (int64_t row = 0; row < words.rows; ++row, target += stride) {
+      ForEachChunk(words.columns, [&](auto at) HWY_ATTR {
+        hn::StoreU(words.Load(row, at), kFloats, target + at.begin);
+      });
     }
   });
 }
@@ -100,13 +161,14 @@ HWY_INLINE void Transpose(std::array<Floats, kLanes>& rows) {
 
 // Transposes up to kLanes rows of `source`, which has a column stride of 1, into the first kLanes
 // columns of `target`.
+template <Packing kPacking = Packing::kFloats>
 HWY_INLINE void CopyTransposed(const Matrix& source, float* target, int64_t stride) {
-  WithData(source, [&](const auto* data) HWY_ATTR {
-    ForEachChunk(source.columns, [&](auto at) HWY_ATTR {
+  WithWords<kPacking>(source, [&](const auto words) HWY_ATTR {
+    ForEachChunk(words.columns, [&](auto at) HWY_ATTR {
       std::array<Floats, kLanes> rows;
       HWY_UNROLL(16)
       for (int64_t i = 0; i < kLanes; ++i) {
-        rows[i] = i < source.rows ? at.Load(data + i * source.row_stride) : Splat(0);
+        rows[i] = i < words.rows ? words.Load(i, at) : Splat(0);
       }
       Transpose(rows);
       HWY_UNROLL(16)
@@ -118,15 +180,17 @@ HWY_INLINE void CopyTransposed(const Matrix& source, float* target, int64_t stri
 }
 
 // Lays `b` out as [panels, rows, kPanel], with zeros that fill each row's last vector.
-template <int64_t kPanel>
+template <int64_t kPanel, bool kPairs = false>
 void PackPanels(const Matrix& b, float* panels) {
-  const auto place = [&](int64_t row, int64_t column) {
-    return panels + (column / kPanel * b.rows + row) * kPanel + column % kPanel;
+  constexpr int64_t kInWord = kPairs ? 2 : 1;
+  const auto place = [&, depth = CeilDiv(b.rows, kInWord)](int64_t row, int64_t column) {
+    return panels + (column / kPanel * depth + row / kInWord) * kPanel + column % kPanel;
   };
   if (b.column_stride != 1) {
     for (int64_t column = 0; column < b.columns; column += kLanes) {
       const Range some{column, std::min(column + kLanes, b.columns)};
-      CopyTransposed(b.Columns(some).Transposed(), place(0, column), kPanel);
+      CopyTransposed<kPairs ? Packing::kColumnPairs : Packing::kFloats>(
+          b.Columns(some).Transposed(), place(0, column), kPanel);
     }
     return;
   }
@@ -136,8 +200,8 @@ void PackPanels(const Matrix& b, float* panels) {
   for (int64_t row = 0; row < b.rows; row += kRowsTogether) {
     const Matrix some = b.Rows({row, std::min(row + kRowsTogether, b.rows)});
     for (int64_t column = 0; column < b.columns; column += kPanel) {
-      CopyRows(some.Columns({column, std::min(column + kPanel, b.columns)}), place(row, column),
-               kPanel);
+      CopyRows<kPairs ? Packing::kRowPairs : Packing::kFloats>(
+          some.Columns({column, std::min(column + kPanel, b.columns)}), place(row, column), kPanel);
     }
   }
 }

@@ -13,6 +13,8 @@
 #include <numbers>
 #include <type_traits>
 
+#include "kernels/matrix.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace tessera::kernels::HWY_NAMESPACE {
 
@@ -53,6 +55,11 @@ HWY_INLINE hn::Vec<Tag> Widen(Tag floats, Vector values) {
   } else {
     return hn::PromoteTo(floats, values);
   }
+}
+
+template <typename T>
+HWY_INLINE T* RowOf(const Matrix& matrix, int64_t row) {
+  return reinterpret_cast<T*>(matrix.data) + row * matrix.row_stride;
 }
 
 // One vector's worth of an array, or the array's shorter tail, whose missing lanes load as zeros.

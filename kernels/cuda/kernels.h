@@ -36,13 +36,7 @@ struct Draw {
   float* values;
 };
 
-// The inputs of a gating function, whose result is multiplied by the row's scale.
-struct GatedRows {
-  kernels::Gating gating;
-  Matrix gate;
-  Matrix values;
-  const float* scales;  // One for each row, or null.
-};
+using kernels::GatedRows;
 
 // `y` and `dy` may be column-major instead, if all matrices and their transposes are aligned.
 struct Gate {

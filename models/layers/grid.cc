@@ -41,7 +41,7 @@ at::Tensor PairMask(const at::Tensor& mask) {
 at::Tensor KeyBias(const at::Tensor& mask) {
   // Finite, so that a line whose keys are all masked does not produce NaN.
   constexpr double kMaskedLogit = -1e9;
-  return (1 - mask) * kMaskedLogit;
+  return at::rsub(mask, kMaskedLogit, kMaskedLogit);
 }
 
 LinearOptions ProjectionOptions(int64_t inputs, Kernels kernels, bool bias) {

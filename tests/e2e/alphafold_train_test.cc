@@ -42,8 +42,7 @@ class AlphaFoldTrainTest : public TrainerFixture {
     EXPECT_THAT(Trainer({"export", "--out=" + out, "--to=" + out + "-weights"}), Succeeds());
     const StoredTensors file =
         OpenSafetensors(folder() / (out + "-weights/model.safetensors")).value();
-    const std::string name = "structure_module.linear_in.weight";
-    return file.Read(name, Region::Whole(file.tensors.at(name).shape)).value();
+    return file.ReadWhole("structure_module.linear_in.weight").value();
   }
 
   static constexpr const char* kWide = "parallelism { data { param_dtype: FLOAT64 } }";

@@ -73,7 +73,8 @@ def test_the_whole_trunk_matches_the_peer():
                validate_on_training_files: true
                sequence_length: 43 alignments { sequences: 3 hidden_fraction: 1 } }
         parallelism { data { param_dtype: FLOAT64 } axial { degree: 3 } }"""
-    train("out", SIZES.config(), config, ONE_STEP, ranks=3)
+    # The manifest has the suffix of chats, but nothing is chosen as for fine-tuning.
+    assert "To fit" not in train("out", SIZES.config(), config, ONE_STEP, ranks=3)
     assert column("out", "loss") == pytest.approx([loss.item()], abs=1e-10)
     wanted = {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
     torch.testing.assert_close(gradients_of("out"), wanted, rtol=0, atol=1e-10)

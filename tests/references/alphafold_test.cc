@@ -69,10 +69,7 @@ auto AllBelow(double bound) { return testing::Each(testing::Pair(testing::_, tes
 
 class AlphaFoldReferenceTest : public testing::Test {
  protected:
-  at::Tensor Stored(const std::string& name) const {
-    const std::vector<int64_t>& shape = file_.tensors.at(name).shape;
-    return file_.Read(name, Region::Whole(shape)).value().view(shape);
-  }
+  at::Tensor Stored(const std::string& name) const { return file_.ReadWhole(name).value(); }
 
   std::vector<int64_t> Draws(const std::string& name, int64_t pass) const {
     const at::Tensor numbers = Stored("draws." + name)[pass];

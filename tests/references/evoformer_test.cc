@@ -15,10 +15,7 @@ namespace {
 
 // Of the outputs and of all gradients.
 double LargestError(const StoredTensors& file, const ModelLayout& layout) {
-  const auto stored = [&](const std::string& name) {
-    const std::vector<int64_t>& shape = file.tensors.at(name).shape;
-    return file.Read(name, Region::Whole(shape)).value().view(shape);
-  };
+  const auto stored = [&](const std::string& name) { return file.ReadWhole(name).value(); };
   const auto stack = std::make_shared<EvoformerStack>(EvoformerOptions{.blocks = 2,
                                                                        .msa_dim = 8,
                                                                        .pair_dim = 6,

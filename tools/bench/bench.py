@@ -17,7 +17,7 @@ from folding import report_alphafold
 from optimizers import report_muon
 from planning import report_plan, report_search
 from pretrained import report_hybrid, report_lora
-from published import report_fit, report_published
+from published import report_cells, report_fit, report_published
 from runs import AS_SHIPPED, Cell, Run, run_peer, run_tessera
 from storage import report_checkpoints, report_packing, report_start
 from table import heading, row
@@ -166,6 +166,7 @@ def main() -> None:
             "search",
             "endurance",
             "muon",
+            "cells",
             "published",
             "fit",
         ),
@@ -175,13 +176,15 @@ def main() -> None:
         "loading, or the time to a first step by corpus, plain or packed; the speed and memory of "
         "an Evoformer, of AlphaFold, of LoRA on SmolLM2, or of a model with linear attention; "
         "how well `plan` predicts and searches; whether 20,000 steps leak; Muon beside AdamW; "
-        "or plans beside published runs, and the hardware's terms that fit those best",
+        "plans of the GPU race's cells; or plans beside published runs,"
+        " and the hardware's terms that fit those best",
     )
     args = parser.parse_args()
     use_cores(args.ranks)
     plain = {
         "alphafold": report_alphafold,
         "muon": report_muon,
+        "cells": report_cells,
         "published": report_published,
         "fit": report_fit,
     }

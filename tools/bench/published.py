@@ -1,4 +1,5 @@
-"""Plans beside the runs that other trainers published, and the fit of the H100's terms to them."""
+"""Plans for H100s: of the race's cells, and beside the runs that other trainers published, with the
+fit of the H100's terms to those."""
 
 import itertools
 import json
@@ -7,6 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from cells import NAMES, config_of
 from published_runs import RUNS, Run
 from runs import output_of
 from table import heading, row
@@ -27,6 +29,31 @@ TERMS = {
     "collective_share": (0.05, 0.15, 0.25),
     "speed_spread": (0.01, 0.02, 0.03),
 }
+
+
+def report_cells(trainer: Path) -> None:
+    """The planner's account of the race's cells."""
+    print(
+        heading(
+            "Cell",
+            "Step, ms",
+            "Memory, GiB",
+            "Launches",
+            "Passes",
+            "GB that the passes move",
+            "Their share of the step",
+        )
+    )
+    for name in NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--ranks=1", "--hardware=h100", f"--set={config_of(name, Path(folder))}"]
+            plan = json.loads(output_of([str(trainer), "plan", "--json", *flags], {}))
+        launches, seconds = plan["launches"], plan["step_seconds"]
+        counts = (1e3 * seconds, launches["all"], launches["passes"], launches["pass_bytes"] / 1e9)
+        step, *others = (f"{count:,.0f}" for count in counts)
+        memory = f"{plan['peak_bytes_per_rank'] / 2**30:.1f}"
+        share = f"{plan['seconds_in']['passes over memory'] / seconds:.0%}"
+        print(row(f"`{name}`", step, memory, *others, share), flush=True)
 
 
 def planned_rate(trainer: Path, run: Run, terms: str = "") -> float:

@@ -69,8 +69,8 @@ def report_evoformer(trainer: Path, dtype: str, peers: list[str], rounds: int) -
     peaks: dict[tuple[bool, int, str], int] = {}
     for number in range(1, rounds + 1):
         print(f"Round {number} of {rounds}", file=sys.stderr, flush=True)
-        for side in sides:
-            for recompute, cores in cells:
+        for recompute, cores in cells:
+            for side in sides:
                 run = measure(trainer, dtype, side, cores, recompute)
                 seconds[recompute, cores, side] += run.seconds
                 peaks[recompute, cores, side] = run.bytes["peak_rss_bytes"]

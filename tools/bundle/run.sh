@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks this machine's GPUs and then races PyTorch on one, in under 8 minutes. Each part has a time
+# Checks this machine's GPUs and then races PyTorch on one, in under 12 minutes. Each part has a time
 # limit, and its whole output goes to a log. With no GPU the tests are rehearsed on the CPU.
 # TESSERA_REQUIRE_GPUS=N makes fewer than N a failure.
 #
@@ -57,9 +57,9 @@ if ((gpus > 0)); then
   if command -v g++ >/dev/null; then peer=compiled; else peer=eager; fi
   # The peers compile during the tests. The race starts when those close its input.
   exec 3>&1
-  check_correctness 4>&1 >&3 | part race 350 "${race[@]}" --peer=$peer --wait
+  check_correctness 4>&1 >&3 | part race 500 "${race[@]}" --peer=$peer --wait
   grep '^|' "$logs/race.log"
-  [[ $peer == eager ]] || part profile 80 "${race[@]}" --peer=none --profile
+  [[ $peer == eager ]] || part profile 140 "${race[@]}" --peer=none --profile
   part probes 35 "$python" "$bundle/bench/gpu/probes.py"
 else
   part tests-1-rank 20 "$tests" --gpus=1

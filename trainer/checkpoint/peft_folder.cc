@@ -44,8 +44,8 @@ StoredTensor InMemory(const at::Tensor& x) {
 absl::StatusOr<at::Tensor> ReadMatrix(const StoredTensors& stored, const std::string& name) {
   const std::vector<int64_t>& shape = stored.tensors.at(name).shape;
   if (shape.size() != 2 || shape[0] == 0 || shape[1] == 0) return BadInput(name, " is no matrix.");
-  TESSERA_ASSIGN_OR_RETURN(const at::Tensor flat, stored.Read(name, Region::Whole(shape)));
-  return flat.view(shape).to(at::promoteTypes(flat.scalar_type(), at::kFloat));
+  TESSERA_ASSIGN_OR_RETURN(const at::Tensor matrix, stored.ReadWhole(name));
+  return matrix.to(at::promoteTypes(matrix.scalar_type(), at::kFloat));
 }
 
 int64_t OutputsOf(const PeftLayer& layer, size_t parts) {

@@ -103,6 +103,12 @@ absl::StatusOr<at::Tensor> StoredTensors::Read(const std::string& name,
   return tensor.reader ? ReadComputed(tensor, region) : ReadPieces(tensor, folder, region);
 }
 
+absl::StatusOr<at::Tensor> StoredTensors::ReadWhole(const std::string& name) const {
+  const std::vector<int64_t>& shape = tensors.at(name).shape;
+  TESSERA_ASSIGN_OR_RETURN(const at::Tensor flat, Read(name, Region::Whole(shape)));
+  return flat.view(shape);
+}
+
 void StoredTensors::UseAbsolutePaths() {
   const std::filesystem::path root = std::filesystem::absolute(folder.empty() ? "." : folder);
   for (auto& [name, tensor] : tensors) {

@@ -47,6 +47,8 @@ struct StoredTensor {
 struct StoredTensors {
   // Returns the region as a flat CPU tensor in the stored dtype. Reads only the region's bytes.
   absl::StatusOr<at::Tensor> Read(const std::string& name, const Region& region) const;
+  // All of a tensor, in its own shape.
+  absl::StatusOr<at::Tensor> ReadWhole(const std::string& name) const;
 
   // Lets the tensors be read without `folder`, and so be moved to other StoredTensors.
   void UseAbsolutePaths();

@@ -152,9 +152,7 @@ absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const confi
 }  // namespace
 
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request) {
-  config::Alignments alignments = data.alignments();
-  alignments.clear_reader_version();  // A resumed run has it, whatever its model reads.
-  if (Flatten(alignments) != Flatten(config::Alignments())) {
+  if (Flatten(data.alignments()) != Flatten(config::Alignments())) {
     return BadInput("data.alignments is for an Evoformer, but this model reads tokens.");
   }
   return MixSources(

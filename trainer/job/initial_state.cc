@@ -236,6 +236,13 @@ absl::StatusOr<InitialState> InitialState::OfNewRun(const MergedConfig& config,
   return std::move(initial);
 }
 
+bool HasTokenizerAt(const std::string& path) {
+  const std::optional<Checkpoint> checkpoint =
+      OpenCheckpointAt({}, path, /*first_rank_reads=*/false).value_or(std::nullopt);
+  return HasTokenizer(checkpoint ? SideFilesAmong(checkpoint->notes().files)
+                                 : ReadSideFiles({}, path).value_or(SideFiles()));
+}
+
 absl::StatusOr<StoredTensors> InitialState::OpenBase(const std::string& path,
                                                      const config::Model& model,
                                                      const Registry& registry, const Group& group) {

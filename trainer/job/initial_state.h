@@ -68,4 +68,7 @@ struct InitialState {
   OnProgress on_reference_progress;  // Optional. It follows the computation of those margins.
 };
 
+// Whether the checkpoint or the model's folder at `path` comes with a tokenizer. No collective.
+bool HasTokenizerAt(const std::string& path);
+
 }  // namespace tessera

@@ -73,10 +73,16 @@ OpCase AttentionCase(Sizes s, bool is_local) {
 OpCase LineAttentionCase(Sizes s) {
   const int64_t length = s.Pick(37, 256);
   const std::vector<int64_t> shape = {1, s.Pick(3, s.tokens / 64), length, s.Pick(2, 4), s.width};
-  const auto run = [](const Tensors& x, Kernels kernels) -> Tensors {
+  const auto run = [s](const Tensors& x, Kernels kernels) -> Tensors {
     const at::Tensor hidden =
         (Count(x[0].size(2), x[0]) % 5).eq(4).expand(x[0].sizes().slice(0, 3));
-    return {ops::LineAttention(x[0], x[1], x[2], hidden.to(Wide(x[0])) * -1e9, x[3], kernels)};
+    const at::Tensor key_bias = hidden.to(Wide(x[0])) * -1e9;
+    Tensors results = {ops::LineAttention(x[0], x[1], x[2], key_bias, x[3], kernels)};
+    if (s.tokens > 0) return results;
+    // As within the columns of an alignment: transposed slices of one matmul, and no bias.
+    const Tensors parts = at::cat({x[0], x[1], x[2]}, 3).transpose(1, 2).chunk(3, 3);
+    results.push_back(ops::LineAttention(parts[0], parts[1], parts[2], {}, {}, kernels));
+    return results;
   };
   return {.shapes = {shape, shape, shape, {1, shape[3], length, length}},
           .run = run,

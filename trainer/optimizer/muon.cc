@@ -28,7 +28,8 @@ at::Tensor Orthogonalize(const at::Tensor& matrices, int64_t steps, Kernels kern
   for (int64_t i = 0; i < steps; ++i) {
     const at::Tensor gram = is_tall ? times(x.mT(), x) : times(x, x.mT());
     const at::Tensor polynomial = times(gram, gram).mul_(kFifth).add_(gram, kThird);
-    x = (is_tall ? times(x, polynomial) : times(polynomial, x)).add_(x, kFirst);
+    polynomial.diagonal(0, 1, 2).add_(kFirst);
+    x = is_tall ? times(x, polynomial) : times(polynomial, x);
   }
   return x;
 }

@@ -109,7 +109,9 @@ class Round {
     for (Matrix* const matrix : own) {
       wholes.push_back(std::exchange(matrix->values, {}).view(matrix->shape()));
     }
-    const at::Tensor results = map_->compute(at::stack(std::exchange(wholes, {}))).contiguous();
+    const at::Tensor batch = wholes.size() == 1 ? wholes[0].unsqueeze(0) : at::stack(wholes);
+    wholes.clear();
+    const at::Tensor results = map_->compute(batch).contiguous();
     for (int64_t i = 0; Matrix* const matrix : own) matrix->values = results[i++].view(-1);
   }
 

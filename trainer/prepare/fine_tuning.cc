@@ -8,7 +8,6 @@
 #include <memory>
 #include <string>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "autograd/ops/matmul.h"
 #include "base/files.h"
@@ -17,6 +16,7 @@
 #include "trainer/config/messages.h"
 #include "trainer/data/tokens/open_files.h"
 #include "trainer/families/data_files.h"
+#include "trainer/job/initial_state.h"
 #include "trainer/job/preflight.h"
 #include "trainer/planner/prediction.h"
 #include "trainer/prepare/hub.h"
@@ -71,13 +71,8 @@ bool IsFineTuning(const config::Config& config) {
       (!config.init().from().empty() && IsPeftFolder(WithHome(config.init().from())))) {
     return true;
   }
-  const bool has_tokenizer =
-      !pretrained.empty() && HasTokenizer(ReadSideFiles({}, pretrained).value_or(SideFiles()));
-  return std::ranges::any_of(FindTrainingFiles(config.data()), [&](const std::string& name) {
-    const bool may_be_bytes =
-        absl::EndsWithIgnoreCase(name, ".txt") || config.data().has_token_dtype();
-    return (has_tokenizer || !may_be_bytes) && IsUntokenized(name);
-  });
+  return std::ranges::any_of(FindTrainingFiles(config.data()), IsUntokenized) &&
+         HasTokenizerAt(pretrained.empty() ? WithHome(config.init().from()) : pretrained);
 }
 
 absl::StatusOr<Machines> Machines::Of(const World& world) {
@@ -92,10 +87,9 @@ absl::StatusOr<Machines> Machines::Of(const World& world) {
   };
   TESSERA_ASSIGN_OR_RETURN(const Hardware hardware,
                            Hardware::Load({device.is_cuda() ? "h100" : "cpu"}));
-  // Our matmul stands in, in float32, on a CPU without instructions for bfloat16.
-  const bool widens = ops::MultipliesByKernel(at::empty({1, 1}, at::kBFloat16), Kernels::kFast);
   return Machines{hardware, world.size(),
-                  device.is_cuda() ? cuda::CapabilityOf(device) >= 80 : !widens, fits};
+                  device.is_cuda() ? cuda::CapabilityOf(device) >= 80 : ops::CpuHasBFloat16Matmul(),
+                  fits};
 }
 
 Machines Machines::Planned(const Hardware& hardware, int ranks) {

@@ -5,9 +5,9 @@ output, and the profiles to standard error.
 """
 
 import argparse
+import importlib.util
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -19,8 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import kernel_table
-import numpy as np
-from cells import BLOCKS, CELLS, RESIDUES, SEQUENCES, STEPS, WARM_UP
+from cells import CELLS, NAMES, WARM_UP, config_of
 
 HERE = Path(__file__).resolve().parent
 COMPILING_AT_ONCE = 5  # Each holds a model of one layer on the GPU meanwhile.
@@ -33,31 +32,9 @@ class Result:
     mfu: float = 0
 
 
-def config_of(name: str, folder: Path) -> str:
-    """Writes the cell's data into `folder`."""
-    common = f"""parallelism {{ data {{ param_dtype: BFLOAT16 }} }} device: CUDA
-        checkpoint {{ enabled: false }} steps: {STEPS} """
-    if name == "evoformer":
-        letters = random.Random(0)
-        rows = ("".join(letters.choices("ARNDCQEGHILKMFPSTWYV", k=RESIDUES)) for _ in range(512))
-        (folder / "a.a3m").write_text("".join(f">\n{row}\n" for row in rows))
-        return f"""{common} model {{ evoformer {{ blocks: {BLOCKS} }} }} recompute {{ every: 1 }}
-            data {{ files: "{folder}/a.a3m" sequence_length: {RESIDUES} global_batch_size: 1
-            alignments {{ sequences: {SEQUENCES} }} }}"""
-    c = CELLS[name]
-    starts = np.concatenate([[0], c.document_lengths().cumsum()]).astype(np.uint64)
-    np.save(folder / "t.npy", c.tokens().astype(np.uint32)[: starts[-1]])
-    np.save(folder / "t.starts.npy", starts)
-    moe = f"moe {{ experts: {c.experts} top_k: {c.top_k} }}" if c.experts else ""
-    return f"""{common} fp8 {{ enabled: {c.fp8} }}
-        model {{ llama {{ dim: {c.dim} layers: {c.layers} heads: {c.heads} kv_heads: {c.kv_heads}
-        ffn_dim: {c.ffn} vocab_size: {c.vocab} tie_embeddings: {c.tied} {moe} }} }}
-        data {{ files: "{folder}/t.npy" sequence_length: {c.sequence} global_batch_size: {c.batch}
-        micro_batch_size: {c.batch // c.micro_batches} pack: {c.packed} }}"""
-
-
 def run_tessera(trainer: Path, name: str, folder: Path, env: dict[str, str]) -> Result:
-    command = [trainer, "--ranks=1", f"--out={folder}/run", f"--set={config_of(name, folder)}"]
+    config = f"--set={config_of(name, folder)} device: CUDA"
+    command = [trainer, "--ranks=1", f"--out={folder}/run", config]
     done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
     print(f"== {name}, tessera\n{done.stdout}", file=sys.stderr, flush=True)
     if done.returncode:
@@ -105,6 +82,15 @@ def attempt(name: str, side: str, folder: Path, run: Callable[[], Result]) -> Re
     return result
 
 
+def has_peer(name: str) -> bool:
+    """The whole AlphaFold has no PyTorch form here, and two peers need a further package."""
+    package = {"8b-slice-fp8": "torchao", "hybrid": "fla"}.get(name)
+    if package and not importlib.util.find_spec(package):
+        print(f"{name} runs without its peer, which needs the package {package}.", flush=True)
+        return False
+    return name in CELLS or name == "evoformer"
+
+
 def row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -120,7 +106,8 @@ def race(args: argparse.Namespace, scratch: Path) -> bool:
         return folder, os.environ | (logging if profiler else {})
 
     # The Evoformer compiles longest.
-    names = sorted(args.cells, key=lambda name: name != "evoformer") if args.peer != "none" else []
+    names = [name for name in args.cells if args.peer != "none" and has_peer(name)]
+    names.sort(key=lambda name: name != "evoformer")
     with ThreadPoolExecutor(COMPILING_AT_ONCE) as pool:
         started = pool.map(lambda name: Peer(name, args.peer, *place(name, "peer")), names)
         peers = dict(zip(names, started, strict=True))
@@ -136,8 +123,12 @@ def race(args: argparse.Namespace, scratch: Path) -> bool:
         ours = attempt(
             name, "tessera", folder, partial(run_tessera, args.trainer, name, folder, env)
         )
-        theirs = attempt(name, "peer", place(name, "peer")[0], peers[name].run) if peers else None
-        has_worked &= ours is not None and (theirs is not None or not peers)
+        theirs = (
+            attempt(name, "peer", place(name, "peer")[0], peers[name].run)
+            if name in peers
+            else None
+        )
+        has_worked &= ours is not None and (theirs is not None or name not in peers)
         cells = [f"{ours.ms:.1f}", f"{ours.mfu:.0%}", f"{ours.gib:.1f}"] if ours else ["-"] * 3
         cells += [f"{theirs.ms:.1f}", f"{theirs.gib:.1f}"] if theirs else ["-"] * 2
         if ours and theirs:
@@ -151,10 +142,9 @@ def race(args: argparse.Namespace, scratch: Path) -> bool:
 
 
 def main() -> None:
-    names = [*CELLS, "evoformer"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", type=lambda text: Path(text).resolve())
-    parser.add_argument("--cells", nargs="+", choices=names, default=names)
+    parser.add_argument("--cells", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument(
         "--peer", choices=("compiled", "graphed", "eager", "none"), default="compiled"
     )
