@@ -125,6 +125,7 @@ constexpr auto kTable = std::to_array<Entry>({
     {kPermutation, kGpuKernel, OnGpu},
     {kAdamW, kCpuKernel, [](const OperandTraits& x) { return OnCpu(x) && x.is_float; }},
     {kAdamW, kGpuKernel, [](const OperandTraits& x) { return OnGpu(x) && x.is_float; }},
+    {kMuon, kGpuKernel, [](const OperandTraits& x) { return OnGpu(x) && x.is_float; }},
     {kRandom, kGpuKernel, [](const OperandTraits& x) { return OnGpu(x) && x.is_float; }},
 });
 
@@ -157,6 +158,7 @@ std::string_view NameOf(Op op) {
                                                              "routing",
                                                              "token permutation",
                                                              "AdamW",
+                                                             "Muon",
                                                              "random numbers"};
   return kNames.at(IndexOf(op));
 }

@@ -41,6 +41,7 @@ enum class Op : uint8_t {
   kRouting,
   kPermutation,
   kAdamW,
+  kMuon,
   kRandom,
 };
 inline constexpr int kOpCount = static_cast<int>(Op::kRandom) + 1;

@@ -1,7 +1,10 @@
 #include "autograd/ops/launch.h"
 
+#include <c10/util/Type.h>
+
 #include <algorithm>
 #include <utility>
+#include <variant>
 
 #include "autograd/ops/gpu.h"
 #include "autograd/ops/simulation.h"
@@ -33,7 +36,14 @@ bool IsCpu(at::Device device) {
                              current_simulation->capability() == 0);
 }
 
-void Launch(const gpu::Kernel& kernel, Touched touched, const Cost& cost) {
+std::string_view NameOf(const gpu::Kernel& kernel) {
+  const std::string_view whole =
+      std::visit([]<typename T>(const T&) { return c10::demangle_type<T>(); }, kernel);
+  return whole.substr(whole.rfind(':') + 1);
+}
+
+void Launch(const gpu::Kernel& kernel, Touched touched, Cost cost) {
+  cost.name = NameOf(kernel);
   CheckDevices(touched);
   const at::Device device = touched.begin()->device();
   Launch(touched, cost, [&] { Gpu::Of(device)->Launch(kernel, device); });

@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string_view>
 
 #include "kernels/cuda/kernels.h"
 
@@ -33,6 +34,7 @@ struct Cost {
   double flops = 0;
   at::ScalarType dtype = at::kFloat;  // Of a matmul's operands.
   double bytes = 0;                   // Read and written, beyond the touched tensors.
+  std::string_view name = "other";    // For the planner's list of passes. It must outlive the plan.
 };
 
 // The planner's categories of memory.
@@ -44,8 +46,11 @@ namespace ops {
 // first may be undefined.
 using Touched = std::initializer_list<at::Tensor>;
 
+// The name of the kernel's type, such as "Norm".
+std::string_view NameOf(const gpu::Kernel& kernel);
+
 // Queues the kernel on the current stream of the tensors' device.
-void Launch(const gpu::Kernel& kernel, Touched touched, const Cost& cost = {});
+void Launch(const gpu::Kernel& kernel, Touched touched, Cost cost = {});
 
 // Charges the planner for a kernel without launching it, such as a second kernel that the previous
 // Launch queued. Returns whether the tensors are simulated.

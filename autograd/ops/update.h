@@ -1,5 +1,5 @@
-// The optimizer's ops: the gradient norm, clipping and AdamW. They are outside autograd, and never
-// make the host wait for a GPU.
+// The optimizer's ops: the gradient norm, clipping, AdamW and the elementwise parts of Muon. They
+// are outside autograd, and never make the host wait for a GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -43,5 +43,23 @@ struct AdamWTensors {
 
 // Updates the weights and both moments.
 void AdamWUpdate(const AdamWStep& step, const AdamWTensors& tensors, Kernels kernels);
+
+struct MuonStep {
+  double learning_rate = 0;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool nesterov = false;
+  at::Tensor gradient_scale;  // As in AdamWStep.
+  at::Tensor skip;
+};
+
+// Updates `momentum`, and returns the direction to orthogonalize, in `dtype`.
+at::Tensor UpdateMomentum(const MuonStep& step, const at::Tensor& gradient,
+                          const at::Tensor& momentum, at::ScalarType dtype, Kernels kernels);
+
+// Decays `weight`, and moves it against `scale` times `direction`. Refreshes `rounded`, unless that
+// is undefined.
+void Descend(const MuonStep& step, const at::Tensor& direction, double scale,
+             const at::Tensor& weight, const at::Tensor& rounded, Kernels kernels);
 
 }  // namespace tessera::ops

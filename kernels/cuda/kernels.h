@@ -358,12 +358,33 @@ struct AdamW {
   Tensor tensors[kMaxTensors];
 };
 
+// Muon's kernels. Each matrix is one row. `direction` is in float32 or bfloat16, `rounded` is in
+// bfloat16 or has no data, and the others are in float32.
+struct Momentum {
+  Matrix gradient;
+  Matrix momentum;
+  Matrix direction;
+  float rate;
+  bool nesterov;
+  const double* gradient_scale;
+  const bool* skip;
+};
+
+struct Descent {
+  Matrix direction;
+  Matrix weight;
+  Matrix rounded;
+  float shrink;
+  float step_size;
+  const bool* skip;
+};
+
 using Kernel =
     std::variant<Accumulate, AdamW, Amax, ColumnSums, Convolution, ConvolutionBackward,
-                 CrossEntropy, DeltaScan, Draw, EmbeddingBackward, Fp8Scales, Gate, GateBackward,
-                 GatherRows, LineAttention, LineAttentionBackward, Norm, NormBackward, NormRope,
-                 NormRopeBackward, Quantize, Rope, Route, RouteBackward, ScatterRows,
-                 SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
+                 CrossEntropy, DeltaScan, Descent, Draw, EmbeddingBackward, Fp8Scales, Gate,
+                 GateBackward, GatherRows, LineAttention, LineAttentionBackward, Momentum, Norm,
+                 NormBackward, NormRope, NormRopeBackward, Quantize, Rope, Route, RouteBackward,
+                 ScatterRows, SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
 
 }  // namespace tessera::gpu
 // NOLINTEND(modernize-avoid-c-arrays)

@@ -98,6 +98,7 @@ TEST_F(GpuFaultsTest, EachKernelThatWritesNothingIsCaughtBeforeTheFirstStep) {
         "GateBackward", "GatherRows", "Norm", "NormBackward", "Rope", "addmm"}},
       {{kExperts}, {"Route", "RouteBackward", "ScatterRows", "_grouped_mm"}},
       {{"model { llama { qk_norm: PER_HEAD } }"}, {"NormRope", "NormRopeBackward"}},
+      {{"optimizer { muon {} }"}, {"Descent", "Momentum"}},
       {fp8, {"Amax", "Fp8Scales", "Quantize", "_scaled_mm"}},
       {{kAlignedEvoformer},
        {"LineAttention", "LineAttentionBackward", "SoftmaxStatistics", "SoftmaxStatisticsBackward",

@@ -23,7 +23,7 @@ namespace tessera {
 namespace {
 
 // The three products of each of a rank's linear layers. Layers of one shape share their tensors.
-Step ProductsOf(const Job& job, int64_t tokens, at::ScalarType dtype, Kernels kernels) {
+Step ProductsOf(const Job& job, int64_t tokens, at::ScalarType dtype) {
   std::map<std::vector<int64_t>, int> shapes;
   for (const Parameter& parameter : job.engine().parameters()) {
     const std::vector<int64_t> shape = parameter.sharding.LocalShape();
@@ -37,12 +37,12 @@ Step ProductsOf(const Job& job, int64_t tokens, at::ScalarType dtype, Kernels ke
     layers.push_back(
         {count, {draw(tokens, shape[1]), draw(shape[0], shape[1]), draw(tokens, shape[0])}});
   }
-  return [layers, kernels] {
+  return [layers] {
     for (const auto& [count, tensors] : layers) {
       const auto& [x, weight, dy] = std::tie(tensors[0], tensors[1], tensors[2]);
       for (int i = 0; i < count; ++i) {
         for (const auto& [a, b] : ops::Terms{{x, weight.t()}, {dy, weight}, {dy.t(), x}}) {
-          ops::Multiply(at::empty({a.size(0), b.size(1)}, a.options()), {{a, b}}, kernels);
+          ops::Multiply(at::empty({a.size(0), b.size(1)}, a.options()), {{a, b}}, Kernels::kFast);
         }
       }
     }
@@ -71,23 +71,18 @@ void ReportCell(const std::string& layout, at::ScalarType dtype, int rounds) {
       faults.push_back(PageFaults() - before);
     };
     const int64_t tokens = layout == "TP" ? 1024 : 512;
-    const at::Tensor ms = TakeTurns(world,
-                                    {train, ProductsOf(*job, tokens, dtype, Kernels::kFast),
-                                     ProductsOf(*job, tokens, at::kFloat, Kernels::kAten)},
-                                    rounds);
+    const at::Tensor ms = TakeTurns(world, {train, ProductsOf(*job, tokens, dtype)}, rounds);
     if (world.rank() > 0) return;
-    const int64_t faster = Median(ms[1]) < Median(ms[2]) ? 1 : 2;
-    absl::PrintF("| %s | %s | %.0f | %.0f | %.0f | %s | %.0f |\n", layout,
-                 c10::getDtypeNames(dtype).first, Median(ms[0]), Median(ms[1]), Median(ms[2]),
-                 Spread(ms[faster] / ms[0]), Median(at::tensor(faults).to(at::kDouble)));
+    absl::PrintF("| %s | %s | %.0f | %.0f | %s | %.0f |\n", layout, c10::getDtypeNames(dtype).first,
+                 Median(ms[0]), Median(ms[1]), Spread(ms[1] / ms[0]),
+                 Median(at::tensor(faults).to(at::kDouble)));
   });
 }
 
 void ReportMatmuls(int rounds) {
   absl::PrintF(
-      "\n| Medium cell | Dtype | Step, ms | Its products alone, ms | The same by libtorch in "
-      "float32, ms | Share of the faster | Page faults a step |\n| --- | --- | --- | --- | --- | "
-      "--- | --- |\n");
+      "\n| Medium cell | Dtype | Step, ms | Its matmuls alone, ms | Their share | "
+      "Page faults a step |\n| --- | --- | --- | --- | --- | --- |\n");
   for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
     for (const char* layout : {"DDP", "FSDP", "TP"}) ReportCell(layout, dtype, rounds);
   }

@@ -282,6 +282,30 @@ Tensors Update(const Tensors& x, Kernels kernels) {
   return Joined(state, {norm});
 }
 
+// The inputs are the weights, the gradient and the momentum. The parts differ in their alignment,
+// and the second step is skipped.
+Tensors UpdateByMuon(const Tensors& x, Kernels kernels) {
+  const Tensors state = {x[0].clone(), x[2].clone(), at::empty_like(x[0], at::kBFloat16)};
+  const at::Tensor scale = at::full({}, 0.5, x[0].options().dtype(at::kDouble));
+  const int64_t cut = x[0].numel() / 16 * 8;
+  for (const int number : {0, 1, 2}) {
+    const ops::MuonStep step{0.1, 0.2, 0.9, /*nesterov=*/number == 0, scale, scale.gt(number != 1)};
+    for (const Range range : {Range{0, cut}, Range{cut, cut + 3}, Range{cut + 3, x[0].numel()}}) {
+      const auto part = [&](const at::Tensor& whole) {
+        return whole.slice(0, range.begin, range.end);
+      };
+      const at::Tensor direction =
+          ops::UpdateMomentum(step, part(x[1]), part(state[1]), x[0].scalar_type(), kernels);
+      ops::Descend(step, direction, 3, part(state[0]), part(state[2]), kernels);
+    }
+  }
+  const ops::MuonStep last{0.1, 0.2, 0.9, /*nesterov=*/true, scale, scale.gt(1)};
+  const at::Tensor narrow = ops::UpdateMomentum(last, x[1], x[2].clone(), at::kBFloat16, kernels);
+  const at::Tensor moved = x[0].clone();
+  ops::Descend(last, x[0].sign().to(at::kBFloat16), 3, moved, {}, kernels);
+  return Joined(state, {narrow, moved});
+}
+
 Tensors Draw(const Tensors& x, Kernels /*kernels*/) {
   const int64_t count = x[0].numel();
   const Box box{{3, count + 5}, {{1, 2}, {5, count + 5}}};
@@ -340,6 +364,9 @@ OpCase CaseFor(const ops::OpUse& use, int64_t tokens) {
     case Op::kAdamW:
       return {std::vector(4, std::vector{s.Pick(3108, matrix[0] * matrix[1])}), Update,
               /*is_differentiable=*/false};
+    case Op::kMuon:
+      return {std::vector(3, std::vector{s.Pick(3104, matrix[0] * matrix[1] / 4)}), UpdateByMuon,
+              /*is_differentiable=*/false};
     case Op::kRandom:
       break;
   }
@@ -351,7 +378,8 @@ OpCase CaseFor(const ops::OpUse& use, int64_t tokens) {
 
 at::ScalarType DtypeFor(Op op, at::ScalarType dtype) {
   if (op == Op::kRandom) return at::kFloat;
-  return op == Op::kAdamW || op == Op::kRouting ? at::toOpMathType(dtype) : dtype;
+  return op == Op::kAdamW || op == Op::kMuon || op == Op::kRouting ? at::toOpMathType(dtype)
+                                                                   : dtype;
 }
 
 }  // namespace tessera

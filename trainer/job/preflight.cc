@@ -182,7 +182,10 @@ absl::StatusOr<Facts> CheckKernels(World& world, const Settings& settings, const
   };
   if (settings.kernels == Kernels::kFast) {
     if (train != nullptr) add(OpsOf(model, IsPacked(train)));
-    if (train != nullptr && !settings.engine.cpu_offload) add({{ops::Op::kAdamW}});
+    if (train != nullptr && !settings.engine.cpu_offload) {
+      add({{ops::Op::kAdamW}});
+      if (settings.muon) add({{ops::Op::kMuon}});
+    }
     if (source == nullptr) add(OpsOf(model, /*is_packed=*/false));
     for (const bool is_packed : {false, true}) {
       if ((train == nullptr || IsPacked(train) != is_packed) &&

@@ -35,12 +35,11 @@ at::Tensor Orthogonalize(const at::Tensor& matrices, int64_t steps, Kernels kern
 }
 
 void Muon::Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& updates) {
-  // A skipped step has factors that change nothing, so that the host need not know of it.
-  const at::Tensor rate = step.skip.logical_not().to(at::kDouble) * step.learning_rate;
-  const at::Tensor shrink = 1 - rate * step.weight_decay;
+  const ops::MuonStep own{step.learning_rate, step.weight_decay,   options_.momentum,
+                          options_.nesterov,  step.gradient_scale, step.skip};
   const at::TensorOptions options = at::device(options_.device).dtype(options_.dtype);
   const WholeMatrixMap map{
-      .read = [&](size_t i) { return UpdateMomentum(step, updates[i]).to(options); },
+      .read = [&](size_t i) { return UpdateMomentum(own, step.number, updates[i]).to(options); },
       .compute =
           [&](const at::Tensor& matrices) {
             return Orthogonalize(matrices, options_.newton_schulz_steps, options_.kernels);
@@ -48,10 +47,9 @@ void Muon::Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& u
       .write =
           [&](size_t i, const at::Tensor& direction) {
             const at::Tensor& weight = updates[i].weight;
-            weight.mul_(shrink).addcmul_(
-                direction.view(weight.sizes()).to(weight.device()), rate,
-                -ScaleFor(updates[i].held->parameter.sharding.whole_shape()));
-            if (updates[i].rounded.defined()) updates[i].rounded.copy_(weight);
+            ops::Descend(own, direction.view(weight.sizes()).to(weight.device()),
+                         ScaleFor(updates[i].held->parameter.sharding.whole_shape()), weight,
+                         updates[i].rounded, options_.kernels);
           },
       .options = options,
       // A CPU gains nothing from a batch that leaves its cache.
@@ -63,18 +61,18 @@ void Muon::Step(const OptimizerStep& step, const std::vector<ParameterUpdate>& u
 }
 
 // Returns the direction to orthogonalize.
-at::Tensor Muon::UpdateMomentum(const OptimizerStep& step, const ParameterUpdate& update) const {
+at::Tensor Muon::UpdateMomentum(const ops::MuonStep& step, int64_t number,
+                                const ParameterUpdate& update) const {
   const at::Tensor momentum = update.state[0].to(update.weight.dtype());
-  const at::Tensor clipped = update.gradient.defined()
-                                 ? update.gradient.to(momentum.dtype()).mul_(step.gradient_scale)
-                                 : at::zeros_like(momentum);
-  const at::Tensor gradient = at::where(step.skip, momentum, clipped);
-  momentum.lerp_(gradient, 1 - options_.momentum);
+  const at::Tensor gradient =
+      update.gradient.defined() ? update.gradient : at::zeros_like(momentum);
+  at::Tensor direction =
+      ops::UpdateMomentum(step, gradient, momentum, options_.dtype, options_.kernels);
   if (!momentum.is_same(update.state[0])) {
     update.state[0].copy_(
-        update.held->RoundState(momentum, StateNames()[0], step.number, {0, momentum.numel()}));
+        update.held->RoundState(momentum, StateNames()[0], number, {0, momentum.numel()}));
   }
-  return options_.nesterov ? gradient.lerp_(momentum, options_.momentum) : momentum;
+  return direction;
 }
 
 double Muon::ScaleFor(const std::vector<int64_t>& shape) const {

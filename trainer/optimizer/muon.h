@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "autograd/ops/forms.h"
+#include "autograd/ops/update.h"
 #include "trainer/optimizer/optimizer.h"
 
 namespace tessera {
@@ -38,7 +39,8 @@ class Muon : public Optimizer {
   bool is_elementwise() const override { return false; }
 
  private:
-  at::Tensor UpdateMomentum(const OptimizerStep& step, const ParameterUpdate& update) const;
+  at::Tensor UpdateMomentum(const ops::MuonStep& step, int64_t number,
+                            const ParameterUpdate& update) const;
   double ScaleFor(const std::vector<int64_t>& shape) const;
 
   MuonOptions options_;

@@ -205,7 +205,7 @@ void Intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     return op.redispatchBoxed(keys & kAfterKey, stack);
   }
 
-  Cost cost;
+  Cost cost{.name = op.schema().name()};
   const auto count = [&](const at::Tensor& x) {
     if (x.is_meta()) cost.bytes += ops::BytesOf(x);
   };

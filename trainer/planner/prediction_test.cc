@@ -42,6 +42,18 @@ TEST(PredictionTest, AFewMicroBatchesStandForAll) {
   }
 }
 
+TEST(PredictionTest, PassesAreListedByKernel) {
+  const Launches launches = Predict(
+                                "model { llama { dim: 4096 heads: 32 layers: 3 } } "
+                                "parallelism { data { param_dtype: BFLOAT16 } }",
+                                {.ranks = 1})
+                                .launches.value();
+  EXPECT_EQ(launches.by_kernel.at("Gate").count, 3);
+  int64_t count = 0;
+  for (const auto& [name, passes] : launches.by_kernel) count += passes.count;
+  EXPECT_EQ(count, launches.passes.count);
+}
+
 TEST(PredictionTest, LinearAttentionHasAsManyLaunchesAtAnyLength) {
   const auto launches = [](int length) {
     return Predict(absl::StrCat("model { llama { dim: 4096 heads: 32 mixer: GATED_DELTA_NET } } "

@@ -3,11 +3,13 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -48,9 +50,14 @@ struct TimeSpent {
 
 // Counts kernel launches. A pass is a launch that is neither a matmul nor attention.
 struct Launches {
+  struct Passes {
+    int64_t count = 0;
+    double bytes = 0;
+  };
+
   int64_t all = 0;
-  int64_t passes = 0;
-  double pass_bytes = 0;
+  Passes passes;
+  std::map<std::string_view, Passes> by_kernel;
 };
 
 // Simulates the device of the thread that constructs it. The first instance permanently replaces

@@ -233,10 +233,7 @@ class FakeGpu final : public ops::Gpu {
     TORCH_CHECK(TheCard().capability >= 80,
                 "no kernel image is available for execution on the device");
     const auto launch = [kernel] {
-      const auto name = [](const auto& one) {
-        return c10::demangle_type<std::decay_t<decltype(one)>>();
-      };
-      if (IsToRun(std::visit(name, kernel))) Emulate(kernel);
+      if (IsToRun(std::string(ops::NameOf(kernel)))) Emulate(kernel);
     };
     launch();
     Record(launch);

@@ -12,6 +12,7 @@
 #include "kernels/cuda/fp8.cu"
 #include "kernels/cuda/gate.cu"
 #include "kernels/cuda/line_attention.cu"
+#include "kernels/cuda/muon.cu"
 #include "kernels/cuda/norm.cu"
 #include "kernels/cuda/rope.cu"
 #include "kernels/cuda/routing.cu"
