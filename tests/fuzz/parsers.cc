@@ -1,6 +1,7 @@
 #include "tests/fuzz/parsers.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
@@ -13,12 +14,16 @@
 #include "absl/strings/str_split.h"
 #include "models/evoformer/features.h"
 #include "parallel/host_list.h"
+#include "trainer/checkpoint/adapters.h"
 #include "trainer/checkpoint/manifest.h"
+#include "trainer/checkpoint/peft_folder.h"
 #include "trainer/checkpoint/safetensors.h"
 #include "trainer/data/protein/alignment.h"
 #include "trainer/data/protein/proteins.h"
+#include "trainer/data/protein/structure.h"
 #include "trainer/data/tokens/open_files.h"
 #include "trainer/data/tokens/token_source.h"
+#include "trainer/families/hugging_face/config_file.h"
 
 namespace tessera {
 namespace {
@@ -178,6 +183,102 @@ bool CheckAlignment(std::string_view input) {
   return true;
 }
 
+constexpr const char* kQuery = "ACDEFG";
+
+Seeds StructureSeeds() {
+  std::string pdb = "SEQRES   1 A    6  ALA CYS ASP GLU PHE GLY\n";
+  std::string cif = "data_x\nloop_\n";
+  for (const char* const column :
+       {"id", "type_symbol", "label_atom_id", "label_alt_id", "label_comp_id", "label_asym_id",
+        "label_seq_id", "auth_seq_id", "Cartn_x", "Cartn_y", "Cartn_z"}) {
+    absl::StrAppend(&cif, "_atom_site.", column, "\n");
+  }
+  for (int residue = 1, atom = 0;
+       const char *const kind : {"ALA", "CYX", "ASP", "GLU", "PHE", "GLY"}) {
+    for (const std::string name : {"N", "CA", "C"}) {
+      const double x = 1.3 * ++atom;
+      absl::StrAppendFormat(&pdb, "ATOM  %5d  %-3s %s A%4d    %8.3f   0.000   0.000  1.00  0.00\n",
+                            atom, name, kind, residue, x);
+      absl::StrAppendFormat(&cif, "%d %c %s . %s A %d %d %g 0 0\n", atom, name[0], name, kind,
+                            residue, residue, x);
+    }
+    ++residue;
+  }
+  return {pdb, absl::StrCat(cif, kNext, "AC-dEFG")};
+}
+
+// gemmi parses the file. What is ours is the matching of its residues to the query's. A template's
+// row of an alignment may follow the file.
+bool CheckStructure(std::string_view input) {
+  WriteFiles(input, {"structure"});
+  const std::pair<std::string_view, std::string> parts = absl::StrSplit(input, kNext);
+  std::string query = kQuery;
+  for (char& letter : query) letter = static_cast<char>(kResidueLetters.find(letter));
+  bool accepts = true;
+  for (const absl::StatusOr<Chain>& chain : {ReadChain({"structure"}, query, {.all_atoms = true}),
+                                             ReadTemplate({"structure"}, query, parts.second)}) {
+    accepts &= Accepts(chain);
+    if (!chain.ok()) continue;
+    TORCH_CHECK(chain->residues.size() == query.size() &&
+                chain->atoms.size(0) == std::ssize(query));
+    TORCH_CHECK(!chain->atoms.isinf().any().item<bool>());
+  }
+  return accepts;
+}
+
+Seeds ModelConfigSeeds() {
+  Seeds seeds;
+  for (const Family& family : AllFamilies()) {
+    Json json = Json::parse(family.defaults);
+    json["model_type"] = family.model_type;
+    seeds.push_back(DumpJson(json));
+  }
+  for (const char* const rope : {R"("yarn", "beta_fast": 32, "mscale": 1)",
+                                 R"("llama3", "low_freq_factor": 1, "high_freq_factor": 4)",
+                                 R"("longrope", "short_factor": [1, 2], "long_factor": [3, 4])"}) {
+    seeds.push_back(absl::StrCat(
+        R"({"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2,)",
+        R"( "rope_scaling": {"factor": 4, "original_max_position_embeddings": 8, "rope_type": )",
+        rope, "}}"));
+  }
+  return seeds;
+}
+
+// Hugging Face's config.json.
+bool CheckModelConfig(std::string_view input) {
+  const absl::StatusOr<Json> json = ParseJsonObject(input, "config.json");
+  if (!Accepts(json)) return false;
+  const absl::StatusOr<FamilyModel> model = ReadConfig(*json, "");
+  if (!Accepts(model)) return false;
+  const absl::StatusOr<LlamaOptions> options = model->options.Resolve(/*tensor_degree=*/1);
+  if (!Accepts(options)) return false;
+  const LlamaOptions last = options->ForLayer(options->layers - 1);
+  TORCH_CHECK(last.dim > 0 && last.heads > 0 && HeadDim(last) > 0);
+  return true;
+}
+
+Seeds AdapterSeeds() {
+  const std::string layer = "base_model.model.q";
+  return {absl::StrCat(
+      R"({"peft_type": "LORA", "r": 1, "lora_alpha": 2, "use_rslora": true, "alpha_pattern": {"q": 3}})",
+      kNext,
+      SafetensorsHeader(
+          {{layer + kAdapterA, at::kFloat, {1, 3}}, {layer + kAdapterB, at::kFloat, {2, 1}}}),
+      Bytes<float>({1, 2, 3, 4, 5}))};
+}
+
+// PEFT's folder.
+bool CheckAdapter(std::string_view input) {
+  WriteFiles(input, {"adapter_config.json", "adapter_model.safetensors"});
+  const absl::StatusOr<Adapter> adapter = ReadPeftFolder(".", {}, /*rank=*/0, /*alpha=*/0);
+  if (!Accepts(adapter)) return false;
+  TORCH_CHECK(adapter->rank > 0 && adapter->alpha > 0 && std::isfinite(adapter->alpha));
+  for (const auto& [name, tensor] : adapter->factors.tensors) {
+    TORCH_CHECK(tensor.shape.at(name.ends_with(kAdapterA) ? 0 : 1) == adapter->rank);
+  }
+  return true;
+}
+
 Seeds HostListSeeds() { return {"gpu[01-04,7],rack[1-2]n[8-9],login", "a.b-c_d"}; }
 
 bool CheckHostList(std::string_view input) {
@@ -196,6 +297,9 @@ const std::vector<Parser>& Parsers() {
                                               {"safetensors", SafetensorsSeeds, CheckSafetensors},
                                               {"manifest", ManifestSeeds, CheckManifest},
                                               {"alignment", AlignmentSeeds, CheckAlignment},
+                                              {"structure", StructureSeeds, CheckStructure},
+                                              {"model_config", ModelConfigSeeds, CheckModelConfig},
+                                              {"adapter", AdapterSeeds, CheckAdapter},
                                               {"host_list", HostListSeeds, CheckHostList}};
   return parsers;
 }

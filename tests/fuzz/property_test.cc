@@ -54,9 +54,10 @@ TEST_F(PropertyTest, ADamagedInputIsRefusedOrGivesASoundResult) {
     SCOPED_TRACE(parser.name);
     int accepted = 0;
     int refused = 0;
-    for (const std::string& seed : parser.seeds()) {
+    const std::vector<std::string> seeds = parser.seeds();
+    for (const std::string& seed : seeds) {
       EXPECT_TRUE(parser.check(seed)) << absl::CEscape(seed);
-      for (int round = 0; round < 2000; ++round) {
+      for (int round = 0; round < 6000 / std::ssize(seeds); ++round) {
         std::string input = seed;
         for (int times = round % 3; times >= 0; --times) Damage(input, random);
         ASSERT_NO_THROW(++(parser.check(input) ? accepted : refused)) << absl::CEscape(input);

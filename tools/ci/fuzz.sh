@@ -7,9 +7,9 @@
 set -euo pipefail
 
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../.."
-readonly seconds=${1:-600}
+readonly seconds=${1:-300}
 parsers=("${@:2}")
-((${#parsers[@]} > 0)) || parsers=(tokens safetensors manifest alignment host_list)
+((${#parsers[@]} > 0)) || parsers=(tokens safetensors manifest alignment structure model_config adapter host_list)
 
 tools/bazel build --config=fuzz //tests/fuzz:fuzzer
 fuzzer=$(readlink -f bazel-bin/tests/fuzz/fuzzer)

@@ -164,7 +164,8 @@ int64_t KeepConvincing(Matches& matches, const std::string& query) {
   }
   // A run continues across unresolved residues only if the chain's numbering skips equally many.
   const auto follows = [&](size_t i) {
-    const int skipped = *matches[aligned[i]]->seqid.num - *matches[aligned[i - 1]]->seqid.num;
+    const int64_t skipped =
+        int64_t{*matches[aligned[i]]->seqid.num} - *matches[aligned[i - 1]]->seqid.num;
     return aligned[i] - aligned[i - 1] == 1 || std::cmp_equal(aligned[i] - aligned[i - 1], skipped);
   };
   std::vector<bool> in_run(aligned.size());
