@@ -109,10 +109,8 @@ TEST_F(EvoformerTrainTest, WhatDoesNotApplyIsRefused) {
   EXPECT_THAT(Run("out", 2, {"recompute { stages: 'blocks.*' }"}),
               FailsWith(2, "matches none of the stages: input_embedder, evoformer.blocks.0"));
   EXPECT_THAT(Trainer({"--set=" + Degree(2)}), FailsWith(2, "a Llama has no grid to split"));
-  for (const char* field : {"sequences: 3", "reader_version: 1"}) {
-    EXPECT_THAT(Trainer({absl::StrCat("--set=data { alignments { ", field, " } }")}),
-                FailsWith(2, "is for an Evoformer"));
-  }
+  EXPECT_THAT(Trainer({"--set=data { alignments { sequences: 3 } }"}),
+              FailsWith(2, "is for an Evoformer"));
 }
 
 TEST_F(EvoformerTrainTest, RealFilesOfDifferentSizesTrainTogether) {

@@ -152,7 +152,10 @@ absl::StatusOr<Sources> OpenAll(const std::vector<FileLists>& parts, const confi
 }  // namespace
 
 Registry::SourceOrError TokensFrom(const config::Data& data, const SourceRequest& request) {
-  if (Flatten(data.alignments()) != Flatten(config::Alignments())) {
+  config::Alignments alignments = data.alignments();
+  // Every resumed run has this field, as its config cannot tell what a user's own model reads.
+  alignments.clear_reader_version();
+  if (Flatten(alignments) != Flatten(config::Alignments())) {
     return BadInput("data.alignments is for an Evoformer, but this model reads tokens.");
   }
   return MixSources(

@@ -46,9 +46,9 @@ constexpr const char* kFormerDefaults = R"pb(
   optimizer { schedule { final_learning_rate: 0 } }
 )pb";
 
-// A stored config has every default written out, so an Evoformer's that lacks this field is older
-// than the field.
-constexpr const char* kFormerReader = "data { alignments { reader_version: 1 } }";
+// A stored config has every default written out, so one that lacks these fields is older than they
+// are. These values do what was done then.
+constexpr const char* kBeforeTheirFields = "data { alignments { reader_version: 1 } }";
 
 // The fields, with their subfields, that a resumed run may change. The training files are compared
 // by their content, and not by these fields.
@@ -158,14 +158,12 @@ absl::StatusOr<RunNotes> RunNotes::Of(const Checkpoint& checkpoint) {
                     " was not written by the trainer. init.from can take its weights.");
   }
   MergedConfig config;
+  TESSERA_RETURN_IF_ERROR(config.MergeText(kBeforeTheirFields, ConfigFileOf(checkpoint)));
   if (!counters.contains(kConfigVersion)) {
     TESSERA_RETURN_IF_ERROR(config.MergeText(kFormerDefaults, ConfigFileOf(checkpoint)));
   }
   TESSERA_RETURN_IF_ERROR(config.MergeText(files.at(kConfigNote), ConfigFileOf(checkpoint)));
   config::Config stored = config.config();
-  if (stored.model().has_evoformer() && !stored.data().alignments().has_reader_version()) {
-    stored.mutable_data()->mutable_alignments()->set_reader_version(1);
-  }
   WriteOutDefaults(stored);
   const auto note = [&files](const char* name) {
     return files.contains(name) ? files.at(name) : "";
@@ -247,7 +245,7 @@ absl::Status AddResumedFields(MergedConfig& config, const Checkpoint& checkpoint
     return absl::OkStatus();
   }
   MergedConfig kept;
-  TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerReader, "the former defaults"));
+  TESSERA_RETURN_IF_ERROR(kept.MergeText(kBeforeTheirFields, "the former defaults"));
   if (notes.has_former_defaults) {
     TESSERA_RETURN_IF_ERROR(kept.MergeText(kFormerDefaults, "the former defaults"));
   }
