@@ -38,7 +38,7 @@ void MultiplyInRegisters(bool in_bfloat16) {
                :                                                                                 \
                : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8",   \
                  "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15")
-  if (has_pairs) {
+  if (has_pairs) {  // NOLINT(bugprone-branch-clone): the check ignores the assembly's text.
     TESSERA_LOOP("vdpbf16ps", "zmm");
   } else if (is_wide) {
     TESSERA_LOOP("vfmadd231ps", "zmm");
