@@ -1,7 +1,7 @@
 """Runs the commands of the manual, and those at the heads of the shipped configs.
 
-A block that is marked `sh` runs as it is written. One marked `bash` needs what a test lacks, such
-as a GPU, or is a check of its own.
+A block that is marked `sh` runs as it is written, and again with the package's trainer. One marked
+`bash` needs what a test lacks, such as a GPU, or is a check of its own.
 """
 
 import os
@@ -15,7 +15,8 @@ import pytest
 from programs import column
 
 REPO = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
-TESSERA = 'tessera() { tools/bazel run //trainer -- "$@"; }\n'
+FROM_REPO = "tools/bazel run //trainer --"
+FROM_PACKAGE = "tessera/bin/tessera"
 soak = pytest.mark.skipif(not os.environ.get("TESSERA_SOAK"), reason="It needs TESSERA_SOAK=1.")
 
 
@@ -23,9 +24,10 @@ def blocks_of(page):
     return re.findall(r"^```sh\n(.*?)^```", (REPO / page).read_text(), re.M | re.S)
 
 
-def run(script, folder):
+def run(script, folder, trainer=FROM_REPO):
+    script = f'tessera() {{ {FROM_REPO} "$@"; }}\n{script}'.replace(FROM_REPO, trainer)
     result = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", TESSERA + script],
+        ["bash", "-euo", "pipefail", "-c", script],
         cwd=folder,
         capture_output=True,
         text=True,
@@ -46,16 +48,25 @@ def root():
         yield Path(folder)
 
 
+@pytest.fixture(params=["repo", pytest.param("package", marks=soak)])
+def trainer(request, root):
+    if request.param == "repo":
+        return FROM_REPO
+    run("tools/bazel build //tools:package", root)
+    shutil.unpack_archive(REPO / "bazel-bin/tools/tessera.tar.gz", root, filter="tar")
+    return FROM_PACKAGE
+
+
 @pytest.mark.usefixtures("smollm2")
-def test_the_fine_tuning_page(root):
-    said = run("".join(blocks_of("docs/fine_tuning.md")), root)
+def test_the_fine_tuning_page(root, trainer):
+    said = run("".join(blocks_of("docs/fine_tuning.md")), root, trainer)
     assert "\nPip, a harbour pilot.\n" in said
     assert (root / "tuned/model.safetensors").exists()
 
 
 @soak
 @pytest.mark.usefixtures("smollm2")
-def test_the_other_pages(root):
+def test_the_other_pages(root, trainer):
     for folder in ("corpus", "alignments"):
         (root / folder).mkdir()
     shutil.copy(REPO / "LICENSE", root / "corpus/text.txt")
@@ -64,7 +75,7 @@ def test_the_other_pages(root):
 
     pages = sorted(set(REPO.glob("docs/*.md")) - {REPO / "docs/fine_tuning.md"})
     for page in [REPO / "README.md", *pages]:
-        run("".join(blocks_of(page)), root)
+        run("".join(blocks_of(page)), root, trainer)
     assert column(root / "runs/first", "step")[-1] == 1000
     assert (root / "tuned/model.safetensors").exists()
 
