@@ -8,7 +8,6 @@ import argparse
 import os
 import statistics
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -127,9 +126,7 @@ def report_launch(trainer: Path, dtype: str, rounds: int) -> None:
         cell = Cell("small", layout, dtype)
         ours, theirs = [], []
         for _ in range(rounds):
-            start = time.perf_counter()
-            run_tessera(trainer, cell, "steps: 1")
-            ours.append(time.perf_counter() - start)
+            ours.append(run_tessera(trainer, cell, "steps: 1").launch_seconds)
             theirs.append(run_peer(cell, AS_SHIPPED).launch_seconds)
         times = [1e3 * statistics.median(side) for side in (ours, theirs)]
         print(row(cell.title, *[f"{ms:,.0f}" for ms in times], f"{times[0] / times[1]:.2f}"))

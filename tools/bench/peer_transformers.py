@@ -11,6 +11,7 @@ import peft
 import torch
 import transformers
 from peer_tuning import choose_float32_matmul
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from workloads import DTYPES, FINE_TUNINGS
 
 
@@ -32,6 +33,9 @@ def main() -> None:
     adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     model = (peft.get_peft_model(base, adapters) if workload.lora else base).train()
     if args.mode == "compiled":
+        # Inductor writes C++ for the delta rule's backward that does not compile.
+        rule = qwen3_5.torch_chunk_gated_delta_rule
+        qwen3_5.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
         for block in base.model.layers:
             block.compile()
     trained = [weight for weight in model.parameters() if weight.requires_grad]

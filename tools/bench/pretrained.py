@@ -11,8 +11,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import transformers
-from peer_tuning import TUNED
-from runs import AS_SHIPPED, metrics_in, output_of
+from runs import AS_SHIPPED, metrics_in, output_of, peer_settings
 from table import heading, row
 from workloads import FINE_TUNINGS, HYBRID, WARM_UP_STEPS, zipf_tokens
 
@@ -22,7 +21,7 @@ def run_side(
 ) -> dict[str, Any]:
     if side != "tessera":
         peer = [sys.executable, str(Path(__file__).with_name("peer_transformers.py")), name]
-        mode, environment = ("eager", {}) if side == AS_SHIPPED else (side, TUNED)
+        mode, environment = peer_settings(side)
         output = output_of([*peer, model, str(tokens), dtype, mode], environment)
         return dict(json.loads(output.splitlines()[-1]))
     workload = FINE_TUNINGS[name]

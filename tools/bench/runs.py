@@ -33,7 +33,7 @@ class Cell:
 class Run:
     seconds: list[float]  # Of each step after the warm-up.
     bytes: dict[str, int]  # Of the largest rank, by the names in metrics.jsonl.
-    launch_seconds: float = 0  # For the peer, until the end of its first step.
+    launch_seconds: float = 0  # Until Tessera exits, or until the peer's first step ends.
 
 
 def output_of(command: list[str], environment: dict[str, str]) -> str:
@@ -69,26 +69,34 @@ def metrics_in(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> list[dict[str, Any]]:
-    """Starts or resumes a run, and gives its metrics. The configs merge over the cell's."""
+def train_in(folder: Path, trainer: Path, cell: Cell, *configs: str) -> Run:
+    """Starts or resumes a run. The configs merge over the cell's."""
     tokens = folder / "tokens.npy"
     np.save(tokens, zipf_tokens(WORKLOADS[cell.workload].vocab, 1 << 19))
     flags = [f"--set={config}" for config in (tessera_config(cell, tokens), *configs)]
+    start = time.perf_counter()
     output_of([str(trainer), f"--ranks={cell.ranks}", f"--out={folder}", *flags], {})
-    return metrics_in(folder)
+    seconds = time.perf_counter() - start
+    lines = metrics_in(folder)
+    return Run(
+        [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
+        {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
+        launch_seconds=seconds,
+    )
 
 
 def run_tessera(trainer: Path, cell: Cell, *configs: str) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        lines = train_in(Path(folder), trainer, cell, *configs)
-    return Run(
-        [line["step_seconds"] for line in lines[WARM_UP_STEPS:]],
-        {key: value for key, value in lines[-1].items() if key.endswith("_bytes")},
-    )
+        return train_in(Path(folder), trainer, cell, *configs)
+
+
+def peer_settings(side: str) -> tuple[str, dict[str, str]]:
+    """The peer's mode and its environment."""
+    return ("eager", {}) if side == AS_SHIPPED else (side, TUNED)
 
 
 def run_peer(cell: Cell, side: str) -> Run:
-    mode, environment = ("eager", {}) if side == AS_SHIPPED else (side, TUNED)
+    mode, environment = peer_settings(side)
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={cell.ranks}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     peer = [

@@ -7,7 +7,6 @@ import os
 import random
 import re
 import tempfile
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,8 +42,8 @@ def stalls_in(folder: Path) -> list[float]:
 
 def measure_round(trainer: Path, cell: Cell, costs: dict[str, Cost]) -> None:
     def train(name: str, folder: str, *configs: str) -> None:
-        lines = train_in(Path(folder), trainer, cell, f"steps: {STEPS}", *configs)
-        costs[name].peak_bytes.append(lines[-1]["peak_rss_bytes"])
+        run = train_in(Path(folder), trainer, cell, f"steps: {STEPS}", *configs)
+        costs[name].peak_bytes.append(run.bytes["peak_rss_bytes"])
 
     with tempfile.TemporaryDirectory() as folder:
         train("No checkpoint", folder)
@@ -104,10 +103,9 @@ def report_start(trainer: Path, cell: Cell, rounds: int) -> None:
             seconds[corpus] = []
         for corpus in [*seconds] * 5 * rounds:
             forget_pages(corpus)
-            start = time.perf_counter()
-            [line] = train_in(Path(folder), trainer, cell, tiny, f"data {{ files: '{corpus}' }}")
-            seconds[corpus].append(time.perf_counter() - start)
-            peaks[corpus] = line["peak_rss_bytes"]
+            run = train_in(Path(folder), trainer, cell, tiny, f"data {{ files: '{corpus}' }}")
+            seconds[corpus].append(run.launch_seconds)
+            peaks[corpus] = run.bytes["peak_rss_bytes"]
         print(heading("Tokens", "A run of one step, ms", "Fastest to slowest", "Peak RSS, MiB"))
         for corpus, each in seconds.items():
             spread = f"{1e3 * min(each):,.0f} to {1e3 * max(each):,.0f}"
@@ -150,8 +148,7 @@ def report_packing(trainer: Path, cell: Cell, rounds: int) -> None:
                 for path in Path(folder).glob("**/*"):
                     if path.is_file():
                         forget_pages(path)
-                start = time.perf_counter()
-                [line] = train_in(Path(folder), trainer, cell, tiny, data)
-                seconds.append(time.perf_counter() - start)
+                run = train_in(Path(folder), trainer, cell, tiny, data)
+                seconds.append(run.launch_seconds)
         times = f"{seconds[0]:.2f}", f"{median(seconds[1:]):.2f}"
-        print(row(f"{count:,}", *times, f"{line['peak_rss_bytes'] / 2**20:,.0f}"), flush=True)
+        print(row(f"{count:,}", *times, f"{run.bytes['peak_rss_bytes'] / 2**20:,.0f}"), flush=True)
