@@ -1,7 +1,6 @@
 #include "autograd/collectives.h"
 
 #include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -145,9 +144,7 @@ Tensors CopyAll(const Tensors& tensors, const Group& group) {
   return Differentiable("CopyAll", tensors, tensors, {}, [group](const Backward& in) {
     Tensors gradients;
     for (const at::Tensor& grad : in.grads) gradients.push_back(grad.flatten());
-    const at::Tensor flat = at::cat(gradients);
-    // Summed in 16 bits, a weight's gradient would be rounded once for each rank.
-    const at::Tensor sums = flat.to(at::toOpMathType(flat.scalar_type()));
+    const at::Tensor sums = at::cat(gradients);
     group.AllReduce(sums);
     for (int64_t i = 0, next = 0; const at::Tensor& grad : in.grads) {
       gradients[i++] = sums.narrow(0, next, grad.numel()).view(grad.sizes());
