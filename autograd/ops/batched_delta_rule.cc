@@ -21,10 +21,9 @@ at::Tensor InverseNorms(const at::Tensor& rows) {
       .rsqrt();
 }
 
-// Adds `factor` times the matmuls of `a` and `b` to the contiguous `sum`, without a further pass.
-at::Tensor AddMatmul(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b,
-                     double factor = 1) {
-  sum.flatten(0, 2).baddbmm_(a.flatten(0, 2), b.flatten(0, 2), /*beta=*/1, factor);
+// Adds the matmuls of `a` and `b` to the contiguous `sum`, without a further pass.
+at::Tensor AddMatmul(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
+  sum.flatten(0, 2).baddbmm_(a.flatten(0, 2), b.flatten(0, 2));
   return sum;
 }
 

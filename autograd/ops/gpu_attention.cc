@@ -16,12 +16,6 @@
 namespace tessera::ops {
 namespace {
 
-// Returns `x` contiguous and aligned as the backends require, copying it if needed.
-at::Tensor Aligned(const at::Tensor& x) {
-  return x.storage_offset() % gpu::kPackSize == 0 ? x.contiguous()
-                                                  : x.clone(at::MemoryFormat::Contiguous);
-}
-
 // The forward of a backend, outside autograd.
 struct BackendRun {
   at::Tensor output;     // [batch, sequence, heads, width]

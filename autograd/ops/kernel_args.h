@@ -74,9 +74,9 @@ inline kernels::Matrix MatrixOf(const at::Tensor& x, int64_t row_dim = -2, int64
           x.size(column_dim) == 1 ? 1 : x.stride(column_dim)};
 }
 
-// Like MatrixOf, but returns an empty Matrix for an undefined tensor.
-inline kernels::Matrix OptionalMatrixOf(const at::Tensor& x) {
-  return x.defined() ? MatrixOf(x) : kernels::Matrix();
+// A matrix, or a contiguous [..., width], as [rows, width]. An undefined tensor gives an empty one.
+inline kernels::Matrix RowsOf(const at::Tensor& x) {
+  return x.defined() ? MatrixOf(AsMatrix(x)) : kernels::Matrix();
 }
 
 // The address of a tensor on any device, and null for an undefined one.
@@ -90,13 +90,14 @@ inline bool IsAligned(const at::Tensor& x) {
   return x.stride(1) == 1 && (x.storage_offset() | x.stride(0) | x.size(1)) % gpu::kPackSize == 0;
 }
 
-// A contiguous alias or copy outside autograd, whose start a GPU kernel can read with vector loads.
-// An undefined tensor stays so.
-inline at::Tensor Packed(const at::Tensor& x) {
-  if (!x.defined()) return x;
-  return x.storage_offset() % gpu::kPackSize == 0 ? Dense(x)
-                                                  : x.detach().clone(at::MemoryFormat::Contiguous);
+// A contiguous alias or copy, whose start a GPU kernel can read with vector loads.
+inline at::Tensor Aligned(const at::Tensor& x) {
+  return x.storage_offset() % gpu::kPackSize == 0 ? x.contiguous()
+                                                  : x.clone(at::MemoryFormat::Contiguous);
 }
+
+// Like Aligned, but outside autograd. An undefined tensor stays so.
+inline at::Tensor Packed(const at::Tensor& x) { return x.defined() ? Aligned(x.detach()) : x; }
 
 // Converts `x` to float32, unless it is float64.
 inline at::Tensor Widened(const at::Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }

@@ -43,7 +43,7 @@ std::string_view NameOf(const gpu::Kernel& kernel) {
 }
 
 void Launch(const gpu::Kernel& kernel, Touched touched, Cost cost) {
-  cost.name = NameOf(kernel);
+  if (IsSimulated(*touched.begin())) cost.name = NameOf(kernel);
   CheckDevices(touched);
   const at::Device device = touched.begin()->device();
   Launch(touched, cost, [&] { Gpu::Of(device)->Launch(kernel, device); });

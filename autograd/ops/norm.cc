@@ -59,10 +59,6 @@ Tensors NormBackwardOnCpu(const Backward& in, bool centers) {
   return {dx, sums[0], centers ? sums[1] : at::Tensor(), residual.defined() ? dx : at::Tensor()};
 }
 
-kernels::Matrix RowsOf(const at::Tensor& packed) {
-  return packed.defined() ? MatrixOf(AsMatrix(packed)) : kernels::Matrix();
-}
-
 Tensors NormBackwardOnGpu(const Backward& in, bool centers) {
   // Two for each multiprocessor of an H100. It is fixed so that the sums are the same on every GPU.
   constexpr int64_t kMaxBlocks = 264;

@@ -51,7 +51,7 @@ Tensors Scattered(const at::Tensor& source, const at::Tensor& places, const at::
   const at::Tensor tokens = AsRows(source);
   const at::Tensor rows = at::empty({places.numel(), tokens.size(1)}, tokens.options());
   const at::Tensor dots = others.defined() ? at::empty_like(weights) : at::Tensor();
-  Launch(gpu::ScatterRows{CopiesOf(tokens, rows, places, weights), OptionalMatrixOf(others),
+  Launch(gpu::ScatterRows{CopiesOf(tokens, rows, places, weights), RowsOf(others),
                           DataOf<float>(dots)},
          {tokens, rows, places, weights, others});
   return {rows, dots};

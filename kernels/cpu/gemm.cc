@@ -35,6 +35,11 @@ constexpr int64_t kStrips = 8;
 // are kept for about this many rows at a time.
 constexpr int64_t kMaxSummedRows = 1024;
 
+// The `count` indices from `first` on, without those from `end` on.
+Range UpTo(int64_t first, int64_t count, int64_t end) {
+  return {std::min(first, end), std::min(first + count, end)};
+}
+
 // The columns of a block of `b` that fill about half of the L2 cache.
 int64_t MaxColumns(int64_t depth) {
   static const int64_t cache =
@@ -130,7 +135,7 @@ template <bool kPairs, bool kByRow>
 HWY_NOINLINE void Sweep(const float* strip, const float* panels, int64_t depth,
                         const Matrix& addend, const Matrix& c, Ahead& ahead) {
   for (int64_t column = 0; column < c.columns; column += kPanel, panels += depth * kPanel) {
-    const Range some{column, std::min(column + kPanel, c.columns)};
+    const Range some = UpTo(column, kPanel, c.columns);
     const Matrix extra = addend.Columns(some);
     const Matrix tile = c.Columns(some);
     if (some.size() <= kLanes) {
@@ -195,21 +200,18 @@ void MultiplyBlock(const Matrix& a, const Matrix& b, const Matrix& addend, const
   const auto sweep = a.column_stride == 1 ? Sweep<kPairs, true> : Sweep<kPairs, false>;
   const int64_t together = a.column_stride == 1 ? 1 : kStrips;
   const int64_t depth = CeilDiv(a.columns, kInWord);
-  const auto from = [](int64_t first, int64_t count, int64_t end) {
-    return Range{std::min(first, end), std::min(first + count, end)};
-  };
-  PackStrips<kPairs>(a.Rows(from(0, together * kRows, a.rows)), strips);
+  PackStrips<kPairs>(a.Rows(UpTo(0, together * kRows, a.rows)), strips);
   Ahead ahead{Prefetcher({}), Prefetcher(next_b)};
   for (const Range rows : Chunks({0, a.rows}, together * kRows)) {
-    const Matrix next = a.Rows(from(rows.end, together * kRows, a.rows));
+    const Matrix next = a.Rows(UpTo(rows.end, together * kRows, a.rows));
     for (int64_t i = 0; i * kRows < rows.size(); ++i) {
       // Each sweep prefetches only what is packed right after it, as rows that are a power of 2
       // apart would soon evict one another.
       const Range words = SplitRange(depth, together, i);
       const Matrix part =
-          next.Columns(from(words.begin * kInWord, words.size() * kInWord, a.columns));
+          next.Columns(UpTo(words.begin * kInWord, words.size() * kInWord, a.columns));
       ahead.strips = Prefetcher(part);
-      const Range own = from(rows.begin + i * kRows, kRows, rows.end);
+      const Range own = UpTo(rows.begin + i * kRows, kRows, rows.end);
       sweep(strips + i * kStripSize, panels, depth, addend.Rows(own), c.Rows(own), ahead);
       if (part.rows > 0) PackStrips<kPairs>(part, next_strips + words.begin * kColumnStride);
     }
@@ -228,8 +230,7 @@ void MultiplyInBlocks(const Matrix& a, const Matrix& b, const Matrix& addend, co
   const int64_t packed = 2 * kStrips * kStripSize + words * width;
   float* const scratch = Scratch(packed + (sums_apart ? height * width : 0));
   const auto block_at = [&](int64_t row, int64_t column) {
-    return b.Rows({row, std::min(row + depth, b.rows)})
-        .Columns({column, std::min(column + width, b.columns)});
+    return b.Rows(UpTo(row, depth, b.rows)).Columns(UpTo(column, width, b.columns));
   };
   for (const Range rows : Chunks({0, c.rows}, height)) {
     for (const Range columns : Chunks({0, c.columns}, width)) {
@@ -264,8 +265,8 @@ void Copy(const Matrix& source, const Matrix& target) {
   std::array<float, kSide * kSide> block;
   for (int64_t row = 0; row < source.rows; row += kSide) {
     for (int64_t column = 0; column < source.columns; column += kSide) {
-      const Range rows{row, std::min(row + kSide, source.rows)};
-      const Range columns{column, std::min(column + kSide, source.columns)};
+      const Range rows = UpTo(row, kSide, source.rows);
+      const Range columns = UpTo(column, kSide, source.columns);
       PackPanels<kSide>(source.Rows(rows).Columns(columns), block.data());
       StoreRows(block.data(), kSide, 1, {}, target.Rows(rows).Columns(columns));
     }

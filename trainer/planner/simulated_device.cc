@@ -94,10 +94,9 @@ void SimulatedDevice::Spend(const Cost& cost) {
   Advance(seconds, is_matmul ? TimeSpent::kMatmuls : other);
   ++launches_.all;
   if (cost.kind == Cost::Kind::kPass) {
-    for (Launches::Passes* passes : {&launches_.passes, &launches_.by_kernel[cost.name]}) {
-      ++passes->count;
-      passes->bytes += cost.bytes;
-    }
+    Launches::Passes& passes = launches_.by_kernel[cost.name];
+    ++passes.count;
+    passes.bytes += cost.bytes;
   }
   if (!options_.memory_limit || ledger_->in_use <= *options_.memory_limit) return;
   is_full_ = true;

@@ -55,8 +55,13 @@ struct Launches {
     double bytes = 0;
   };
 
+  Passes AllPasses() const {
+    Passes sum;
+    for (const auto& [name, own] : by_kernel) sum = {sum.count + own.count, sum.bytes + own.bytes};
+    return sum;
+  }
+
   int64_t all = 0;
-  Passes passes;
   std::map<std::string_view, Passes> by_kernel;
 };
 

@@ -149,10 +149,11 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
                         : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"),
                     ", with a peak of ", FormatBytes(prediction.memory().total()))}};
   if (const auto& launches = prediction.launches) {
-    facts.emplace_back("Launches", absl::StrCat(FormatCount(launches->all), " a step, of which ",
-                                                FormatCount(launches->passes.count),
-                                                " are neither matmuls nor attention, and move ",
-                                                FormatBytes(std::llround(launches->passes.bytes))));
+    facts.emplace_back("Launches",
+                       absl::StrCat(FormatCount(launches->all), " a step, of which ",
+                                    FormatCount(launches->AllPasses().count),
+                                    " are neither matmuls nor attention, and move ",
+                                    FormatBytes(std::llround(launches->AllPasses().bytes))));
   }
   for (const std::string& sentence : prediction.assumptions) facts.emplace_back("Note", sentence);
   return facts;
@@ -199,8 +200,8 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
                        {"traffic", ordered_json::object()}};
   if (const auto& launches = prediction.launches) {
     json["launches"] = {{"all", launches->all},
-                        {"passes", launches->passes.count},
-                        {"pass_bytes", std::llround(launches->passes.bytes)}};
+                        {"passes", launches->AllPasses().count},
+                        {"pass_bytes", std::llround(launches->AllPasses().bytes)}};
     for (const auto& [name, passes] : launches->by_kernel) {
       json["launches"]["by_kernel"][name] = {{"passes", passes.count},
                                              {"pass_bytes", std::llround(passes.bytes)}};
