@@ -9,7 +9,7 @@
 namespace tessera::ops {
 
 // `inputs` are the six of DeltaRuleInputs, all defined and none empty. Returns the output and the
-// last state. Unless `form` is kGpuKernel, the scan is a loop in ATen.
+// last state. Unless `form` is kGpuKernel, all of it is ATen, and the scan is a loop.
 Tensors BatchedDeltaRule(const Tensors& inputs, Form form);
 
 }  // namespace tessera::ops

@@ -228,6 +228,62 @@ struct ConvolutionBackward {
   int64_t block;
 };
 
+// The delta rule's tokens, and their float32 copy in chunks. autograd/ops/delta_chunks.h has the
+// meaning of this and of the next five kernels. All their arrays are contiguous.
+struct ChunkedTokens {
+  Matrix tokens;  // [batch * length, heads / copies * width]
+  float* chunks;  // [batch, heads, padded, width]
+  int64_t length;
+  int64_t padded;
+  int64_t heads;
+  int64_t copies;
+  int width;
+  float scale;
+  float* factors;  // [batch, heads, padded]. Unless it is null, the rows are normalized to `scale`.
+};
+
+struct SplitChunks {
+  ChunkedTokens of;
+};
+
+// SplitChunks' backward, in which `of` holds the gradients.
+struct JoinChunks {
+  ChunkedTokens of;
+  const float* normalized;  // Forward's chunks, if there are factors.
+};
+
+struct RowDots {
+  Matrix a;
+  Matrix b;
+  float* dots;
+};
+
+struct ChunkDecays {
+  unsigned chunks;
+  int rows;                // At most kernels::kDeltaChunk.
+  const float* log_decay;  // [chunks, rows], as `beta` and `gamma` are.
+  const float* beta;
+  const float* kk;  // [chunks, rows, rows], as `d` and `inverse` are.
+  float* d;
+  float* gamma;
+  float* inverse;  // It may be null, and then so may `kk`.
+};
+
+struct ChunkDecaysBackward {
+  unsigned chunks;
+  int rows;
+  const float* d;
+  const float* beta;
+  const float* qk;
+  const float* kk;
+  const float* dlog_gamma;
+  const float* dlog_delta;
+  float* dqk;
+  float* dkk;
+  float* dbeta;
+  float* dlog_decay;
+};
+
 // Carries the delta rule's state through the chunks of each of `scans` heads. For each chunk:
 //
 //   updates += readers state;   states = state;   state = decay state + writers^T updates
@@ -380,11 +436,12 @@ struct Descent {
 };
 
 using Kernel =
-    std::variant<Accumulate, AdamW, Amax, ColumnSums, Convolution, ConvolutionBackward,
-                 CrossEntropy, DeltaScan, Descent, Draw, EmbeddingBackward, Fp8Scales, Gate,
-                 GateBackward, GatherRows, LineAttention, LineAttentionBackward, Momentum, Norm,
-                 NormBackward, NormRope, NormRopeBackward, Quantize, Rope, Route, RouteBackward,
-                 ScatterRows, SoftmaxStatistics, SoftmaxStatisticsBackward, Transpose>;
+    std::variant<Accumulate, AdamW, Amax, ChunkDecays, ChunkDecaysBackward, ColumnSums, Convolution,
+                 ConvolutionBackward, CrossEntropy, DeltaScan, Descent, Draw, EmbeddingBackward,
+                 Fp8Scales, Gate, GateBackward, GatherRows, JoinChunks, LineAttention,
+                 LineAttentionBackward, Momentum, Norm, NormBackward, NormRope, NormRopeBackward,
+                 Quantize, Rope, Route, RouteBackward, RowDots, ScatterRows, SoftmaxStatistics,
+                 SoftmaxStatisticsBackward, SplitChunks, Transpose>;
 
 }  // namespace tessera::gpu
 // NOLINTEND(modernize-avoid-c-arrays)

@@ -15,6 +15,8 @@ using Stream = void*;  // A cudaStream_t.
 void Start(const Accumulate& k, Stream stream);
 void Start(const AdamW& k, Stream stream);
 void Start(const Amax& k, Stream stream);
+void Start(const ChunkDecays& k, Stream stream);
+void Start(const ChunkDecaysBackward& k, Stream stream);
 void Start(const ColumnSums& k, Stream stream);
 void Start(const Convolution& k, Stream stream);
 void Start(const ConvolutionBackward& k, Stream stream);
@@ -27,6 +29,7 @@ void Start(const Fp8Scales& k, Stream stream);
 void Start(const Gate& k, Stream stream);
 void Start(const GateBackward& k, Stream stream);
 void Start(const GatherRows& k, Stream stream);
+void Start(const JoinChunks& k, Stream stream);
 void Start(const LineAttention& k, Stream stream);
 void Start(const LineAttentionBackward& k, Stream stream);
 void Start(const Momentum& k, Stream stream);
@@ -38,9 +41,11 @@ void Start(const Quantize& k, Stream stream);
 void Start(const Rope& k, Stream stream);
 void Start(const Route& k, Stream stream);
 void Start(const RouteBackward& k, Stream stream);
+void Start(const RowDots& k, Stream stream);
 void Start(const ScatterRows& k, Stream stream);
 void Start(const SoftmaxStatistics& k, Stream stream);
 void Start(const SoftmaxStatisticsBackward& k, Stream stream);
+void Start(const SplitChunks& k, Stream stream);
 void Start(const Transpose& k, Stream stream);
 
 }  // namespace tessera::gpu::TESSERA_GPU_TARGET

@@ -48,8 +48,11 @@ struct DeltaRuleCase {
   int64_t value_dim;
 };
 
-inline constexpr auto kDeltaRuleCases = std::to_array<DeltaRuleCase>(
-    {{1, 1, 1, 3, 2}, {13, 2, 6, 5, 7}, {64, 1, 1, 32, 16}, {203, 2, 4, 70, 37}});
+inline constexpr auto kDeltaRuleCases = std::to_array<DeltaRuleCase>({{1, 1, 1, 3, 2},
+                                                                      {13, 2, 6, 5, 7},
+                                                                      {64, 1, 1, 32, 16},
+                                                                      {66, 1, 2, 136, 8},
+                                                                      {203, 2, 4, 70, 37}});
 
 inline void ExpectDeltaRuleIn(at::ScalarType dtype) {
   for (const DeltaRuleCase& test : kDeltaRuleCases) {

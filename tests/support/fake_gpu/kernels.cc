@@ -7,6 +7,7 @@
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "kernels/cuda/adamw.cu"
 #include "kernels/cuda/convolution.cu"
+#include "kernels/cuda/delta_chunks.cu"
 #include "kernels/cuda/delta_scan.cu"
 #include "kernels/cuda/draw.cu"
 #include "kernels/cuda/fp8.cu"

@@ -1,0 +1,198 @@
+// The delta rule's passes between its batched matmuls. The names are those of kernels/delta_rule.h.
+#include "kernels/cuda/pack.h"
+#include "kernels/delta_rule.h"
+
+namespace tessera::gpu::TESSERA_GPU_TARGET {
+namespace {
+
+// This many threads share a row, so that a head of 128 gives each one pack.
+constexpr int kHeadLanes = 16;
+constexpr float kNormEpsilon = kernels::kDeltaEpsilon;
+
+template <typename P>
+__device__ int FirstColumn() {
+  return threadIdx.x % kHeadLanes * P::kSize;
+}
+
+template <typename P>
+__global__ void __launch_bounds__(kThreads) SplitChunksKernel(ChunkedTokens k) {
+  const int64_t row = ThreadNumber() / kHeadLanes;
+  const auto [sequence, token] = PlaceOf(row, k.padded);
+  const auto [sample, head] = PlaceOf(sequence, k.heads);
+  const bool is_inside = sample * k.length < k.tokens.rows;
+  const bool is_token = is_inside && token < k.length;
+  const Place from{sample * k.length + token, head / k.copies * k.width};
+  const auto load = [&](int column) {
+    return is_token ? P::Load(k.tokens, {from.row, from.column + column}) : P{};
+  };
+  float factor = 1;
+  if (k.factors != nullptr) {
+    float squares = 0;
+    for (int column = FirstColumn<P>(); column < k.width; column += kHeadLanes * P::kSize) {
+      const P x = load(column);
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i) squares += x[i] * x[i];
+    }
+    factor = k.scale * rsqrtf(WarpSum(squares, kHeadLanes) + kNormEpsilon);
+    if (is_inside && FirstColumn<P>() == 0) k.factors[row] = factor;
+  }
+  if (!is_inside) return;
+  for (int column = FirstColumn<P>(); column < k.width; column += kHeadLanes * P::kSize) {
+    const P x = load(column);
+    Pack<float, P::kSize> y;
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) y[i] = x[i] * factor;
+    y.Store(k.chunks + row * k.width + column);
+  }
+}
+
+// The sum of a pack over the heads that share its tokens.
+template <typename Floats>
+__device__ Floats SumOfCopies(const ChunkedTokens& k, int64_t offset) {
+  Floats sum = {};
+  for (int64_t copy = 0; copy < k.copies; ++copy) {
+    const Floats x = Floats::Load(k.chunks + offset + copy * k.padded * k.width);
+#pragma unroll
+    for (int i = 0; i < Floats::kSize; ++i) sum[i] += x[i];
+  }
+  return sum;
+}
+
+template <typename P>
+__global__ void __launch_bounds__(kThreads) JoinChunksKernel(JoinChunks call) {
+  using Floats = Pack<float, P::kSize>;
+  const ChunkedTokens& k = call.of;
+  const auto [target, head] = PlaceOf(ThreadNumber() / kHeadLanes, k.heads / k.copies);
+  const auto [sample, token] = PlaceOf(target, k.length);
+  const int64_t row = (sample * k.heads + head * k.copies) * k.padded + token;
+  const int width = target < k.tokens.rows ? k.width : 0;
+  float along = 0;
+  if (k.factors != nullptr) {
+    for (int column = FirstColumn<P>(); column < width; column += kHeadLanes * P::kSize) {
+      const auto x = SumOfCopies<Floats>(k, row * width + column);
+      const Floats normalized = Floats::Load(call.normalized + row * width + column);
+#pragma unroll
+      for (int i = 0; i < P::kSize; ++i) along += x[i] * normalized[i];
+    }
+    along = WarpSum(along, kHeadLanes) / (k.scale * k.scale);
+  }
+  for (int column = FirstColumn<P>(); column < width; column += kHeadLanes * P::kSize) {
+    const auto x = SumOfCopies<Floats>(k, row * width + column);
+    const bool normalizes = k.factors != nullptr;
+    const Floats normalized =
+        normalizes ? Floats::Load(call.normalized + row * width + column) : Floats{};
+    const float factor = normalizes ? k.factors[row] : 1;
+    P y;
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) y[i] = (x[i] - along * normalized[i]) * factor;
+    y.Store(k.tokens, {target, head * width + column});
+  }
+}
+
+template <typename P>
+__global__ void __launch_bounds__(kThreads) RowDotsKernel(RowDots k) {
+  const int64_t row = ThreadNumber() / kHeadLanes;
+  const int64_t width = row < k.a.rows ? k.a.columns : 0;
+  float sum = 0;
+  for (int64_t column = FirstColumn<P>(); column < width; column += kHeadLanes * P::kSize) {
+    const P a = P::Load(k.a, {row, column});
+    const P b = P::Load(k.b, {row, column});
+#pragma unroll
+    for (int i = 0; i < P::kSize; ++i) sum += a[i] * b[i];
+  }
+  sum = WarpSum(sum, kHeadLanes);
+  if (width > 0 && FirstColumn<P>() == 0) k.dots[row] = sum;
+}
+
+// In the next two kernels a block has one chunk, and thread j has column j of its square matrices.
+constexpr int kChunkSide = kernels::kDeltaChunk;
+
+__global__ void __launch_bounds__(kChunkSide) ChunkDecaysKernel(ChunkDecays k) {
+  __shared__ float a[kChunkSide][kChunkSide];
+  __shared__ float inverse[kChunkSide][kChunkSide];
+  const int j = threadIdx.x;
+  const int rows = j < k.rows ? k.rows : 0;
+  const int64_t first = int64_t{blockIdx.x} * k.rows;
+  float log_gamma = 0;
+  float log_d = 0;
+  for (int i = 0; i < rows; ++i) {
+    const int64_t at = (first + i) * rows + j;
+    const float log_decay = k.log_decay[first + i];
+    log_gamma += i <= j ? log_decay : 0;
+    log_d += i > j ? log_decay : 0;
+    const float d = i >= j ? Exp(log_d) : 0;
+    k.d[at] = d;
+    if (k.inverse != nullptr) a[i][j] = k.beta[first + i] * d * k.kk[at];
+  }
+  if (rows > 0) k.gamma[first + j] = Exp(log_gamma);
+  if (k.inverse == nullptr) return;
+  __syncthreads();
+  // Forward substitution, which reads `a` only below its diagonal.
+  for (int i = 0; i < rows; ++i) {
+    float x = i == j ? 1 : 0;
+#pragma unroll 8
+    for (int m = 0; m < i; ++m) x -= a[i][m] * inverse[m][j];
+    inverse[i][j] = x;
+    k.inverse[(first + i) * rows + j] = x;
+  }
+}
+
+__global__ void __launch_bounds__(kChunkSide) ChunkDecaysBackwardKernel(ChunkDecaysBackward k) {
+  __shared__ float through_a[kChunkSide][kChunkSide + 1];
+  __shared__ float dlog_d_from[kChunkSide][kChunkSide + 1];  // [i][j] sums column j from row i on.
+  const int j = threadIdx.x;
+  const int rows = j < k.rows ? k.rows : 0;
+  const int64_t first = int64_t{blockIdx.x} * k.rows;
+  float dlog_d = rows > 0 ? k.dlog_delta[first + j] : 0;
+  for (int i = rows - 1; i >= 0; --i) {
+    const int64_t at = (first + i) * rows + j;
+    const float dqk = k.dqk[at] *= k.d[at];
+    through_a[i][j] = i > j ? -k.dkk[at] * k.d[at] : 0;
+    dlog_d += dqk * k.qk[at] + k.beta[first + i] * through_a[i][j] * k.kk[at];
+    dlog_d_from[i][j] = dlog_d;
+  }
+  __syncthreads();
+  if (rows == 0) return;
+  float dlog_decay = 0;
+  float dbeta = 0;
+  for (int i = 0; i < rows; ++i) {
+    const int64_t at = (first + i) * rows + j;
+    k.dkk[at] = k.beta[first + i] * through_a[i][j] + k.beta[first + j] * through_a[j][i];
+    dbeta += through_a[j][i] * k.kk[at];  // K K^T is symmetric.
+    dlog_decay += i < j ? dlog_d_from[j][i] : k.dlog_gamma[first + i];
+  }
+  k.dlog_decay[first + j] = dlog_decay;
+  k.dbeta[first + j] += dbeta;
+}
+
+}  // namespace
+
+void Start(const SplitChunks& k, Stream stream) {
+  const ChunkedTokens& of = k.of;
+  const unsigned blocks = Blocks(of.tokens.rows / of.length * of.heads * of.padded * kHeadLanes);
+  WithPack({of.tokens}, of.width,
+           [&]<typename P>(P) { Run(SplitChunksKernel<P>, blocks, kThreads, stream, of); });
+}
+
+void Start(const JoinChunks& k, Stream stream) {
+  const ChunkedTokens& of = k.of;
+  const unsigned blocks = Blocks(of.tokens.rows * (of.heads / of.copies) * kHeadLanes);
+  WithPack({of.tokens}, of.width,
+           [&]<typename P>(P) { Run(JoinChunksKernel<P>, blocks, kThreads, stream, k); });
+}
+
+void Start(const RowDots& k, Stream stream) {
+  WithPack({k.a, k.b}, k.a.columns, [&]<typename P>(P) {
+    Run(RowDotsKernel<P>, Blocks(k.a.rows * kHeadLanes), kThreads, stream, k);
+  });
+}
+
+void Start(const ChunkDecays& k, Stream stream) {
+  Run(ChunkDecaysKernel, k.chunks, kChunkSide, stream, k);
+}
+
+void Start(const ChunkDecaysBackward& k, Stream stream) {
+  Run(ChunkDecaysBackwardKernel, k.chunks, kChunkSide, stream, k);
+}
+
+}  // namespace tessera::gpu::TESSERA_GPU_TARGET
