@@ -104,31 +104,36 @@ __global__ void __launch_bounds__(kThreads) RowDotsKernel(RowDots k) {
   if (width > 0 && FirstColumn<P>() == 0) k.dots[row] = sum;
 }
 
-// In the next two kernels a block has one chunk, and thread j has column j of its square matrices.
+// In the next two kernels a block has one chunk. A load from global memory must wait for the stores
+// before it, which might alias it. So no loop over all rows has both.
 constexpr int kChunkSide = kernels::kDeltaChunk;
 
+// Thread j has column j.
 __global__ void __launch_bounds__(kChunkSide) ChunkDecaysKernel(ChunkDecays k) {
+  __shared__ float log_decay[kChunkSide];
   __shared__ float a[kChunkSide][kChunkSide];
   __shared__ float inverse[kChunkSide][kChunkSide];
   const int j = threadIdx.x;
   const int rows = j < k.rows ? k.rows : 0;
+  const int solved = k.inverse != nullptr ? rows : 0;
   const int64_t first = int64_t{blockIdx.x} * k.rows;
+  if (rows > 0) log_decay[j] = k.log_decay[first + j];
+#pragma unroll 8
+  for (int i = 0; i < solved; ++i) a[i][j] = k.beta[first + i] * k.kk[(first + i) * rows + j];
+  __syncthreads();
   float log_gamma = 0;
   float log_d = 0;
   for (int i = 0; i < rows; ++i) {
-    const int64_t at = (first + i) * rows + j;
-    const float log_decay = k.log_decay[first + i];
-    log_gamma += i <= j ? log_decay : 0;
-    log_d += i > j ? log_decay : 0;
+    log_gamma += i <= j ? log_decay[i] : 0;
+    log_d += i > j ? log_decay[i] : 0;
     const float d = i >= j ? Exp(log_d) : 0;
-    k.d[at] = d;
-    if (k.inverse != nullptr) a[i][j] = k.beta[first + i] * d * k.kk[at];
+    k.d[(first + i) * rows + j] = d;
+    if (solved > 0) a[i][j] *= d;
   }
   if (rows > 0) k.gamma[first + j] = Exp(log_gamma);
-  if (k.inverse == nullptr) return;
   __syncthreads();
   // Forward substitution, which reads `a` only below its diagonal.
-  for (int i = 0; i < rows; ++i) {
+  for (int i = 0; i < solved; ++i) {
     float x = i == j ? 1 : 0;
 #pragma unroll 8
     for (int m = 0; m < i; ++m) x -= a[i][m] * inverse[m][j];
@@ -137,29 +142,40 @@ __global__ void __launch_bounds__(kChunkSide) ChunkDecaysKernel(ChunkDecays k) {
   }
 }
 
-__global__ void __launch_bounds__(kChunkSide) ChunkDecaysBackwardKernel(ChunkDecaysBackward k) {
+// kChunkPhases threads share the elementwise work on a column, and the first of them sums.
+constexpr int kChunkPhases = kThreads / kChunkSide;
+
+__global__ void __launch_bounds__(kThreads) ChunkDecaysBackwardKernel(ChunkDecaysBackward k) {
   __shared__ float through_a[kChunkSide][kChunkSide + 1];
-  __shared__ float dlog_d_from[kChunkSide][kChunkSide + 1];  // [i][j] sums column j from row i on.
-  const int j = threadIdx.x;
+  __shared__ float dlog_d[kChunkSide][kChunkSide + 1];
+  const int j = threadIdx.x % kChunkSide;
+  const int phase = threadIdx.x / kChunkSide;
   const int rows = j < k.rows ? k.rows : 0;
+  const int summed = phase == 0 ? rows : 0;
   const int64_t first = int64_t{blockIdx.x} * k.rows;
-  float dlog_d = rows > 0 ? k.dlog_delta[first + j] : 0;
-  for (int i = rows - 1; i >= 0; --i) {
+  for (int i = phase; i < rows; i += kChunkPhases) {
     const int64_t at = (first + i) * rows + j;
-    const float dqk = k.dqk[at] *= k.d[at];
+    const float dqk = k.dqk[at] * k.d[at];
     through_a[i][j] = i > j ? -k.dkk[at] * k.d[at] : 0;
-    dlog_d += dqk * k.qk[at] + k.beta[first + i] * through_a[i][j] * k.kk[at];
-    dlog_d_from[i][j] = dlog_d;
+    dlog_d[i][j] = dqk * k.qk[at] + k.beta[first + i] * through_a[i][j] * k.kk[at];
+    k.dqk[at] = dqk;
   }
   __syncthreads();
-  if (rows == 0) return;
+  for (int i = phase; i < rows; i += kChunkPhases) {
+    k.dkk[(first + i) * rows + j] =
+        k.beta[first + i] * through_a[i][j] + k.beta[first + j] * through_a[j][i];
+  }
+  // Each element becomes the sum of its column from its row on.
+  float sum = summed > 0 ? k.dlog_delta[first + j] : 0;
+  for (int i = summed - 1; i >= 0; --i) dlog_d[i][j] = sum += dlog_d[i][j];
+  __syncthreads();
+  if (summed == 0) return;
   float dlog_decay = 0;
   float dbeta = 0;
+#pragma unroll 8
   for (int i = 0; i < rows; ++i) {
-    const int64_t at = (first + i) * rows + j;
-    k.dkk[at] = k.beta[first + i] * through_a[i][j] + k.beta[first + j] * through_a[j][i];
-    dbeta += through_a[j][i] * k.kk[at];  // K K^T is symmetric.
-    dlog_decay += i < j ? dlog_d_from[j][i] : k.dlog_gamma[first + i];
+    dbeta += through_a[j][i] * k.kk[(first + i) * rows + j];  // K K^T is symmetric.
+    dlog_decay += i < j ? dlog_d[j][i] : k.dlog_gamma[first + i];
   }
   k.dlog_decay[first + j] = dlog_decay;
   k.dbeta[first + j] += dbeta;
@@ -192,7 +208,7 @@ void Start(const ChunkDecays& k, Stream stream) {
 }
 
 void Start(const ChunkDecaysBackward& k, Stream stream) {
-  Run(ChunkDecaysBackwardKernel, k.chunks, kChunkSide, stream, k);
+  Run(ChunkDecaysBackwardKernel, k.chunks, kThreads, stream, k);
 }
 
 }  // namespace tessera::gpu::TESSERA_GPU_TARGET
