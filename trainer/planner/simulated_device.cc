@@ -55,7 +55,9 @@ class SimulatedDevice::Allocator final : public c10::Allocator {
       ledger.uses.push_back(device->IsOnHost() ? MemoryUse::kHost : MemoryUse::kActivations);
       ledger.Add(block->number, block->bytes);
     }
-    return {nullptr, block, &Block::Delete, c10::kMeta};
+    // An address at which any access faults. It is not null, because views add their offsets to it.
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return {reinterpret_cast<void*>(uintptr_t{1} << 62), block, &Block::Delete, c10::kMeta};
   }
 
   void copy_data(void* /*target*/, const void* /*source*/, size_t /*bytes*/) const override {}
