@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 #include <numeric>
@@ -206,6 +207,17 @@ TEST(World, GroupsOfTheSameRanksShareACommunicatorOnlyOnOneChannel) {
   std::thread other(run, 1);
   run(0);
   other.join();
+}
+
+TEST(World, OnGlooAWriteToAClosedPeerIsAnErrorAndNotASignal) {
+  RunOnRanks(2, {.backend = BackendKind::kGloo, .timeout = kTestTimeout}, [](World& world) {
+    world.Everyone().Barrier();
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    close(ends[0]);
+    EXPECT_EQ(write(ends[1], "x", 1) < 0 ? errno : 0, EPIPE);
+    close(ends[1]);
+  });
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <csignal>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -68,6 +69,16 @@ std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>&
                                                                       : std::nullopt;
 }
 
+// Gloo writes to its sockets without MSG_NOSIGNAL, so a rank whose peer has just died would be
+// killed silently, rather than throw. Unlike SIG_IGN, a handler is not passed on to other programs.
+void SurviveSigpipe() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
 // Creates Gloo's options and its network device. The device's thread spins while a sender holds a
 // connection's lock. If that thread woke on the sender's core and preempted the sender, both would
 // wait out a time slice. So the thread is created under SCHED_BATCH, which it inherits and under
@@ -75,6 +86,7 @@ std::optional<std::string> AddressTowards(const c10::intrusive_ptr<c10d::Store>&
 c10::intrusive_ptr<c10d::ProcessGroupGloo::Options> OptionsWithDevice(
     const std::optional<std::string>& address, std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
+  SurviveSigpipe();
   const sched_param no_priority{};
   const bool is_changed =
       sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0;
