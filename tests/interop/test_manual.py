@@ -29,6 +29,7 @@ def run(script, folder, trainer=FROM_REPO):
     result = subprocess.run(
         ["bash", "-euo", "pipefail", "-c", script],
         cwd=folder,
+        env=os.environ | {"BUILD_WORKING_DIRECTORY": str(folder)},
         capture_output=True,
         text=True,
         timeout=1800,
