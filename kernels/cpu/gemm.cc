@@ -35,9 +35,9 @@ constexpr int64_t kStrips = 8;
 // are kept for about this many rows at a time.
 constexpr int64_t kMaxSummedRows = 1024;
 
-// The `count` indices from `first` on, without those from `end` on.
-Range UpTo(int64_t first, int64_t count, int64_t end) {
-  return {std::min(first, end), std::min(first + count, end)};
+// The `length` indices from `first` on, without those from `end` on.
+Range UpTo(int64_t first, int64_t length, int64_t end) {
+  return {std::min(first, end), std::min(first + length, end)};
 }
 
 // The columns of a block of `b` that fill about half of the L2 cache.
