@@ -4,6 +4,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include <cmath>
+#include <tuple>
 
 #include "autograd/ops/delta_chunks.h"
 #include "autograd/ops/kernel_args.h"
@@ -29,10 +30,7 @@ struct ChunkTerms {
         beta(passes.Split(inputs[4])),
         qk(q.matmul(k.mT()).contiguous()),
         kk(k.matmul(k.mT()).contiguous()) {
-    const ChunkDecays all = passes.Decays(passes.Split(inputs[3]), beta, kk, known_inverse);
-    d = all.d;
-    gamma = all.gamma;
-    inverse = all.inverse;
+    std::tie(d, gamma, inverse) = passes.Decays(passes.Split(inputs[3]), beta, kk, known_inverse);
     delta = d.select(3, passes.rows() - 1).unsqueeze(4);
     decays = gamma.narrow(3, passes.rows() - 1, 1).contiguous();
     solver = inverse * beta.mT();

@@ -63,11 +63,15 @@ gpu::ChunkedTokens ChunkPasses::Describe(const at::Tensor& tokens, const at::Ten
           .factors = DataOf<float>(normalized.factors)};
 }
 
+void ChunkPasses::LaunchSplit(const at::Tensor& x, const NormalizedChunks& chunks) const {
+  const at::Tensor tokens = AsRows(x.flatten(2));
+  Launch(gpu::SplitChunks{Describe(tokens, chunks.values, chunks)}, {chunks.values, tokens});
+}
+
 at::Tensor ChunkPasses::Split(const at::Tensor& x) const {
   at::Tensor chunks = Empty(x);
   if (by_kernels_) {
-    const at::Tensor tokens = AsRows(x.flatten(2));
-    Launch(gpu::SplitChunks{Describe(tokens, chunks, {})}, {chunks, tokens});
+    LaunchSplit(x, {.values = chunks});
     return chunks;
   }
   const at::Tensor padded =
@@ -79,13 +83,14 @@ at::Tensor ChunkPasses::Split(const at::Tensor& x) const {
 }
 
 NormalizedChunks ChunkPasses::SplitNormalized(const at::Tensor& x, double scale) const {
-  NormalizedChunks result{.values = by_kernels_ ? Empty(x) : Split(x), .scale = scale};
+  NormalizedChunks result{.scale = scale};
   if (by_kernels_) {
-    const at::Tensor tokens = AsRows(x.flatten(2));
+    result.values = Empty(x);
     result.factors = at::empty(Resized(result.values.sizes(), 4, 1), result.values.options());
-    Launch(gpu::SplitChunks{Describe(tokens, result.values, result)}, {result.values, tokens});
+    LaunchSplit(x, result);
     return result;
   }
+  result.values = Split(x);
   const at::Tensor norms = at::linalg_vector_norm(result.values, 2, {-1}, /*keepdim=*/true);
   result.factors = (norms.square() + kernels::kDeltaEpsilon).rsqrt() * scale;
   result.values.mul_(result.factors);
@@ -117,8 +122,9 @@ at::Tensor ChunkPasses::RowDots(const at::Tensor& a, const at::Tensor& b) const 
   return dots;
 }
 
-ChunkDecays ChunkPasses::Decays(const at::Tensor& log_decay, const at::Tensor& beta,
-                                const at::Tensor& kk, const at::Tensor& known_inverse) const {
+std::tuple<at::Tensor, at::Tensor, at::Tensor> ChunkPasses::Decays(
+    const at::Tensor& log_decay, const at::Tensor& beta, const at::Tensor& kk,
+    const at::Tensor& known_inverse) const {
   const bool inverts = !known_inverse.defined();
   if (by_kernels_) {
     const at::Tensor d = at::empty(kk.sizes(), kk.options());

@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <tuple>
 
 #include "autograd/ops/forms.h"
 #include "kernels/cuda/kernels.h"
@@ -19,12 +20,6 @@ struct NormalizedChunks {
   at::Tensor values;
   at::Tensor factors;
   double scale = 1;
-};
-
-struct ChunkDecays {
-  at::Tensor d;
-  at::Tensor gamma;
-  at::Tensor inverse;  // Of I + A.
 };
 
 // What ChunkPasses::DecaysBackward takes. It changes the first three.
@@ -55,10 +50,12 @@ class ChunkPasses {
   // The dot products along the last dim, which stays with a size of 1.
   at::Tensor RowDots(const at::Tensor& a, const at::Tensor& b) const;
 
-  // The arguments are chunked and contiguous. The inverse is computed unless `known_inverse` is
-  // defined.
-  ChunkDecays Decays(const at::Tensor& log_decay, const at::Tensor& beta, const at::Tensor& kk,
-                     const at::Tensor& known_inverse) const;
+  // Returns D, gamma and the inverse of I + A, which is `known_inverse` if that is defined. The
+  // arguments are chunked and contiguous.
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> Decays(const at::Tensor& log_decay,
+                                                        const at::Tensor& beta,
+                                                        const at::Tensor& kk,
+                                                        const at::Tensor& known_inverse) const;
 
   // Returns the gradient of the log decays. The first four arguments are contiguous.
   at::Tensor DecaysBackward(const at::Tensor& d, const at::Tensor& beta, const at::Tensor& qk,
@@ -68,6 +65,8 @@ class ChunkPasses {
   at::Tensor Empty(const at::Tensor& x) const;
   gpu::ChunkedTokens Describe(const at::Tensor& tokens, const at::Tensor& chunks,
                               const NormalizedChunks& normalized) const;
+  // Fills `chunks.values`, and normalizes them if there are `chunks.factors` to fill.
+  void LaunchSplit(const at::Tensor& x, const NormalizedChunks& chunks) const;
 
   int64_t length_;
   int64_t heads_;

@@ -135,7 +135,7 @@ template <bool kPairs, bool kByRow>
 HWY_NOINLINE void Sweep(const float* strip, const float* panels, int64_t depth,
                         const Matrix& addend, const Matrix& c, Ahead& ahead) {
   for (int64_t column = 0; column < c.columns; column += kPanel, panels += depth * kPanel) {
-    const Range some = UpTo(column, kPanel, c.columns);
+    const Range some{column, std::min(column + kPanel, c.columns)};
     const Matrix extra = addend.Columns(some);
     const Matrix tile = c.Columns(some);
     if (some.size() <= kLanes) {

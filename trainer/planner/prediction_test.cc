@@ -49,8 +49,9 @@ TEST(PredictionTest, PassesAreListedByKernel) {
                                 {.ranks = 1})
                                 .launches.value();
   EXPECT_EQ(launches.by_kernel.at("Gate").count, 3);
-  EXPECT_GT(launches.AllPasses().count, 3);
-  EXPECT_LT(launches.AllPasses().count, launches.all);
+  // The rest: a block has four linear layers and the head is one more, each of three matmuls, and a
+  // block's attention runs forward and backward.
+  EXPECT_EQ(launches.all - launches.AllPasses().count, (3 * 4 + 1) * 3 + 3 * 2);
 }
 
 TEST(PredictionTest, LinearAttentionHasAsManyLaunchesAtAnyLength) {

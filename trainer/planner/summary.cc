@@ -149,11 +149,11 @@ Facts FactsOf(const Prediction& prediction, const Hardware& hardware) {
                         : absl::StrCat(", in stage ", prediction.stage, " of the pipeline"),
                     ", with a peak of ", FormatBytes(prediction.memory().total()))}};
   if (const auto& launches = prediction.launches) {
-    facts.emplace_back("Launches",
-                       absl::StrCat(FormatCount(launches->all), " a step, of which ",
-                                    FormatCount(launches->AllPasses().count),
-                                    " are neither matmuls nor attention, and move ",
-                                    FormatBytes(std::llround(launches->AllPasses().bytes))));
+    const Launches::Passes passes = launches->AllPasses();
+    facts.emplace_back("Launches", absl::StrCat(FormatCount(launches->all), " a step, of which ",
+                                                FormatCount(passes.count),
+                                                " are neither matmuls nor attention, and move ",
+                                                FormatBytes(std::llround(passes.bytes))));
   }
   for (const std::string& sentence : prediction.assumptions) facts.emplace_back("Note", sentence);
   return facts;
@@ -199,12 +199,13 @@ ordered_json ToJson(const Prediction& prediction, const Hardware& hardware) {
                        {"axes", ordered_json::object()},
                        {"traffic", ordered_json::object()}};
   if (const auto& launches = prediction.launches) {
-    json["launches"] = {{"all", launches->all},
-                        {"passes", launches->AllPasses().count},
-                        {"pass_bytes", std::llround(launches->AllPasses().bytes)}};
+    const auto fields = [](const Launches::Passes& passes) -> ordered_json {
+      return {{"passes", passes.count}, {"pass_bytes", std::llround(passes.bytes)}};
+    };
+    json["launches"]["all"] = launches->all;
+    json["launches"].update(fields(launches->AllPasses()));
     for (const auto& [name, passes] : launches->by_kernel) {
-      json["launches"]["by_kernel"][name] = {{"passes", passes.count},
-                                             {"pass_bytes", std::llround(passes.bytes)}};
+      json["launches"]["by_kernel"][name] = fields(passes);
     }
   }
   for (const auto& [name, seconds] : prediction.Breakdown()) {
