@@ -262,6 +262,7 @@ TEST_P(Conformance, BarrierHoldsRanksUntilAllArrive) {
 TEST_P(Conformance, AMeshGroupTimesOutNamingItselfAndTheCall) {
   if (!RanksAreThreads(4)) GTEST_SKIP() << "It needs 4 threads.";
   std::latch timed_out(1);
+  std::latch done(4);
   GetParam().run(4, /*timeout=*/3s, [&](World& world) {
     world.Everyone();
     const Group tensor = world.GroupAlong(*Mesh::Create({{"data", 2}, {"tensor", 2}}), {"tensor"});
@@ -276,6 +277,7 @@ TEST_P(Conformance, AMeshGroupTimesOutNamingItselfAndTheCall) {
     timed_out.wait();
     // A backend that shuts down with its peers must first find out that this one is gone.
     if (world.rank() == 3) ErrorOf([&] { tensor.AllReduce(Values({1})); });
+    done.arrive_and_wait();  // That can take a whole timeout, which leaving must not count.
   });
 }
 
