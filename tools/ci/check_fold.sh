@@ -19,6 +19,6 @@ echo "{\"alignments\": \"$alignment\", \"structure\": \"2q2k.cif\", \"chain\": \
 
 tools/bazel run //trainer -- --config=configs/alphafold.textproto --ranks=2 --out="$folder/run" --set="
   data { files: '$folder/set.jsonl' sequence_length: 70 alignments { sequences: 4 extra_sequences: 1 max_templates: 0 } }
-  parallelism { axial { degree: 2 } } device: CPU steps: 1500"
+  parallelism { axial { degree: 2 } } device: CPU steps: 3000"
 tools/bazel run //trainer -- predict --out="$folder/run" --input="$folder/$alignment" --to="$folder/predicted.pdb"
 python3 tools/ci/compare_backbones.py "$folder"/{predicted.pdb,2q2k.cif,backbones.svg}
