@@ -100,6 +100,12 @@ TEST_P(CorrectRun, OfAUsualModelPasses) {
 // The bounds were fitted to the seeds below 200.
 INSTANTIATE_TEST_SUITE_P(Seeds, CorrectRun, testing::Range(200, Soaks() ? 300 : 203));
 
+TEST(OneRankReference, DropsTheDegreeInsideARing) {
+  EXPECT_EQ(Check(4, {kUsualLlama, kFloat32,
+                      Parallel("context { degree: 4 method: RING all_to_all_degree: 2 }")}),
+            absl::OkStatus());
+}
+
 // The median over the parameters, of how far the gradients of step 4 are from `exact`.
 double Stray(Job& job, const WholeTensors& exact) {
   std::vector<double> differences;

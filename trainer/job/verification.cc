@@ -34,14 +34,11 @@ MergedConfig With(MergedConfig config, std::string_view text) {
 }
 
 MergedConfig OnOneRank(MergedConfig config) {
-  for (const std::string field :
-       {"data.num_replicas", "data.shard_degree", "fsdp.data_parallel_replicate_degree",
-        "fsdp.data_parallel_shard_degree", "fsdp.process_group", "tensor.degree",
-        "tensor.tensor_parallel_degree", "axial.degree", "context.degree", "pipeline.degree",
-        "expert.degree", "expert.tensor_degree", "expert.data_degree", "o_proj.tensor_degree",
-        "o_proj.data_degree", "mlp.tensor_degree", "mlp.data_degree", "lm_head.tensor_degree",
-        "lm_head.data_degree"}) {
-    config.Clear("parallelism." + field);
+  for (const auto& [field, value] : Flatten(config.config().parallelism())) {
+    if (field.ends_with("degree") || field == "data.num_replicas" ||
+        field == "fsdp.process_group") {
+      config.Clear("parallelism." + field);
+    }
   }
   return config;
 }
