@@ -132,6 +132,8 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
     if (fault_.hits_launcher) {
       kill(launchers_[host]->pid(), SIGKILL);
       launchers_[host]->Wait();
+      // A rank that stopped right after its fork has not yet asked to die with its launcher.
+      if (fault_.phase == "start" && fault_.count == 0) kill(victim, SIGCONT);
       ASSERT_TRUE(Eventually([&] { return fault_.hosts == 2 || !AnyProcessIsLeft(); }));
       Start(host, "out", /*with_fault=*/false);
       return;
@@ -174,8 +176,8 @@ class ChaosTest : public TrainerFixture, public testing::WithParamInterface<int>
 
 TEST_P(ChaosTest, TheJobEndsSaysWhoAndResumesToTheSameBits) {
   std::cout << fault_.harm << (fault_.hits_launcher ? " the launcher of" : "") << " rank "
-            << fault_.rank << " in " << fault_.phase << " on " << fault_.hosts << " hosts, "
-            << fault_.config << "\n";
+            << fault_.rank << " in " << fault_.phase << " at " << fault_.count << " on "
+            << fault_.hosts << " hosts, " << fault_.config << "\n";
   if (fault_.hosts == 2 && !network_)
     GTEST_SKIP() << "It needs ip, unshare, nsenter and user namespaces.";
   using Result = std::pair<std::vector<double>, std::map<std::string, std::string>>;
