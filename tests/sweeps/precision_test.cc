@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <iostream>
 #include <string>
@@ -217,6 +218,24 @@ TEST(PlantedFault, AWrongBackwardIsNamedInTheParametersBeforeIt) {
     EXPECT_THAT(Named({kUsualLlama, kBFloat16, kExperts}, plant),
                 testing::ElementsAre("model.embed_tokens.weight"));
   }
+}
+
+TEST(PlantedFault, OneThatDoesNotComeAgainIsStillNamed) {
+  std::atomic<int> faults_left = 2 * 3;  // For each rank's steps in the first run.
+  const auto plant = [&](const Model&) {
+    return [&](const Stage& stage, const auto& inputs, const MicroBatch& batch) {
+      Stage::Output output = stage.run(inputs, batch);
+      if (stage.name == "model.embed_tokens" &&
+          output.activations[0].scalar_type() != at::kDouble && faults_left-- > 0) {
+        output.activations[0].register_hook(
+            [](const at::Tensor& gradient) { return gradient * 2; });
+      }
+      return output;
+    };
+  };
+  EXPECT_THAT(Named({kUsualLlama, kFloat32}, plant),
+              testing::ElementsAre("model.embed_tokens.weight"));
+  EXPECT_EQ(faults_left, -2 * 3);
 }
 
 }  // namespace

@@ -48,6 +48,14 @@ void RoundingErrors::AddActual(const WholeTensors& actual) {
   }
 }
 
+void RoundingErrors::UseJitterOf(const RoundingErrors& other) {
+  draws_ = other.draws_;
+  for (auto& [name, sums] : sums_) {
+    sums.jitter_squares = other.sums_.at(name).jitter_squares;
+    sums.jitter_projection_squares = other.sums_.at(name).jitter_projection_squares;
+  }
+}
+
 std::map<std::string, std::string> RoundingErrors::FindFaults() const {
   const double mean_norm = MeanNorm();
   std::map<std::string, std::string> faults;

@@ -27,6 +27,9 @@ class RoundingErrors {
   void AddJittered(const WholeTensors& jittered);
   void AddActual(const WholeTensors& actual);
 
+  // Replaces the jittered results by those that `other` has of the same steps.
+  void UseJitterOf(const RoundingErrors& other);
+
   const WholeTensors& exact() const { return exact_; }
 
   // For each tensor whose error rounding does not explain, a description of that error, by name.

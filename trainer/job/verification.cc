@@ -23,6 +23,7 @@ namespace {
 
 constexpr int64_t kSteps = 3;
 constexpr int kJitterDraws = 3;
+constexpr int kConfirmingDraws = 12;
 constexpr double kLayoutTolerance = 1e-9;
 constexpr const char* kLoss = "the loss";
 constexpr const char* kFloat64 = "parallelism { data { param_dtype: FLOAT64 } }";
@@ -145,7 +146,7 @@ struct PrecisionCheck {
     const Job::Snapshot before = one_rank.TakeSnapshot();
     TESSERA_ASSIGN_OR_RETURN(WholeTensors exact, TakeStepFrom(weights, 0, random, one_rank));
     errors.StartStep(std::move(exact));
-    for (int draw = 0; draw < kJitterDraws; ++draw) {
+    for (int draw = 0; draw < draws; ++draw) {
       one_rank.RollBack(before);
       TESSERA_ASSIGN_OR_RETURN(const WholeTensors jittered,
                                TakeStepFrom(weights, errors.roundoff(), random, one_rank));
@@ -154,30 +155,44 @@ struct PrecisionCheck {
     return absl::OkStatus();
   }
 
-  // On the first rank.
-  absl::Status Conclude(const Verifier& verifier) const {
-    std::string list;
-    for (const auto& [name, fault] : errors.FindFaults()) {
-      absl::StrAppend(&list, "\n  ", name, ": ", fault);
-    }
-    if (!list.empty()) {
-      return absl::InternalError("These differ from float64 by more than rounding:" + list);
-    }
-    verifier.say("The loss and all gradients differ only by rounding.");
-    if (const int64_t unclear = errors.CountUnclear(); unclear > 0) {
-      verifier.say(absl::StrCat("But rounding alone moves ", unclear, " of these ",
-                                errors.exact().size(),
-                                " by over a tenth, which would hide a small fault there."));
-    }
-    return absl::OkStatus();
-  }
-
   Job job;
+  int draws;                     // Of jitter, at each step.
   std::optional<Job> reference;  // On the first rank.
   SharedRouting routing;
   RoundingErrors errors{Roundoff(job.settings())};
   at::Generator random = at::detail::createCPUGenerator();
 };
+
+// The result is empty on all ranks but the first.
+absl::StatusOr<RoundingErrors> MeasureErrors(const Verifier& verifier, const MergedConfig& config,
+                                             int draws) {
+  World alone = verifier.world.Alone();
+  // Fewer steps would not tell a fault from chance.
+  const MergedConfig own = With(config, absl::StrCat("steps: ", kSteps));
+  TESSERA_ASSIGN_OR_RETURN(Job job, verifier.make_job(own, verifier.world));
+  PrecisionCheck check{std::move(job), draws};
+  check.routing.Attach(check.job.runner());
+  const auto add_reference = [&]() -> absl::StatusOr<std::string> {
+    TESSERA_ASSIGN_OR_RETURN(Job reference,
+                             verifier.make_job(With(OnOneRank(own), kFloat64), alone));
+    check.routing.Attach(check.reference.emplace(std::move(reference)).runner());
+    verifier.say(absl::StrCat("Now ", check.job.DescribeLayout(), " in ",
+                              DescribeArithmetic(check.job), ", against 1 rank in float64:"));
+    return "";
+  };
+  TESSERA_RETURN_IF_ERROR(FromFirstRank(verifier.world.Everyone(), add_reference).status());
+  while (check.job.steps_done() < kSteps) TESSERA_RETURN_IF_ERROR(check.Step(verifier));
+  return std::move(check.errors);
+}
+
+absl::Status JudgePrecision(const RoundingErrors& errors) {
+  std::string list;
+  for (const auto& [name, fault] : errors.FindFaults()) {
+    absl::StrAppend(&list, "\n  ", name, ": ", fault);
+  }
+  if (list.empty()) return absl::OkStatus();
+  return absl::InternalError("These differ from float64 by more than rounding:" + list);
+}
 
 }  // namespace
 
@@ -237,22 +252,24 @@ absl::Status Verifier::CheckPrecision(const MergedConfig& config) const {
   if (config.config().parallelism().data().param_dtype() == config::FLOAT64) {
     return absl::OkStatus();
   }
-  World alone = world.Alone();
-  // Fewer steps would not tell a fault from chance.
-  const MergedConfig own = With(config, absl::StrCat("steps: ", kSteps));
-  TESSERA_ASSIGN_OR_RETURN(Job job, make_job(own, world));
-  PrecisionCheck check{std::move(job)};
-  check.routing.Attach(check.job.runner());
-  const auto add_reference = [&]() -> absl::StatusOr<std::string> {
-    TESSERA_ASSIGN_OR_RETURN(Job reference, make_job(With(OnOneRank(own), kFloat64), alone));
-    check.routing.Attach(check.reference.emplace(std::move(reference)).runner());
-    say(absl::StrCat("Now ", check.job.DescribeLayout(), " in ", DescribeArithmetic(check.job),
-                     ", against 1 rank in float64:"));
-    return "";
-  };
-  TESSERA_RETURN_IF_ERROR(FromFirstRank(world.Everyone(), add_reference).status());
-  while (check.job.steps_done() < kSteps) TESSERA_RETURN_IF_ERROR(check.Step(*this));
-  return Agree(world.Everyone(), check.reference ? check.Conclude(*this) : absl::OkStatus());
+  const bool judges = world.rank() == 0;
+  TESSERA_ASSIGN_OR_RETURN(RoundingErrors errors, MeasureErrors(*this, config, kJitterDraws));
+  if (!Agree(world.Everyone(), JudgePrecision(errors)).ok()) {
+    // A few draws now and then underestimate the rounding of one of many tensors. The errors stay
+    // those of the first run, since a fault such as a race may not come again.
+    if (judges) say("Some seem to differ, so their rounding is measured more closely.");
+    TESSERA_ASSIGN_OR_RETURN(const RoundingErrors closer,
+                             MeasureErrors(*this, config, kConfirmingDraws));
+    errors.UseJitterOf(closer);
+    TESSERA_RETURN_IF_ERROR(Agree(world.Everyone(), JudgePrecision(errors)));
+  }
+  if (!judges) return absl::OkStatus();
+  say("The loss and all gradients differ only by rounding.");
+  if (const int64_t unclear = errors.CountUnclear(); unclear > 0) {
+    say(absl::StrCat("But rounding alone moves ", unclear, " of these ", errors.exact().size(),
+                     " by over a tenth, which would hide a small fault there."));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace tessera
