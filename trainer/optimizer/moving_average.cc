@@ -1,6 +1,7 @@
 #include "trainer/optimizer/moving_average.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <map>
 #include <utility>
